@@ -1,0 +1,1 @@
+"""Back ends: kernel templates and the toolchain for one kind of processor each."""

@@ -1,0 +1,25 @@
+"""The errors that a user can cause."""
+
+
+class GraphkilnError(Exception):
+    """Base of every error that a user can cause."""
+
+
+class InputError(GraphkilnError):
+    """An argument or an input tensor does not fit the model."""
+
+
+class UnsupportedError(GraphkilnError):
+    """The model is valid, but uses something that graphkiln cannot compile."""
+
+
+class FormatError(GraphkilnError):
+    """A file is missing, damaged or not what its name says."""
+
+
+class TargetError(GraphkilnError):
+    """Code cannot be built for, or run on, a processor."""
+
+
+class OptionError(GraphkilnError):
+    """An option is unknown or has a value that it cannot take."""

@@ -1,0 +1,1 @@
+"""Front ends translate a model format into calls of the operator library."""

@@ -1,0 +1,222 @@
+"""What each processor has: vector width, registers, caches and features.
+
+Kernels are written for a few instruction-set levels. A named processor is the highest level that
+it supports, with its own caches and instruction scheduling.
+"""
+
+import difflib
+import functools
+import math
+import os
+import re
+from collections.abc import Iterable, Iterator, Sequence, Set
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, Literal
+
+from graphkiln.errors import TargetError
+
+Arch = Literal["x86_64", "aarch64"]
+
+KIB = 1024
+MIB = 1024 * KIB
+
+
+@dataclass(frozen=True)
+class Target:
+    """A processor as the code generator sees it.
+
+    `features` are those that generated code may use, named as in /proc/cpuinfo. `l1_bytes` and
+    `l2_bytes` are one core's data caches; `l3_bytes` is the last level, which cores share, and
+    equals `l2_bytes` where there is no third. `tune` is LLVM's name for the processor and affects
+    scheduling only.
+    """
+
+    name: str
+    arch: Arch
+    features: frozenset[str]
+    vector_bytes: int
+    vector_registers: int
+    has_fma: bool
+    l1_bytes: int = 32 * KIB
+    l2_bytes: int = 256 * KIB
+    l3_bytes: int = 8 * MIB
+    tune: str | None = None
+
+
+_SSE4 = frozenset({"ssse3", "sse4_1", "sse4_2", "popcnt"})
+_AVX = _SSE4 | {"avx"}
+_AVX2 = _AVX | {"avx2", "fma", "f16c", "bmi1", "bmi2"}
+_AVX512 = _AVX2 | {"avx512f", "avx512bw", "avx512cd", "avx512dq", "avx512vl"}
+
+# Lowest first within an architecture, each with the smallest caches that are common at its level.
+LEVELS = (
+    Target("x86-64-v2", "x86_64", _SSE4, 16, 16, has_fma=False),
+    Target("x86-64-avx", "x86_64", _AVX, 32, 16, has_fma=False),
+    Target("x86-64-v3", "x86_64", _AVX2, 32, 16, has_fma=True),
+    Target("x86-64-v4", "x86_64", _AVX512, 64, 32, has_fma=True, l2_bytes=MIB, l3_bytes=16 * MIB),
+    Target("aarch64", "aarch64", frozenset({"asimd"}), 16, 32, has_fma=True, l3_bytes=2 * MIB),
+)
+_PORTABLE = ("x86-64-v2", "x86-64-v3", "x86-64-v4")
+
+# The cores of Jetson and Raspberry Pi boards that archspec does not list, by their LLVM names.
+_BOARD_CORES = ("cortex-a53", "cortex-a55", "cortex-a57", "cortex-a76", "cortex-a78ae", "carmel")
+
+# L1, L2 and L3 in KiB, where they differ from the level's. archspec knows no cache sizes.
+_CACHES_KIB = {
+    "zen": (32, 512, 8192),
+    "zen2": (32, 512, 16384),
+    "zen3": (32, 512, 32768),
+    "zen4": (32, 1024, 32768),
+    "zen5": (48, 1024, 32768),
+    "icelake": (48, 512, 8192),
+    "alderlake": (48, 1280, 12288),
+    "sapphirerapids": (48, 2048, 32768),
+    "neoverse-n1": (64, 1024, 32768),
+    "neoverse-v1": (64, 1024, 32768),
+    "neoverse-v2": (64, 1024, 32768),
+}
+
+# Recent enough for archspec to give every processor the name that the bundled clang knows.
+_CLANG_VERSION = "22.0"
+
+
+def resolve(name: str) -> Target:
+    """Describe `native`, an instruction-set level or a processor, by name."""
+    spelling = _canonical(name)
+    if spelling == "native":
+        return _native()
+    for level in LEVELS:
+        if level.name == spelling:
+            return level
+    if spelling in _BOARD_CORES:
+        return replace(resolve("aarch64"), name=spelling, tune=spelling)
+    if spelling in _processors():
+        return _describe(spelling, _processors()[spelling])
+    known = ["native", "portable", *(level.name for level in LEVELS)]
+    nearest = difflib.get_close_matches(spelling, {*known, *_BOARD_CORES, *_processors()}, n=4)
+    hint = f"The nearest names are {', '.join(nearest)}. " if nearest else ""
+    raise TargetError(
+        f"unknown target {name!r}. {hint}"
+        f"Use one of {', '.join(known)}, or a processor's name such as zen3 or cortex-a57."
+    )
+
+
+def resolve_all(names: str | Sequence[str]) -> tuple[Target, ...]:
+    """Describe one target or several, each once, in the order given. `portable` is three."""
+    expanded: list[str] = []
+    for name in [names] if isinstance(names, str) else names:
+        expanded += _PORTABLE if _canonical(name) == "portable" else [name]
+    if not expanded:
+        raise TargetError("the list of targets is empty. Name at least one, such as 'native'.")
+    by_name: dict[str, Target] = {}
+    for target in map(resolve, expanded):
+        by_name.setdefault(target.name, target)
+    return tuple(by_name.values())
+
+
+def usable_cores() -> int:
+    """How many threads can run at once, given the affinity mask and any cgroup quota."""
+    quotas = _cgroup_quotas(Path("/proc/self/cgroup"), Path("/sys/fs/cgroup"))
+    return min([len(os.sched_getaffinity(0)), *map(math.ceil, quotas)])
+
+
+def _canonical(name: str) -> str:
+    return name.strip().lower().replace("_", "-")
+
+
+@functools.cache
+def _processors() -> dict[str, Any]:
+    import archspec.cpu
+
+    arches = {level.arch for level in LEVELS}
+    known = archspec.cpu.TARGETS.items()
+    return {_canonical(name): cpu for name, cpu in known if cpu.family.name in arches}
+
+
+def _describe(name: str, cpu: Any) -> Target:
+    # archspec gives the bare Arm revisions no features, though every one of them has NEON.
+    implied = {"asimd"} if cpu.family.name == "aarch64" else set()
+    level = _highest_level(f"target {name!r}", cpu.family.name, set(cpu.features) | implied)
+    target = replace(level, name=name, tune=_llvm_name(cpu))
+    return _with_caches(target, (size * KIB for size in _CACHES_KIB.get(name, ())))
+
+
+@functools.cache
+def _native() -> Target:
+    import archspec.cpu
+
+    cpu = archspec.cpu.host()
+    level = _highest_level("this processor", cpu.family.name, _enabled_features())
+    # A virtual machine may hide some features, and then looks like an older processor than it is.
+    named = cpu.vendor != "generic" and level.features <= set(cpu.features)
+    target = replace(level, name=_canonical(cpu.name) if named else level.name)
+    caches = _cache_sizes(Path(f"/sys/devices/system/cpu/cpu{min(os.sched_getaffinity(0))}/cache"))
+    return _with_caches(replace(target, tune=_llvm_name(cpu)), caches)
+
+
+def _enabled_features() -> set[str]:
+    flags = re.search(r"^(?:flags|Features)\s*:(.*)", Path("/proc/cpuinfo").read_text(), re.M)
+    return set(flags[1].split()) if flags else set()
+
+
+def _highest_level(subject: str, arch: str, features: Set[str]) -> Target:
+    levels = [level for level in LEVELS if level.arch == arch]
+    if not levels:
+        raise TargetError(
+            f"{subject} is {arch}, but graphkiln writes code for x86_64 and aarch64 only. "
+            "To build for another machine, name it with `target`."
+        )
+    supported = [level for level in levels if level.features <= features]
+    if not supported:
+        raise TargetError(
+            f"{subject} lacks {', '.join(sorted(levels[0].features - features))}. "
+            f"The lowest target that graphkiln writes code for is {levels[0].name}."
+        )
+    return supported[-1]
+
+
+def _llvm_name(cpu: Any) -> str | None:
+    if cpu.vendor == "generic" or "clang" not in cpu.compilers:
+        return None
+    named = re.search(r"-m(?:tune|cpu)=([\w-]+)", cpu.optimization_flags("clang", _CLANG_VERSION))
+    return named[1] if named else None
+
+
+def _cache_sizes(folder: Path) -> list[int]:
+    """A core's data caches in bytes, nearest first. Some kernels and sandboxes list none."""
+    by_level = {
+        int((size.parent / "level").read_text()): int(size.read_text().strip().rstrip("K")) * KIB
+        for size in folder.glob("index*/size")
+        if (size.parent / "type").read_text().strip() != "Instruction"
+    }
+    return [size for _, size in sorted(by_level.items()) if size]
+
+
+def _with_caches(target: Target, sizes: Iterable[int]) -> Target:
+    match list(sizes):
+        case [l1, l2, *outer]:
+            return replace(target, l1_bytes=l1, l2_bytes=l2, l3_bytes=outer[0] if outer else l2)
+        case _:
+            return target
+
+
+def _cgroup_quotas(membership: Path, root: Path) -> Iterator[float]:
+    """Each limit, in cores, on this process's control groups and on those above them."""
+    if not membership.exists():
+        return
+    for line in membership.read_text().splitlines():
+        _, controllers, path = line.split(":", 2)
+        if not controllers:
+            mount, files = root, ["cpu.max"]
+        elif "cpu" in controllers.split(","):
+            mount, files = root / "cpu", ["cpu.cfs_quota_us", "cpu.cfs_period_us"]
+        else:
+            continue
+        # A container sees its own group at the mount point, whatever path it is told.
+        group = Path(path.lstrip("/"))
+        for folder in (mount / each for each in (group, *group.parents)):
+            if os.access(folder / files[0], os.R_OK):
+                quota, period = " ".join((folder / file).read_text() for file in files).split()
+                if quota not in ("max", "-1"):
+                    yield int(quota) / int(period)

@@ -77,8 +77,7 @@ _CACHES_KIB = {
     "neoverse-v2": (64, 1024, 32768),
 }
 
-# Recent enough for archspec to give every processor the name that the bundled clang knows.
-_CLANG_VERSION = "22.0"
+_CLANG_VERSION = "22.1"  # the one that ziglang bundles
 
 
 def resolve(name: str) -> Target:
@@ -156,7 +155,7 @@ def _native() -> Target:
 
 
 def _enabled_features() -> set[str]:
-    flags = re.search(r"^(?:flags|Features)\s*:(.*)", Path("/proc/cpuinfo").read_text(), re.M)
+    flags = re.search(r"(?m)^(?:flags|Features)\s*:(.*)", Path("/proc/cpuinfo").read_text())
     return set(flags[1].split()) if flags else set()
 
 
@@ -177,9 +176,16 @@ def _highest_level(subject: str, arch: str, features: Set[str]) -> Target:
 
 
 def _llvm_name(cpu: Any) -> str | None:
-    if cpu.vendor == "generic" or "clang" not in cpu.compilers:
+    """None for a processor that the bundled clang does not know, which is scheduled generically."""
+    import archspec.cpu
+
+    if cpu.vendor == "generic":
         return None
-    named = re.search(r"-m(?:tune|cpu)=([\w-]+)", cpu.optimization_flags("clang", _CLANG_VERSION))
+    try:
+        flags = cpu.optimization_flags("clang", _CLANG_VERSION)
+    except archspec.cpu.UnsupportedMicroarchitecture:
+        return None
+    named = re.search(r"-m(?:tune|cpu)=([\w-]+)", flags)
     return named[1] if named else None
 
 

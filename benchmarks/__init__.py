@@ -1,0 +1,1 @@
+"""Race graphkiln against ONNX Runtime and OpenVINO: `python -m benchmarks --help`."""

@@ -92,6 +92,8 @@ def resolve(name: str) -> Target:
         return replace(resolve("aarch64"), name=spelling, tune=spelling)
     if spelling in _processors():
         return _describe(spelling, _processors()[spelling])
+    if spelling.partition(":")[0] == "cuda":
+        raise TargetError(f"target {name!r} is a GPU, but graphkiln builds only for CPUs.")
     known = ["native", "portable", *(level.name for level in LEVELS)]
     nearest = difflib.get_close_matches(spelling, {*known, *_BOARD_CORES, *_processors()}, n=4)
     hint = f"The nearest names are {', '.join(nearest)}. " if nearest else ""

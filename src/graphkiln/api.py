@@ -1,0 +1,86 @@
+"""`compile`, `load`, and the three levels at which their options are set."""
+
+import os
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from graphkiln import runtime
+from graphkiln.errors import UnsupportedError
+from graphkiln.options import Settings, parse, require_load_options, resolve
+from graphkiln.runtime import Model
+
+_global_settings: dict[str, Any] = {}
+
+
+def configure(options: Settings | None = None, **keyword_options: Any) -> None:
+    """Set options for the whole process. None puts an option back to its default."""
+    _global_settings.update(parse(options, keyword_options))
+
+
+class Session:
+    """Options that several models share. They beat `configure`, and yield to one call's own."""
+
+    def __init__(self, options: Settings | None = None, **keyword_options: Any) -> None:
+        self._settings = parse(options, keyword_options)
+
+    def compile(
+        self,
+        source: Any,
+        example_inputs: Any = None,
+        *,
+        shapes: Mapping[str, Sequence[int | str]] | None = None,
+        buckets: Mapping[str, Sequence[int]] | None = None,
+        inputs: Sequence[str] | None = None,
+        outputs: Sequence[str] | None = None,
+        options: Settings | None = None,
+        **keyword_options: Any,
+    ) -> Model:
+        """Compile a model to native code, ready to run or save.
+
+        Args:
+            source: The path of an ONNX file, an `onnx.ModelProto`, or its bytes.
+            example_inputs: Only for sources that must be traced; ONNX is not one.
+            shapes: Such as `{"input_ids": (1, "seq")}`. A number fixes an axis, a name leaves it
+                open, and equal names are equal sizes. Sizes that the file leaves open stay open.
+            buckets: Such as `{"seq": [32, 128]}`: the sizes that get specialised code.
+            inputs: Tensor names at which the compiled graph starts, inner ones included.
+            outputs: Tensor names at which it ends; the rest is dropped.
+            options: The same settings as the keywords, as a mapping.
+        """
+        resolved = resolve(
+            "compile", _global_settings, self._settings, parse(options, keyword_options)
+        )
+        if example_inputs is not None:
+            raise UnsupportedError(
+                "`example_inputs` is for sources that must be traced, but graphkiln reads only "
+                "ONNX. Leave it out, and fix sizes with `shapes`."
+            )
+        # Imported here, so that loading and running a model need nothing but NumPy.
+        from graphkiln.compiler import compile_model
+
+        return compile_model(
+            source, shapes=shapes, buckets=buckets, inputs=inputs, outputs=outputs, options=resolved
+        )
+
+    def load(
+        self,
+        path: str | os.PathLike[str],
+        *,
+        options: Settings | None = None,
+        **keyword_options: Any,
+    ) -> Model:
+        """Load a `.kiln` file. It holds native code: trust it as you would a shared library.
+
+        Of the options, only `threads` and `max_memory_bytes` can still be chosen.
+        """
+        settings = parse(options, keyword_options)
+        require_load_options(settings)
+        resolved = resolve("load", _global_settings, self._settings, settings)
+        return runtime.load(
+            path, threads=resolved.threads, max_memory_bytes=resolved.max_memory_bytes
+        )
+
+
+_default_session = Session()
+compile = _default_session.compile
+load = _default_session.load

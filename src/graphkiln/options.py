@@ -1,0 +1,228 @@
+"""The option table. The keywords, the command-line flags and the manual's page all come from it."""
+
+import difflib
+import operator
+import os
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, fields
+from pathlib import Path
+from typing import Any, Literal
+
+from graphkiln.errors import OptionError
+from graphkiln.targets import usable_cores
+
+Settings = Mapping[str, Any]
+Step = Literal["compile", "load"]
+
+
+def _switch(value: Any) -> bool:
+    return {"true": True, "1": True, "false": False, "0": False}[str(value).lower()]
+
+
+def _count(value: Any) -> int:
+    number = int(value) if isinstance(value, str) else operator.index(value)
+    if isinstance(value, bool) or not 1 <= number < 2**63:
+        raise ValueError(value)
+    return number
+
+
+def _folder(value: Any) -> Path:
+    if value == "":
+        raise ValueError(value)
+    return Path(value).expanduser()
+
+
+def _names(value: Any) -> tuple[str, ...]:
+    names = tuple(value.split(",") if isinstance(value, str) else value)
+    if not names or not all(isinstance(name, str) for name in names):
+        raise ValueError(value)
+    return names
+
+
+def _precision(value: Any) -> str:
+    if value not in ("original", "float16", "bfloat16"):
+        raise ValueError(value)
+    return str(value)
+
+
+@dataclass(frozen=True)
+class Kind:
+    """A type of value. `parse` also takes text, as the environment and the shell give it."""
+
+    description: str
+    parse: Callable[[Any], Any]
+
+
+SWITCH = Kind("True or False", _switch)
+COUNT = Kind("a whole number, 1 or more", _count)
+FOLDER = Kind("a folder's path", _folder)
+NAMES = Kind("a name or a list of names", _names)
+PRECISION = Kind("original, float16 or bfloat16", _precision)
+
+
+@dataclass(frozen=True)
+class Option:
+    """One row of the table. `default_text` describes a default that has no plain value."""
+
+    kind: Kind
+    help: str
+    default_text: str | None = None
+    variable: str | None = None
+    alias: str | None = None
+    at_load: bool = False
+
+
+def _row(default: Any, kind: Kind, help: str, **details: Any) -> Any:
+    metadata = {"option": Option(kind, help, **details)}
+    if callable(default):
+        return field(default_factory=default, metadata=metadata)
+    return field(default=default, metadata=metadata)
+
+
+@dataclass(frozen=True)
+class Options:
+    """Every option, with the value that is in force."""
+
+    target: tuple[str, ...] = _row(
+        ("native",),
+        NAMES,
+        "The processors to build for: native, x86-64-v2, x86-64-avx, x86-64-v3, x86-64-v4, "
+        "aarch64, a name such as zen3 or cortex-a57, or portable (v2, v3 and v4 together).",
+        default_text="native",
+    )
+    threads: int = _row(
+        usable_cores,
+        COUNT,
+        "How many threads run the model. Chosen at load; at compile time it only guides costs.",
+        default_text="the usable cores",
+        variable="GRAPHKILN_THREADS",
+        at_load=True,
+    )
+    max_memory_bytes: int | None = _row(
+        None,
+        COUNT,
+        "A run that needs more memory than this is refused.",
+        default_text="what the machine has",
+        at_load=True,
+    )
+    streams: int | None = _row(
+        None,
+        COUNT,
+        "How many independent branches may overlap; 1 runs one kernel at a time.",
+        default_text="automatic",
+    )
+    optimize: bool = _row(
+        True, SWITCH, "Apply optional rewrites and fusion. Turn it off to find a fault."
+    )
+    reuse_memory: bool = _row(
+        True, SWITCH, "Let tensors that are never live together share memory."
+    )
+    buffer_optimize: bool = _row(
+        True,
+        SWITCH,
+        "Run chains of kernels tile by tile, so that intermediates stay in cache.",
+        alias="ge.bufferOptimize",
+    )
+    precision: str = _row(
+        "original", PRECISION, "Only original, the model's own dtypes, is supported."
+    )
+    op_bank_path: Path | None = _row(
+        None,
+        FOLDER,
+        "The folder of the operator bank. Banks are not supported, so compiling refuses it.",
+        variable="TUNE_BANK_PATH",
+        alias="ge.op_bank_path",
+    )
+    mdl_bank_path: Path | None = _row(
+        None,
+        FOLDER,
+        "The folder of the subgraph bank. Banks are not supported, so compiling refuses it.",
+        alias="ge.mdl_bank_path",
+    )
+    use_banks: bool = _row(True, SWITCH, "Turn it off to ignore every bank and bank path.")
+    dump_dir: Path | None = _row(
+        None, FOLDER, "Write the graph after each pass, and the generated source, to this folder."
+    )
+
+
+TABLE: dict[str, Option] = {each.name: each.metadata["option"] for each in fields(Options)}
+_SPELLINGS = {name: name for name in TABLE} | {o.alias: n for n, o in TABLE.items() if o.alias}
+
+
+def default_text(name: str) -> str:
+    """An option's default as help and the manual show it."""
+    return TABLE[name].default_text or str(getattr(Options(), name))
+
+
+def parse(mapping: Settings | None, keywords: Settings) -> dict[str, Any]:
+    """Check one level's settings and give each its own name and type. None means not set."""
+    if not isinstance(mapping, Mapping | None):
+        raise OptionError(
+            f"`options` must be a mapping such as {{'threads': 2}}, but it is {mapping!r}."
+        )
+    settings: dict[str, Any] = {}
+    for spelling, given in [*(mapping or {}).items(), *keywords.items()]:
+        name = _own_name(spelling)
+        value = None if given is None else _parse_value(name, given, f"option {spelling!r}")
+        if settings.get(name) is None:
+            settings[name] = value
+        elif value not in (None, settings[name]):
+            raise OptionError(
+                f"option {name!r} is given twice, as {settings[name]!r} and as {value!r}. "
+                "Give it once."
+            )
+    return settings
+
+
+def resolve(step: Step, *levels: Settings) -> Options:
+    """Combine parsed levels, widest first, over the environment and the defaults."""
+    values = {name: value for level in levels for name, value in level.items() if value is not None}
+    for name, option in TABLE.items():
+        if name not in values and option.variable and (text := os.environ.get(option.variable)):
+            values[name] = _parse_value(name, text, f"the environment variable {option.variable}")
+    options = Options(**values)
+    if step == "compile":
+        _refuse_unsupported(options)
+    return options
+
+
+def require_load_options(settings: Settings) -> None:
+    """Refuse settings that come too late for a model that is already compiled."""
+    late = [n for n, value in settings.items() if value is not None and not TABLE[n].at_load]
+    if late:
+        allowed = " and ".join(name for name, option in TABLE.items() if option.at_load)
+        raise OptionError(
+            f"{', '.join(map(repr, late))} cannot change once a model is compiled; only {allowed} "
+            "can. Compile the source model again."
+        )
+
+
+def _own_name(spelling: object) -> str:
+    if spelling in _SPELLINGS:
+        return _SPELLINGS[str(spelling)]
+    nearest = difflib.get_close_matches(str(spelling), _SPELLINGS, n=1)
+    hint = f"Did you mean {nearest[0]!r}?" if nearest else f"The options are {', '.join(TABLE)}."
+    raise OptionError(f"unknown option {spelling!r}. {hint}")
+
+
+def _parse_value(name: str, value: Any, subject: str) -> Any:
+    kind = TABLE[name].kind
+    try:
+        return kind.parse(value)
+    except (KeyError, TypeError, ValueError):
+        raise OptionError(f"{subject} must be {kind.description}, but it is {value!r}.") from None
+
+
+def _refuse_unsupported(options: Options) -> None:
+    if options.precision != "original":
+        raise OptionError(
+            f"option 'precision' is {options.precision!r}, but CPU targets compute only in the "
+            "model's own dtypes. Leave it at 'original'."
+        )
+    for name in ("op_bank_path", "mdl_bank_path"):
+        if options.use_banks and (path := getattr(options, name)):
+            variable = f" (or {TABLE[name].variable})" if TABLE[name].variable else ""
+            raise OptionError(
+                f"option {name!r}{variable} is set to '{path}', but tuning banks are not "
+                "supported. Leave it unset, or turn 'use_banks' off."
+            )

@@ -1,0 +1,230 @@
+/* The elementary functions of float32, in vector code. docs/numerics.md gives their errors.
+ * They count on denormals being flushed to zero. */
+#pragma once
+
+#include "arithmetic.h"
+#include "polynomials.h"
+
+#define GK_COUNT(array) ((int)(sizeof(array) / sizeof(array[0])))
+#define GK_MULTIPLY_ADD(a, b, c) ((a) * (b) + (c))
+
+#define GK_HORNER(VECTOR, multiply_add, terms, x)                                       \
+    ({                                                                                  \
+        VECTOR gk_x = x, gk_sum = terms[GK_COUNT(terms) - 1] - (VECTOR){0};             \
+        GK_UNROLLED for (int gk_power = GK_COUNT(terms) - 2; gk_power >= 0; gk_power--) \
+            gk_sum = multiply_add(gk_sum, gk_x, terms[gk_power] - (VECTOR){0});         \
+        gk_sum;                                                                         \
+    })
+#define GK_POLYNOMIAL(terms, x) GK_HORNER(vf32, fma_f32, terms, x)
+#define GK_POLYNOMIAL_F64(terms, x) GK_HORNER(vf64, GK_MULTIPLY_ADD, terms, x)
+
+#define GK_INFINITY __builtin_inff()
+#define GK_LN2 0.693147182f
+
+/* Adding this rounds to an integer, and leaves that integer in the sum's lowest bits. */
+#define GK_ROUNDER 0x1.8p23f
+
+GK_INLINE vf32 gk_clamp(vf32 x, float low, float high) {
+    return at_most_f32(at_least_f32(x, splat_f32(low)), splat_f32(high));
+}
+
+/* Exponentials */
+
+/* x = n ln 2 + rest, and scale = 2^n, which is 0 for n = -127 and infinite for n = 128. */
+typedef struct gk_octave {
+    vf32 n, rest, scale;
+} gk_octave;
+
+/* For x from -88 to 89. */
+GK_INLINE gk_octave gk_split_octave(vf32 x) {
+    const vf32 rounder = splat_f32(GK_ROUNDER + 127); /* with the exponent's bias */
+    vf32 biased = fma_f32(x, splat_f32(1.44269502f), rounder), n = biased - rounder;
+    /* The first part of ln 2 is short enough for its product to be exact without FMA. */
+    vf32 rest = fma_f32(n, splat_f32(-0x1.7f7d1cp-20f), fma_f32(n, splat_f32(-0x1.62e4p-1f), x));
+    return (gk_octave){n, rest, (vf32)((vi32)biased << 23)};
+}
+
+GK_INLINE vf32 gk_exp_near_zero(vf32 x) {
+    return fma_f32(GK_POLYNOMIAL(gk_exp_terms, x), x, splat_f32(1));
+}
+
+GK_INLINE vf32 gk_expm1_near_zero(vf32 x) {
+    return fma_f32(GK_POLYNOMIAL(gk_expm1_terms, x), x * x, x);
+}
+
+/* 2^128 is no float, though part of its octave is: for positive x the scale is applied in two
+ * steps, 2^(n - 1) and 2. */
+GK_INLINE vf32 gk_halved_scale(gk_octave octave, vbool positive) {
+    return (vf32)((vi32)octave.scale - (positive & 1 << 23));
+}
+
+GK_INLINE vf32 gk_doubled(vf32 x, vbool positive) { return x + (vf32)((vi32)x & positive); }
+
+GK_INLINE vf32 exp_f32(vf32 x) {
+    gk_octave octave = gk_split_octave(gk_clamp(x, -88, 89));
+    vbool positive = x > 0;
+    return gk_doubled(gk_exp_near_zero(octave.rest) * gk_halved_scale(octave, positive), positive);
+}
+
+/* For softmax: x is at most 0, or NaN. With FMA, ln 2 in one part saves an instruction, and only
+ * the terms that are too small to count lose accuracy. */
+GK_INLINE vf32 exp_nonpositive_f32(vf32 x) {
+    x = at_least_f32(x, splat_f32(-88));
+    gk_octave octave = gk_split_octave(x);
+    vf32 rest = GK_HAS_FMA ? fma_f32(octave.n, splat_f32(-GK_LN2), x) : octave.rest;
+    return gk_exp_near_zero(rest) * octave.scale;
+}
+
+GK_INLINE vf32 expm1_f32(vf32 x) {
+    gk_octave octave = gk_split_octave(gk_clamp(x, -88, 89));
+    vbool large = x > 1;
+    vf32 scale = gk_halved_scale(octave, large);
+    vf32 one = where_f32(large, splat_f32(0.5f), splat_f32(1));
+    vf32 y = gk_doubled(fma_f32(gk_expm1_near_zero(octave.rest), scale, scale - one), large);
+    return gk_copysign_f32(y, x);
+}
+
+GK_INLINE vf32 sigmoid_f32(vf32 x) {
+    gk_octave octave = gk_split_octave(-gk_clamp(x, -89, 88));
+    return 1 / fma_f32(gk_exp_near_zero(octave.rest), octave.scale, splat_f32(1));
+}
+
+GK_INLINE vf32 tanh_f32(vf32 x) {
+    gk_octave octave = gk_split_octave(at_most_f32(abs_f32(x + x), splat_f32(20)));
+    vf32 expm1 = fma_f32(gk_expm1_near_zero(octave.rest), octave.scale, octave.scale - 1);
+    return gk_copysign_f32(expm1 / (expm1 + 2), x);
+}
+
+GK_INLINE vf32 softplus_f32(vf32 x) {
+    gk_octave octave = gk_split_octave(-at_most_f32(abs_f32(x), splat_f32(88)));
+    vf32 small = gk_exp_near_zero(octave.rest) * octave.scale;
+    vf32 ratio = fma_f32(GK_POLYNOMIAL(gk_softplus_terms, small), small, splat_f32(1));
+    return fma_f32(small, ratio, at_least_f32(x, splat_f32(0)));
+}
+
+/* Logarithms and powers */
+
+/* x = 2^exponent fraction, with the fraction from sqrt(1/2) to sqrt(2). */
+typedef struct gk_binade {
+    vf32 exponent, fraction;
+} gk_binade;
+
+/* Where x has no finite logarithm, the exponent is that logarithm. */
+GK_INLINE gk_binade gk_split_binade(vf32 x) {
+    vi32 shift = ((vi32)x - (vi32)splat_f32(0.707106769f)) >> 23;
+    vf32 exponent = where_f32(x < GK_INFINITY, GK_CONVERT(shift, vf32), x);
+    exponent = where_f32(x == 0, splat_f32(-GK_INFINITY), exponent);
+    return (gk_binade){(vf32)((vi32)exponent | (x < 0)), (vf32)((vi32)x - (shift << 23))};
+}
+
+/* log(x) + small, for a term that would be lost if it were added afterwards. */
+GK_INLINE vf32 gk_log_plus(vf32 x, vf32 small) {
+    gk_binade binade = gk_split_binade(x);
+    vf32 f = binade.fraction - 1;
+    vf32 curve = fma_f32(GK_POLYNOMIAL(gk_log_terms, f), f * f, small);
+    return fma_f32(binade.exponent, splat_f32(GK_LN2), f + curve);
+}
+
+GK_INLINE vf32 log_f32(vf32 x) { return gk_log_plus(x, splat_f32(-0.0f)); }
+
+GK_INLINE vf32 log1p_f32(vf32 x) {
+    vf32 sum = 1 + x, lost = (x - (sum - 1)) / sum;
+    return gk_copysign_f32(gk_log_plus(sum, where_f32(lost == lost, lost, splat_f32(0))), x);
+}
+
+/* 2^(y log2 x), in float64: the product reaches 128, and its absolute error is the result's
+ * relative error. A power that float32 can hold, such as 3^2, thus comes out exactly. */
+GK_INLINE vf32 gk_pow_nonnegative(vf32 x, vf32 y) {
+    gk_binade binade = gk_split_binade(x);
+    vf64 fraction = GK_CONVERT(binade.fraction, vf64), ratio = (fraction - 1) / (fraction + 1);
+    vf64 log2 = ratio * GK_POLYNOMIAL_F64(gk_log2_terms, ratio * ratio);
+    vf64 power = (log2 + GK_CONVERT(binade.exponent, vf64)) * GK_CONVERT(y, vf64);
+
+    const double rounder = 0x1.8p52 + 1023;
+    vf64 biased = power + rounder, rest = power - (biased - rounder);
+    vf64 result = (1 + rest * GK_POLYNOMIAL_F64(gk_exp2_terms, rest)) * (vf64)((vi64)biased << 52);
+
+    vf32 rough = GK_CONVERT(power, vf32);
+    vf32 extreme = at_least_f32(rough * GK_INFINITY, splat_f32(0));
+    return where_f32(abs_f32(rough) < 200, GK_CONVERT(result, vf32), extreme);
+}
+
+GK_INLINE vf32 pow_f32(vf32 x, vf32 y) {
+    vf32 size = abs_f32(x);
+    vf32 result = where_f32((size == 1) | (y == 0), splat_f32(1), gk_pow_nonnegative(size, y));
+    vbool whole = trunc_f32(y) == y, odd = whole & (2 * trunc_f32(y / 2) != y);
+    vbool undefined = (x < 0) & (x > -GK_INFINITY) & ~whole;
+    return (vf32)((vi32)result | ((vi32)x & odd & INT32_MIN) | undefined);
+}
+
+/* The error function and GELU */
+
+GK_INLINE vf32 erf_f32(vf32 x) {
+    vf32 size = at_most_f32(abs_f32(x), splat_f32(4));
+    vf32 near = fma_f32(GK_POLYNOMIAL(gk_erf_near_terms, size * size), size, size);
+    vf32 far = 1 - exp_nonpositive_f32(GK_POLYNOMIAL(gk_erf_far_terms, size - 1));
+    return gk_copysign_f32(where_f32(size < 1, near, far), x);
+}
+
+/* gelu(x) = max(x, 0) - |x| tail(|x|). The tail falls too fast for a polynomial, but its fourth or
+ * eighth root does not, so neither an exponential nor a division is needed. |x| stops where that
+ * polynomial reaches zero. */
+GK_INLINE vf32 gelu_f32(vf32 x) {
+    vf32 size = at_most_f32(abs_f32(x), splat_f32(gk_gelu_root));
+    vf32 tail = GK_POLYNOMIAL(gk_gelu_terms, size);
+    tail *= tail;
+    tail *= tail;
+    return fma_f32(-size, tail, at_least_f32(x, splat_f32(0)));
+}
+
+GK_INLINE vf32 gelu_tanh_f32(vf32 x) {
+    vf32 size = at_most_f32(abs_f32(x), splat_f32(gk_gelu_tanh_root));
+    vf32 tail = GK_POLYNOMIAL(gk_gelu_tanh_terms, size);
+    tail *= tail;
+    tail *= tail;
+    tail *= tail;
+    return fma_f32(-size, tail, at_least_f32(x, splat_f32(0)));
+}
+
+/* Sine and cosine */
+
+/* x - n pi/2, with pi/2 in parts such that the first step is exact. */
+GK_INLINE vf32 gk_minus_quadrants(vf32 x, vf32 n) {
+#if GK_HAS_FMA
+    x = fma_f32(n, splat_f32(-0x1.921fb6p0f), x);
+    x = fma_f32(n, splat_f32(0x1.777a5cp-25f), x);
+    return fma_f32(n, splat_f32(0x1.ee59dap-50f), x);
+#else
+    vf64 wide = GK_CONVERT(n, vf64);
+    vf64 rest = GK_CONVERT(x, vf64) - wide * 0x1.921fb544p0;
+    return GK_CONVERT(rest - wide * 0x1.0b4611a626331p-34, vf32);
+#endif
+}
+
+/* Beyond this, gk_minus_quadrants has too few digits of pi. */
+#define GK_LARGEST_ANGLE 0x1p20f
+
+/* sin(x + quadrants pi/2) */
+GK_INLINE vf32 gk_shifted_sin(vf32 x, int quadrants) {
+    vf32 rounded = fma_f32(x, splat_f32(0.636619747f), splat_f32(GK_ROUNDER));
+    vf32 rest = gk_minus_quadrants(x, rounded - GK_ROUNDER), square = rest * rest;
+    vf32 sin = fma_f32(GK_POLYNOMIAL(gk_sin_terms, square) * square, rest, rest);
+    vf32 cos = fma_f32(GK_POLYNOMIAL(gk_cos_terms, square), square, splat_f32(1));
+    vi32 quadrant = (vi32)rounded + quadrants;
+    return (vf32)((vi32)where_f32(quadrant << 31 < 0, cos, sin) ^ (quadrant >> 1 << 31));
+}
+
+/* Only the huge lanes take the C library's answer, so no result depends on its neighbours. */
+GK_INLINE vf32 sin_f32(vf32 x) {
+    vf32 y = where_f32(x == 0, x, gk_shifted_sin(x, 0));
+    vbool huge = abs_f32(x) > GK_LARGEST_ANGLE;
+    if (__builtin_expect(!any_lane(huge), 1)) return y;
+    return where_f32(huge, GK_LANE_BY_LANE(vf32, __builtin_sin(x[lane])), y);
+}
+
+GK_INLINE vf32 cos_f32(vf32 x) {
+    vf32 y = gk_shifted_sin(x, 1);
+    vbool huge = abs_f32(x) > GK_LARGEST_ANGLE;
+    if (__builtin_expect(!any_lane(huge), 1)) return y;
+    return where_f32(huge, GK_LANE_BY_LANE(vf32, __builtin_cos(x[lane])), y);
+}

@@ -1,0 +1,49 @@
+"""Each engine, set up to do its best."""
+
+import os
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+Infer = Callable[[dict[str, np.ndarray]], Sequence[np.ndarray]]
+Shapes = Mapping[str, Sequence[int]]
+
+
+def _graphkiln(path: str, shapes: Shapes, threads: int) -> Infer:
+    import graphkiln
+
+    model = graphkiln.load(path, threads=threads)
+    return lambda feeds: list(model.run(feeds).values())
+
+
+def _onnxruntime(path: str, shapes: Shapes, threads: int) -> Infer:
+    os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+    import onnxruntime
+
+    options = onnxruntime.SessionOptions()
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_ALL
+    options.intra_op_num_threads = threads
+    session = onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
+    return lambda feeds: session.run(None, feeds)
+
+
+def _openvino(path: str, shapes: Shapes, threads: int) -> Infer:
+    os.environ["OPENVINO_TELEMETRY_OPTOUT"] = "1"  # read on import
+    import openvino
+
+    core = openvino.Core()
+    model = core.read_model(path)
+    model.reshape({name: list(shape) for name, shape in shapes.items()})
+    settings: dict[str, Any] = {
+        "PERFORMANCE_HINT": "LATENCY",
+        "INFERENCE_PRECISION_HINT": "f32",
+        "INFERENCE_NUM_THREADS": threads,
+    }
+    request = core.compile_model(model, "CPU", settings).create_infer_request()
+    return lambda feeds: request.infer(feeds, share_inputs=True, share_outputs=True).to_tuple()
+
+
+# The keys are also the names of the distributions, whose versions are recorded.
+ENGINES = {"graphkiln": _graphkiln, "onnxruntime": _onnxruntime, "openvino": _openvino}
+PEERS = ("onnxruntime", "openvino")

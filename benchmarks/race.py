@@ -1,0 +1,128 @@
+"""One case, raced: each engine in its own process, in alternating rounds."""
+
+import json
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Sequence
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+
+from benchmarks.results import CaseResult, Measurement, Setup
+from benchmarks.suite import Workload
+
+_ROOT = Path(__file__).parent.parent
+
+
+class EngineError(Exception):
+    """An engine's process ended before it answered."""
+
+
+class Contestant:
+    """A worker process that is stopped between requests, since idle engines spin on a core."""
+
+    def __init__(self, engine: str, model: Path, feeds: Path, threads: int) -> None:
+        self.engine = engine
+        self._command = [sys.executable, "-m", "benchmarks.worker", engine, model, feeds]
+        self._command.append(str(threads))
+
+    def __enter__(self) -> Self:
+        start = time.perf_counter()
+        self._process = subprocess.Popen(
+            self._command, cwd=_ROOT, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True
+        )
+        self._reply()
+        self.first_result_seconds = time.perf_counter() - start
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._process.kill()
+        self._process.communicate()
+
+    def ask(self, *request: Any) -> Any:
+        self._process.send_signal(signal.SIGCONT)
+        print(json.dumps(request), file=self._process.stdin, flush=True)
+        return self._reply()
+
+    def outputs(self, scratch: Path) -> list[np.ndarray]:
+        path = scratch / f"{self.engine}.npz"
+        self.ask("save", str(path))
+        with np.load(path) as archive:
+            return list(archive.values())
+
+    def _reply(self) -> Any:
+        line = self._process.stdout.readline()
+        if not line:
+            raise EngineError(f"{self.engine} ended with status {self._process.wait()}")
+        self._process.send_signal(signal.SIGSTOP)
+        return json.loads(line)
+
+
+def relative_error(found: Sequence[np.ndarray], expected: Sequence[np.ndarray]) -> float:
+    """The worst relative L2 error over the outputs; infinite for a wrong shape or a NaN."""
+    if [x.shape for x in found] != [x.shape for x in expected]:
+        return float("inf")
+    errors = [
+        np.linalg.norm(x.astype(np.float64) - y) / np.linalg.norm(y.astype(np.float64))
+        for x, y in zip(found, expected, strict=True)
+    ]
+    return float(np.max(errors)) if np.isfinite(errors).all() else float("inf")
+
+
+def _compile(workload: Workload, setup: Setup, scratch: Path) -> tuple[Path, float]:
+    """Build the .kiln file as a user would, and time that."""
+    import graphkiln
+
+    path = scratch / "model.kiln"
+    start = time.perf_counter()
+    options = {"use_banks": False, "threads": setup.threads, **setup.options}
+    with graphkiln.compile(workload.path, shapes=workload.shapes, options=options) as model:
+        model.save(path)
+    return path, time.perf_counter() - start
+
+
+def _alternate(contestants: Sequence[Contestant], setup: Setup) -> dict[str, list[float]]:
+    rounds: dict[str, list[float]] = {each.engine: [] for each in contestants}
+    for index in range(setup.rounds):
+        first = index % len(contestants)
+        for each in (*contestants[first:], *contestants[:first]):
+            rounds[each.engine].append(each.ask("time", setup.round_seconds))
+    return rounds
+
+
+def race(workload: Workload, setup: Setup) -> CaseResult:
+    """Time every engine on one case, and check its outputs against ONNX Runtime's."""
+    with ExitStack() as stack:
+        scratch = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+        feeds = scratch / "feeds.npz"
+        np.savez(feeds, **workload.feeds)
+        kiln, compile_seconds = None, None
+        if "graphkiln" in setup.engines:
+            kiln, compile_seconds = _compile(workload, setup, scratch)
+        # The new .kiln file is in the page cache, so the peers start from there too.
+        for file in workload.path.parent.glob(f"{workload.path.name}*"):
+            file.read_bytes()
+
+        def start(engine: str) -> Contestant:
+            model = kiln if engine == "graphkiln" else workload.path
+            return stack.enter_context(Contestant(engine, model, feeds, setup.threads))
+
+        contestants = {engine: start(engine) for engine in setup.engines}
+        rounds = _alternate(list(contestants.values()), setup)
+        peaks = {engine: each.ask("peak") for engine, each in contestants.items()}
+        expected = (contestants.get("onnxruntime") or start("onnxruntime")).outputs(scratch)
+        measurements = {
+            engine: Measurement(
+                round_seconds=tuple(rounds[engine]),
+                error=relative_error(each.outputs(scratch), expected),
+                peak_resident_bytes=peaks[engine],
+                first_result_seconds=each.first_result_seconds,
+            )
+            for engine, each in contestants.items()
+        }
+    return CaseResult(workload.case.name, workload.case.in_suite, measurements, compile_seconds)

@@ -1,0 +1,133 @@
+"""What a run records, and the ratios that follow from it."""
+
+import importlib.metadata
+import platform
+import re
+import statistics
+import subprocess
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from benchmarks.engines import PEERS
+
+MAX_ERROR = 1e-4
+FASTER_PEER = "faster peer"
+_RESAMPLES = 4000
+
+
+@dataclass(frozen=True)
+class Setup:
+    engines: tuple[str, ...]
+    threads: int
+    batch: int
+    rounds: int
+    round_seconds: float
+    open_axes: bool
+    warm_cache: bool
+    options: Mapping[str, str]
+
+
+@dataclass(frozen=True)
+class Machine:
+    processor: str
+    versions: Mapping[str, str]
+    commit: str
+
+    @staticmethod
+    def current(engines: Sequence[str]) -> "Machine":
+        cpuinfo = Path("/proc/cpuinfo").read_text()
+        fields = dict(re.findall(r"(?m)^(model name|cpu family|model)\s*: (.*)", cpuinfo))
+        processor = fields.pop("model name", platform.machine())
+        describe = ["git", "describe", "--always", "--dirty"]
+        commit = subprocess.run(describe, cwd=Path(__file__).parent, capture_output=True, text=True)
+        return Machine(
+            ", ".join([processor, *(f"{name} {value}" for name, value in fields.items())]),
+            {name: importlib.metadata.version(name) for name in (*engines, "numpy")},
+            commit.stdout.strip() or "unknown",
+        )
+
+
+@dataclass(frozen=True)
+class Measurement:
+    """One engine on one case. `round_seconds` holds the median call of each round."""
+
+    round_seconds: tuple[float, ...]
+    error: float
+    peak_resident_bytes: int
+    first_result_seconds: float
+
+    @property
+    def seconds(self) -> float:
+        return statistics.median(self.round_seconds)
+
+
+@dataclass(frozen=True)
+class CaseResult:
+    name: str
+    in_suite: bool
+    engines: Mapping[str, Measurement]
+    compile_seconds: float | None
+
+    def rival(self, peer: str) -> Measurement:
+        if peer == FASTER_PEER:
+            peers = (self.engines[name] for name in PEERS if name in self.engines)
+            return min(peers, key=lambda measurement: measurement.seconds)
+        return self.engines[peer]
+
+
+@dataclass(frozen=True)
+class Ratio:
+    """How many times faster graphkiln is, with the 95% interval of that figure."""
+
+    value: float
+    low: float
+    high: float
+
+
+def speedup(cases: Sequence[CaseResult], peer: str) -> Ratio:
+    """The geometric mean, over cases, of the peer's median time over graphkiln's.
+
+    The interval is a bootstrap that resamples whole rounds, so that the engines stay paired and
+    a slow spell of the machine counts against both.
+    """
+    rng = np.random.default_rng(0)
+    observed, resampled = [], []
+    for case in cases:
+        ours, theirs = case.engines["graphkiln"], case.rival(peer)
+        times = np.array([ours.round_seconds, theirs.round_seconds])
+        rounds = times.shape[1]
+        medians = np.median(times[:, rng.integers(rounds, size=(_RESAMPLES, rounds))], axis=-1)
+        observed.append(theirs.seconds / ours.seconds)
+        resampled.append(np.log(medians[1] / medians[0]))
+    low, high = np.exp(np.quantile(np.mean(resampled, axis=0), [0.025, 0.975]))
+    return Ratio(statistics.geometric_mean(observed), float(low), float(high))
+
+
+@dataclass(frozen=True)
+class Results:
+    setup: Setup
+    machine: Machine
+    cases: tuple[CaseResult, ...]
+
+    @property
+    def suite(self) -> list[CaseResult]:
+        return [case for case in self.cases if case.in_suite]
+
+    @property
+    def rivals(self) -> list[str]:
+        """Whom graphkiln can be compared with in this run."""
+        if "graphkiln" not in self.setup.engines:
+            return []
+        peers = [engine for engine in self.setup.engines if engine in PEERS]
+        return [*peers, FASTER_PEER] if len(peers) > 1 else peers
+
+    def wrong_answers(self) -> list[str]:
+        return [
+            f"{engine} on {case.name}: relative error {measurement.error:.1e}"
+            for case in self.cases
+            for engine, measurement in case.engines.items()
+            if measurement.error > MAX_ERROR
+        ]

@@ -1,0 +1,66 @@
+"""One engine in a process of its own. It imports little, since its start-up is measured.
+
+It answers each request, a line of JSON on standard input, with a line of JSON on standard output.
+"""
+
+import ctypes
+import json
+import os
+import re
+import signal
+import sys
+import time
+from pathlib import Path
+
+import numpy as np
+
+from benchmarks.engines import ENGINES, Infer
+
+_PR_SET_PDEATHSIG = 1
+_MIN_CALLS = 3
+
+
+def _time_calls(infer: Infer, feeds: dict[str, np.ndarray], seconds: float) -> list[float]:
+    infer(feeds)  # The last engine to run has emptied the caches, and this one's threads sleep.
+    times: list[float] = []
+    deadline = time.perf_counter() + seconds
+    while len(times) < _MIN_CALLS or time.perf_counter() < deadline:
+        start = time.perf_counter()
+        infer(feeds)
+        times.append(time.perf_counter() - start)
+    return times
+
+
+def _peak_resident_bytes() -> int:
+    # Unlike getrusage's figure, this one does not start from the parent's size at the fork.
+    return int(re.findall(r"VmHWM:\s*(\d+) kB", Path("/proc/self/status").read_text())[0]) * 1024
+
+
+def main(engine: str, model: str, feeds_path: str, threads: str) -> None:
+    # A stopped process would never notice that its parent has gone.
+    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    # Whatever an engine prints must not be taken for a reply.
+    replies = os.fdopen(os.dup(1), "w", buffering=1)
+    os.dup2(2, 1)
+
+    feeds = dict(np.load(feeds_path))
+    infer = ENGINES[engine](model, {name: x.shape for name, x in feeds.items()}, int(threads))
+    infer(feeds)
+    print(json.dumps("first result"), file=replies)
+
+    for line in sys.stdin:
+        match json.loads(line):
+            case ["time", seconds]:
+                reply = float(np.median(_time_calls(infer, feeds, seconds)))
+            case ["peak"]:
+                reply = _peak_resident_bytes()
+            case ["save", path]:
+                np.savez(path, *infer(feeds))
+                reply = None
+            case request:
+                raise ValueError(f"unknown request {request!r}")
+        print(json.dumps(reply), file=replies)
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

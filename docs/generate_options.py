@@ -1,0 +1,69 @@
+"""Write options.md from the option table: `make docs`."""
+
+from pathlib import Path
+
+from graphkiln.options import TABLE, default_text
+
+PAGE = Path(__file__).with_name("options.md")
+
+_TEMPLATE = """\
+<!-- Written by `make docs` from the table in src/graphkiln/options.py. -->
+
+# Options
+
+| Keyword | Takes | Default | Meaning |
+|---|---|---|---|
+{rows}
+
+On the command line each is a flag: `--max-memory-bytes 1000000`, `--no-optimize`, and `--target`
+once for each target. An unknown name, or a value of the wrong kind, is an `OptionError`.
+
+## Levels
+
+The narrowest level that sets an option wins. `None` means "not set here".
+
+```python
+graphkiln.configure(threads=4)  # global
+session = graphkiln.Session(threads=2)  # session
+model = session.compile("model.onnx", threads=1)  # graph
+model = session.load("model.kiln")  # runs on 2 threads
+```
+
+`load` uses only {at_load}. It refuses any other option in its own call,
+and passes over those of the wider levels.
+
+Every level also takes a mapping, `options={{"threads": 2}}`, which may use these spellings too:
+
+| Spelling | Option |
+|---|---|
+{aliases}
+
+## Environment
+
+An option set at any level beats its variable.
+
+| Variable | Meaning |
+|---|---|
+{variables}
+| `GRAPHKILN_CACHE_DIR` | The folder of the build cache, in place of the user's cache directory |
+| `GRAPHKILN_CC` | A system C compiler, in place of the bundled one |
+"""
+
+
+def render() -> str:
+    options = TABLE.items()
+    return _TEMPLATE.format(
+        rows="\n".join(
+            f"| `{name}` | {option.kind.description} | {default_text(name)} | {option.help} |"
+            for name, option in options
+        ),
+        at_load=" and ".join(f"`{name}`" for name, option in options if option.at_load),
+        aliases="\n".join(f"| `{o.alias}` | `{name}` |" for name, o in options if o.alias),
+        variables="\n".join(
+            f"| `{o.variable}` | Sets `{name}` |" for name, o in options if o.variable
+        ),
+    )
+
+
+if __name__ == "__main__":
+    PAGE.write_text(render())

@@ -1,0 +1,1 @@
+"""The intermediate representation: sizes, scalar expressions, tensors and graphs."""

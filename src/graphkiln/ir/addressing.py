@@ -1,0 +1,92 @@
+"""Between a tensor's indices and flat addresses."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from graphkiln.ir import sizes
+from graphkiln.ir.sizes import Atom, Div, Index, Mod, Shape, Size
+
+
+def indices_of(shape: Sequence[Size], first: int = 0) -> Shape:
+    """The loop variables of a shape. An axis of one element has the number 0 instead."""
+    return tuple(sizes.index(first + axis, extent) for axis, extent in enumerate(shape))
+
+
+def dense_strides(shape: Sequence[Size]) -> Shape:
+    return tuple(sizes.product(shape[axis + 1 :]) for axis in range(len(shape)))
+
+
+def address(indices: Sequence[Size], strides: Sequence[Size]) -> Size:
+    """The sum of indices times strides, with what `unflatten` took apart joined again."""
+    return rejoin(sizes.total(i * stride for i, stride in zip(indices, strides, strict=True)))
+
+
+def flatten(indices: Sequence[Size], shape: Sequence[Size]) -> Size:
+    return address(indices, dense_strides(shape))
+
+
+def unflatten(position: Size, shape: Sequence[Size]) -> Shape:
+    """The indices of the element at a row-major position, which must lie inside the shape."""
+    indices: list[Size] = []
+    for axis, (extent, stride) in enumerate(zip(shape, dense_strides(shape), strict=True)):
+        outermost = all(size == 1 for size in shape[:axis])
+        whole = sizes.floordiv(position, stride)
+        indices.append(0 if extent == 1 else whole if outermost else sizes.mod(whole, extent))
+    return tuple(indices)
+
+
+def rejoin(size: Size) -> Size:
+    """Turn `(a // b) * b + a % b` back into `a`, wherever that leaves fewer divisions."""
+
+    def divisions(candidate: Size) -> int:
+        return sum(isinstance(atom, Div | Mod) for atom in sizes.factors(candidate))
+
+    if divisions(size) > 1:
+        for atom in sizes.factors(size):
+            if isinstance(atom, Mod):
+                spelled = atom.a - atom.b * sizes.floordiv(atom.a, atom.b)
+                candidate = sizes.substitute(size, {atom: spelled})
+                if divisions(candidate) < divisions(size):
+                    return rejoin(candidate)
+    return size
+
+
+@dataclass(frozen=True)
+class Affine:
+    """The address `offset + sum(index * stride)`."""
+
+    offset: Size
+    strides: Shape
+
+    def at(self, indices: Sequence[Size]) -> Size:
+        return self.offset + address(indices, self.strides)
+
+
+def affine(size: Size, variables: Sequence[Size]) -> Affine | None:
+    """Read a size as an affine function of loop variables, whose numbers 0 get stride 0."""
+    strides = [sizes.slope_of(size, v) if isinstance(v, Atom) else 0 for v in variables]
+    known = tuple(stride for stride in strides if stride is not None)
+    if len(known) != len(variables):
+        return None
+    offset = size - sizes.total(v * stride for v, stride in zip(variables, known, strict=True))
+    parts = (atom for part in (offset, *known) for atom in sizes.atoms(part))
+    return None if any(isinstance(x, sizes.Ranged) for x in parts) else Affine(offset, known)
+
+
+def dense_order(layout: Affine, shape: Sequence[Size]) -> tuple[int, ...] | None:
+    """The axes from outermost to innermost, if a layout covers a block from 0 exactly once."""
+    left = [axis for axis, extent in enumerate(shape) if extent != 1]
+    order: list[int] = []
+    stride: Size = 1
+    while left:
+        axis = next((axis for axis in left if layout.strides[axis] == stride), None)
+        if axis is None:
+            return None
+        left.remove(axis)
+        order.insert(0, axis)
+        stride = stride * shape[axis]
+    return tuple(order) if layout.offset == 0 else None
+
+
+def loop_variables(*parts: Size) -> set[Index]:
+    return {atom for atom in sizes.free_of(*parts) if isinstance(atom, Index)}

@@ -1,0 +1,130 @@
+"""Constructors of `If` and `Loop`. Bodies are plain functions, and may use outer tensors."""
+
+from collections.abc import Callable, Sequence
+
+from graphkiln.errors import UnsupportedError
+from graphkiln.ir import scope
+from graphkiln.ir.build import graph_input
+from graphkiln.ir.dtypes import BOOL, INT64, DType
+from graphkiln.ir.graph import Binding, Graph, symbols_of
+from graphkiln.ir.primitives import Constant, If, Input, Loop, Result
+from graphkiln.ir.rewrite import Rewriter
+from graphkiln.ir.sizes import Size
+from graphkiln.ir.tensor import Tensor, constant
+
+# What a loop's body gives: whether to go on, the carried values, and the values to collect.
+Step = tuple[Tensor, Sequence[Tensor], Sequence[Tensor]]
+
+
+def _close(graphs: Sequence[Graph], boundary: int) -> tuple[Tensor, ...]:
+    """Turn the tensors made before `boundary` into further inputs of all these graphs."""
+    inner: dict[Graph, list[Tensor]] = {graph: [] for graph in graphs}
+    seen: dict[Tensor, None] = {}
+    for graph in graphs:
+        stack, own = graph.roots(), set[Tensor]()
+        while stack:
+            tensor = stack.pop()
+            if tensor not in own and not isinstance(tensor.op, Constant):
+                own.add(tensor)
+                if tensor.serial < boundary:
+                    seen[tensor] = None
+                else:
+                    inner[graph].append(tensor)
+                    stack.extend(graph.dependencies(tensor))
+    for graph in graphs:
+        stand_ins = {x: Tensor(Input("captured"), x.shape, x.dtype) for x in seen}
+        rewriter = Rewriter(tensors=stand_ins)
+        for tensor in inner[graph]:
+            tensor.op = rewriter.op(tensor.op)
+        graph.inputs.extend(stand_ins.values())
+        graph.outputs = [stand_ins.get(x, x) for x in graph.outputs]
+        for symbol, binding in graph.bindings.items():
+            source = stand_ins.get(binding.tensor, binding.tensor)
+            graph.bindings[symbol] = Binding(source, binding.position, binding.is_extent)
+    return tuple(seen)
+
+
+def _open_axes(
+    make: Callable[[list[Size]], Tensor], shape: Sequence[Size | None], name: str
+) -> Tensor:
+    """Make a tensor whose None axes are new symbols, which its own extents bind."""
+    symbols = {axis: scope.fresh_symbol(name) for axis, n in enumerate(shape) if n is None}
+    tensor = make([symbols[axis] if n is None else n for axis, n in enumerate(shape)])
+    for axis, symbol in symbols.items():
+        scope.current_graph().bindings[symbol] = Binding(tensor, axis, is_extent=True)
+    return tensor
+
+
+def _result(source: Tensor, position: int, shape: Sequence[Size | None], dtype: DType) -> Tensor:
+    return _open_axes(lambda known: Tensor(Result(source, position), known, dtype), shape, "n")
+
+
+def _require_alike(a: Tensor, b: Tensor, what: str) -> None:
+    if (a.rank, a.dtype) != (b.rank, b.dtype):
+        raise UnsupportedError(
+            f"{what} must keep one rank and type, but is {a.dtype} of rank {a.rank} "
+            f"and {b.dtype} of rank {b.rank}"
+        )
+
+
+def if_else(
+    condition: Tensor,
+    then: Callable[[], Sequence[Tensor]],
+    otherwise: Callable[[], Sequence[Tensor]],
+) -> list[Tensor]:
+    condition = condition.reshape(())
+    boundary = constant(0).serial
+    branches = []
+    for build in (then, otherwise):
+        with scope.building() as branch:
+            branch.outputs = list(build())
+        branches.append(branch)
+    source = Tensor(If(condition, _close(branches, boundary), *branches), (), BOOL)
+    results = []
+    for position, (a, b) in enumerate(zip(*(branch.outputs for branch in branches), strict=True)):
+        _require_alike(a, b, f"output {position} of the two branches")
+        shape = [x if x == y else None for x, y in zip(a.shape, b.shape, strict=True)]
+        results.append(_result(source, position, shape, a.dtype))
+    return results
+
+
+def loop(
+    limit: Tensor,
+    condition: Tensor,
+    carried: Sequence[Tensor],
+    step: Callable[[Tensor, Sequence[Tensor]], Step],
+) -> list[Tensor]:
+    """`step(iteration, carried)` is traced again until it is clear which axes change."""
+    limit, condition = limit.reshape(()).astype(INT64), condition.reshape(())
+    boundary = constant(0).serial
+    shapes: list[list[Size | None]] = [list(x.shape) for x in carried]
+    while True:
+        with scope.building() as body:
+            iteration = graph_input("iteration", (), INT64)
+            before = [_carried_input(x.dtype, n) for x, n in zip(carried, shapes, strict=True)]
+            proceed, after, collected = step(iteration, before)
+            body.outputs = [proceed.reshape(()), *after, *collected]
+        for old, new in zip(before, after, strict=True):
+            _require_alike(old, new, "a value that a loop carries")
+        widened = [
+            [n if n == m else None for n, m in zip(shape, new.shape, strict=True)]
+            for shape, new in zip(shapes, after, strict=True)
+        ]
+        if widened == shapes:
+            break
+        shapes = widened
+    if any(symbols_of(*x.shape) & body.bindings.keys() for x in collected):
+        raise UnsupportedError("a loop collects values whose shape may change between iterations")
+    source = Tensor(
+        Loop(limit, condition, tuple(carried), _close([body], boundary), body), (), BOOL
+    )
+    results = [_result(source, k, shapes[k], x.dtype) for k, x in enumerate(carried)]
+    count: Size | None = None
+    for position, value in enumerate(collected, len(carried)):
+        results.append(_result(source, position, [count, *value.shape], value.dtype))
+        count = results[-1].shape[0]
+    return results
+
+
+def _carried_input(dtype: DType, shape: Sequence[Size | None]) -> Tensor:
+    return _open_axes(lambda known: graph_input("carried", known, dtype), shape, "carried")

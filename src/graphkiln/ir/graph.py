@@ -1,0 +1,126 @@
+"""A graph: the tensors that its outputs need, and what it demands of its sizes."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
+
+from graphkiln.ir import sizes
+from graphkiln.ir.sizes import Size, Sym, Symbol
+
+if TYPE_CHECKING:
+    from graphkiln.ir.tensor import Tensor
+
+
+@dataclass(frozen=True)
+class Check:
+    """`low <= high` (or `==`), tested as soon as its sizes are known.
+
+    The message is text with sizes in between, whose values are filled in.
+    """
+
+    low: Size
+    high: Size
+    equal: bool
+    message: tuple[str | Size, ...]
+
+    @property
+    def symbols(self) -> frozenset[Symbol]:
+        return symbols_of(self.low, self.high, *(x for x in self.message if isinstance(x, Sym)))
+
+
+@dataclass(frozen=True)
+class Binding:
+    """Where a size comes from at run time.
+
+    It is the element at flat `position` of an int64 tensor or, for the result of an `If` or a
+    `Loop` and for a loop's carried input, the extent of the axis `position`.
+    """
+
+    tensor: Tensor
+    position: int
+    is_extent: bool = False
+
+
+@dataclass(eq=False)
+class Graph:
+    """A subgraph reaches outer tensors only through its inputs, but shares constants and sizes."""
+
+    inputs: list[Tensor] = field(default_factory=list)
+    outputs: list[Tensor] = field(default_factory=list)
+    checks: list[Check] = field(default_factory=list)
+    bindings: dict[Symbol, Binding] = field(default_factory=dict)
+
+    def sources(self, symbols: frozenset[Symbol]) -> list[Tensor]:
+        """The tensors of this graph that bind any of these symbols."""
+        bound = sorted(symbols & self.bindings.keys(), key=sizes.key_of)
+        return [self.bindings[symbol].tensor for symbol in bound]
+
+    def dependencies(self, tensor: Tensor) -> list[Tensor]:
+        """What must exist before a tensor can: its operands, and whatever binds its sizes."""
+        if not self.bindings:
+            return list(tensor.op.operands)
+        binders = self.sources(symbols_used(tensor))
+        return [*tensor.op.operands, *(x for x in binders if not _bound_with(x, tensor))]
+
+    def roots(self) -> list[Tensor]:
+        checked = frozenset[Symbol]().union(*(check.symbols for check in self.checks))
+        return [*self.outputs, *self.sources(checked)]
+
+    def tensors(self) -> list[Tensor]:
+        """The live tensors, each after its dependencies. Dead code is whatever this leaves out."""
+        order: list[Tensor] = []
+        seen: set[Tensor] = set()
+        stack = [(root, False) for root in reversed(self.roots())]
+        while stack:
+            tensor, finished = stack.pop()
+            if finished:
+                order.append(tensor)
+            elif tensor not in seen:
+                seen.add(tensor)
+                stack.append((tensor, True))
+                stack.extend((x, False) for x in reversed(self.dependencies(tensor)))
+        return order
+
+    def users(self) -> dict[Tensor, list[Tensor]]:
+        """The readers of every live tensor, in the order of `tensors`."""
+        users: dict[Tensor, list[Tensor]] = {}
+        for tensor in self.tensors():
+            users[tensor] = []
+            for operand in tensor.op.operands:
+                users[operand].append(tensor)
+        return users
+
+    def pinned(self) -> set[Tensor]:
+        """The tensors that are read from outside the operations: outputs, and sources of sizes."""
+        return {*self.outputs, *(binding.tensor for binding in self.bindings.values())}
+
+    def nested(self) -> Iterator[Graph]:
+        """This graph and every graph inside it, outermost first."""
+        yield self
+        for tensor in self.tensors():
+            for subgraph in tensor.op.subgraphs:
+                yield from subgraph.nested()
+
+    def outer_symbols(self) -> frozenset[Symbol]:
+        """The symbols that are used here and bound elsewhere."""
+        used = frozenset[Symbol]().union(
+            *map(symbols_used, (*self.inputs, *self.tensors())), *(c.symbols for c in self.checks)
+        )
+        return used - self.bindings.keys()
+
+
+def _bound_with(binder: Tensor, tensor: Tensor) -> bool:
+    """Whether both are results of one operation, or inputs, whose sizes all arrive together."""
+    source = getattr(tensor.op, "source", None)
+    return binder is tensor or (source is not None and getattr(binder.op, "source", None) is source)
+
+
+def symbols_of(*parts: Size) -> frozenset[Symbol]:
+    return frozenset(atom for atom in sizes.free_of(*parts) if isinstance(atom, Symbol))
+
+
+def symbols_used(tensor: Tensor) -> frozenset[Symbol]:
+    inner = (subgraph.outer_symbols() for subgraph in tensor.op.subgraphs)
+    return symbols_of(*tensor.shape).union(tensor.op.own_symbols, *inner)

@@ -1,0 +1,221 @@
+"""The primitive operations. Every operator of every front end is written over these.
+
+An operation holds its operands, and nothing about its result: shape and type are the tensor's.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field, fields
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from graphkiln.ir import expr, sizes
+from graphkiln.ir.expr import Combine, Expr
+from graphkiln.ir.sizes import Shape, Sym, Symbol
+
+if TYPE_CHECKING:
+    from graphkiln.ir.graph import Graph
+    from graphkiln.ir.tensor import Tensor
+
+
+@dataclass(frozen=True)
+class Op:
+    def parts(self) -> Iterator[Any]:
+        """The fields' values, with tuples taken apart."""
+        for item in fields(self):
+            value = getattr(self, item.name)
+            yield from value if isinstance(value, tuple) else (value,)
+
+    @cached_property
+    def expressions(self) -> tuple[Expr, ...]:
+        return tuple(part for part in self.parts() if isinstance(part, Expr))
+
+    @cached_property
+    def direct_operands(self) -> tuple[Tensor, ...]:
+        """The tensors that the operation takes whole, rather than through an expression."""
+        return tuple(part for part in self.parts() if isinstance(getattr(part, "op", None), Op))
+
+    @cached_property
+    def loads(self) -> tuple[expr.Load, ...]:
+        return tuple(expr.loads(*self.expressions))
+
+    @cached_property
+    def operands(self) -> tuple[Tensor, ...]:
+        return tuple(dict.fromkeys((*self.direct_operands, *(x.tensor for x in self.loads))))
+
+    @cached_property
+    def own_symbols(self) -> frozenset[Symbol]:
+        parts = (part for part in self.parts() if isinstance(part, Expr | Sym))
+        free = sizes.free_of().union(*(part.free for part in parts))
+        return frozenset(atom for atom in free if isinstance(atom, Symbol))
+
+    @property
+    def subgraphs(self) -> tuple[Graph, ...]:
+        return ()
+
+
+@dataclass(frozen=True, eq=False)
+class Unique(Op):
+    """An operation that equals no other, whatever its fields."""
+
+    __eq__ = object.__eq__
+    __hash__ = object.__hash__
+
+
+@dataclass(frozen=True, eq=False)
+class Input(Unique):
+    name: str
+
+
+@dataclass(frozen=True, eq=False)
+class Constant(Unique):
+    array: np.ndarray[Any, Any]
+
+
+@dataclass(frozen=True)
+class Map(Op):
+    """Each element is `body` at its indices. A reduction is a map whose body holds a `Fold`."""
+
+    body: Expr
+
+
+@dataclass(frozen=True)
+class Concat(Op):
+    pieces: tuple[Tensor, ...]
+    axis: int
+
+
+@dataclass(frozen=True)
+class Scan(Op):
+    """The running combination along an axis, up to and including each element."""
+
+    operand: Tensor
+    axis: int
+    combine: Combine
+
+
+@dataclass(frozen=True)
+class Sort(Op):
+    """The int64 positions that sort an axis. Ties keep their order, and NaN is the largest."""
+
+    operand: Tensor
+    axis: int
+    descending: bool
+
+
+@dataclass(frozen=True)
+class Scatter(Op):
+    """A copy of `base` with updates applied, in row-major order of `extents`.
+
+    For each point of `extents` at which `when` holds, the element at `position` (int64 values,
+    known to be in range) is replaced by `update`, or combined with it.
+    """
+
+    base: Tensor
+    extents: Shape
+    position: tuple[Expr, ...]
+    update: Expr
+    when: Expr
+    combine: Combine | None
+
+
+@dataclass(frozen=True)
+class Matmul(Op):
+    """[*batch, M, K] times [*batch, K, N], or times one [K, N] matrix for the whole batch."""
+
+    left: Tensor
+    right: Tensor
+
+
+@dataclass(frozen=True)
+class Conv(Op):
+    """Channels-last: [N, *spatial, C] with [*window, C / groups, F] gives [N, *spatial', F].
+
+    `padding` holds the zeros before each spatial axis; those after it follow from the result.
+    """
+
+    image: Tensor
+    weights: Tensor
+    strides: tuple[int, ...]
+    dilations: tuple[int, ...]
+    padding: Shape
+    groups: int
+
+
+@dataclass(frozen=True)
+class Attention(Op):
+    """softmax(score(query . key)) . value, from [B, H, S, D] operands to a [B, S, H, D] result.
+
+    `score` is an expression over `raw_score(dtype)` and the indices of `score_shape`: it carries
+    scale, bias and mask. A row whose softmax is NaN, such as one masked whole with minus infinity,
+    gives zeros if `zero_nan_rows` is set.
+    """
+
+    query: Tensor
+    key: Tensor
+    value: Tensor
+    score: Expr
+    zero_nan_rows: bool
+
+    @property
+    def score_shape(self) -> Shape:
+        return (*self.query.shape[:3], self.key.shape[2])
+
+
+def raw_score(dtype: np.dtype[Any]) -> Expr:
+    return expr.Placeholder("score", dtype)
+
+
+@dataclass(frozen=True)
+class Composite(Op):
+    """An operator that keeps its name through the pattern passes, and is expanded afterwards."""
+
+    name: str
+    arguments: tuple[Tensor, ...]
+    attributes: tuple[Any, ...]
+    definition: Callable[..., Tensor] = field(compare=False, repr=False)
+
+    def expand(self) -> Tensor:
+        return self.definition(*self.arguments, *self.attributes)
+
+
+@dataclass(frozen=True, eq=False)
+class If(Unique):
+    """Runs one of two graphs, whose inputs are `arguments`. Read it through `Result`."""
+
+    condition: Tensor
+    arguments: tuple[Tensor, ...]
+    then: Graph
+    otherwise: Graph
+
+    @property
+    def subgraphs(self) -> tuple[Graph, ...]:
+        return (self.then, self.otherwise)
+
+
+@dataclass(frozen=True, eq=False)
+class Loop(Unique):
+    """Runs `body` while its condition holds, at most `limit` times. Read it through `Result`.
+
+    The body takes (iteration, *carried, *arguments) and gives (condition, *carried, *collected).
+    The results are the last carried values, then each collected value stacked on a new first axis.
+    """
+
+    limit: Tensor
+    condition: Tensor
+    carried: tuple[Tensor, ...]
+    arguments: tuple[Tensor, ...]
+    body: Graph
+
+    @property
+    def subgraphs(self) -> tuple[Graph, ...]:
+        return (self.body,)
+
+
+@dataclass(frozen=True)
+class Result(Op):
+    source: Tensor
+    position: int

@@ -1,0 +1,143 @@
+"""Substitution in expressions, operations and whole graphs."""
+
+import dataclasses
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from graphkiln.ir import expr, sizes
+from graphkiln.ir.addressing import rejoin
+from graphkiln.ir.expr import Call, Cast, Expr, Fold, Guarded, Load, Lookup, SizeValue
+from graphkiln.ir.graph import Graph
+from graphkiln.ir.primitives import Constant, Input, Map, Op
+from graphkiln.ir.sizes import Atom, Index, Size, Sym, Symbol
+from graphkiln.ir.tensor import Tensor
+
+# A new reduction numbers its variables from here, so that equal reductions are equal expressions.
+FIRST_FOLD_VARIABLE = 1000
+
+
+class Rewriter:
+    """Rebuilds bottom-up: replaces the atoms in `values`, and passes each new node to `visit`."""
+
+    def __init__(
+        self,
+        values: Mapping[Atom, Size] | None = None,
+        visit: Callable[[Expr], Expr] | None = None,
+        tensors: Mapping[Tensor, Tensor] | None = None,
+    ) -> None:
+        self.values = {} if values is None else values
+        self.visit = visit
+        self.tensors = {} if tensors is None else tensors
+        self.done: dict[Expr, Expr] = {}
+
+    def size(self, size: Size) -> Size:
+        result = sizes.transform(size, self._atom)
+        return size if result is size else rejoin(result)
+
+    def _atom(self, atom: Atom) -> Size:
+        if atom in self.values:
+            return self.values[atom]
+        operands = tuple(map(self.size, atom.operands))
+        if isinstance(atom, Lookup):
+            return expr.lookup(self.expr(atom.value), operands[0], atom.node)
+        return atom if operands == atom.operands else atom.rebuilt(*operands)
+
+    def expr(self, root: Expr) -> Expr:
+        if root not in self.done:
+            for node in expr.walk(root):
+                if node not in self.done:
+                    result = self._rebuild(node)
+                    self.done[node] = self.visit(result) if self.visit else result
+        return self.done[root]
+
+    def _rebuild(self, node: Expr) -> Expr:
+        children = [self.done[child] for child in node.children]
+        if isinstance(node, Load):
+            return self.tensors.get(node.tensor, node.tensor)[tuple(map(self.size, node.indices))]
+        if isinstance(node, SizeValue):
+            return expr.size_value(self.size(node.size), node.dtype)
+        if isinstance(node, Guarded):
+            return expr.guarded(tuple(map(self.size, node.conditions)), *children)
+        if isinstance(node, Fold):
+            return expr.fold(node.combine, tuple(map(self.size, node.variables)), *children)
+        if tuple(children) == node.children:
+            return node
+        if isinstance(node, Cast):
+            return expr.cast(children[0], node.dtype)
+        assert isinstance(node, Call)
+        return expr.call(node.name, *children)
+
+    def op(self, op: Op) -> Op:
+        if isinstance(op, Input | Constant):
+            return op
+        changes = {item.name: self._part(getattr(op, item.name)) for item in dataclasses.fields(op)}
+        return dataclasses.replace(op, **changes)
+
+    def _part(self, part: Any) -> Any:
+        if isinstance(part, tuple):
+            return tuple(map(self._part, part))
+        if isinstance(part, Tensor):
+            return self.tensors.get(part, part)
+        if isinstance(part, Expr):
+            return self.expr(part)
+        return self.size(part) if isinstance(part, Sym) else part
+
+
+def bind(variables: Sequence[Size], values: Sequence[Size]) -> dict[Atom, Size]:
+    """Pair loop variables with values, leaving out the axes that have no variable."""
+    return {v: x for v, x in zip(variables, values, strict=True) if isinstance(v, Atom)}
+
+
+def substitute(body: Expr, values: Mapping[Atom, Size]) -> Expr:
+    moved = {atom: value for atom, value in values.items() if atom != value}
+    return body if body.free.isdisjoint(moved) else Rewriter(values).expr(body)
+
+
+def replace_loads(body: Expr, replace: Callable[[Load], Expr]) -> Expr:
+    return Rewriter(visit=lambda node: replace(node) if isinstance(node, Load) else node).expr(body)
+
+
+def element(tensor: Tensor, indices: Sequence[Size]) -> Expr:
+    """A map's body at these indices: what a load from it can be replaced by."""
+    assert isinstance(tensor.op, Map)
+    values = bind(tensor.indices, indices)
+    folds = [node for node in expr.walk(tensor.op.body) if isinstance(node, Fold)]
+    if not folds:
+        return substitute(tensor.op.body, values)
+    # The reductions move into the scope of other variables, so theirs get this tensor's own numbers.
+    for variable in (v for node in folds for v in node.variables):
+        if variable.number < 2 * FIRST_FOLD_VARIABLE:
+            number = variable.number + (tensor.serial + 1) * FIRST_FOLD_VARIABLE
+            values[variable] = Index(number, variable.extent)
+    return Rewriter(values).expr(tensor.op.body)
+
+
+def copy_graph(graph: Graph, values: Mapping[Atom, Size] | None = None) -> Graph:
+    """A graph of new tensors, with some symbols replaced. Constants share their arrays."""
+    copies: dict[Tensor, Tensor] = {}
+    rewriter = Rewriter(values, tensors=copies)
+    for tensor in (*graph.inputs, *graph.tensors()):
+        if tensor not in copies:
+            op = rewriter.op(tensor.op)
+            inner = {
+                item.name: copy_graph(part, values)
+                for item in dataclasses.fields(op)
+                if isinstance(part := getattr(op, item.name), Graph)
+            }
+            op = dataclasses.replace(op, **inner) if inner else op
+            copies[tensor] = Tensor(op, tuple(map(rewriter.size, tensor.shape)), tensor.dtype)
+            copies[tensor].nodes = tensor.nodes
+    copy = Graph([copies[x] for x in graph.inputs], [copies[x] for x in graph.outputs])
+    copy.checks = [
+        dataclasses.replace(
+            check,
+            low=rewriter.size(check.low),
+            high=rewriter.size(check.high),
+            message=tuple(x if isinstance(x, str) else rewriter.size(x) for x in check.message),
+        )
+        for check in graph.checks
+    ]
+    for symbol, binding in graph.bindings.items():
+        if binding.tensor in copies and isinstance(kept := rewriter.size(symbol), Symbol):
+            copy.bindings[kept] = dataclasses.replace(binding, tensor=copies[binding.tensor])
+    return copy

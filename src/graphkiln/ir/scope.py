@@ -1,0 +1,92 @@
+"""The graph under construction, and the user's node on whose behalf tensors are being made.
+
+Both are ambient, so that an operator stays a plain function from tensors to tensors.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import TypeVar
+
+from graphkiln.errors import InputError
+from graphkiln.ir import sizes
+from graphkiln.ir.graph import Check, Graph
+from graphkiln.ir.sizes import Size, Symbol
+
+T = TypeVar("T")
+
+_graph: ContextVar[Graph] = ContextVar("graph")
+_nodes: ContextVar[tuple[str, ...]] = ContextVar("nodes", default=())
+_serials = itertools.count(1)
+
+
+@contextmanager
+def _setting(variable: ContextVar[T], value: T) -> Iterator[T]:
+    token = variable.set(value)
+    try:
+        yield value
+    finally:
+        variable.reset(token)
+
+
+@contextmanager
+def building(graph: Graph | None = None) -> Iterator[Graph]:
+    """Checks and bindings made inside go to this graph, or to a new one."""
+    with _setting(_graph, graph or Graph()) as current:
+        yield current
+
+
+@contextmanager
+def origin(*nodes: str) -> Iterator[None]:
+    """Tensors and checks made inside are credited to these nodes."""
+    with _setting(_nodes, nodes):
+        yield
+
+
+def current_graph() -> Graph:
+    return _graph.get()
+
+
+def current_nodes() -> tuple[str, ...]:
+    return _nodes.get()
+
+
+def fresh_symbol(name: str, low: int = 0, high: int = sizes.MAX_AXIS) -> Symbol:
+    """A symbol that equals no other, whatever its name."""
+    return Symbol(name, low, high, next(_serials))
+
+
+def _record(low: Size, high: Size, equal: bool, message: tuple[str | Size, ...]) -> None:
+    if sizes.at_most(high + 1, low) or (equal and sizes.at_most(low + 1, high)):
+        raise InputError("".join(map(str, message)))
+    graph = current_graph()
+    if not any((c.low, c.high, c.equal) == (low, high, equal) for c in graph.checks):
+        blame = tuple(f" (node '{node}')" for node in current_nodes()[-1:])
+        graph.checks.append(Check(low, high, equal, (*message, *blame)))
+
+
+def require_at_most(low: Size, high: Size, *message: str | Size) -> None:
+    """Demand `low <= high`: now if that can be decided, else at run time.
+
+    The message holds at most four sizes.
+    """
+    if not sizes.at_most(low, high):
+        _record(low, high, False, message)
+
+
+def require_equal(a: Size, b: Size, what: str) -> Size:
+    """Demand that two sizes are equal, and return the simpler of them."""
+    if a == b:
+        return a
+    simple, other = sorted((a, b), key=lambda x: (len(list(sizes.atoms(x))), sizes.key_of(x)))
+    if isinstance(other, sizes.Min) and simple in other.operands:
+        # A slice of a table, such as position embeddings, that was cut short by the table's end.
+        limit = other.b if simple == other.a else other.a
+        message = ("this model allows at most ", limit, " where it got ", simple)
+        _record(simple, limit, False, (*message, ". Truncate the input"))
+    else:
+        _record(simple, other, True, (f"{what}: ", a, " is not ", b))
+    return simple

@@ -1,0 +1,170 @@
+"""A tensor: a shape, a type, and the operation that defines it."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from graphkiln.errors import InputError
+from graphkiln.ir import expr, scope, sizes
+from graphkiln.ir.addressing import flatten, indices_of, unflatten
+from graphkiln.ir.dtypes import DType
+from graphkiln.ir.expr import Expr, Load, Number
+from graphkiln.ir.primitives import Constant, Map, Op
+from graphkiln.ir.sizes import Shape, Size, Sym
+
+_serials = itertools.count()
+
+
+class Tensor:
+    """Shape and type never change. A pass improves a tensor by giving it another definition."""
+
+    def __init__(self, op: Op, shape: Sequence[Size], dtype: DType) -> None:
+        self.op, self.shape, self.dtype = op, tuple(shape), dtype
+        self.nodes: tuple[str, ...] = scope.current_nodes()
+        self.serial = next(_serials)
+
+    @property
+    def rank(self) -> int:
+        return len(self.shape)
+
+    @property
+    def size(self) -> Size:
+        return sizes.product(self.shape)
+
+    @property
+    def indices(self) -> Shape:
+        """The loop variables in terms of which this tensor's body is written."""
+        return indices_of(self.shape)
+
+    @property
+    def value(self) -> np.ndarray[Any, Any] | None:
+        return self.op.array if isinstance(self.op, Constant) else None
+
+    def become(self, other: Tensor) -> None:
+        """Take over the definition of an equal tensor that was built for the purpose."""
+        assert (self.shape, self.dtype) == (other.shape, other.dtype), (self, other)
+        self.op = other.op
+        self.credit(other.nodes)
+
+    def credit(self, nodes: Iterable[str]) -> None:
+        """Record that this tensor now does the work of more of the user's nodes."""
+        self.nodes = tuple(dict.fromkeys((*nodes, *self.nodes)))
+
+    def __getitem__(self, indices: Size | Sequence[Size]) -> Expr:
+        """One element, as an expression."""
+        given = (indices,) if isinstance(indices, int | Sym) else indices
+        at = tuple(0 if n == 1 else i for i, n in zip(given, self.shape, strict=True))
+        if self.size == 0 and not any(isinstance(x, expr.Lookup) for x in at):
+            return expr.const(0, self.dtype)
+        if (array := self.value) is not None:
+            # An axis along which a constant only repeats itself needs no index.
+            at = tuple(
+                0 if step == 0 and not isinstance(i, expr.Lookup) else i
+                for i, step in zip(at, array.strides, strict=True)
+            )
+            fixed = tuple(
+                i for i, n in zip(at, array.shape, strict=True) if isinstance(i, int) and 0 <= i < n
+            )
+            if len(fixed) == len(at):
+                return expr.const(array[fixed], self.dtype)
+        return Load(self, at, self.dtype)
+
+    __iter__ = None
+
+    def __repr__(self) -> str:
+        return f"<{type(self.op).__name__} {self.dtype}{list(self.shape)}>"
+
+    def reshape(self, shape: Sequence[Size]) -> Tensor:
+        """The same elements in row-major order. The caller vouches for the count."""
+        if tuple(shape) == self.shape:
+            return self
+        return tabulate(shape, lambda *at: self[unflatten(flatten(at, shape), self.shape)])
+
+    def transpose(self, order: Sequence[int]) -> Tensor:
+        if list(order) == list(range(self.rank)):
+            return self
+        shape = [self.shape[axis] for axis in order]
+        return tabulate(shape, lambda *at: self[[at[order.index(k)] for k in range(self.rank)]])
+
+    def astype(self, dtype: DType) -> Tensor:
+        return self if dtype == self.dtype else elementwise(lambda x: expr.cast(x, dtype), self)
+
+    def __add__(self, other: TensorLike) -> Tensor:
+        return apply("add", self, other)
+
+    def __radd__(self, other: TensorLike) -> Tensor:
+        return apply("add", other, self)
+
+    def __sub__(self, other: TensorLike) -> Tensor:
+        return apply("sub", self, other)
+
+    def __rsub__(self, other: TensorLike) -> Tensor:
+        return apply("sub", other, self)
+
+    def __mul__(self, other: TensorLike) -> Tensor:
+        return apply("mul", self, other)
+
+    def __rmul__(self, other: TensorLike) -> Tensor:
+        return apply("mul", other, self)
+
+    def __truediv__(self, other: TensorLike) -> Tensor:
+        return apply("div", self, other)
+
+    def __rtruediv__(self, other: TensorLike) -> Tensor:
+        return apply("div", other, self)
+
+    def __neg__(self) -> Tensor:
+        return apply("neg", self)
+
+
+TensorLike: TypeAlias = Tensor | Number | Sym
+
+
+def constant(value: Any, dtype: DType | None = None) -> Tensor:
+    array = np.asarray(value, dtype)
+    return Tensor(Constant(array), array.shape, array.dtype)
+
+
+def tabulate(shape: Sequence[Size], element: Callable[..., Expr]) -> Tensor:
+    """The `map` primitive: the tensor whose element at some indices is `element(*indices)`."""
+    body = element(*indices_of(shape))
+    return Tensor(Map(body), shape, body.dtype)
+
+
+def broadcast_shape(*shapes: Sequence[Size]) -> Shape:
+    """NumPy's rule. Only an axis that is known to be 1 stretches; open sizes must be equal."""
+    result: list[Size] = []
+    for axis in range(-max(map(len, shapes), default=0), 0):
+        extents = [shape[axis] for shape in shapes if len(shape) >= -axis and shape[axis] != 1]
+        if len({extent for extent in extents if isinstance(extent, int)}) > 1:
+            listed = " and ".join(str(tuple(shape)) for shape in shapes)
+            raise InputError(f"the shapes {listed} do not broadcast")
+        common = extents[0] if extents else 1
+        for extent in extents[1:]:
+            common = scope.require_equal(common, extent, "the operands' sizes must agree")
+        result.append(common)
+    return tuple(result)
+
+
+def broadcast_load(tensor: Tensor, indices: Sequence[Size]) -> Expr:
+    return tensor[indices[len(indices) - tensor.rank :]]
+
+
+def elementwise(function: Callable[..., Expr], *operands: TensorLike) -> Tensor:
+    """Broadcast tensors against each other; numbers and sizes reach `function` as they are."""
+    shape = broadcast_shape(*(x.shape for x in operands if isinstance(x, Tensor)))
+    return tabulate(
+        shape,
+        lambda *at: function(
+            *(broadcast_load(x, at) if isinstance(x, Tensor) else x for x in operands)
+        ),
+    )
+
+
+def apply(name: str, *operands: TensorLike) -> Tensor:
+    """A function from the table, element by element."""
+    return elementwise(lambda *values: expr.call(name, *values), *operands)

@@ -1,0 +1,81 @@
+"""Checks the rules that every pass must keep. A failure is a fault of the compiler's."""
+
+from graphkiln.ir import primitives as p
+from graphkiln.ir import sizes
+from graphkiln.ir.addressing import indices_of
+from graphkiln.ir.graph import Graph, symbols_of, symbols_used
+from graphkiln.ir.sizes import Index, Shape, Symbol
+from graphkiln.ir.tensor import Tensor
+
+
+class VerificationError(AssertionError):
+    pass
+
+
+def verify(graph: Graph, outer: frozenset[Symbol] | None = None) -> None:
+    given = outer
+    if given is None:
+        given = frozenset[Symbol]().union(*(symbols_of(*x.shape) for x in graph.inputs))
+    visible = given.union(graph.bindings)
+    identities = {symbol.identity for symbol in visible}
+    defined: set[Tensor] = set()
+    for tensor in graph.tensors():
+        fault = _fault(tensor, graph)
+        if not defined.issuperset(tensor.op.operands):
+            fault = "it depends on itself"
+        if unbound := [x for x in symbols_used(tensor) if x.identity not in identities]:
+            fault = f"nothing binds {unbound}"
+        if fault:
+            raise VerificationError(f"{tensor} from {list(tensor.nodes)}: {fault}")
+        defined.add(tensor)
+        for subgraph in tensor.op.subgraphs:
+            verify(subgraph, visible)
+
+
+def iteration_space(tensor: Tensor) -> Shape:
+    """The shape whose indices an operation's expressions are written in."""
+    op = tensor.op
+    if isinstance(op, p.Attention):
+        return op.score_shape
+    return op.extents if isinstance(op, p.Scatter) else tensor.shape
+
+
+def _differ(a: Shape, b: Shape) -> bool:
+    """Open sizes may be equal through a check, so only numbers can be told apart."""
+    pairs = zip(a, b, strict=False)
+    return len(a) != len(b) or any(not sizes.free_of(x, y) and x != y for x, y in pairs)
+
+
+def _fault(tensor: Tensor, graph: Graph) -> str | None:
+    op = tensor.op
+    if any(sizes.interval(extent)[1] < 0 for extent in tensor.shape):
+        return "an extent is negative"
+    allowed = set(indices_of(iteration_space(tensor)))
+    for body in op.expressions:
+        if stray := [x for x in body.free if isinstance(x, Index) and x not in allowed]:
+            return f"{stray} are not among its indices"
+    for load in op.loads:
+        if len(load.indices) != load.tensor.rank or load.dtype != load.tensor.dtype:
+            return f"a load does not fit {load.tensor}"
+    match op:
+        case p.Input() if tensor not in graph.inputs:
+            return "it is not an input of this graph"
+        case p.Constant() if (op.array.shape, op.array.dtype) != (tensor.shape, tensor.dtype):
+            return "its array has another shape or type"
+        case p.Map() if op.body.dtype != tensor.dtype:
+            return "its body has another type"
+        case p.Concat():
+            joined = list(op.pieces[0].shape)
+            joined[op.axis] = sizes.total(piece.shape[op.axis] for piece in op.pieces)
+            return "its pieces do not fill it" if _differ(tuple(joined), tensor.shape) else None
+        case p.Matmul():
+            expected = (*op.left.shape[:-1], op.right.shape[-1])
+            wrong = _differ(op.left.shape[-1:], op.right.shape[-2:-1])
+            return "its operands do not fit" if wrong or _differ(expected, tensor.shape) else None
+        case p.Conv():
+            expected = (op.weights.shape[-2] * op.groups, op.weights.shape[-1])
+            wrong = _differ(expected, (op.image.shape[-1], tensor.shape[-1]))
+            return "its channels do not fit" if wrong else None
+        case p.Result() if not isinstance(op.source.op, p.If | p.Loop):
+            return "its source has no results"
+    return None

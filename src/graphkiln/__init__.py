@@ -1,0 +1,29 @@
+"""A neural-network graph compiler: an ONNX model in, one file of fast native code out."""
+
+from graphkiln.api import Session, compile, configure, load
+from graphkiln.errors import (
+    FormatError,
+    GraphkilnError,
+    InputError,
+    OptionError,
+    TargetError,
+    UnsupportedError,
+)
+from graphkiln.runtime import Model, TensorSpec
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "FormatError",
+    "GraphkilnError",
+    "InputError",
+    "Model",
+    "OptionError",
+    "Session",
+    "TargetError",
+    "TensorSpec",
+    "UnsupportedError",
+    "compile",
+    "configure",
+    "load",
+]

@@ -1,0 +1,32 @@
+"""The `graphkiln` command. It translates and prints, nothing more."""
+
+import warnings
+from collections.abc import Sequence
+
+import typer
+
+from graphkiln.cli import compile, inspect, run
+from graphkiln.cli.display import complain
+from graphkiln.errors import GraphkilnError
+
+app = typer.Typer(
+    help="Compile neural networks to native code, and run them.",
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+app.command("compile")(compile.command)
+app.command("run")(run.command)
+app.command("inspect")(inspect.command)
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    """Exit with 0 when done, 1 when refused or failed, and 2 on wrong usage."""
+    with warnings.catch_warnings():
+        warnings.showwarning = lambda message, *_, **__: complain("warning", str(message))
+        try:
+            app(arguments, prog_name="graphkiln")
+        except (GraphkilnError, OSError, MemoryError) as error:
+            complain("error", str(error) or "out of memory")
+            raise SystemExit(1) from None

@@ -1,0 +1,76 @@
+"""Printing. Results go to standard output, all else to standard error, and names stay text."""
+
+import json
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any, Literal
+
+from rich import box, filesize
+from rich.console import Console
+from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
+from rich.table import Table
+from rich.text import Text
+
+_UNWRAPPED_WIDTH = 10_000
+
+
+def _console(*, stderr: bool = False) -> Console:
+    console = Console(stderr=stderr, markup=False, emoji=False, highlight=False)
+    if not console.is_terminal:
+        console.width = _UNWRAPPED_WIDTH
+    return console
+
+
+def printable(text: str) -> str:
+    """Spell out control characters, with which a name could otherwise drive the terminal."""
+    return "".join(each if each.isprintable() else repr(each)[1:-1] for each in text)
+
+
+def shape_text(shape: Sequence[int | str]) -> str:
+    return f"({', '.join(map(str, shape))})"
+
+
+def bytes_text(count: int) -> str:
+    return filesize.decimal(count)
+
+
+def say(text: str) -> None:
+    _console().print(printable(text), soft_wrap=True)
+
+
+def complain(level: Literal["error", "warning"], message: str) -> None:
+    prefix = f"{level}: "
+    body = f"\n{' ' * len(prefix)}".join(map(printable, message.split("\n")))
+    style = "bold red" if level == "error" else "bold yellow"
+    _console(stderr=True).print(Text.assemble((prefix, style), body), soft_wrap=True)
+
+
+def print_json(data: Mapping[str, Any]) -> None:
+    print(json.dumps(data, indent=2, allow_nan=False))
+
+
+def print_table(
+    header: Sequence[str], rows: Iterable[Sequence[object]], *, numeric: Sequence[str] = ()
+) -> None:
+    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
+    for heading in header:
+        table.add_column(
+            heading, justify="right" if heading in numeric else "left", overflow="fold"
+        )
+    for row in rows:
+        table.add_row(*(printable(str(cell)) for cell in row))
+    _console().print(table, "")
+
+
+@contextmanager
+def progress_bar() -> Iterator[Callable[[str, int, int], None]]:
+    """A callback that shows a phase and how much of it is done, if there is a terminal."""
+    console = _console(stderr=True)
+    columns = TextColumn("{task.description}", markup=False), BarColumn(), TimeElapsedColumn()
+    with Progress(
+        *columns, console=console, transient=True, disable=not console.is_terminal
+    ) as progress:
+        task = progress.add_task("Starting", total=None)
+        yield lambda phase, done, total: progress.update(
+            task, description=printable(phase), completed=done, total=total
+        )

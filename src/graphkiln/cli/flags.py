@@ -1,0 +1,113 @@
+"""Flags that several commands share, among them one for each row of the option table."""
+
+import inspect
+from collections.abc import Callable, Iterator
+from typing import Annotated, Any
+
+import typer
+
+from graphkiln import options
+from graphkiln.errors import OptionError
+
+Command = Callable[..., None]
+
+Shapes = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--shape",
+        metavar="NAME=1,seq",
+        help="An input's shape: a number fixes an axis, a name leaves it open. Repeatable.",
+    ),
+]
+Buckets = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--bucket",
+        metavar="seq=32,128",
+        help="Values of an open size that get specialised code. Repeatable.",
+    ),
+]
+Inputs = Annotated[
+    str | None,
+    typer.Option("--inputs", metavar="A,B", help="Start at these tensors."),
+]
+Outputs = Annotated[
+    str | None,
+    typer.Option("--outputs", metavar="C,D", help="End at these tensors."),
+]
+Json = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
+
+_TYPES: dict[options.Kind, tuple[Any, str | None]] = {
+    options.SWITCH: (bool | None, None),
+    options.COUNT: (int | None, "N"),
+    options.FOLDER: (str | None, "DIR"),
+    options.NAMES: (list[str] | None, "NAME"),
+    options.PRECISION: (str | None, "NAME"),
+}
+
+
+def with_option_flags(command: Command) -> Command:
+    """Show typer one flag for each option, in place of the command's `**option_flags`."""
+    *parameters, _ = inspect.signature(command).parameters.values()
+    for name, option in options.TABLE.items():
+        value_type, metavar = _TYPES[option.kind]
+        flag = typer.Option(
+            metavar=metavar,
+            help=f"{option.help} [default: {options.default_text(name)}]",
+            show_default=False,
+        )
+        annotation = command.__annotations__[name] = Annotated[value_type, flag]
+        parameters.append(
+            inspect.Parameter(
+                name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation
+            )
+        )
+    vars(command)["__signature__"] = inspect.Signature(parameters)
+    return command
+
+
+def parse_settings(option_flags: options.Settings) -> options.Settings:
+    repeated = {name: ",".join(x) for name, x in option_flags.items() if isinstance(x, list)}
+    try:
+        return options.parse(None, {**option_flags, **repeated})
+    except OptionError as error:
+        raise typer.BadParameter(str(error)) from None
+
+
+def parse_shapes(texts: list[str] | None) -> dict[str, tuple[int | str, ...]]:
+    def size(word: str) -> int | str:
+        if not word.isdecimal() and not word[:1].isalpha() and word[:1] != "_":
+            message = f"{word!r} is neither a size nor a name. Write, for example, x=1,seq"
+            raise typer.BadParameter(message, param_hint="--shape")
+        return int(word) if word.isdecimal() else word
+
+    lists = _named_lists(texts, "--shape", "x=1,seq")
+    return {name: tuple(map(size, words)) for name, words in lists}
+
+
+def parse_buckets(texts: list[str] | None) -> dict[str, list[int]]:
+    buckets = {}
+    for name, words in _named_lists(texts, "--bucket", "seq=32,128"):
+        if not words or not all(word.isdecimal() for word in words):
+            message = f"the sizes of {name!r} must be whole numbers, as in seq=32,128"
+            raise typer.BadParameter(message, param_hint="--bucket")
+        buckets[name] = [int(word) for word in words]
+    return buckets
+
+
+def parse_names(text: str | None) -> list[str] | None:
+    return None if text is None else text.split(",")
+
+
+def _named_lists(
+    texts: list[str] | None, flag: str, example: str
+) -> Iterator[tuple[str, list[str]]]:
+    seen = set()
+    for text in texts or ():
+        name, _, values = text.rpartition("=")
+        if not name:
+            raise typer.BadParameter(f"{text!r} is not of the form {example}", param_hint=flag)
+        if name in seen:
+            raise typer.BadParameter(f"{name!r} is given twice", param_hint=flag)
+        seen.add(name)
+        yield name, [word.strip() for word in values.split(",")] if values else []

@@ -1,0 +1,82 @@
+"""Inputs drawn from a seed, for those that the user did not give."""
+
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+
+from graphkiln.cli.display import shape_text
+from graphkiln.errors import InputError
+from graphkiln.runtime import TensorSpec
+from graphkiln.runtime.feeds import Array
+
+DEFAULT_BATCH = 1
+DEFAULT_SIZE = 32
+
+
+def missing_inputs(
+    specs: Sequence[TensorSpec],
+    given: Mapping[str, Array],
+    shapes: Mapping[str, Sequence[int | str]],
+    seed: int,
+) -> dict[str, Array]:
+    """An open size follows the given arrays, then `shapes`, then a default."""
+    by_name = {spec.name: spec for spec in specs}
+    for flag, names in (("--input", given), ("--shape", shapes)):
+        if unknown := [name for name in names if name not in by_name]:
+            raise InputError(
+                f"{flag} names {unknown[0]!r}, but the model's inputs are "
+                f"{', '.join(map(repr, by_name)) or 'none'}."
+            )
+    sizes: dict[str, int] = {}
+    for name, array in given.items():
+        _bind(sizes, by_name[name].shape, array.shape)
+    for name, shape in shapes.items():
+        _bind(sizes, by_name[name].shape, shape)
+        _require_fit(by_name[name], shape, sizes)
+    for spec in specs:
+        defaults = [DEFAULT_SIZE if axis else DEFAULT_BATCH for axis in range(len(spec.shape))]
+        _bind(sizes, spec.shape, defaults)
+
+    # An input has its own stream of numbers, so that giving one does not change the others.
+    return {
+        spec.name: _draw(spec, sizes, np.random.default_rng([seed, index]))
+        for index, spec in enumerate(specs)
+        if spec.name not in given
+    }
+
+
+def _bind(sizes: dict[str, int], declared: Sequence[int | str], shape: Sequence[int | str]) -> None:
+    for symbol, size in zip(declared, shape, strict=False):
+        if isinstance(symbol, str) and isinstance(size, int):
+            sizes.setdefault(symbol, size)
+
+
+def _require_fit(spec: TensorSpec, shape: Sequence[int | str], sizes: Mapping[str, int]) -> None:
+    needed = [sizes.get(size, size) if isinstance(size, str) else size for size in spec.shape]
+    if len(shape) != len(needed) or any(
+        isinstance(size, int) and size != need for size, need in zip(shape, needed, strict=True)
+    ):
+        raise InputError(
+            f"--shape gives {spec.name!r} the shape {shape_text(shape)}, but the model and the "
+            f"other inputs need {shape_text(needed)}."
+        )
+
+
+def _draw(spec: TensorSpec, sizes: Mapping[str, int], rng: np.random.Generator) -> Array:
+    shape = tuple(sizes[size] if isinstance(size, str) else size for size in spec.shape)
+    name = spec.name.lower()
+    try:
+        if "float" in spec.dtype.name:
+            return rng.standard_normal(shape, dtype=np.float32).astype(spec.dtype, copy=False)
+        if "mask" in name:
+            return np.ones(shape, spec.dtype)
+        if "type" in name or "segment" in name:
+            return np.zeros(shape, spec.dtype)
+        # Integers are mostly indices or lengths, so they are small and positive.
+        low, high = (0, 2) if spec.dtype == np.bool_ else (1, 8)
+        return rng.integers(low, high, shape).astype(spec.dtype)
+    except (MemoryError, ValueError):
+        raise InputError(
+            f"input {spec.name!r} of shape {shape_text(shape)} does not fit in memory. "
+            "Give a smaller --shape."
+        ) from None

@@ -1,0 +1,83 @@
+"""`graphkiln inspect`."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from graphkiln.cli import flags
+from graphkiln.cli.display import bytes_text, print_json, print_table, say, shape_text
+from graphkiln.runtime import read_summary
+
+Summary = Mapping[str, Any]
+
+
+def command(
+    model: Annotated[Path, typer.Argument(metavar="M.kiln", help="A .kiln file.", readable=False)],
+    verify: Annotated[
+        bool, typer.Option("--verify", help="Also check the weights against their checksum.")
+    ] = False,
+    as_json: flags.Json = False,
+) -> None:
+    """Show what a .kiln file holds, without running any of its code."""
+    summary = read_summary(model, verify=verify)
+    if as_json:
+        print_json(summary)
+        return
+    say(
+        f"{model}: format {summary['format_version']}, for {', '.join(summary['targets'])}; "
+        f"{bytes_text(summary['file_bytes'])}, "
+        f"with {bytes_text(summary['weight_bytes'])} of weights."
+    )
+    if verify:
+        say("Every checksum matches.")
+    say("")
+    print_signature(summary)
+    if summary["metadata"]:
+        print_table(["metadata", "value"], summary["metadata"].items())
+    _print_plan(summary)
+
+
+def print_signature(summary: Summary) -> None:
+    print_table(
+        ["", "name", "dtype", "shape"],
+        (
+            [role, tensor["name"], tensor["dtype"], shape_text(tensor["shape"])]
+            for role in ("input", "output")
+            for tensor in summary[f"{role}s"]
+        ),
+    )
+
+
+def _print_plan(summary: Summary) -> None:
+    print_table(
+        ["kernel", "stream", "MFLOP", "config from", "nodes"],
+        (
+            [
+                kernel["name"],
+                kernel["stream"],
+                f"{kernel['flops'] / 1e6:.2f}",
+                kernel["config_source"],
+                _first_and_last(kernel["nodes"]),
+            ]
+            for kernel in summary["kernels"]
+        ),
+        numeric=["stream", "MFLOP"],
+    )
+    sizes = "".join(f", {name}={size}" for name, size in summary["sizes_assumed"].items())
+    say(
+        f"For {summary['target']}{sizes}: {len(summary['kernels'])} kernel(s) "
+        f"on {summary['streams']} stream(s)."
+    )
+    say(
+        f"The arena takes {bytes_text(summary['arena_bytes'])}; "
+        f"at most {bytes_text(summary['live_peak_bytes'])} is live at once, "
+        f"and without reuse it would take {bytes_text(summary['unshared_bytes'])}."
+    )
+
+
+def _first_and_last(nodes: Sequence[str]) -> str:
+    if len(nodes) <= 3:
+        return ", ".join(nodes)
+    return f"{nodes[0]}, ({len(nodes) - 2} more), {nodes[-1]}"

@@ -1,0 +1,109 @@
+"""`graphkiln run`."""
+
+import time
+from itertools import zip_longest
+from pathlib import Path
+from typing import Annotated, Any
+
+import numpy as np
+import typer
+
+from graphkiln.cli import files, flags, generate
+from graphkiln.cli.display import print_json, print_table, say, shape_text
+from graphkiln.cli.models import ModelRequest
+from graphkiln.runtime.feeds import Array
+
+_STATISTICS = ("min", "max", "mean")
+
+
+@flags.with_option_flags
+def command(
+    model: Annotated[
+        Path, typer.Argument(metavar="MODEL", help="A .kiln or an ONNX file.", readable=False)
+    ],
+    input_files: Annotated[
+        list[str] | None,
+        typer.Option(
+            "--input",
+            metavar="IN.npz|NAME=X.npy",
+            help="Input tensors. Repeatable. Those not given are generated; unless --shape sets "
+            f"it, an open size is {generate.DEFAULT_BATCH} on the first axis and "
+            f"{generate.DEFAULT_SIZE} elsewhere.",
+        ),
+    ] = None,
+    output: Annotated[
+        Path | None, typer.Option("--output", "-o", metavar="OUT.npz", help="Save the outputs.")
+    ] = None,
+    seed: Annotated[
+        int,
+        typer.Option(
+            min=0, max=2**32 - 1, metavar="N", help="For generated inputs and random operators."
+        ),
+    ] = 0,
+    shape: flags.Shapes = None,
+    bucket: flags.Buckets = None,
+    inputs: flags.Inputs = None,
+    outputs: flags.Outputs = None,
+    as_json: flags.Json = False,
+    **option_flags: Any,
+) -> None:
+    """Run a model once, compiling it first if need be."""
+    request = ModelRequest.from_flags(model, shape, bucket, inputs, outputs, option_flags)
+    given = files.read_inputs(input_files or ())
+    if output is not None:
+        files.require_writable(output, model=model)
+    with request.load_or_compile() as loaded:
+        generated = generate.missing_inputs(loaded.inputs, given, request.shapes, seed)
+        feeds = given | generated
+        start = time.perf_counter()
+        results = loaded.run(feeds, seed=seed)
+        seconds = time.perf_counter() - start
+        report = {
+            "target": loaded.target,
+            "seed": seed,
+            "seconds": seconds,
+            "inputs": [
+                _describe(spec.name, feeds[spec.name]) | {"generated": spec.name in generated}
+                for spec in loaded.inputs
+            ],
+            "outputs": [_describe(name, x) | _statistics(x) for name, x in results.items()],
+            "path": None if output is None else str(output),
+        }
+    if output is not None:
+        files.write_outputs(output, results)
+    (print_json if as_json else _print_report)(report)
+
+
+def _describe(name: str, array: Array) -> dict[str, Any]:
+    return {"name": name, "dtype": array.dtype.name, "shape": array.shape}
+
+
+def _statistics(array: Array) -> dict[str, Any]:
+    """Of the finite values, since JSON has no others; those are counted."""
+    values = array.astype(np.float64)
+    finite = values[np.isfinite(values)]
+    # Dividing first keeps the sum of large float64 values finite.
+    figures = (finite.min(), finite.max(), (finite / finite.size).sum()) if finite.size else ()
+    return dict(zip_longest(_STATISTICS, figures)) | {"not_finite": values.size - finite.size}
+
+
+def _print_report(report: dict[str, Any]) -> None:
+    def start(tensor: dict[str, Any]) -> list[str]:
+        return [tensor["name"], tensor["dtype"], shape_text(tensor["shape"])]
+
+    def figures(tensor: dict[str, Any]) -> list[str]:
+        return ["" if tensor[name] is None else f"{tensor[name]:.6g}" for name in _STATISTICS]
+
+    origin = {True: f"generated from seed {report['seed']}", False: "given"}
+    print_table(
+        ["input", "dtype", "shape", "values"],
+        ([*start(tensor), origin[tensor["generated"]]] for tensor in report["inputs"]),
+    )
+    print_table(
+        ["output", "dtype", "shape", *_STATISTICS, "not finite"],
+        ([*start(tensor), *figures(tensor), tensor["not_finite"]] for tensor in report["outputs"]),
+        numeric=[*_STATISTICS, "not finite"],
+    )
+    say(f"Ran once on {report['target']} in {report['seconds'] * 1e3:.2f} ms, with no warm-up.")
+    if report["path"]:
+        say(f"Wrote {report['path']}.")

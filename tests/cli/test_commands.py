@@ -1,0 +1,137 @@
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import onnx
+import pytest
+from onnx import TensorProto, helper
+
+from tests.cli import models
+
+
+def test_compile_then_run(cli, source):
+    compiled = cli("compile", source, "-o", "m.kiln")
+    assert (compiled.status, compiled.err) == (0, "")
+    assert "Wrote m.kiln" in compiled.out
+
+    feeds = models.feeds()
+    np.savez("in.npz", **feeds)
+    ran = cli("run", "m.kiln", "--input", "in.npz", "--output", "out.npz", "--threads", 1)
+    assert ran.status == 0
+    assert "generated" not in ran.out
+    models.assert_right(np.load("out.npz")["scores"], **feeds)
+
+
+def test_run_compiles_a_source_and_generates_what_is_missing(cli, source):
+    ids = models.feeds()["ids"]
+    np.save("ids.npy", ids)
+    report = cli("run", source, "--input", "ids=ids.npy", "--output", "out.npz", "--json").json
+    assert [tensor["generated"] for tensor in report["inputs"]] == [False, True]
+    scores = np.load("out.npz")["scores"]
+    models.assert_right(scores, ids, np.ones_like(ids))
+    assert report["outputs"][0]["shape"] == [2, 7, 5]
+    assert report["outputs"][0]["mean"] == pytest.approx(scores.mean())
+
+
+def test_run_says_that_it_generated_inputs(cli, kiln):
+    outcome = cli("run", kiln, "--shape", "ids=3,4", "--seed", 5)
+    assert outcome.out.count("generated from seed 5") == 2
+    assert "(3, 4, 5)" in outcome.out
+
+
+def test_graph_flags_reach_the_compiler(cli, source):
+    arguments = ["--shape", "ids=2,n", "--outputs", "projected", "--dump-dir", "dump"]
+    report = cli("compile", source, "-o", "m.kiln", "--json", *arguments).json
+    assert report["inputs"][0]["shape"] == [2, "n"]
+    assert [tensor["name"] for tensor in report["outputs"]] == ["projected"]
+    assert any(Path("dump").iterdir())
+
+
+def test_a_file_for_another_architecture_can_be_built_and_inspected(cli, source):
+    assert cli("compile", source, "-o", "m.kiln", "--target", "cortex-a57").status == 0
+    assert "cortex-a57" in cli("inspect", "m.kiln", "--verify").out
+
+
+def test_inspect(cli, kiln):
+    summary = cli("inspect", kiln, "--json").json
+    assert summary.keys() >= {"format_version", "targets", "inputs", "outputs", "streams"}
+    assert summary["live_peak_bytes"] <= summary["arena_bytes"]
+    assert summary["live_peak_bytes"] <= summary["unshared_bytes"]
+    assert {kernel["config_source"] for kernel in summary["kernels"]} == {"default"}
+    assert "project" in {node for kernel in summary["kernels"] for node in kernel["nodes"]}
+
+    text = cli("inspect", kiln).out
+    for expected in ("(batch, seq)", "scores", *(kernel["name"] for kernel in summary["kernels"])):
+        assert expected in text
+
+
+def test_verify_finds_a_changed_byte(cli, kiln):
+    data = bytearray(kiln.read_bytes())
+    data[data.index(models.TABLE[3, :1].tobytes())] ^= 1
+    Path("changed.kiln").write_bytes(data)
+    cli("inspect", "changed.kiln", "--verify").assert_refused("changed.kiln")
+
+
+def test_names_stay_text_and_json_stays_valid(cli):
+    x, y = "[/bold]:smile:", "[red]y\x1b[2J"
+    tensors = [[helper.make_tensor_value_info(name, TensorProto.FLOAT, [64])] for name in (x, y)]
+    graph = helper.make_graph([helper.make_node("Log", [x], [y], name="[/]")], "log", *tensors)
+    onnx.save(helper.make_model(graph, opset_imports=[helper.make_opsetid("", 17)]), "log.onnx")
+    for command in (
+        ["compile", "log.onnx", "-o", "m.kiln"],
+        ["inspect", "m.kiln"],
+        ["run", "m.kiln"],
+    ):
+        out = cli(*command).out
+        assert x in out
+        assert "[red]y\\x1b[2J" in out
+    assert 0 < cli("run", "m.kiln", "--json").json["outputs"][0]["not_finite"] < 64
+
+
+@pytest.mark.parametrize(
+    ("arguments", "words"),
+    [
+        (["-o", "absent/m.kiln"], "the folder 'absent' does not exist"),
+        (["-o", "."], "it is a folder"),
+        (["-o", "m.onnx"], "overwrite the model"),
+        (["-o", "m.kiln", "--op-bank-path", "bank"], "op_bank_path"),
+        (["-o", "m.kiln", "--precision", "float16"], "precision"),
+        (["-o", "m.kiln", "--target", "zen33"], "zen3"),
+        (["-o", "m.kiln", "--shape", "idz=1,2"], "idz"),
+        (["-o", "m.kiln", "--dump-dir", "m.onnx/dump"], "m.onnx"),
+    ],
+)
+def test_a_refused_compile_writes_nothing(cli, source, tmp_path, arguments, words):
+    shutil.copy(source, "m.onnx")
+    cli("compile", "m.onnx", *arguments).assert_refused(words)
+    assert [path.name for path in tmp_path.iterdir()] == ["m.onnx"]
+
+
+@pytest.mark.parametrize(
+    "command", [["run", "[/x].onnx"], ["run", "[/x].kiln"], ["inspect", "[/x].kiln"]]
+)
+def test_a_missing_model_is_named(cli, command):
+    cli(*command).assert_refused(command[1])
+
+
+def test_a_compiled_model_cannot_be_changed(cli, kiln):
+    cli("compile", kiln, "-o", "again.kiln").assert_refused("already compiled")
+    shutil.copy(kiln, "renamed.bin")
+    cli("run", "renamed.bin", "--outputs", "projected").assert_refused("already compiled")
+    cli("run", kiln, "--no-optimize").assert_refused("'optimize'")
+
+
+def test_a_failed_run_leaves_the_old_output(cli, kiln):
+    np.save("ids.npy", [[1, 5000]])
+    Path("out.npz").write_text("old")
+    cli("run", kiln, "--input", "ids=ids.npy", "--output", "out.npz").assert_refused("5000")
+    assert Path("out.npz").read_text() == "old"
+
+
+def test_python_dash_m_reports_without_a_traceback(tmp_path):
+    command = [sys.executable, "-m", "graphkiln", "inspect", "absent.kiln"]
+    process = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+    assert process.returncode == 1
+    assert process.stderr.startswith("error: ")

@@ -1,0 +1,117 @@
+"""graphkiln as a user gets it: installed by pip, outside the checkout, with no C compiler."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import onnx
+import onnxruntime
+import pytest
+
+import graphkiln
+from benchmarks.race import relative_error
+from benchmarks.suite import prepare
+from tests.cli import models
+
+pytestmark = pytest.mark.full
+
+CHECKOUT = Path(__file__).parent.parent
+
+
+def call(*command, **settings):
+    process = subprocess.run(command, capture_output=True, text=True, **settings)
+    assert process.returncode == 0, process.stdout + process.stderr
+    return process.stdout
+
+
+class Environment:
+    """A new virtual environment. Its programs run with nothing else on PATH, and a new home."""
+
+    def __init__(self, folder):
+        self.folder = folder
+        self.bin = folder / "venv" / "bin"
+        call(sys.executable, "-m", "venv", "--without-pip", folder / "venv")
+
+    def pip(self, *arguments):
+        variables = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
+        pip = [sys.executable, "-m", "pip", "--python", self.bin / "python"]
+        return call(*pip, *arguments, cwd=self.folder, env=variables)
+
+    def run(self, program, *arguments):
+        variables = {"PATH": str(self.bin), "HOME": str(self.folder)}
+        return call(self.bin / program, *arguments, cwd=self.folder, env=variables)
+
+
+@pytest.fixture(scope="module")
+def wheel(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("dist")
+    call(sys.executable, "-m", "build", "--outdir", folder, CHECKOUT)
+    return next(folder.glob("*.whl"))
+
+
+@pytest.fixture
+def git_url():
+    return f"git+{CHECKOUT.as_uri()}"
+
+
+@pytest.mark.parametrize("origin", ["wheel", "git_url"])
+def test_the_installed_command_compiles_and_runs(origin, request, tmp_path):
+    environment = Environment(tmp_path)
+    environment.pip("install", request.getfixturevalue(origin))
+    feeds = models.feeds()
+    onnx.save(models.encoder(), tmp_path / "model.onnx")
+    np.savez(tmp_path / "in.npz", **feeds)
+    environment.run("graphkiln", "run", "model.onnx", "--input", "in.npz", "--output", "out.npz")
+    models.assert_right(np.load(tmp_path / "out.npz")["scores"], **feeds)
+
+
+@pytest.fixture(scope="module")
+def minilm_kiln(tmp_path_factory):
+    path = tmp_path_factory.mktemp("minilm") / "minilm.kiln"
+    with graphkiln.compile(prepare("minilm128").path) as model:
+        model.save(path)
+    return path
+
+
+@pytest.fixture(scope="module")
+def minilm_oracle():
+    return onnxruntime.InferenceSession(prepare("minilm128").path)
+
+
+def padded_batch(batch, length):
+    rng = np.random.default_rng([batch, length])
+    mask = (np.arange(length) < rng.integers(1, length + 1, (batch, 1))).astype(np.int64)
+    return {
+        "input_ids": rng.integers(1, 30522, (batch, length)) * mask,
+        "attention_mask": mask,
+        "token_type_ids": rng.integers(0, 2, (batch, length)) * mask,
+    }
+
+
+def test_minilm_is_right_at_every_batch_and_length(minilm_kiln, minilm_oracle):
+    every_batch = [(batch, 1 + batch * 7 % 41) for batch in range(1, 33)]
+    every_length = [(1 + (length % 16 == 1), length) for length in range(1, 513)]
+    with graphkiln.load(minilm_kiln) as model:
+        for batch, length in [*every_batch, *every_length, (32, 1), (32, 512)]:
+            feeds = padded_batch(batch, length)
+            found = list(model.run(feeds).values())
+            assert relative_error(found, minilm_oracle.run(None, feeds)) < 1e-4, (batch, length)
+
+
+def test_minilm_runs_with_only_numpy_installed(wheel, minilm_kiln, minilm_oracle, tmp_path):
+    environment = Environment(tmp_path)
+    environment.pip("install", "--no-deps", "numpy", wheel)
+    installed = environment.pip("list", "--format", "freeze").split()
+    assert {line.split("==")[0] for line in installed} == {"graphkiln", "numpy"}
+
+    feeds = padded_batch(3, 21)
+    np.savez(tmp_path / "in.npz", **feeds)
+    program = (
+        "import sys, graphkiln, numpy;"
+        "numpy.savez('out.npz', **graphkiln.load(sys.argv[1]).run(dict(numpy.load('in.npz'))))"
+    )
+    environment.run("python", "-c", program, minilm_kiln)
+    found = list(np.load(tmp_path / "out.npz").values())
+    assert relative_error(found, minilm_oracle.run(None, feeds)) < 1e-4

@@ -190,4 +190,5 @@ def declare(problem: Problem) -> str:
 
 if __name__ == "__main__":
     print("/* Minimax polynomials P, lowest power first. Written by tools/fit_polynomials.py. */")
-    print("#pragma once", *map(declare, PROBLEMS), sep="\n\n")
+    most = f"enum {{ GK_MOST_TERMS = {1 + max(problem.degree for problem in PROBLEMS)} }};"
+    print("#pragma once", most, *map(declare, PROBLEMS), sep="\n\n")

@@ -22,7 +22,7 @@
 #define GK_FROM_bf16 GK_FROM_f32
 #define GK_FROM_f64 GK_FROM_f32
 
-#define GK_TO_bool(from, x) GK_CONVERT(x != 0, vbool)
+#define GK_TO_bool(from, x) (GK_CONVERT(x != 0, vbool) != 0)
 #define GK_TO_i8(from, x) from(AS_INTEGER, x, i8)
 #define GK_TO_i16(from, x) from(AS_INTEGER, x, i16)
 #define GK_TO_i32(from, x) from(AS_INTEGER, x, i32)

@@ -4,13 +4,13 @@
 #include "arithmetic.h"
 #include "moves.h"
 
-GK_BINARY(max, f64, GK_BLEND(vf64, (a > b) | (a != a), a, b))
-GK_BINARY(min, f64, GK_BLEND(vf64, (a < b) | (a != a), a, b))
-
 GK_DEFINE_SPLAT(f64, gk_f64)
 GK_DEFINE_MOVES(f64)
 GK_DEFINE_MASKED(f64)
 GK_DEFINE_FLOAT(f64)
+GK_BINARY(max, f64, GK_BLEND(f64, (a > b) | (a != a), a, b))
+GK_BINARY(min, f64, GK_BLEND(f64, (a < b) | (a != a), a, b))
+GK_DEFINE_REDUCTIONS(f64)
 
 GK_INLINE vf64 fma_f64(vf64 a, vf64 b, vf64 c) {
 #if !GK_HAS_FMA
@@ -35,7 +35,7 @@ GK_UNARY(sigmoid, f64, 1 / (1 + exp_f64(-x)))
 GK_UNARY(softplus, f64, max_f64(x, splat_f64(0)) + log1p_f64(exp_f64(-abs_f64(x))))
 
 /* x * gate, where a shut gate gives 0 even for an infinite x. */
-GK_INLINE vf64 gk_gated(vf64 x, vf64 gate) { return GK_BLEND(vf64, gate == 0, gate, x * gate); }
+GK_INLINE vf64 gk_gated(vf64 x, vf64 gate) { return GK_BLEND(f64, gate == 0, gate, x * gate); }
 
 GK_UNARY(gelu, f64, gk_gated(x, (1 + erf_f64(x / __builtin_sqrt(2))) / 2))
 

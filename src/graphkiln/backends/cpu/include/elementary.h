@@ -5,18 +5,23 @@
 #include "arithmetic.h"
 #include "polynomials.h"
 
-#define GK_COUNT(array) ((int)(sizeof(array) / sizeof(array[0])))
-#define GK_MULTIPLY_ADD(a, b, c) ((a) * (b) + (c))
+#define GK_COUNT(array) (sizeof array / sizeof *array)
+#define GK_POLYNOMIAL(terms, x) gk_horner_f32(terms, GK_COUNT(terms), x)
+#define GK_POLYNOMIAL_F64(terms, x) gk_horner_f64(terms, GK_COUNT(terms), x)
 
-#define GK_HORNER(VECTOR, multiply_add, terms, x)                                       \
-    ({                                                                                  \
-        VECTOR gk_x = x, gk_sum = terms[GK_COUNT(terms) - 1] - (VECTOR){0};             \
-        GK_UNROLLED for (int gk_power = GK_COUNT(terms) - 2; gk_power >= 0; gk_power--) \
-            gk_sum = multiply_add(gk_sum, gk_x, terms[gk_power] - (VECTOR){0});         \
-        gk_sum;                                                                         \
-    })
-#define GK_POLYNOMIAL(terms, x) GK_HORNER(vf32, fma_f32, terms, x)
-#define GK_POLYNOMIAL_F64(terms, x) GK_HORNER(vf64, GK_MULTIPLY_ADD, terms, x)
+GK_INLINE vf32 gk_horner_f32(const float *terms, int count, vf32 x) {
+    vf32 sum = splat_f32(terms[count - 1]);
+    GK_UNROLLED for (int power = GK_MOST_TERMS - 2; power >= 0; power--)
+        if (power < count - 1) sum = fma_f32(sum, x, splat_f32(terms[power]));
+    return sum;
+}
+
+GK_INLINE vf64 gk_horner_f64(const double *terms, int count, vf64 x) {
+    vf64 sum = terms[count - 1] + (vf64){0};
+    GK_UNROLLED for (int power = GK_MOST_TERMS - 2; power >= 0; power--)
+        if (power < count - 1) sum = sum * x + terms[power];
+    return sum;
+}
 
 #define GK_INFINITY __builtin_inff()
 #define GK_LN2 0.693147182f
@@ -161,7 +166,7 @@ GK_INLINE vf32 pow_f32(vf32 x, vf32 y) {
 
 GK_INLINE vf32 erf_f32(vf32 x) {
     vf32 size = at_most_f32(abs_f32(x), splat_f32(4));
-    vf32 near = fma_f32(GK_POLYNOMIAL(gk_erf_near_terms, size * size), size, size);
+    vf32 near = size * (1 + GK_POLYNOMIAL(gk_erf_near_terms, size * size));
     vf32 far = 1 - exp_nonpositive_f32(GK_POLYNOMIAL(gk_erf_far_terms, size - 1));
     return gk_copysign_f32(where_f32(size < 1, near, far), x);
 }

@@ -74,6 +74,7 @@ GK_INLINE vu16 gk_pack_bf16(vf32 x) {
     GK_ALIAS_2(max, S)                                                          \
     GK_ALIAS_2(min, S)                                                          \
     GK_DEFINE_FLOAT(S)                                                          \
+    GK_DEFINE_REDUCTIONS(S)                                                     \
     GK_INLINE v##S fma_##S(v##S a, v##S b, v##S c) { return fma_f32(a, b, c); } \
     GK_ALIAS_2(pow, S)                                                          \
     GK_ALIAS_1(exp, S)                                                          \

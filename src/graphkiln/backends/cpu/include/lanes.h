@@ -49,8 +49,12 @@ GK_TYPES(f64, double, double);
 /* Converts each lane as C converts a scalar. A C cast between vectors keeps the bits instead. */
 #define GK_CONVERT(v, VECTOR) __builtin_convertvector(v, VECTOR)
 
-/* What a comparison of two VECTORs gives: signed integer lanes of the same width. */
-#define GK_MASK(VECTOR) __typeof__((VECTOR){0} < (VECTOR){0})
+/* vS_mask is a comparison of two vS: signed lanes of the same width. The compiler's own type for it
+ * will not do, because for bytes that is `char`, which Arm makes unsigned. */
+typedef vi8 vi8_mask, vu8_mask;
+typedef vi16 vi16_mask, vu16_mask;
+typedef vi32 vi32_mask, vu32_mask, vf16_mask, vbf16_mask, vf32_mask;
+typedef vi64 vi64_mask, vu64_mask, vf64_mask;
 
 /* The VECTOR whose lanes are `value`, an expression in the variable `lane`. */
 #define GK_LANE_BY_LANE(VECTOR, value)                                                \

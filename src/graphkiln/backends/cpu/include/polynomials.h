@@ -1,6 +1,8 @@
 /* Minimax polynomials P, lowest power first. Written by tools/fit_polynomials.py. */
 #pragma once
 
+enum { GK_MOST_TERMS = 9 };
+
 /* exp(x) = 1 + x P(x), for x from -0.347 to 0.347 */
 static const float gk_exp_terms[] = {
     0.9999997f, 0.49999148f, 0.1666765f, 0.041898157f, 0.008289484f,

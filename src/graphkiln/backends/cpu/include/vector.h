@@ -32,6 +32,7 @@ GK_DEFINE_SPLAT(f32, gk_f32)
 GK_DEFINE_MOVES(f32)
 GK_DEFINE_MASKED_WORDS(f32)
 GK_DEFINE_FLOAT(f32)
+GK_DEFINE_REDUCTIONS(f32)
 
 #include "booleans.h"
 #include "elementary.h"

@@ -1,0 +1,45 @@
+/* What the generated probes share. */
+#include <stdbool.h> /* its macro `bool` must not disturb the headers */
+#include <sys/mman.h>
+
+#include "vector.h"
+
+#define PROBE(name) static void name(int64_t n, const void *const *in, void *result)
+
+typedef void probe(int64_t n, const void *const *in, void *result);
+extern probe *const probes[];
+
+/* An address with writable memory below it, and none from there on. */
+__attribute__((noinline)) static char *fence(void) {
+    enum { SIZE = 1 << 16 };
+    static char *below;
+    if (!below) {
+        below = mmap(0, 2 * SIZE, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+        mmap(below, SIZE, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_FIXED, -1, 0);
+    }
+    return below + SIZE;
+}
+
+static void flip(const float *from, float *to) {
+    vf32 rows[GK_LANES];
+    for (int row = 0; row < GK_LANES; row++) rows[row] = load_f32(from + row * GK_LANES);
+    transpose_f32(rows);
+    for (int row = 0; row < GK_LANES; row++) store_f32(to + row * GK_LANES, rows[row]);
+}
+
+/* Runs with denormals flushed, as kernels do. */
+__attribute__((visibility("default"))) void run_probe(int number, int64_t n, const void *const *in,
+                                                      void *result) {
+#ifdef __aarch64__
+    uint64_t mode;
+    __asm__ volatile("mrs %0, fpcr" : "=r"(mode));
+    __asm__ volatile("msr fpcr, %0" ::"r"(mode | 1 << 24) : "memory");
+    probes[number](n, in, result);
+    __asm__ volatile("msr fpcr, %0" ::"r"(mode) : "memory");
+#else
+    unsigned mode = __builtin_ia32_stmxcsr();
+    __builtin_ia32_ldmxcsr(mode | 0x8040);
+    probes[number](n, in, result);
+    __builtin_ia32_ldmxcsr(mode);
+#endif
+}

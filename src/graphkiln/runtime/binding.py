@@ -1,0 +1,114 @@
+"""native/runtime.h as Python sees it, and loading a shared library from memory."""
+
+import ctypes
+import os
+from ctypes import POINTER, c_char_p, c_int, c_int64, c_void_p
+
+from graphkiln.errors import TargetError
+from graphkiln.runtime.manifest import FAULT_VALUES
+
+OK, CHECK_FAILED, OUT_OF_MEMORY, CANCELLED = range(4)
+SEEDED, INTERRUPTIBLE, KEEP_OUTPUTS = 1, 2, 4
+MAX_THREADS = 1024
+
+# gk_request up to its buffers, for the struct module, which fills it faster than ctypes would.
+REQUEST_FORMAT = "PPqqQP"
+
+
+class Fault(ctypes.Structure):
+    _fields_ = (("check", c_int64), ("values", c_int64 * FAULT_VALUES))
+
+
+class Reply(ctypes.Structure):
+    _fields_ = (
+        ("fault", Fault),
+        ("bytes_wanted", c_int64),
+        ("kept", c_void_p),
+        ("outputs", POINTER(c_void_p)),
+        ("output_shapes", POINTER(c_int64)),
+    )
+
+
+class Setup(ctypes.Structure):
+    _fields_ = (
+        ("model", c_void_p),
+        ("weights", c_void_p),
+        ("host", c_void_p),
+        ("input_count", c_int64),
+        ("output_count", c_int64),
+        ("output_axes", c_int64),
+        ("threads", c_int64),
+    )
+
+
+class Trace(ctypes.Structure):
+    _fields_ = (
+        ("observer", c_void_p * 2),
+        ("events", c_void_p),
+        ("capacity", c_int64),
+        ("count", c_int64),
+    )
+
+
+# The runtime drops the GIL itself, so that it can take it back now and then to run signal
+# handlers. If one raises, the run is cancelled and ctypes passes the exception on.
+PYTHON_HOST = (c_void_p * 3)(
+    ctypes.cast(ctypes.pythonapi.PyEval_SaveThread, c_void_p),
+    ctypes.cast(ctypes.pythonapi.PyEval_RestoreThread, c_void_p),
+    ctypes.cast(ctypes.pythonapi.PyErr_CheckSignals, c_void_p),
+)
+
+# gk_run has no entry: its arguments need no conversion, and declaring them would cost time.
+_SIGNATURES = {
+    "gk_has_feature": (c_int, [c_char_p]),
+    "gk_trace_start": (None, [POINTER(Trace), c_void_p, c_int64]),
+    "gk_open": (c_void_p, [POINTER(Setup)]),
+    "gk_prepare": (c_int, [c_void_p, c_void_p, c_void_p, POINTER(Fault)]),
+    "gk_finish": (None, [c_void_p]),
+    "gk_close": (None, [c_void_p]),
+}
+
+_runtimes: list[ctypes.CDLL] = []
+
+
+def shared_runtime(image: memoryview) -> ctypes.CDLL:
+    """The process's one runtime, which is `image` if there is none yet. It is never unloaded."""
+    if not _runtimes:
+        runtime = open_library(image)
+        for name, (result, arguments) in _SIGNATURES.items():
+            function = getattr(runtime, name)
+            function.restype, function.argtypes = result, arguments
+        # Threads that race here all go on with the first entry; a lock could be held at a fork.
+        _runtimes.append(runtime)
+    return _runtimes[0]
+
+
+def open_library(image: memoryview) -> ctypes.CDLL:
+    try:
+        with os.fdopen(os.memfd_create("graphkiln-code"), "wb") as file:
+            file.write(image)
+            file.flush()
+            return ctypes.PyDLL(_unique_path(file.fileno()))
+    except OSError as error:
+        raise TargetError(
+            f"this system does not load the model's code: {error}. It takes Linux with glibc 2.27 "
+            "or later, a mounted /proc, and permission to execute memory files."
+        ) from error
+
+
+def close_library(library: ctypes.CDLL) -> None:
+    _dlclose(library._handle)
+
+
+_dlclose = ctypes.CFUNCTYPE(c_int, c_void_p)(("dlclose", ctypes.CDLL(None)))
+
+
+def _unique_path(descriptor: int) -> str:
+    """A path to the file that no loaded library can have.
+
+    dlopen returns any library that was once opened under the same name, and descriptor numbers
+    recur. The inode number does not while its file is mapped, so it is spelled out in binary, in
+    path components that mean nothing.
+    """
+    inode = f"{os.fstat(descriptor).st_ino:b}".replace("1", "./").replace("0", "/")
+    return f"/proc/self/fd/{inode}{descriptor}"

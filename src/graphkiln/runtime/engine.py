@@ -1,0 +1,270 @@
+"""One variant of a model, loaded into this process and called through the native runtime."""
+
+import ctypes
+import itertools
+import math
+import operator
+import os
+import struct
+import weakref
+from collections.abc import Mapping, Sequence
+from ctypes import byref, c_int64, c_void_p
+from threading import get_ident, main_thread
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from graphkiln.errors import FormatError, GraphkilnError, InputError, TargetError
+from graphkiln.runtime import binding, feeds
+from graphkiln.runtime.container import ABI_VERSION, KilnFile
+from graphkiln.runtime.feeds import Array, Shape
+
+_REMEMBERED_SHAPES = 1024
+
+# An array's data pointer follows its object header, as NumPy's C interface has always laid it out.
+# Reading it there takes a sixth of the time of `array.ctypes.data`.
+_DATA_OFFSET = object.__basicsize__
+_word_at = c_void_p.from_address
+
+
+class _Prepared(NamedTuple):
+    """All that follows from the shapes of the inputs."""
+
+    sizes: "ctypes.Array[c_int64]"
+    output_shapes: tuple[Shape, ...]
+    # The arguments of np.empty for each output, or None where the shape depends on data.
+    allocations: tuple[tuple[Shape, np.dtype[Any]] | None, ...]
+    output_bytes: int
+    flags: int
+
+
+def choose_variant(file: KilnFile) -> int:
+    """The position of the variant with the most features among those that this machine can run."""
+    variants = file.manifest.variants
+    arch = os.uname().machine
+    rebuild = (
+        "Compile it for this machine with `graphkiln compile MODEL -o M.kiln --target native`."
+    )
+    candidates = [position for position, variant in enumerate(variants) if variant.arch == arch]
+    if not candidates:
+        targets = ", ".join(f"{variant.target} ({variant.arch})" for variant in variants)
+        raise TargetError(f"{file.name} is for {targets}, but this machine is {arch}. {rebuild}")
+    runtime = binding.shared_runtime(file.runtime(arch))
+    used = {feature for position in candidates for feature in variants[position].features}
+    absent = {name for name in used if not runtime.gk_has_feature(name.encode(errors="replace"))}
+    best = min(
+        candidates, key=lambda i: (len(variants[i].features & absent), -len(variants[i].features))
+    )
+    if missing := variants[best].features & absent:
+        raise TargetError(
+            f"{file.name} is for {variants[best].target}, but this machine lacks "
+            f"{', '.join(sorted(missing))}. {rebuild}"
+        )
+    return best
+
+
+class Engine:
+    """Holds native code and memory for as long as anything, such as a run, refers to it."""
+
+    def __init__(self, file: KilnFile, variant: int, threads: int, memory_limit: int) -> None:
+        manifest = file.manifest
+        self.variant = manifest.variants[variant]
+        self.runtime = binding.shared_runtime(file.runtime(self.variant.arch))
+        self._file = file
+        self._manifest = manifest
+        self._memory_limit = memory_limit
+        self._inputs = [(spec, spec.dtype) for spec in manifest.inputs]
+        self._prepared: dict[tuple[Shape, ...], _Prepared] = {}
+        self._output_axes = sum(len(spec.shape) for spec in manifest.outputs)
+        buffers = len(manifest.inputs) + len(manifest.outputs)
+        self._pack_request = struct.Struct(f"{binding.REQUEST_FORMAT}{buffers}P").pack
+        self._run = self.runtime.gk_run
+
+        library = binding.open_library(file.library(variant))
+        setup = binding.Setup(
+            model=_entry_point(library, file),
+            weights=file.weights_address,
+            host=ctypes.addressof(binding.PYTHON_HOST),
+            input_count=len(manifest.inputs),
+            output_count=len(manifest.outputs),
+            output_axes=self._output_axes,
+            threads=min(threads, binding.MAX_THREADS),
+        )
+        self._instance = self.runtime.gk_open(setup)
+        if not self._instance:
+            raise MemoryError
+        # Not at exit, when a daemon thread may still be in the middle of a run.
+        weakref.finalize(self, _unload, self.runtime, self._instance, library).atexit = False
+
+    def run(
+        self,
+        values: Sequence[Any],
+        out: Mapping[str, Array] | None = None,
+        seed: int | None = None,
+        observer: int = 0,
+    ) -> list[Any]:
+        """Takes a value for each input and gives an array for each output.
+
+        Small models spend most of their time here, hence the plain loops and few calls.
+        """
+        inputs, shapes, addresses = [], [], []
+        for position, (spec, dtype) in enumerate(self._inputs):
+            array = values[position]
+            if not (
+                type(array) is np.ndarray
+                and array.dtype is dtype
+                and (layout := array.flags).c_contiguous
+                and layout.aligned
+            ):
+                array = feeds.convert(array, spec)
+            inputs.append(array)
+            shapes.append(array.shape)
+            addresses.append(_word_at(id(array) + _DATA_OFFSET).value or 0)
+        key = tuple(shapes)
+        prepared = self._prepared.get(key) or self._prepare(key)
+        sizes, _, allocations, output_bytes, flags = prepared
+
+        given = None if out is None else self._given_outputs(out, prepared, inputs)
+        outputs: list[Array | None] = []
+        for position, allocation in enumerate(allocations):
+            if allocation is None:
+                outputs.append(None)
+                addresses.append(0)
+                continue
+            if given is None or (array := given[position]) is None:
+                try:
+                    array = np.empty(*allocation)
+                except (MemoryError, ValueError):
+                    raise self._out_of_memory(output_bytes) from None
+            outputs.append(array)
+            addresses.append(_word_at(id(array) + _DATA_OFFSET).value or 0)
+
+        if seed is not None:
+            flags |= binding.SEEDED
+        if get_ident() == main_thread().ident:
+            flags |= binding.INTERRUPTIBLE
+        request = self._pack_request(
+            self._instance,
+            ctypes.addressof(sizes),
+            self._memory_limit - output_bytes,
+            flags,
+            0 if seed is None else _seed_word(seed),
+            observer,
+            *addresses,
+        )
+        reply = binding.Reply()
+        try:
+            if status := self._run(request, byref(reply)):
+                raise self._failure(status, reply.fault, key, output_bytes + reply.bytes_wanted)
+            if reply.kept:
+                self._collect(reply, prepared, outputs, given)
+        finally:
+            if reply.kept:
+                self.runtime.gk_finish(reply.kept)
+        return outputs
+
+    def _prepare(self, input_shapes: tuple[Shape, ...]) -> _Prepared:
+        values = feeds.bind_sizes(self._manifest, input_shapes)
+        sizes = (c_int64 * len(values))(*values)
+        axes, fault = (c_int64 * self._output_axes)(), binding.Fault()
+        if status := self.runtime.gk_prepare(self._instance, sizes, axes, fault):
+            raise self._failure(status, fault, input_shapes, 0)
+
+        shapes = self._split_shapes(list(axes))
+        allocations = tuple(
+            None if -1 in shape else (shape, spec.dtype)
+            for spec, shape in zip(self._manifest.outputs, shapes, strict=True)
+        )
+        output_bytes = sum(
+            math.prod(shape) * dtype.itemsize for shape, dtype in filter(None, allocations)
+        )
+        if output_bytes > self._memory_limit:
+            raise self._out_of_memory(output_bytes)
+        flags = binding.KEEP_OUTPUTS if None in allocations else 0
+        prepared = _Prepared(sizes, shapes, allocations, output_bytes, flags)
+        if len(self._prepared) >= _REMEMBERED_SHAPES:
+            self._prepared.clear()
+        self._prepared[input_shapes] = prepared
+        return prepared
+
+    def _split_shapes(self, axes: Sequence[int]) -> tuple[Shape, ...]:
+        sizes = iter(axes)
+        return tuple(
+            tuple(itertools.islice(sizes, len(spec.shape))) for spec in self._manifest.outputs
+        )
+
+    def _given_outputs(
+        self, out: Mapping[str, Array], prepared: _Prepared, inputs: Sequence[Array]
+    ) -> list[Array | None]:
+        feeds.check_out(out, self._manifest, prepared.output_shapes, inputs)
+        return [out.get(spec.name) for spec in self._manifest.outputs]
+
+    def _collect(
+        self,
+        reply: binding.Reply,
+        prepared: _Prepared,
+        outputs: list[Array | None],
+        given: Sequence[Array | None] | None,
+    ) -> None:
+        """Copies the outputs whose shapes depend on data out of the call's memory."""
+        shapes = self._split_shapes(reply.output_shapes[: self._output_axes])
+        for position, (spec, shape) in enumerate(zip(self._manifest.outputs, shapes, strict=True)):
+            if prepared.allocations[position] is not None:
+                continue
+            if given is None or (array := given[position]) is None:
+                array = np.empty(shape, spec.dtype)
+            feeds.check_out_shape(spec.name, array, shape)
+            ctypes.memmove(array.ctypes.data, reply.outputs[position], array.nbytes)
+            outputs[position] = array
+
+    def _failure(
+        self, status: int, fault: binding.Fault, input_shapes: Sequence[Shape], bytes_wanted: int
+    ) -> GraphkilnError:
+        if status == binding.OUT_OF_MEMORY:
+            return self._out_of_memory(bytes_wanted)
+        if status != binding.CHECK_FAILED or not 1 <= fault.check <= len(self.variant.checks):
+            return FormatError(
+                f"the code in {self._file.name} does not match its manifest: it ended with "
+                f"status {status} at check {fault.check}. Compile the model again."
+            )
+        check = self.variant.checks[fault.check - 1]
+        shapes = dict(zip((spec.name for spec, _ in self._inputs), input_shapes, strict=True))
+        blamed = " and ".join(f"input {name!r} has shape {shapes[name]}" for name in check.inputs)
+        return InputError((blamed and f"{blamed}, but ") + check.format(fault.values))
+
+    def _out_of_memory(self, wanted: int) -> InputError:
+        needs = f"at least {wanted:,} bytes" if 0 < wanted < 2**62 else "too much memory"
+        if 0 < wanted <= self._memory_limit:
+            return InputError(
+                f"this run needs {needs}, which the system refuses. Use smaller inputs."
+            )
+        return InputError(
+            f"this run needs {needs}, but max_memory_bytes is {self._memory_limit:,}. "
+            "Use smaller inputs, or raise that limit."
+        )
+
+
+def _entry_point(library: ctypes.CDLL, file: KilnFile) -> int:
+    try:
+        abi_version = ctypes.c_int32.in_dll(library, "gk_model_entry")
+    except ValueError:
+        abi_version = ctypes.c_int32()
+    if abi_version.value != ABI_VERSION:
+        binding.close_library(library)
+        raise FormatError(
+            f"the code in {file.name} has no entry point for runtime version {ABI_VERSION}. "
+            "Compile the model again."
+        )
+    return ctypes.addressof(abi_version)
+
+
+def _unload(runtime: ctypes.CDLL, instance: int, library: ctypes.CDLL) -> None:
+    runtime.gk_close(instance)
+    binding.close_library(library)
+
+
+def _seed_word(seed: int) -> int:
+    try:
+        return operator.index(seed) % 2**64
+    except TypeError:
+        raise InputError(f"`seed` must be an integer, but it is {seed!r}.") from None

@@ -1,0 +1,239 @@
+"""What a .kiln file says about its model, and the JSON form of that."""
+
+import dataclasses
+import reprlib
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import numpy as np
+
+from graphkiln.errors import FormatError
+
+MAX_OPEN_SIZE = 2**31 - 1
+FAULT_VALUES = 4
+_MAX_RANK = 64
+_NUMPY_DTYPES = frozenset(
+    {"bool", "float16", "float32", "float64", "complex64", "complex128"}
+    | {f"{kind}{bits}" for kind in ("int", "uint") for bits in (8, 16, 32, 64)}
+)
+
+
+@dataclass(frozen=True)
+class TensorSpec:
+    """An input or output of a model. A string in `shape` is a size that is left open."""
+
+    name: str
+    dtype: np.dtype[Any]
+    shape: tuple[int | str, ...]
+
+
+@dataclass(frozen=True)
+class CheckText:
+    """The message of a check in native code, with gaps between `parts` for its values.
+
+    `inputs` are the inputs whose shapes are to blame, if any.
+    """
+
+    parts: tuple[str, ...]
+    inputs: tuple[str, ...] = ()
+
+    def format(self, values: Sequence[int]) -> str:
+        filled = (f"{value}{part}" for value, part in zip(values, self.parts[1:], strict=False))
+        return self.parts[0] + "".join(filled)
+
+
+@dataclass(frozen=True)
+class KernelInfo:
+    """One task of the plan: where it came from, how it is configured and what it costs."""
+
+    name: str
+    nodes: tuple[str, ...]
+    config: str
+    config_source: str
+    stream: int
+    flops: int
+    bytes: int
+
+
+@dataclass(frozen=True)
+class Variant:
+    """The model as built for one target. Its figures hold at the open sizes in `sizes_assumed`."""
+
+    target: str
+    arch: str
+    features: frozenset[str]
+    kernels: tuple[KernelInfo, ...]
+    checks: tuple[CheckText, ...]
+    arena_bytes: int
+    live_peak_bytes: int
+    unshared_bytes: int
+    streams: int
+    sizes_assumed: Mapping[str, int]
+
+
+@dataclass(frozen=True)
+class Manifest:
+    """A model's signature and its variants.
+
+    `symbols` are the open sizes of the inputs, in the order in which native code takes them.
+    Strings in the shapes of outputs are only labels.
+    """
+
+    inputs: tuple[TensorSpec, ...]
+    outputs: tuple[TensorSpec, ...]
+    symbols: tuple[str, ...]
+    metadata: Mapping[str, str]
+    variants: tuple[Variant, ...]
+
+    def to_json(self) -> dict[str, Any]:
+        return {
+            field.name: to_json(getattr(self, field.name)) for field in dataclasses.fields(self)
+        }
+
+    @staticmethod
+    def from_json(data: object) -> "Manifest":
+        """The inverse of `to_json`. Raises FormatError unless `data` is a consistent manifest."""
+        manifest = _manifest(data)
+        _check_consistent(manifest)
+        return manifest
+
+
+def to_json(value: Any) -> Any:
+    """Any part of a manifest as plain lists and dicts."""
+    if isinstance(value, str | int):
+        return value
+    if isinstance(value, np.integer):
+        return int(value)
+    if isinstance(value, np.dtype):
+        return value.name
+    if isinstance(value, Mapping):
+        return {key: to_json(item) for key, item in value.items()}
+    if isinstance(value, frozenset):
+        return sorted(value)
+    if isinstance(value, Sequence):
+        return [to_json(item) for item in value]
+    return {field.name: to_json(getattr(value, field.name)) for field in dataclasses.fields(value)}
+
+
+T = TypeVar("T")
+Reader = Callable[[Any], T]
+
+
+def _unexpected(wanted: str, found: object) -> FormatError:
+    return FormatError(f"the manifest has {reprlib.repr(found)} in place of {wanted}")
+
+
+def _text(data: object) -> str:
+    if type(data) is not str:
+        raise _unexpected("a string", data)
+    return data
+
+
+def count(data: object) -> int:
+    if type(data) is not int or data < 0:
+        raise _unexpected("a count", data)
+    return data
+
+
+def _size(data: object) -> int | str:
+    return data if type(data) is str else count(data)
+
+
+def _dtype(data: object) -> np.dtype[Any]:
+    name = _text(data)
+    if name in _NUMPY_DTYPES:
+        return np.dtype(name)
+    if name.startswith(("bfloat", "float", "int", "uint")):
+        import ml_dtypes
+
+        if isinstance(scalar := getattr(ml_dtypes, name, None), type):
+            return np.dtype(scalar)
+    raise _unexpected("a dtype", name)
+
+
+def tuple_of(read: Reader[T]) -> Reader[tuple[T, ...]]:
+    def read_tuple(data: object) -> tuple[T, ...]:
+        if type(data) is not list:
+            raise _unexpected("a list", data)
+        return tuple(map(read, data))
+
+    return read_tuple
+
+
+def mapping_of(read: Reader[T]) -> Reader[dict[str, T]]:
+    def read_mapping(data: object) -> dict[str, T]:
+        if type(data) is not dict:
+            raise _unexpected("an object", data)
+        return {key: read(value) for key, value in data.items()}
+
+    return read_mapping
+
+
+def record(kind: Callable[..., T], **fields: Reader[Any]) -> Reader[T]:
+    """Reads an object's fields. Others are ignored, so that later writers can add some."""
+
+    def read_record(data: object) -> T:
+        if type(data) is not dict or not fields.keys() <= data.keys():
+            raise _unexpected(f"an object with {', '.join(fields)}", data)
+        return kind(**{name: read(data[name]) for name, read in fields.items()})
+
+    return read_record
+
+
+_texts = tuple_of(_text)
+_tensors = tuple_of(record(TensorSpec, name=_text, dtype=_dtype, shape=tuple_of(_size)))
+_kernel = record(
+    KernelInfo,
+    name=_text,
+    nodes=_texts,
+    config=_text,
+    config_source=_text,
+    stream=count,
+    flops=count,
+    bytes=count,
+)
+_variant = record(
+    Variant,
+    target=_text,
+    arch=_text,
+    features=lambda data: frozenset(_texts(data)),
+    kernels=tuple_of(_kernel),
+    checks=tuple_of(record(CheckText, parts=_texts, inputs=_texts)),
+    arena_bytes=count,
+    live_peak_bytes=count,
+    unshared_bytes=count,
+    streams=count,
+    sizes_assumed=mapping_of(count),
+)
+_manifest = record(
+    Manifest,
+    inputs=_tensors,
+    outputs=_tensors,
+    symbols=_texts,
+    metadata=mapping_of(_text),
+    variants=tuple_of(_variant),
+)
+
+
+def _check_consistent(manifest: Manifest) -> None:
+    inputs = {spec.name for spec in manifest.inputs}
+    open_sizes = {size for spec in manifest.inputs for size in spec.shape if isinstance(size, str)}
+    checks = [check for variant in manifest.variants for check in variant.checks]
+    flaws = {
+        "no target": not manifest.variants,
+        "two inputs of one name": len(inputs) != len(manifest.inputs),
+        "symbols that are not the open sizes of its inputs": (
+            sorted(manifest.symbols) != sorted(open_sizes)
+        ),
+        f"a tensor of more than {_MAX_RANK} axes": any(
+            len(spec.shape) > _MAX_RANK for spec in manifest.inputs + manifest.outputs
+        ),
+        f"a check with no text or more than {FAULT_VALUES} values": any(
+            not 1 <= len(check.parts) <= FAULT_VALUES + 1 for check in checks
+        ),
+        "a check on an unknown input": any(not inputs.issuperset(c.inputs) for c in checks),
+    }
+    for flaw, found in flaws.items():
+        if found:
+            raise FormatError(f"the manifest has {flaw}")

@@ -1,0 +1,148 @@
+"""A compiled model, as its user holds it."""
+
+import os
+from collections.abc import Mapping
+from typing import Any, Self
+
+from graphkiln.errors import InputError, TargetError
+from graphkiln.runtime.container import KilnFile
+from graphkiln.runtime.engine import Engine, choose_variant
+from graphkiln.runtime.feeds import Array, listing, wrong_names
+from graphkiln.runtime.manifest import TensorSpec
+from graphkiln.runtime.summary import summarize
+from graphkiln.targets import usable_cores
+
+
+class Model:
+    """Native code for one model. Any number of threads may run it at once.
+
+    A model that was compiled for another machine can be saved and summarised, but not run.
+    """
+
+    def __init__(
+        self, file: KilnFile, *, threads: int | None = None, max_memory_bytes: int | None = None
+    ) -> None:
+        self._manifest = file.manifest
+        self._input_names = [spec.name for spec in self.inputs]
+        self._output_names = [spec.name for spec in self.outputs]
+        self._limits = threads, max_memory_bytes
+        self._file: KilnFile | None = file
+        self._engine: Engine | None = None
+        try:
+            self._variant = choose_variant(file)
+        except TargetError as error:
+            self._variant, self._obstacle = 0, str(error)
+            return
+        if max_memory_bytes is None:
+            max_memory_bytes = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+        self._engine = Engine(
+            file, self._variant, threads or usable_cores(), min(max_memory_bytes, 2**62)
+        )
+
+    @property
+    def inputs(self) -> tuple[TensorSpec, ...]:
+        return self._manifest.inputs
+
+    @property
+    def outputs(self) -> tuple[TensorSpec, ...]:
+        return self._manifest.outputs
+
+    @property
+    def metadata(self) -> dict[str, str]:
+        """The source model's metadata."""
+        return dict(self._manifest.metadata)
+
+    @property
+    def target(self) -> str:
+        """The target whose code was chosen for this machine, or else the first."""
+        return self._manifest.variants[self._variant].target
+
+    def run(
+        self,
+        feeds: Mapping[str, Any],
+        *,
+        out: Mapping[str, Array] | None = None,
+        seed: int | None = None,
+    ) -> dict[str, Array]:
+        """Runs the model, and returns its outputs by name, in the graph's order.
+
+        Args:
+            feeds: Each input by name: an array, a list, a number or anything with DLPack. Floats
+                round to the input's float type and integers convert with a range check, but a
+                float does not become an integer.
+            out: Arrays of the caller's to write some of the outputs into. The others are new
+                arrays, which no later run touches.
+            seed: Makes random operators repeatable. Without it they draw afresh.
+        """
+        engine = self._engine or self._runnable()
+        outputs = engine.run(self._in_order(feeds), out, seed)
+        # Giving zip a keyword would add a tenth to the time of a small model's call.
+        return dict(zip(self._output_names, outputs))  # noqa: B905
+
+    def __call__(self, *inputs: Any) -> Any:
+        """Takes the inputs by position. One output comes back bare, several as a tuple."""
+        engine = self._engine or self._runnable()
+        if len(inputs) != len(self._input_names):
+            raise InputError(
+                f"the model takes {len(self._input_names)} input(s), but got {len(inputs)}. "
+                f"{listing('input', self._input_names)}"
+            )
+        outputs = engine.run(inputs)
+        return outputs[0] if len(outputs) == 1 else tuple(outputs)
+
+    def summary(self) -> dict[str, Any]:
+        """What `graphkiln inspect --json` prints."""
+        return summarize(self._open_file(), self._variant)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Writes a .kiln file. It appears whole or not at all, so it may replace one in use."""
+        self._open_file().save(path)
+
+    def close(self) -> None:
+        """Frees the code and the memory, as soon as the runs in progress have ended."""
+        self._file = None
+        self._engine = None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _unpickle, (bytes(self._open_file().data), *self._limits)
+
+    def __repr__(self) -> str:
+        return f"<graphkiln.Model {self._input_names} -> {self._output_names} for {self.target}>"
+
+    def _in_order(self, feeds: Mapping[str, Any]) -> list[Any]:
+        if type(feeds) is dict or isinstance(feeds, Mapping):
+            values = [feeds[name] for name in self._input_names if name in feeds]
+            if len(values) == len(self._input_names) == len(feeds):
+                return values
+        raise wrong_names(feeds, self.inputs)
+
+    def _open_file(self) -> KilnFile:
+        if (file := self._file) is None:
+            raise InputError("the model is closed. Load or compile it again.")
+        return file
+
+    def _runnable(self) -> Engine:
+        engine = self._engine
+        self._open_file()
+        if engine is None:
+            raise TargetError(self._obstacle)
+        return engine
+
+
+def load(
+    path: str | os.PathLike[str], *, threads: int | None = None, max_memory_bytes: int | None = None
+) -> Model:
+    """Maps a .kiln file and loads the best of its targets that this machine can run."""
+    model = Model(KilnFile.open(path), threads=threads, max_memory_bytes=max_memory_bytes)
+    model._runnable()
+    return model
+
+
+def _unpickle(data: bytes, threads: int | None, max_memory_bytes: int | None) -> Model:
+    return Model(KilnFile.from_bytes(data), threads=threads, max_memory_bytes=max_memory_bytes)

@@ -1,0 +1,186 @@
+/* Instances, their per-call contexts, and the services that a model's driver uses. */
+#include <stdlib.h>
+#include <string.h>
+
+#include "heap.h"
+#include "pool.h"
+
+#define IDLE_CONTEXTS 64
+
+struct gk_instance {
+    gk_setup setup;
+    _Atomic(gk_context *) idle[IDLE_CONTEXTS];
+};
+
+struct gk_context {
+    gk_call call;
+    gk_instance *instance;
+    gk_observer *observer;
+    int64_t stages_run;
+    gk_watch watch;
+    gk_heap heap;
+    /* The frame, which workers read, then the outputs and their shapes. */
+    _Alignas(GK_APART) gk_word words[];
+};
+
+static void *allocate(gk_call *call, int64_t bytes) {
+    return gk_heap_allocate(&((gk_context *)call)->heap, bytes);
+}
+
+static void release(gk_call *call, void *block) {
+    gk_heap_release(&((gk_context *)call)->heap, block);
+}
+
+static bool precedes(const gk_task *task, int32_t position) {
+    for (int32_t i = 0; i < task->successor_count; i++)
+        if (task->successors[i] == position) return true;
+    return false;
+}
+
+static bool is_chain_of_single_tiles(const gk_stage *stage, const gk_word *frame) {
+    for (int32_t task = 0; task < stage->task_count; task++) {
+        if (frame[stage->tasks[task].tiles].size > 1) return false;
+        if (task && !precedes(&stage->tasks[task - 1], task)) return false;
+    }
+    return true;
+}
+
+static gk_status run_stage(gk_call *call, const gk_stage *stage, int64_t scratch_bytes) {
+    gk_context *context = (gk_context *)call;
+    if (gk_interrupted(&context->watch)) return GK_CANCELLED;
+    int seats = context->instance->setup.threads;
+    if (seats > 1 && is_chain_of_single_tiles(stage, call->frame)) seats = 1;
+
+    bool sane = 0 <= scratch_bytes && scratch_bytes < INT64_MAX / 2 / GK_MAX_THREADS;
+    int64_t stride = sane ? gk_round_up(scratch_bytes, GK_APART) : -1;
+    gk_order order = {
+        .stage = *stage,
+        .frame = call->frame,
+        .scratch = allocate(call, seats * stride),
+        .scratch_stride = stride,
+        .seats = seats,
+        .watch = &context->watch,
+        .observer = context->observer,
+        .stages_before = context->stages_run++,
+    };
+    if (!order.scratch) return GK_OUT_OF_MEMORY;
+    gk_status status = (seats > 1 ? gk_pool_run : gk_run_alone)(&order, &call->fault);
+    release(call, order.scratch);
+    return status;
+}
+
+static const gk_services services = {allocate, release, run_stage};
+
+static gk_context *new_context(gk_instance *instance) {
+    const gk_setup *setup = &instance->setup;
+    int64_t frame_words = setup->model->frame_words;
+    int64_t words = frame_words + setup->output_count + setup->output_axes;
+    int64_t bytes = gk_round_up(sizeof(gk_context) + words * sizeof(gk_word), GK_APART);
+    gk_context *context = aligned_alloc(GK_APART, bytes);
+    if (!context) return NULL;
+    memset(context, 0, bytes);
+    context->instance = instance;
+    context->call = (gk_call){
+        .services = &services,
+        .weights = setup->weights,
+        .frame = context->words,
+        .outputs = &context->words[frame_words].pointer,
+        .output_shapes = &context->words[frame_words + setup->output_count].size,
+    };
+    return context;
+}
+
+static void free_context(gk_context *context) {
+    gk_heap_destroy(&context->heap);
+    free(context);
+}
+
+static gk_context *take_idle_context(gk_instance *instance) {
+    for (int i = 0; i < IDLE_CONTEXTS; i++) {
+        if (!atomic_load_explicit(&instance->idle[i], memory_order_relaxed)) continue;
+        gk_context *context = atomic_exchange(&instance->idle[i], NULL);
+        if (context) return context;
+    }
+    return NULL;
+}
+
+void gk_finish(gk_context *context) {
+    gk_heap_release_all(&context->heap);
+    for (int i = 0; i < IDLE_CONTEXTS; i++) {
+        gk_context *none = NULL;
+        if (atomic_compare_exchange_strong(&context->instance->idle[i], &none, context)) return;
+    }
+    free_context(context);
+}
+
+/* The clock tells apart the children of a fork, which share the rest. */
+static uint64_t fresh_seed(const gk_context *context, uint64_t last_seed) {
+    uint64_t seed = last_seed ^ (uintptr_t)context << 17 ^ gk_nanoseconds(CLOCK_REALTIME);
+    for (int round = 0; round < 2; round++) seed = (seed ^ seed >> 31) * 0x9e3779b97f4a7c15;
+    return seed ^ seed >> 31;
+}
+
+static void begin_call(gk_context *context, const gk_request *request) {
+    const gk_setup *setup = &context->instance->setup;
+    gk_call *call = &context->call;
+    call->sizes = request->sizes;
+    call->inputs = request->buffers;
+    memcpy(call->outputs, request->buffers + setup->input_count,
+           setup->output_count * sizeof(void *));
+    call->seed = request->flags & GK_SEEDED ? request->seed : fresh_seed(context, call->seed);
+    call->fault = (gk_fault){0};
+    context->observer = request->observer;
+    context->stages_run = 0;
+    context->heap.limit = request->memory_limit;
+    context->heap.wanted = 0;
+    context->watch = (gk_watch){
+        .host = setup->host,
+        .interruptible = setup->host && request->flags & GK_INTERRUPTIBLE,
+    };
+}
+
+gk_status gk_run(const gk_request *request, gk_reply *reply) {
+    gk_instance *instance = request->instance;
+    *reply = (gk_reply){0};
+    gk_context *context = take_idle_context(instance);
+    if (!context && !(context = new_context(instance))) return GK_OUT_OF_MEMORY;
+
+    begin_call(context, request);
+    gk_leave_host(&context->watch);
+    gk_status status = instance->setup.model->run(&context->call);
+    gk_enter_host(&context->watch);
+
+    reply->fault = context->call.fault;
+    reply->bytes_wanted = context->heap.wanted;
+    if (status == GK_OK && request->flags & GK_KEEP_OUTPUTS) {
+        reply->kept = context;
+        reply->outputs = context->call.outputs;
+        reply->output_shapes = context->call.output_shapes;
+    } else {
+        gk_finish(context);
+    }
+    return status;
+}
+
+gk_status gk_prepare(const gk_instance *instance, const int64_t *sizes, int64_t *output_shapes,
+                     gk_fault *fault) {
+    *fault = (gk_fault){0};
+    uint64_t host_float_mode = gk_swap_float_mode(GK_FLOAT_MODE);
+    gk_status status = instance->setup.model->prepare(sizes, output_shapes, fault);
+    gk_swap_float_mode(host_float_mode);
+    return status;
+}
+
+gk_instance *gk_open(const gk_setup *setup) {
+    gk_instance *instance = calloc(1, sizeof *instance);
+    if (!instance) return NULL;
+    instance->setup = *setup;
+    if (setup->threads < 1) instance->setup.threads = 1;
+    if (setup->threads > GK_MAX_THREADS) instance->setup.threads = GK_MAX_THREADS;
+    return instance;
+}
+
+void gk_close(gk_instance *instance) {
+    for (gk_context *context; (context = take_idle_context(instance));) free_context(context);
+    free(instance);
+}

@@ -1,0 +1,121 @@
+#include "heap.h"
+
+#include <stdlib.h>
+#include <sys/mman.h>
+
+#include "abi.h"
+#include "platform.h"
+
+#define HUGE_PAGE (INT64_C(2) << 20)
+#define SMALLEST 256
+#define LARGEST (INT64_C(1) << 56)
+#define SLACK (INT64_C(1) << 20)
+/* From here on blocks are mapped, as malloc may keep what it is given back. Every capacity of this
+ * size is whole pages, even pages of 64 KiB. */
+#define MAPPED (INT64_C(256) << 10)
+#define CLASSES_PER_DOUBLING 4
+
+/* The header in front of a block's data. */
+struct gk_block {
+    _Alignas(GK_ALIGNMENT) gk_block *next;
+    gk_block **link; /* what points to this block, while it is live */
+    int64_t asked;
+    int size_class;
+};
+
+static int class_for(int64_t bytes) {
+    uint64_t last = (bytes < SMALLEST ? SMALLEST : bytes) - 1;
+    int shift = 61 - __builtin_clzll(last);
+    return CLASSES_PER_DOUBLING * shift + (int)(last >> shift & 3);
+}
+
+static int64_t capacity_of(int size_class) {
+    return (int64_t)(5 + size_class % CLASSES_PER_DOUBLING) << size_class / CLASSES_PER_DOUBLING;
+}
+
+static gk_block *acquire(int64_t capacity) {
+    if (capacity < MAPPED) return aligned_alloc(GK_ALIGNMENT, capacity);
+    int64_t spare = capacity < HUGE_PAGE ? 0 : HUGE_PAGE;
+    char *start =
+        mmap(NULL, capacity + spare, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    if (start == MAP_FAILED) return NULL;
+    if (!spare) return (gk_block *)start;
+    int64_t before = -(uintptr_t)start % HUGE_PAGE;
+    if (before) munmap(start, before);
+    munmap(start + before + capacity, spare - before);
+    madvise(start + before, capacity, MADV_HUGEPAGE);
+    return (gk_block *)(start + before);
+}
+
+static gk_block *pop_idle(gk_heap *heap, int size_class) {
+    gk_block *block = heap->idle[size_class];
+    heap->idle[size_class] = block->next;
+    heap->idle_capacity -= capacity_of(size_class);
+    return block;
+}
+
+/* Smallest first: those are the cheapest to get again. */
+static void shrink_idle(gk_heap *heap, int64_t room) {
+    for (int size_class = 0; size_class < GK_SIZE_CLASSES; size_class++) {
+        int64_t capacity = heap->idle[size_class] ? capacity_of(size_class) : 0;
+        while (heap->idle[size_class] && heap->idle_capacity > room) {
+            gk_block *block = pop_idle(heap, size_class);
+            if (capacity < MAPPED) free(block);
+            else munmap(block, capacity);
+        }
+    }
+}
+
+static gk_block *find_block(gk_heap *heap, int size_class) {
+    for (int larger = size_class; larger <= size_class + CLASSES_PER_DOUBLING; larger++)
+        if (heap->idle[larger]) return pop_idle(heap, larger);
+
+    int64_t capacity = capacity_of(size_class);
+    int64_t live = heap->live_capacity + capacity;
+    int64_t budget = 2 * (live > heap->peak_capacity ? live : heap->peak_capacity) + SLACK;
+    shrink_idle(heap, (budget < heap->limit ? budget : heap->limit) - live);
+    gk_block *block = acquire(capacity);
+    if (block) block->size_class = size_class;
+    return block;
+}
+
+void *gk_heap_allocate(gk_heap *heap, int64_t bytes) {
+    bool sane = 0 <= bytes && bytes <= LARGEST;
+    int64_t wanted = sane ? heap->asked + bytes : INT64_MAX;
+    gk_block *block = NULL;
+    if (sane && wanted <= heap->limit) block = find_block(heap, class_for(bytes + sizeof *block));
+    if (!block) {
+        heap->wanted = wanted;
+        return NULL;
+    }
+    block->asked = bytes;
+    block->link = &heap->live;
+    block->next = heap->live;
+    if (block->next) block->next->link = &block->next;
+    heap->live = block;
+    heap->asked = wanted;
+    heap->live_capacity += capacity_of(block->size_class);
+    if (heap->live_capacity > heap->peak_capacity) heap->peak_capacity = heap->live_capacity;
+    return block + 1;
+}
+
+void gk_heap_release(gk_heap *heap, void *data) {
+    if (!data) return;
+    gk_block *block = (gk_block *)data - 1;
+    *block->link = block->next;
+    if (block->next) block->next->link = block->link;
+    block->next = heap->idle[block->size_class];
+    heap->idle[block->size_class] = block;
+    heap->asked -= block->asked;
+    heap->live_capacity -= capacity_of(block->size_class);
+    heap->idle_capacity += capacity_of(block->size_class);
+}
+
+void gk_heap_release_all(gk_heap *heap) {
+    while (heap->live) gk_heap_release(heap, heap->live + 1);
+}
+
+void gk_heap_destroy(gk_heap *heap) {
+    gk_heap_release_all(heap);
+    shrink_idle(heap, 0);
+}

@@ -1,0 +1,34 @@
+"""What `inspect` shows of a .kiln file."""
+
+import os
+from typing import Any
+
+from graphkiln.runtime.container import FORMAT_VERSION, KilnFile
+from graphkiln.runtime.manifest import to_json
+
+
+def read_summary(path: str | os.PathLike[str], verify: bool = False) -> dict[str, Any]:
+    """Describes a file for any machine. `verify` also checks the weights, by reading them all."""
+    file = KilnFile.open(path)
+    if verify:
+        file.verify_weights()
+    return summarize(file, 0)
+
+
+def summarize(file: KilnFile, variant: int) -> dict[str, Any]:
+    """Plain data for JSON. The kernels and the memory figures are those of one variant."""
+    manifest = file.manifest
+    return {
+        "format_version": FORMAT_VERSION,
+        "targets": [each.target for each in manifest.variants],
+        "inputs": to_json(manifest.inputs),
+        "outputs": to_json(manifest.outputs),
+        "metadata": dict(manifest.metadata),
+        "file_bytes": len(file.data),
+        "weight_bytes": len(file.weights),
+        **{
+            key: value
+            for key, value in to_json(manifest.variants[variant]).items()
+            if key != "checks"
+        },
+    }

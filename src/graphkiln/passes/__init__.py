@@ -1,0 +1,1 @@
+"""Graph in, graph out: one file a pass, and `pipeline` gives their order."""

@@ -1,0 +1,253 @@
+"""The executor and the heap, through hand-written models."""
+
+import os
+import signal
+import subprocess
+import sys
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from graphkiln.backends.cpu.toolchain import RUNTIME_FOLDER
+from graphkiln.errors import InputError
+from graphkiln.runtime import Model, timing
+from tests.runtime import models
+from tests.runtime.models import TABLE, spec
+
+
+@pytest.mark.parametrize(
+    ("flags", "calls"),
+    [
+        (["-O2"], 100),
+        (["-O1", "-fsanitize=thread"], 25),
+        pytest.param(["-O1", "-fsanitize=thread"], 1000, marks=pytest.mark.full),
+        pytest.param(["-O1", "-fsanitize=address,undefined"], 1000, marks=pytest.mark.full),
+    ],
+)
+def test_random_task_graphs_keep_the_contract(tmp_path, flags, calls):
+    sources = [*RUNTIME_FOLDER.glob("*.c"), Path(__file__).with_name("stress.c")]
+    strict = ["-std=c11", "-D_GNU_SOURCE", "-Wall", "-Werror", "-pthread", f"-I{RUNTIME_FOLDER}"]
+    subprocess.run(["gcc", *strict, *flags, *sources, "-o", tmp_path / "stress"], check=True)
+    # gcc 12's sanitisers fail to start under the address randomisation of newer kernels.
+    command = ["setarch", "-R", tmp_path / "stress"]
+    for callers, each in [(1, 4 * calls), (6, calls), (80, calls // 25)]:
+        result = subprocess.run(
+            [*command, str(callers), str(each)], capture_output=True, text=True, timeout=600
+        )
+        assert (result.stdout, result.stderr, result.returncode) == ("ok\n", "", 0)
+
+
+def run_script(script, *arguments):
+    result = subprocess.run(
+        [sys.executable, "-c", script, *arguments], capture_output=True, text=True, timeout=120
+    )
+    assert (result.returncode, result.stderr) == (0, "")
+    return result.stdout.split()
+
+
+def resident_bytes():
+    return int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")
+
+
+def test_many_callers_share_models_and_the_pool():
+    shared = [Model(models.lookup(), threads=threads) for threads in (1, 2, 5)]
+
+    def call_often(caller):
+        for call in range(100):
+            feeds = models.lookup_feeds((37 * call + caller) % 513, seed=caller)
+            total = shared[call % 3].run(feeds)["total"]
+            assert np.array_equal(total, TABLE[feeds["ids"]] + feeds["bias"])
+
+    with ThreadPoolExecutor(8) as pool:
+        list(pool.map(call_often, range(8)))
+
+
+def test_threads_begin_at_their_own_range():
+    code = """
+    #include <stdatomic.h>
+    /* No tile ends before every thread has begun one, so nothing is stolen before that. */
+    KERNEL(meet) {
+        _Atomic int64_t *arrived = work->frame[1].pointer;
+        if (work->previous < 0) ((int64_t *)work->frame[2].pointer)[(*arrived)++] = tile;
+        while (*arrived < 3) {}
+    }
+    static const gk_task task = {meet, NULL, NULL, 0, 0, 0, 0};
+    PREPARE { shapes[0] = 3; return GK_OK; }
+    RUN {
+        _Atomic int64_t arrived = 0;
+        int64_t first_tiles[12];
+        call->frame[0].size = 12;
+        call->frame[1].pointer = (void *)&arrived;
+        call->frame[2].pointer = first_tiles;
+        TRY(call->services->run_stage(call, &(gk_stage){&task, 1}, 0));
+        memcpy(call->outputs[0], first_tiles, 3 * sizeof *first_tiles);
+        return GK_OK;
+    }
+    ENTRY(3)
+    """
+    model = Model(models.build(code, [], [spec("first", "int64", 3)]), threads=3)
+    for pause in (0, 0.02):
+        time.sleep(pause)
+        assert sorted(model()) == [0, 4, 8]
+
+
+def test_independent_branches_overlap():
+    code = """
+    #include <stdatomic.h>
+    KERNEL(meet) {
+        _Atomic int64_t *arrived = work->frame[1].pointer;
+        for (++*arrived; *arrived < 2;) {}
+    }
+    static const gk_task tasks[] = {{meet, NULL, NULL, 0, 0, 0, 0}, {meet, NULL, NULL, 0, 0, 0, 1}};
+    PREPARE { return GK_OK; }
+    RUN {
+        *(int64_t *)call->outputs[0] = 0;
+        call->frame[0].size = 1;
+        call->frame[1].pointer = call->outputs[0];
+        return call->services->run_stage(call, &(gk_stage){tasks, 2}, 0);
+    }
+    ENTRY(2)
+    """
+    model = Model(models.build(code, [], [spec("arrived", "int64")]), threads=2)
+    assert sorted(event.thread for event in timing.trace(model, {})) == [0, 1]
+
+
+def test_denormals_flush_on_every_thread_but_not_for_the_caller():
+    code = """
+    KERNEL(halve) {
+        ((float *)work->frame[2].pointer)[tile] = ((float *)work->frame[1].pointer)[tile] * 0.5f;
+    }
+    static const gk_task task = {halve, NULL, NULL, 0, 0, 0, 0};
+    PREPARE { shapes[0] = sizes[0]; return GK_OK; }
+    RUN {
+        gk_word frame[] = {{.size = call->sizes[0]}, {call->inputs[0]}, {call->outputs[0]}};
+        memcpy(call->frame, frame, sizeof frame);
+        return call->services->run_stage(call, &(gk_stage){&task, 1}, 0);
+    }
+    ENTRY(3)
+    """
+    file = models.build(code, [spec("x", "float32", "n")], [spec("y", "float32", "n")])
+    smallest = np.full(1_000_000, np.finfo(np.float32).smallest_normal)
+    assert not Model(file, threads=2)(smallest).view(np.int32).any()
+    assert (smallest / 2).view(np.int32).all()
+
+
+def test_workers_start_only_when_needed_and_sleep_when_idle(tmp_path):
+    models.sleeper().save(tmp_path / "m.kiln")
+    script = """if True:
+        import pathlib, sys, time
+        from graphkiln.runtime import load
+        def workers():
+            tasks = pathlib.Path("/proc/self/task").iterdir()
+            return [task for task in tasks if (task / "comm").read_text() == "graphkiln\\n"]
+        first, second = load(sys.argv[1], threads=3), load(sys.argv[1], threads=3)
+        first(1, 0)
+        print(len(workers()))
+        first(8, 100), second(8, 100)
+        time.sleep(0.3)
+        print(*((task / "stat").read_text().split()[2] for task in workers()))
+    """
+    assert run_script(script, tmp_path / "m.kiln") == ["0", "S", "S"]
+
+
+def test_forks_under_load_work_and_exit_is_safe(tmp_path):
+    models.sleeper().save(tmp_path / "m.kiln")
+    script = """if True:
+        import os, sys, threading, warnings
+        from graphkiln.runtime import load
+        warnings.simplefilter("ignore")
+        model = load(sys.argv[1], threads=3)
+        def keep_running():
+            while True:
+                model(20, 10)
+        threading.Thread(target=keep_running, daemon=True).start()
+        for _ in range(20):
+            if not (child := os.fork()):
+                seed = model.run({"tiles": 20, "microseconds": 10}, seed=7)["seed"]
+                os._exit(int(seed) + len(os.listdir("/proc/self/task")))
+            print(os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]))
+    """
+    assert run_script(script, tmp_path / "m.kiln") == [str(7 + 3)] * 20
+
+
+@pytest.mark.parametrize("threads", [1, 2])
+@pytest.mark.parametrize(
+    ("make", "endless", "brief"),
+    [(models.count_to, (-1,), (3,)), (models.sleeper, (10**6, 1000), (4, 1))],
+)
+def test_ctrl_c_interrupts_a_run(make, endless, brief, threads):
+    model = Model(make(), threads=threads)
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        threading.Timer(0.05, os.kill, (os.getpid(), signal.SIGINT)).start()
+        with pytest.raises(KeyboardInterrupt):
+            model(*endless)
+    finally:
+        signal.signal(signal.SIGINT, before)
+    assert model(*brief).size
+
+
+@pytest.fixture(scope="module")
+def allocator():
+    """Allocates each size in turn, holding two blocks at a time, and counts the intact ones."""
+    code = """
+    PREPARE { return GK_OK; }
+    RUN {
+        int64_t *sizes = call->inputs[0], *intact = call->outputs[0];
+        char *last = NULL;
+        *intact = 0;
+        for (int64_t i = 0; i < call->sizes[0]; i++) {
+            char *block = call->services->allocate(call, sizes[i]);
+            if (!block) return GK_OUT_OF_MEMORY;
+            memset(block, i, sizes[i]);
+            int64_t size = i ? sizes[i - 1] : 0;
+            *intact += (uintptr_t)block % GK_ALIGNMENT == 0 &&
+                       (!size || (last[0] == (char)(i - 1) && last[size - 1] == last[0]));
+            if (last) call->services->release(call, last);
+            last = block;
+        }
+        return GK_OK;
+    }
+    ENTRY(0)
+    """
+    return models.build(code, [spec("sizes", "int64", "n")], [spec("intact", "int64")])
+
+
+def test_memory_is_bounded_over_any_sizes_and_returned_on_close(allocator):
+    largest = 8 << 20
+    sizes = np.random.default_rng(0).uniform(0, np.log(largest), 1000)
+    sizes = np.exp(np.concatenate([np.sort(sizes), sizes])).astype(np.int64) - 1
+    before = resident_bytes()
+    with Model(allocator) as model:
+        for part in np.split(sizes, 20):
+            assert model(part) == len(part)
+        assert resident_bytes() - before < 6 * largest
+    assert resident_bytes() - before < largest
+
+
+def test_the_memory_limit_counts_live_blocks_and_outputs(allocator):
+    model = Model(allocator, max_memory_bytes=1008)
+    assert model([600, 400, 600, 0, 1000]) == 5
+    with pytest.raises(InputError, match="at least 1,009 bytes, but max_memory_bytes is 1,008"):
+        model([600, 401])
+    for size in (-1, 2**63 - 1):
+        with pytest.raises(InputError, match="too much memory"):
+            model([size])
+    assert model([1000]) == 1
+
+
+def test_timing_sees_every_tile():
+    model = Model(models.lookup(), threads=2)
+    events = timing.trace(model, models.lookup_feeds(500))
+    picks, adds = ([event for event in events if event.kernel == kernel] for kernel in (0, 1))
+    assert [sum(event.tiles for event in each) for each in (picks, adds)] == [500, 500]
+    assert max(event.end for event in picks) <= min(event.start for event in adds)
+
+    started = time.monotonic()
+    feeds = {"tiles": 10, "microseconds": 1000}
+    [seconds] = timing.kernel_seconds(Model(models.sleeper(), threads=2), feeds)
+    assert 0.005 <= seconds <= time.monotonic() - started

@@ -11,19 +11,19 @@ TINY, HUGE = float(np.finfo(FLOAT32).tiny), float(np.finfo(FLOAT32).max)
 
 # In ulps, except that GELU's are absolute, in units of 1e-7 max(1, |x|).
 BOUNDS = {
-    "exp": 3,
-    "exp_nonpositive": 7,
-    "expm1": 3,
-    "log": 2,
-    "log1p": 2,
-    "erf": 2,
-    "tanh": 4,
-    "sigmoid": 4,
-    "softplus": 5,
-    "gelu": 2,
-    "gelu_tanh": 3,
-    "sin": 3,
-    "cos": 3,
+    "exp": 2.3,
+    "exp_nonpositive": 4.8,
+    "expm1": 1.7,
+    "log": 1.3,
+    "log1p": 1.3,
+    "erf": 1.8,
+    "tanh": 2.5,
+    "sigmoid": 3.6,
+    "softplus": 3.3,
+    "gelu": 1.5,
+    "gelu_tanh": 2.3,
+    "sin": 1.6,
+    "cos": 1.6,
 }
 
 

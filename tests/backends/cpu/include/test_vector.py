@@ -14,32 +14,11 @@ from tests.backends.cpu.include.probes import BUILDS, load, operand_dtypes, redu
 
 pytestmark = pytest.mark.parametrize("build", BUILDS)
 
-APPROXIMATE = set(
-    [
-        "pow",
-        "exp",
-        "expm1",
-        "log",
-        "log1p",
-        "erf",
-        "tanh",
-        "sigmoid",
-        "softplus",
-        "gelu",
-        "gelu_tanh",
-        "sin",
-        "cos",
-        "tan",
-        "asin",
-        "acos",
-        "atan",
-        "sinh",
-        "cosh",
-        "asinh",
-        "acosh",
-        "atanh",
-    ]
-)
+APPROXIMATE = {
+    *("pow", "exp", "expm1", "log", "log1p", "erf", "sigmoid", "softplus", "gelu", "gelu_tanh"),
+    *("sin", "cos", "tan", "asin", "acos", "atan"),
+    *("sinh", "cosh", "tanh", "asinh", "acosh", "atanh"),
+}
 # Either zero may win a tie, and GELU's error is absolute.
 ANY_ZERO = {"max", "min", "sign", "gelu", "gelu_tanh"}
 

@@ -51,6 +51,8 @@ class Graph:
     outputs: list[Tensor] = field(default_factory=list)
     checks: list[Check] = field(default_factory=list)
     bindings: dict[Symbol, Binding] = field(default_factory=dict)
+    # The maps that are to be stored rather than fused into their readers, each with the reason.
+    notes: dict[Tensor, str] = field(default_factory=dict)
 
     def sources(self, symbols: frozenset[Symbol]) -> list[Tensor]:
         """The tensors of this graph that bind any of these symbols."""
@@ -62,7 +64,7 @@ class Graph:
         if not self.bindings:
             return list(tensor.op.operands)
         binders = self.sources(symbols_used(tensor))
-        return [*tensor.op.operands, *(x for x in binders if not _bound_with(x, tensor))]
+        return [*tensor.op.operands, *(x for x in binders if x is not tensor)]
 
     def roots(self) -> list[Tensor]:
         checked = frozenset[Symbol]().union(*(check.symbols for check in self.checks))
@@ -109,12 +111,6 @@ class Graph:
             *map(symbols_used, (*self.inputs, *self.tensors())), *(c.symbols for c in self.checks)
         )
         return used - self.bindings.keys()
-
-
-def _bound_with(binder: Tensor, tensor: Tensor) -> bool:
-    """Whether both are results of one operation, or inputs, whose sizes all arrive together."""
-    source = getattr(tensor.op, "source", None)
-    return binder is tensor or (source is not None and getattr(binder.op, "source", None) is source)
 
 
 def symbols_of(*parts: Size) -> frozenset[Symbol]:

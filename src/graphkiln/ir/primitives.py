@@ -165,6 +165,10 @@ class Attention(Op):
         return (*self.query.shape[:3], self.key.shape[2])
 
 
+# The operations that back ends write templates for, and that take an epilogue.
+HEAVY = (Matmul, Conv, Attention)
+
+
 def raw_score(dtype: np.dtype[Any]) -> Expr:
     return expr.Placeholder("score", dtype)
 

@@ -33,7 +33,8 @@ class Printer:
         lines = []
         for tensor in dict.fromkeys((*graph.inputs, *graph.tensors())):
             credit = f"  # {', '.join(map(repr, tensor.nodes))}" if tensor.nodes else ""
-            lines.append(f"{self.definition(tensor)}{credit}")
+            note = f"  # stored: {graph.notes[tensor]}" if tensor in graph.notes else ""
+            lines.append(f"{self.definition(tensor)}{credit}{note}")
             for subgraph in tensor.op.subgraphs:
                 lines += ["{", *(f"    {line}" for line in self.graph(subgraph)), "}"]
         for symbol, binding in graph.bindings.items():

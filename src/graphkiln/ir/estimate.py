@@ -1,0 +1,57 @@
+"""Rough figures for cost models: typical values of open sizes, and the work in an expression."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from graphkiln.ir import expr, sizes
+from graphkiln.ir.expr import Call, Cast, Expr, Fold, Load
+from graphkiln.ir.functions import FUNCTIONS
+from graphkiln.ir.graph import Graph, symbols_of
+from graphkiln.ir.sizes import Size, Symbol
+
+_TYPICAL_BATCH = 1
+_TYPICAL_LENGTH = 128
+
+
+@dataclass(frozen=True)
+class Estimate:
+    """Call it with a size. Only speed may depend on the answer."""
+
+    typical: Mapping[tuple[int, str], int]
+
+    @staticmethod
+    def of(graph: Graph) -> "Estimate":
+        """An open first axis is taken for a batch, and any other open size for a length."""
+        typical = {}
+        for tensor in graph.inputs:
+            for axis, extent in enumerate(tensor.shape):
+                if isinstance(extent, Symbol):
+                    is_batch = axis == 0 and tensor.rank > 1
+                    guess = _TYPICAL_BATCH if is_batch else _TYPICAL_LENGTH
+                    typical.setdefault(extent.identity, guess)
+        return Estimate(typical)
+
+    def __call__(self, size: Size) -> int:
+        values: dict[sizes.Atom, Size] = {
+            x: min(max(self.typical.get(x.identity, _TYPICAL_LENGTH), x.low), x.high)
+            for x in symbols_of(size)
+        }
+        result = sizes.substitute(size, values)
+        assert isinstance(result, int), size
+        return max(result, 0)
+
+    def work(self, body: Expr) -> float:
+        """About how many vector instructions one evaluation takes."""
+        nodes = list(expr.walk(body))
+        repeats = {v: self(v.extent) for x in nodes if isinstance(x, Fold) for v in x.variables}
+        total = 0.0
+        for node in nodes:
+            cost = float(isinstance(node, Load | Cast))
+            if isinstance(node, Call):
+                cost = FUNCTIONS[node.name].cost
+            elif isinstance(node, Fold):
+                cost = self(sizes.product(node.sizes))
+            for variable in repeats.keys() & node.free:
+                cost *= repeats[variable]
+            total += cost
+        return total

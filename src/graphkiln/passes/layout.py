@@ -1,0 +1,95 @@
+"""Chooses the order of each tensor's axes in memory.
+
+Convolution is channels-last by definition, so the importer surrounds it with transposes. Here every
+other tensor takes on the order of its largest operand, and its old self becomes a view. The
+transposes thus travel down the graph until they meet their inverses.
+"""
+
+from collections.abc import Sequence
+
+from graphkiln.ir import build, expr, scope, sizes
+from graphkiln.ir.access import viewed
+from graphkiln.ir.estimate import Estimate
+from graphkiln.ir.expr import Expr, Load
+from graphkiln.ir.graph import Graph
+from graphkiln.ir.primitives import Attention, Concat, Constant, Conv, Input, Map, Matmul
+from graphkiln.ir.rewrite import Rewriter, bind, element, substitute
+from graphkiln.ir.sizes import Atom, Size
+from graphkiln.ir.tensor import Tensor, tabulate
+
+
+def assign_layouts(graph: Graph, estimate: Estimate) -> None:
+    for tensor in graph.tensors():
+        with scope.origin(*tensor.nodes):
+            _look_through_views(tensor)
+            if isinstance(tensor.op, Concat):
+                _reorder_concat(tensor, tensor.op, estimate)
+            elif isinstance(tensor.op, Map) and viewed(tensor) is None:
+                _reorder_map(tensor, tensor.op, estimate)
+
+
+def _through_view(node: Expr) -> Expr:
+    is_view = isinstance(node, Load) and viewed(node.tensor)
+    return element(node.tensor, node.indices) if isinstance(node, Load) and is_view else node
+
+
+def _source_if_identical(tensor: Tensor) -> Tensor:
+    load = viewed(tensor)
+    same = load and load.tensor.shape == tensor.shape and load.indices == tensor.indices
+    return load.tensor if load and same else tensor
+
+
+def _look_through_views(tensor: Tensor) -> None:
+    if isinstance(tensor.op, Map | Concat | Conv | Matmul | Attention):
+        if any(viewed(operand) for operand in tensor.op.operands):
+            direct = {x: _source_if_identical(x) for x in tensor.op.direct_operands}
+            tensor.op = Rewriter(visit=_through_view, tensors=direct).op(tensor.op)
+
+
+def _order_following(load: Load, indices: Sequence[Size], estimate: Estimate) -> list[int]:
+    """Our axes, with those that the load uses sorted as its tensor has them."""
+    place: dict[int, tuple[int, int]] = {}
+    for axis, variable in enumerate(indices):
+        for theirs, position in enumerate(load.indices):
+            if isinstance(variable, Atom) and variable in sizes.free_of(position):
+                step = sizes.slope_of(position, variable)
+                is_size = step is not None and not any(
+                    isinstance(atom, sizes.Ranged) for atom in sizes.atoms(step)
+                )
+                place.setdefault(axis, (theirs, -estimate(step or 0) if is_size else 0))
+    moved = iter(sorted(place, key=place.__getitem__))
+    return [next(moved) if axis in place else axis for axis in range(len(indices))]
+
+
+def _leader(loads: Sequence[Load], estimate: Estimate) -> Load | None:
+    def weight(load: Load) -> tuple[int, bool]:
+        return estimate(load.tensor.size), not isinstance(load.tensor.op, Input)
+
+    return max((x for x in loads if not isinstance(x.tensor.op, Constant)), key=weight, default=None)
+
+
+def _reorder_map(tensor: Tensor, op: Map, estimate: Estimate) -> None:
+    leader, indices = _leader(op.loads, estimate), tensor.indices
+    order = _order_following(leader, indices, estimate) if leader else list(range(tensor.rank))
+    # An axis that the body ignores, as in an expanded mask, is stored once.
+    ignored = [not isinstance(i, Atom) or i not in op.body.free for i in indices]
+    shape = [1 if ignored[axis] else tensor.shape[axis] for axis in order]
+    if isinstance(op.body, expr.Const) or (order == sorted(order) and tuple(shape) == tensor.shape):
+        return
+    moved = [indices[axis] for axis in order]
+    stored = tabulate(shape, lambda *at: substitute(op.body, bind(moved, at)))
+    tensor.op = Map(stored[moved])
+
+
+def _reorder_concat(tensor: Tensor, op: Concat, estimate: Estimate) -> None:
+    computed = [piece for piece in op.pieces if not isinstance(piece.op, Constant | Input)]
+    largest = max(computed or op.pieces, key=lambda piece: estimate(piece.size))
+    load = viewed(largest)
+    order = _order_following(load, largest.indices, estimate) if load else []
+    if order == sorted(order):
+        return
+    pieces = [piece.transpose(order) for piece in op.pieces]
+    for piece in pieces:
+        _look_through_views(piece)
+    stored = build.concat([_source_if_identical(piece) for piece in pieces], order.index(op.axis))
+    tensor.op = Map(stored[[tensor.indices[axis] for axis in order]])

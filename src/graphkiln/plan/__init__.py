@@ -1,0 +1,1 @@
+"""From a graph to kernel groups, and from kernels to stages, streams and memory."""

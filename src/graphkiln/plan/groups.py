@@ -1,0 +1,91 @@
+"""Cuts a fused graph into kernel groups: what one kernel computes and stores."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+from graphkiln.ir import primitives as p
+from graphkiln.ir.access import has_fold, reads_in_step, strided_view, viewed
+from graphkiln.ir.graph import Graph, symbols_used
+from graphkiln.ir.sizes import Symbol
+from graphkiln.ir.tensor import Tensor
+from graphkiln.plan.homes import Homes
+
+_NO_KERNEL = (p.Input, p.Constant, p.Concat, p.If, p.Loop, p.Result)
+
+
+@dataclass(frozen=True, eq=False)
+class Group:
+    """`result` is stored. If it is not `anchor` itself, it is a map: the anchor's epilogue.
+
+    `views` are operands of the anchor that are never stored, but read through.
+    """
+
+    result: Tensor
+    anchor: Tensor
+    views: tuple[Tensor, ...] = ()
+
+    @property
+    def members(self) -> tuple[Tensor, ...]:
+        return tuple(dict.fromkeys((*self.views, self.anchor, self.result)))
+
+    @cached_property
+    def reads(self) -> tuple[Tensor, ...]:
+        operands = (x for member in self.members for x in member.op.operands)
+        return tuple(x for x in dict.fromkeys(operands) if x not in self.members)
+
+    @cached_property
+    def symbols(self) -> frozenset[Symbol]:
+        return frozenset[Symbol]().union(*map(symbols_used, self.members))
+
+    @property
+    def nodes(self) -> tuple[str, ...]:
+        return tuple(dict.fromkeys(node for member in self.members for node in member.nodes))
+
+    def overwritable(self) -> tuple[Tensor, ...]:
+        """The operands that the result may replace, as each element is read just before that."""
+        op = self.result.op
+        if not isinstance(op, p.Map) or has_fold(op.body):
+            return ()
+        others = {x for member in self.members[:-1] for x in member.op.operands}
+        return tuple(
+            x
+            for x in op.operands
+            if x in self.reads and x not in others and reads_in_step(self.result, x)
+            if x.dtype.itemsize == self.result.dtype.itemsize
+        )
+
+
+def find_groups(graph: Graph, homes: Homes, epilogues: bool) -> list[Group]:
+    """The groups of one graph, without those of its subgraphs, each after those that it reads."""
+    users, pinned = graph.users(), graph.pinned()
+    views = {x for x in users if x not in pinned and _is_read_through(x, users[x], homes)}
+    anchors: dict[Tensor, Tensor] = {}
+    for tensor, readers in users.items():
+        if epilogues and isinstance(tensor.op, p.HEAVY) and tensor not in pinned:
+            if len(readers) == 1 and _is_epilogue(readers[0], tensor):
+                anchors[readers[0]] = tensor
+    views -= anchors.keys()
+    absorbed = views.union(anchors.values())
+    groups = []
+    for tensor in users:
+        if tensor not in absorbed and not isinstance(tensor.op, _NO_KERNEL):
+            anchor = anchors.get(tensor, tensor)
+            groups.append(Group(tensor, anchor, tuple(x for x in anchor.op.operands if x in views)))
+    return groups
+
+
+def _is_epilogue(reader: Tensor, anchor: Tensor) -> bool:
+    is_map = isinstance(reader.op, p.Map) and not has_fold(reader.op.body)
+    return is_map and reads_in_step(reader, anchor)
+
+
+def _is_read_through(tensor: Tensor, readers: list[Tensor], homes: Homes) -> bool:
+    load = viewed(tensor)
+    if load is None or not all(isinstance(reader.op, p.HEAVY) for reader in readers):
+        return False
+    if any(x.tensor is tensor for reader in readers for x in reader.op.loads):
+        return False
+    layout = strided_view(tensor, homes[load.tensor].layout)
+    # A grouped convolution loads vectors of channels, many times each, so they must be adjacent.
+    grouped = any(isinstance(x.op, p.Conv) and x.op.groups > 1 and x.op.image is tensor for x in readers)
+    return layout is not None and not (grouped and layout.strides[-1] != 1)

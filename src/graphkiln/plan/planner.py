@@ -1,0 +1,159 @@
+"""Orders kernels into stages, which are cut where a size is bound and at control flow."""
+
+from collections import defaultdict
+from collections.abc import Callable, Container, Iterable, Sequence
+from dataclasses import dataclass
+
+from graphkiln.ir.estimate import Estimate
+from graphkiln.ir.graph import Graph, symbols_used
+from graphkiln.ir.primitives import Concat, If, Loop, Result
+from graphkiln.ir.sizes import Symbol
+from graphkiln.ir.tensor import Tensor
+from graphkiln.plan.arena import Lifetime, pack
+from graphkiln.plan.homes import Homes, byte_count
+from graphkiln.plan.model import Allocate, Bind, Control, Kernel, Plan, Release, Stage, Step
+from graphkiln.plan.streams import assign_streams
+
+
+@dataclass(frozen=True)
+class Planner:
+    homes: Homes
+    estimate: Estimate
+    kernels_of: Callable[[Graph], Sequence[Kernel]]
+    most_streams: int
+    reuse_memory: bool
+
+    def plan(self, graph: Graph) -> Plan:
+        return _GraphPlanner(self, graph).plan()
+
+
+class _GraphPlanner:
+    """Round k runs stage k, binds the sizes that it computed, then runs the control flow of k."""
+
+    def __init__(self, settings: Planner, graph: Graph) -> None:
+        self.settings, self.graph, self.homes = settings, graph, settings.homes
+        self.tensors = graph.tensors()
+        self.kernels = {kernel.result: kernel for kernel in settings.kernels_of(graph)}
+        self.round: dict[Tensor, int] = defaultdict(int)
+        self._assign_rounds()
+
+    def _known_from(self, symbols: Iterable[Symbol]) -> int:
+        """The first round in which all these sizes are known."""
+        bindings = (self.graph.bindings.get(symbol) for symbol in symbols)
+        return max((self.round[x.tensor] + (not x.is_extent) for x in bindings if x), default=0)
+
+    def _assign_rounds(self) -> None:
+        # A piece of a concat also waits for the concat's size, which may come later in this order.
+        changed = True
+        while changed:
+            changed = False
+            for tensor in self.tensors:
+                first = self._earliest(tensor)
+                changed |= first != self.round[tensor]
+                self.round[tensor] = first
+
+    def _earliest(self, tensor: Tensor) -> int:
+        if isinstance(tensor.op, Result):
+            return self.round[tensor.op.source] + 1
+        if kernel := self.kernels.get(tensor):
+            reads, symbols = kernel.reads, kernel.symbols | self.homes[tensor].symbols
+        elif isinstance(tensor.op, Concat | If | Loop):
+            reads, symbols = tensor.op.operands, symbols_used(tensor)
+        else:
+            return 0
+        return max((self._known_from(symbols), *(self.round[x] for x in reads)))
+
+    def plan(self) -> Plan:
+        rounds: dict[int, list[Tensor]] = defaultdict(list)
+        for tensor in self.tensors:
+            rounds[self.round[tensor]].append(tensor)
+        first_use, last_use, shared = self._uses()
+        unchecked = list(self.graph.checks)
+        unbound = {
+            symbol: binding
+            for symbol, binding in self.graph.bindings.items()
+            if binding.tensor in self.round
+            if not (binding.is_extent and binding.tensor in self.graph.inputs)
+        }
+        steps: list[Step] = []
+
+        def now_bound(symbols: Iterable[Symbol]) -> None:
+            for symbol in list(symbols):
+                del unbound[symbol]
+            steps.extend(x for x in unchecked if x.symbols.isdisjoint(unbound))
+            unchecked[:] = [x for x in unchecked if not x.symbols.isdisjoint(unbound)]
+
+        now_bound(())
+        for number in range(max(rounds, default=-1) + 1):
+            steps += [Allocate(x) for x in first_use if x in shared and first_use[x] == number]
+            if kernels := [self.kernels[x] for x in rounds[number] if x in self.kernels]:
+                steps.append(self._stage(kernels, shared))
+            values = [
+                symbol
+                for symbol, binding in unbound.items()
+                if not binding.is_extent and self.round[binding.tensor] == number
+            ]
+            steps += map(Bind, values)
+            now_bound(values)
+            for tensor in rounds[number]:
+                if tensor.op.subgraphs:
+                    steps.append(control := self._control(tensor, rounds[number + 1]))
+                    now_bound(
+                        s for s, x in unbound.items() if x.is_extent and x.tensor in control.results
+                    )
+            ended = (x for x in shared if last_use[x] == number and x not in self.graph.outputs)
+            steps += map(Release, ended)
+        return Plan(self.graph, tuple(steps))
+
+    def _uses(self) -> tuple[dict[Tensor, int], dict[Tensor, int], dict[Tensor, None]]:
+        """When buffers are first written and last read, and which are needed outside one stage."""
+        first: dict[Tensor, int] = {}
+        last: dict[Tensor, int] = defaultdict(int)
+        outside = self.graph.pinned()
+        for tensor in self.tensors:
+            number, kernel = self.round[tensor], self.kernels.get(tensor)
+            touched: Sequence[Tensor] = (tensor, *kernel.reads) if kernel else ()
+            if kernel:
+                owner = self.homes[tensor].owner
+                first[owner] = min(first.get(owner, number), number)
+            elif tensor.op.subgraphs:
+                touched = tensor.op.operands
+                outside.update(touched)
+            elif isinstance(tensor.op, Result):
+                touched = (tensor,)
+            for owner in (self.homes[x].owner for x in touched):
+                last[owner] = max(last[owner], number)
+        lasting = (x for x in first if x in outside or first[x] != last[x])
+        results = (x for x in self.tensors if isinstance(x.op, Result))
+        return first, last, dict.fromkeys((*lasting, *results))
+
+    def _control(self, tensor: Tensor, following: Sequence[Tensor]) -> Control:
+        results = tuple(x for x in following if isinstance(x.op, Result) and x.op.source is tensor)
+        return Control(tensor, results, tuple(map(self.settings.plan, tensor.op.subgraphs)))
+
+    def _stage(self, kernels: Sequence[Kernel], shared: Container[Tensor]) -> Stage:
+        position = {kernel.result: k for k, kernel in enumerate(kernels)}
+        writers: dict[Tensor, list[int]] = {}
+
+        def writers_of(tensor: Tensor) -> list[int]:
+            if tensor not in writers:
+                pieces = tensor.op.pieces if isinstance(tensor.op, Concat) else ()
+                own = [position[tensor]] if tensor in position else []
+                writers[tensor] = own + [k for piece in pieces for k in writers_of(piece)]
+            return writers[tensor]
+
+        for tensor in self.tensors:
+            if isinstance(tensor.op, Concat):
+                writers_of(tensor)
+        needs = [[k for x in kernel.reads for k in writers_of(x)] for kernel in kernels]
+        schedule = assign_streams(kernels, needs, self.settings.most_streams)
+        lifetimes: dict[Tensor, Lifetime] = {}
+        for k, kernel in enumerate(kernels):
+            owner = self.homes[kernel.result].owner
+            if owner not in shared:
+                typical = self.settings.estimate(byte_count(owner))
+                lifetimes.setdefault(owner, Lifetime([owner], typical, [], [])).writers.append(k)
+            for touched in (self.homes[x].owner for x in (kernel.result, *kernel.reads)):
+                if touched in lifetimes:
+                    lifetimes[touched].users.append(k)
+        return pack(schedule, list(lifetimes.values()), self.settings.reuse_memory)

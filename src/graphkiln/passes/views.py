@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Sequence
 
 from graphkiln.ir import expr, sizes
+from graphkiln.ir.access import viewed
 from graphkiln.ir.expr import Const, Expr, Load, Lookup, SizeValue
 from graphkiln.ir.graph import Graph
 from graphkiln.ir.primitives import Concat, Map
@@ -16,18 +17,6 @@ from graphkiln.passes.provenance import crediting
 
 # Reshapes and transposes that do not cancel can double the size of an index at every step.
 _MOST_ATOMS = 200
-
-
-def viewed(tensor: Tensor) -> Load | None:
-    """What a view reads, in terms of its own indices."""
-    op = tensor.op
-    if isinstance(op, Map) and isinstance(op.body, Load) and not op.body.lookups:
-        return op.body
-    return None
-
-
-def is_view(tensor: Tensor) -> bool:
-    return viewed(tensor) is not None
 
 
 def as_tensor(shape: Sequence[Size], body: Expr) -> Tensor:

@@ -1,0 +1,157 @@
+"""What an operator means in one model: a converter, a function body, or nothing that is known."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+
+from onnx import FunctionProto, ModelProto, NodeProto, OperatorSetIdProto, TypeProto, defs, helper
+
+from graphkiln.errors import FormatError, UnsupportedError
+from graphkiln.frontends.onnx import operators  # noqa: F401 (importing them registers them)
+from graphkiln.frontends.onnx.order import name_of, needed, subgraphs
+from graphkiln.frontends.onnx.registry import Converter, find_converter
+from graphkiln.ir.tensor import Tensor
+
+OLDEST_OPSET = 7
+
+
+def _domain(name: str) -> str:
+    return "" if name == "ai.onnx" else name
+
+
+def _versions(opsets: Iterable[OperatorSetIdProto]) -> dict[str, int]:
+    return {_domain(opset.domain): opset.version for opset in opsets}
+
+
+def _schema(domain: str, operator: str, opset: int) -> defs.OpSchema | None:
+    return defs.get_schema(operator, opset, domain) if defs.has(operator, opset, domain) else None
+
+
+def _type_of(tensor: Tensor | None) -> TypeProto:
+    if tensor is None:
+        return TypeProto()
+    shape = [extent if isinstance(extent, int) else None for extent in tensor.shape]
+    return helper.make_tensor_type_proto(helper.np_dtype_to_tensor_dtype(tensor.dtype), shape)
+
+
+@dataclass(frozen=True)
+class StandardFunction:
+    """An operator that the standard defines in terms of others."""
+
+    schema: defs.OpSchema
+    opset: int
+
+    def _version(self, versions: Sequence[int]) -> int:
+        return max((x for x in versions if x <= self.opset), default=min(versions))
+
+    def fixed_body(self) -> FunctionProto | None:
+        """The body, unless it depends on the node's attributes and types."""
+        schema = self.schema
+        if not schema.has_function:
+            return None
+        version = self._version(schema.function_opset_versions)
+        return FunctionProto.FromString(schema.get_function_with_opset_version(version))
+
+    def body(self, node: NodeProto, inputs: Sequence[Tensor | None]) -> FunctionProto:
+        schema, body = self.schema, self.fixed_body()
+        if unknown := sorted({x.name for x in node.attribute} - schema.attributes.keys()):
+            raise UnsupportedError(f"the attribute '{unknown[0]}' is not supported")
+        if body is None:
+            content = schema.get_context_dependent_function_with_opset_version(
+                self._version(schema.context_dependent_function_opset_versions),
+                node.SerializeToString(),
+                [_type_of(tensor).SerializeToString() for tensor in inputs],
+            )
+            body = FunctionProto.FromString(content)
+        if not body.node:
+            raise UnsupportedError("the standard gives no body for these attributes and types")
+        defaults = (attribute.default_value for attribute in schema.attributes.values())
+        body.attribute_proto.extend(default for default in defaults if default.name)
+        return body
+
+
+@dataclass(frozen=True)
+class Definitions:
+    """`callers` are the functions whose bodies enclose the nodes in question."""
+
+    opsets: Mapping[str, int]
+    functions: Mapping[tuple[str, str, str], FunctionProto]
+    callers: tuple[tuple[str, str, str], ...] = ()
+
+    @staticmethod
+    def of(model: ModelProto) -> Definitions:
+        opsets = _versions(model.opset_import)
+        if opsets.get("", 0) > defs.onnx_opset_version():
+            raise UnsupportedError(
+                f"the model uses opset {opsets['']}, but the newest known is "
+                f"{defs.onnx_opset_version()}. Export it with an older opset"
+            )
+        return Definitions(opsets, {(x.domain, x.name, x.overload): x for x in model.functions})
+
+    def inside(self, function: FunctionProto) -> Definitions:
+        key = (function.domain, function.name, function.overload)
+        if key in self.callers:
+            raise FormatError(f"the function '{function.name}' calls itself")
+        opsets = {**self.opsets, **_versions(function.opset_import)}
+        return replace(self, opsets=opsets, callers=(*self.callers, key))
+
+    def find(self, node: NodeProto) -> Converter | FunctionProto | StandardFunction | None:
+        if (key := (node.domain, node.op_type, node.overload)) in self.functions:
+            return self.functions[key]
+        domain = _domain(node.domain)
+        opset = self.opsets.get(domain, 0)
+        if domain == "" and opset < OLDEST_OPSET:
+            # An older file still serves where the operator had already taken its later form.
+            later = _schema(domain, node.op_type, OLDEST_OPSET)
+            if later is None or later.since_version > opset:
+                return None
+        if converter := find_converter(domain, node.op_type, opset):
+            return converter
+        schema = _schema(domain, node.op_type, opset)
+        if schema and (schema.has_function or schema.has_context_dependent_function):
+            return StandardFunction(schema, opset)
+        return None
+
+    def describe(self, node: NodeProto) -> str:
+        domain = _domain(node.domain)
+        operator = f"{domain}.{node.op_type}" if domain else node.op_type
+        return f"{operator} (opset {self.opsets.get(domain, 'not declared')})"
+
+    def _unsupported(self, nodes: Iterable[NodeProto]) -> Iterator[tuple[str, str]]:
+        """The description and name of every node that has no definition, nested ones too."""
+        for node in nodes:
+            found = self.find(node)
+            if isinstance(found, FunctionProto):
+                inner, _ = needed(found.node, found.output, found.input)
+                for operator, name in self.inside(found)._unsupported(inner):
+                    yield operator, f"{name_of(node)}/{name}"
+            elif found is None or self._lacks_parts(found):
+                yield self.describe(node), name_of(node)
+            for graph in subgraphs(node):
+                inner, _ = needed(graph.node, [x.name for x in graph.output], ())
+                yield from self._unsupported(inner)
+
+    def _lacks_parts(self, found: Converter | StandardFunction) -> bool:
+        body = found.fixed_body() if isinstance(found, StandardFunction) else None
+        return body is not None and any(self.inside(body)._unsupported(body.node))
+
+    def require_supported(self, nodes: Iterable[NodeProto]) -> None:
+        """Name every unsupported operator at once."""
+        names: dict[str, list[str]] = {}
+        for operator, name in self._unsupported(nodes):
+            names.setdefault(operator, []).append(name)
+        if not names:
+            return
+        lines = ["the model uses operators that graphkiln does not support:"]
+        for operator, found in sorted(names.items()):
+            count = f"{len(found)} nodes, such as" if len(found) > 1 else "1 node,"
+            lines.append(f"  {operator}: {count} '{found[0]}'")
+        if any(operator.startswith("ai.onnx.ml.") for operator in names):
+            lines.append("ai.onnx.ml is classical machine learning; graphkiln compiles networks.")
+        if self.opsets.get("", OLDEST_OPSET) < OLDEST_OPSET:
+            lines.append(
+                f"Convert it to opset {OLDEST_OPSET} or later with onnx.version_converter."
+            )
+        lines.append("Export the model without them, or cut them off with `inputs` and `outputs`.")
+        raise UnsupportedError("\n".join(lines)) from None

@@ -1,0 +1,87 @@
+"""Read an ONNX file, and say what it is when it is something else."""
+
+from pathlib import Path
+
+from google.protobuf.message import DecodeError
+from onnx import ModelProto
+
+from graphkiln.errors import FormatError, UnsupportedError
+
+_OTHER_FORMATS = {
+    ".pt2": "an exported PyTorch program",
+    ".pt": "a PyTorch checkpoint",
+    ".pth": "a PyTorch checkpoint",
+    ".safetensors": "a file of weights without a graph",
+    ".pb": "a TensorFlow graph",
+    ".pbtxt": "a TensorFlow graph",
+    ".tflite": "a TensorFlow Lite model",
+    ".keras": "a Keras model",
+    ".h5": "a Keras model",
+}
+
+
+def read_model(path: Path) -> ModelProto:
+    """External data is left where it is."""
+    if path.is_dir():
+        if (path / "saved_model.pb").exists():
+            raise _other_format(path, "a TensorFlow SavedModel")
+        inside = next((f", such as '{x}'" for x in sorted(path.glob("*.onnx"))), "")
+        raise FormatError(f"'{path}' is a folder. Give the path of an .onnx file{inside}")
+    try:
+        return parse_model(path.read_bytes(), f"'{path}'")
+    except FileNotFoundError:
+        raise FormatError(f"'{path}' does not exist. Check the path") from None
+    except OSError as error:
+        raise FormatError(f"'{path}' cannot be read: {error.strerror}") from None
+    except FormatError:
+        if path.suffix == ".kiln":
+            raise FormatError(f"'{path}' is already compiled. Open it with `load`") from None
+        if path.suffix in _OTHER_FORMATS:
+            raise _other_format(path, _OTHER_FORMATS[path.suffix]) from None
+        raise
+
+
+def _other_format(path: Path, kind: str) -> UnsupportedError:
+    return UnsupportedError(
+        f"'{path}' seems to be {kind}, but graphkiln reads only ONNX. Export the model to ONNX"
+    )
+
+
+def parse_model(content: bytes, name: str) -> ModelProto:
+    if not content:
+        raise FormatError(f"{name} is empty. Download or export it again")
+    refuse_stand_in(content, name)
+    try:
+        model = ModelProto.FromString(content)
+    except DecodeError:
+        raise FormatError(
+            f"{name} is cut short, damaged or not an ONNX model: its {len(content)} bytes do not "
+            "parse. Download or export it again"
+        ) from None
+    require_whole(model, name)
+    return model
+
+
+def require_whole(model: ModelProto, name: str) -> None:
+    """A file that is cut between two fields still parses."""
+    if not model.HasField("graph") or not model.opset_import:
+        missing = "opset" if model.HasField("graph") else "graph"
+        raise FormatError(
+            f"{name} is cut short or not an ONNX model: it has no {missing}. "
+            "Download or export it again"
+        )
+
+
+def refuse_stand_in(content: bytes, name: str) -> None:
+    """Recognise what a download that went wrong leaves in place of a file."""
+    start = content[:256].removeprefix(b"\xef\xbb\xbf").lstrip().lower()
+    if start.startswith(b"version https://git-lfs"):
+        raise FormatError(
+            f"{name} is a Git LFS pointer, not the file that it stands for. "
+            "Run `git lfs pull`, or download the file itself"
+        )
+    if start.startswith((b"<!doctype", b"<html", b"<head", b"<?xml")):
+        raise FormatError(
+            f"{name} is a web page (HTML), not a model. Download it again from the link to the "
+            "raw file"
+        )

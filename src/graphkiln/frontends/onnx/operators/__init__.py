@@ -1,0 +1,7 @@
+"""The converters, one module for each family. Importing a module registers its operators."""
+
+import importlib
+import pkgutil
+
+for _module in pkgutil.iter_modules(__path__):
+    importlib.import_module(f"{__name__}.{_module.name}")

@@ -1,0 +1,94 @@
+"""Operators that make a tensor from attributes, sizes and positions."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from graphkiln import ops
+from graphkiln.errors import FormatError, InputError, UnsupportedError
+from graphkiln.frontends.onnx.arguments import dtype_of, scalar_argument, sizes_argument
+from graphkiln.frontends.onnx.registry import converts
+from graphkiln.ir import dtypes, expr, known
+from graphkiln.ir.dtypes import FLOAT32, FLOAT64, INT64
+from graphkiln.ir.sizes import Size
+from graphkiln.ir.tensor import Tensor, apply, constant
+
+
+@converts("Constant")
+def constant_(
+    *,
+    value: np.ndarray[Any, Any] | None = None,
+    sparse_value: np.ndarray[Any, Any] | None = None,
+    value_float: float | None = None,
+    value_floats: Sequence[float] | None = None,
+    value_int: int | None = None,
+    value_ints: Sequence[int] | None = None,
+    value_string: str | None = None,
+    value_strings: Sequence[str] | None = None,
+) -> Tensor:
+    if value_string is not None or value_strings is not None:
+        raise UnsupportedError("tensors of type string are not supported")
+    given = [
+        *(constant(x) for x in (value, sparse_value) if x is not None),
+        *(constant(x, FLOAT32) for x in (value_float, value_floats) if x is not None),
+        *(constant(x, INT64) for x in (value_int, value_ints) if x is not None),
+    ]
+    if len(given) != 1:
+        raise FormatError(f"a constant needs one value, but has {len(given)}")
+    return given[0]
+
+
+@converts("ConstantOfShape", since=9)
+def constant_of_shape(shape: Tensor, *, value: np.ndarray[Any, Any] | None = None) -> Tensor:
+    value = np.zeros(1, FLOAT32) if value is None else value
+    return ops.full(sizes_argument(shape), value.item(), value.dtype)
+
+
+@converts("EyeLike", since=9)
+def eye_like(x: Tensor, *, dtype: int | None = None, k: int = 0) -> Tensor:
+    rows, columns = x.shape
+    return ops.eye(rows, columns, k, x.dtype if dtype is None else dtype_of(dtype))
+
+
+@converts("Trilu", since=14)
+def trilu(x: Tensor, k: Tensor | None = None, *, upper: int = 1) -> Tensor:
+    diagonal = constant(0, INT64) if k is None else scalar_argument(k, "k").astype(INT64)
+    return ops.triangle(x, diagonal, bool(upper))
+
+
+@converts("OneHot", since=9)
+def one_hot(indices: Tensor, depth: Tensor, values: Tensor, *, axis: int = -1) -> Tensor:
+    (classes,) = sizes_argument(scalar_argument(depth, "depth"))
+    off, on = (x.reshape(()) for x in ops.split(values, 0, (1, 1)))
+    return ops.one_hot(indices, classes, off, on, axis)
+
+
+def _whole_number(scalar: Tensor) -> Size | None:
+    """A scalar as a size, also where an exporter has cast that size to a float."""
+    match known.known_elements(scalar):
+        case [expr.Const(value)] if float(value).is_integer():
+            return int(value)
+        case [expr.SizeValue(size)]:
+            return size
+        case [expr.Cast(expr.SizeValue(size), dtype)] if dtype in (FLOAT32, FLOAT64):
+            return size
+    return None
+
+
+@converts("Range", since=11)
+def range_(start: Tensor, limit: Tensor, delta: Tensor, *, stash_type: int = 1) -> Tensor:
+    dtype = start.dtype
+    start, limit, delta = (scalar_argument(x, "a range's bound") for x in (start, limit, delta))
+    first, last, step = map(_whole_number, (start, limit, delta))
+    if step == 0:
+        raise InputError("a range's step cannot be 0")
+    if first is not None and last is not None and isinstance(step, int):
+        return ops.arange(first, last, step, dtype)
+    working = INT64
+    if dtypes.is_float(dtype):
+        working = dtype_of(stash_type) if dtype.itemsize == 2 else dtype
+    start, limit, delta = (x.astype(working) for x in (start, limit, delta))
+    steps = apply("ceil", (limit - start).astype(FLOAT64) / delta.astype(FLOAT64))
+    (length,) = sizes_argument(apply("max", steps, 0))
+    return (start + ops.arange(0, length, 1, working) * delta).astype(dtype)

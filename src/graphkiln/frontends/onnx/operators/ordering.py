@@ -1,0 +1,39 @@
+"""Operators that depend on the order along an axis."""
+
+from collections.abc import Sequence
+
+from graphkiln import ops
+from graphkiln.frontends.onnx.arguments import ints_argument, scalar_argument, sizes_argument
+from graphkiln.frontends.onnx.registry import converts
+from graphkiln.ir.tensor import Tensor
+
+
+@converts("CumSum", since=11)
+def cumulative_sum(x: Tensor, axis: Tensor, *, exclusive: int = 0, reverse: int = 0) -> Tensor:
+    (along,) = ints_argument(axis, "axis")
+    return ops.cumulative("add", x, along, bool(exclusive), bool(reverse))
+
+
+@converts("CumProd", since=26)
+def cumulative_product(x: Tensor, axis: Tensor, *, exclusive: int = 0, reverse: int = 0) -> Tensor:
+    (along,) = ints_argument(axis, "axis")
+    return ops.cumulative("mul", x, along, bool(exclusive), bool(reverse))
+
+
+@converts("TopK")
+def top_k_with_attribute(x: Tensor, *, k: int, axis: int = -1) -> Sequence[Tensor]:
+    return ops.top_k(x, k, axis)
+
+
+@converts("TopK", since=10)
+def top_k(
+    x: Tensor, k: Tensor, *, axis: int = -1, largest: int = 1, sorted: int = 1
+) -> Sequence[Tensor]:
+    """Unsorted results may come in any order, so they come sorted."""
+    (count,) = sizes_argument(scalar_argument(k, "K"))
+    return ops.top_k(x, count, axis, bool(largest))
+
+
+@converts("Unique", since=11)
+def unique(x: Tensor, *, axis: int | None = None, sorted: int = 1) -> Sequence[Tensor]:
+    return ops.unique(x.reshape([x.size]) if axis is None else x, axis or 0, bool(sorted))

@@ -1,0 +1,237 @@
+"""Operators that rearrange a tensor, or describe its shape."""
+
+from collections.abc import Sequence
+
+from graphkiln import ops
+from graphkiln.errors import InputError, UnsupportedError
+from graphkiln.frontends.onnx.arguments import (
+    array_argument,
+    ints_argument,
+    scalar_argument,
+    sizes_argument,
+)
+from graphkiln.frontends.onnx.registry import converts
+from graphkiln.ir import build, known, sizes
+from graphkiln.ir.dtypes import BOOL, INT64
+from graphkiln.ir.expr import Number
+from graphkiln.ir.sizes import MAX_AXIS, Size
+from graphkiln.ir.tensor import Tensor, apply
+from graphkiln.ops.views import PadMode
+
+
+@converts("Identity")
+def identity(x: Tensor) -> Tensor:
+    return x
+
+
+@converts("Dropout", since=7)
+def dropout_with_numeric_mask(x: Tensor, *, ratio: float = 0.5) -> list[Tensor]:
+    return [x, ops.full(x.shape, 1, x.dtype)]
+
+
+@converts("Dropout", since=10)
+def dropout_with_attribute(x: Tensor, *, ratio: float = 0.5) -> list[Tensor]:
+    return dropout(x)
+
+
+@converts("Dropout", since=12)
+def dropout(
+    x: Tensor, ratio: Tensor | None = None, training_mode: Tensor | None = None, *, seed: int = 0
+) -> list[Tensor]:
+    training = training_mode is not None and array_argument(training_mode, "training_mode").any()
+    if training and (ratio is None or array_argument(ratio, "ratio").any()):
+        raise UnsupportedError("training mode is not supported. Export the model for inference")
+    return [x, ops.full(x.shape, True, BOOL)]
+
+
+@converts("Shape")
+def shape_of(x: Tensor, *, start: int = 0, end: int | None = None) -> Tensor:
+    return known.from_sizes(x.shape[start:end])
+
+
+@converts("Size")
+def size_of(x: Tensor) -> Tensor:
+    return ops.size_scalar(x.size)
+
+
+@converts("Reshape", since=5)
+def reshape(x: Tensor, shape: Tensor, *, allowzero: int = 0) -> Tensor:
+    target = known.known_sizes(shape)
+    if target is None:
+        return ops.reshape(x, sizes_argument(_spelled_out(x, shape, bool(allowzero))))
+    if not allowzero and 0 in target[x.rank :]:
+        raise InputError(f"a 0 in {tuple(target)} copies an axis that {x.shape} does not have")
+    return ops.reshape(x, [n if n != 0 or allowzero else x.shape[k] for k, n in enumerate(target)])
+
+
+def _spelled_out(x: Tensor, shape: Tensor, allow_zero: bool) -> Tensor:
+    """A shape that is data, with its 0 and -1 replaced by the sizes that they stand for."""
+    target = shape.astype(INT64).reshape([shape.size])
+    if not allow_zero and isinstance(target.size, int):
+        copied = known.from_sizes((*x.shape, *[0] * target.size)[: target.size])
+        target = apply("where", apply("eq", target, 0), copied, target)
+    others = -build.reduce("mul", (), target.shape, lambda _, point: target[point])
+    rest = ops.size_scalar(x.size) / apply("max", others, 1)
+    return apply("where", apply("eq", target, -1), rest, target)
+
+
+@converts("Flatten")
+def flatten(x: Tensor, *, axis: int = 1) -> Tensor:
+    return ops.flatten(x, axis)
+
+
+@converts("Squeeze")
+def squeeze_with_attribute(x: Tensor, *, axes: Sequence[int] = ()) -> Tensor:
+    return ops.squeeze(x, axes or None)
+
+
+@converts("Squeeze", since=13)
+def squeeze(x: Tensor, axes: Tensor | None = None) -> Tensor:
+    return ops.squeeze(x, None if axes is None else ints_argument(axes, "axes") or None)
+
+
+@converts("Unsqueeze")
+def unsqueeze_with_attribute(x: Tensor, *, axes: Sequence[int]) -> Tensor:
+    return ops.unsqueeze(x, axes)
+
+
+@converts("Unsqueeze", since=13)
+def unsqueeze(x: Tensor, axes: Tensor) -> Tensor:
+    return ops.unsqueeze(x, ints_argument(axes, "axes"))
+
+
+@converts("Transpose")
+def transpose(x: Tensor, *, perm: Sequence[int] | None = None) -> Tensor:
+    return ops.transpose(x, perm)
+
+
+@converts("Expand", since=8)
+def expand(x: Tensor, shape: Tensor) -> Tensor:
+    return ops.expand(x, sizes_argument(shape))
+
+
+@converts("Tile", since=6)
+def tile(x: Tensor, repeats: Tensor) -> Tensor:
+    return ops.tile(x, sizes_argument(repeats))
+
+
+@converts("Concat", since=4)
+def concat(*pieces: Tensor, axis: int) -> Tensor:
+    return ops.concat(pieces, axis)
+
+
+@converts("Split", since=2)
+def split_with_attribute(
+    x: Tensor, *, axis: int = 0, split: Sequence[Size] = (), output_count: int
+) -> list[Tensor]:
+    extent = x.shape[ops.normalize_axis(axis, x.rank)]
+    if split and len(split) != output_count:
+        raise InputError(f"{len(split)} lengths were given for {output_count} outputs")
+    return ops.split(x, axis, split or [extent // output_count] * output_count)
+
+
+@converts("Split", since=13)
+def split(
+    x: Tensor,
+    lengths: Tensor | None = None,
+    *,
+    axis: int = 0,
+    num_outputs: int | None = None,
+    output_count: int,
+) -> list[Tensor]:
+    parts = [] if lengths is None else sizes_argument(lengths)
+    if not parts and num_outputs is not None:
+        extent = x.shape[ops.normalize_axis(axis, x.rank)]
+        chunk = sizes.ceildiv(extent, num_outputs)
+        parts = [chunk] * (num_outputs - 1) + [extent - chunk * (num_outputs - 1)]
+    return split_with_attribute(x, axis=axis, split=parts, output_count=output_count)
+
+
+def _slice(
+    x: Tensor,
+    starts: Sequence[Size],
+    ends: Sequence[Size],
+    axes: Sequence[int] | None,
+    steps: Sequence[int] | None,
+) -> Tensor:
+    axes = ops.normalize_axes(range(len(starts)) if axes is None else axes, x.rank)
+    steps = [1] * len(starts) if steps is None else steps
+    if not len(starts) == len(ends) == len(axes) == len(steps):
+        raise InputError("starts, ends, axes and steps must have one length")
+    for axis, start, end, step in zip(axes, starts, ends, steps, strict=True):
+        x = ops.slice(x, axis, start, end, step)
+    return x
+
+
+@converts("Slice")
+def slice_with_attributes(
+    x: Tensor, *, starts: Sequence[int], ends: Sequence[int], axes: Sequence[int] | None = None
+) -> Tensor:
+    return _slice(x, starts, ends, axes, None)
+
+
+@converts("Slice", since=10)
+def slice_(
+    x: Tensor, starts: Tensor, ends: Tensor, axes: Tensor | None = None, steps: Tensor | None = None
+) -> Tensor:
+    return _slice(
+        x,
+        _slice_bounds(starts),
+        _slice_bounds(ends),
+        None if axes is None else ints_argument(axes, "axes"),
+        None if steps is None else ints_argument(steps, "steps"),
+    )
+
+
+def _slice_bounds(bounds: Tensor) -> list[Size]:
+    """Any int64 is a valid bound, but sizes are smaller, so that sums of them cannot overflow."""
+    low, high = -MAX_AXIS - 1, MAX_AXIS
+    return known.known_sizes(bounds) or sizes_argument(
+        apply("min", apply("max", bounds, low), high), low, high
+    )
+
+
+def _pad(
+    x: Tensor, pads: Sequence[Size], axes: Sequence[int], mode: PadMode, value: Tensor | Number
+) -> Tensor:
+    if len(pads) != 2 * len(axes):
+        raise InputError(f"{len(axes)} axes need {2 * len(axes)} pads, not {len(pads)}")
+    padding: list[tuple[Size, Size]] = [(0, 0)] * x.rank
+    for k, axis in enumerate(ops.normalize_axes(axes, x.rank)):
+        padding[axis] = (pads[k], pads[k + len(axes)])
+    return ops.pad(x, padding, mode, value)
+
+
+@converts("Pad", since=2)
+def pad_with_attributes(
+    x: Tensor, *, pads: Sequence[int], mode: PadMode = "constant", value: float = 0.0
+) -> Tensor:
+    return _pad(x, pads, range(x.rank), mode, value)
+
+
+@converts("Pad", since=11)
+def pad(
+    x: Tensor,
+    pads: Tensor,
+    value: Tensor | None = None,
+    axes: Tensor | None = None,
+    *,
+    mode: PadMode = "constant",
+) -> Tensor:
+    return _pad(
+        x,
+        sizes_argument(pads, low=-MAX_AXIS),
+        range(x.rank) if axes is None else ints_argument(axes, "axes"),
+        mode,
+        0 if value is None or value.size == 0 else scalar_argument(value, "constant_value"),
+    )
+
+
+@converts("CenterCropPad", since=18)
+def center_crop_pad(x: Tensor, shape: Tensor, *, axes: Sequence[int] | None = None) -> Tensor:
+    axes = ops.normalize_axes(range(x.rank) if axes is None else axes, x.rank)
+    extra = [n - x.shape[axis] for axis, n in zip(axes, sizes_argument(shape), strict=True)]
+    # Halve towards zero: the odd element is added, or cropped, at the end.
+    before = [(n + ops.is_negative(n)) // 2 for n in extra]
+    after = [n - part for n, part in zip(extra, before, strict=True)]
+    return _pad(x, before + after, axes, "constant", 0)

@@ -1,0 +1,179 @@
+"""Operators whose positions come from data. An index out of range is an error at run time."""
+
+from collections.abc import Sequence
+
+from graphkiln.errors import InputError, UnsupportedError
+from graphkiln.ir import build, dtypes, expr, scope, sizes
+from graphkiln.ir.addressing import dense_strides
+from graphkiln.ir.dtypes import BOOL, INT64
+from graphkiln.ir.expr import Combine, Expr
+from graphkiln.ir.sizes import Shape, Size
+from graphkiln.ir.tensor import Tensor, apply, tabulate
+from graphkiln.ops.creation import full
+from graphkiln.ops.views import normalize_axes, normalize_axis, replaced, stack
+
+
+def _index(value: Expr, extent: Size) -> Size:
+    if not dtypes.is_integer(value.dtype):
+        raise InputError(f"indices must be integers, not {value.dtype}")
+    return build.checked_index(value, extent)
+
+
+def _require_shape(x: Tensor, shape: Sequence[Size], what: str) -> None:
+    if x.rank != len(shape):
+        raise InputError(f"{what} have the shape {x.shape}, but need {tuple(shape)}")
+    for have, want in zip(x.shape, shape, strict=True):
+        scope.require_equal(have, want, f"{what} have the wrong shape")
+
+
+def _require_updates(x: Tensor, updates: Tensor, shape: Sequence[Size]) -> None:
+    if updates.dtype != x.dtype:
+        raise InputError(f"a tensor of {x.dtype} cannot take updates of {updates.dtype}")
+    _require_shape(updates, shape, "the updates")
+
+
+def gather(x: Tensor, indices: Tensor, axis: int = 0) -> Tensor:
+    """Replace one axis by the axes of `indices`."""
+    axis = normalize_axis(axis, x.rank)
+    after = axis + indices.rank
+    return tabulate(
+        replaced(x.shape, axis, *indices.shape),
+        lambda *at: x[(*at[:axis], _index(indices[at[axis:after]], x.shape[axis]), *at[after:])],
+    )
+
+
+def _element_position(x: Tensor, indices: Tensor, axis: int, at: Shape) -> Shape:
+    if indices.rank != x.rank:
+        raise InputError(f"the indices have rank {indices.rank}, but the data has rank {x.rank}")
+    for used, have in zip(replaced(indices.shape, axis), replaced(x.shape, axis), strict=True):
+        scope.require_at_most(used, have, "the indices span ", used, " of an axis of size ", have)
+    return replaced(at, axis, _index(indices[at], x.shape[axis]))
+
+
+def gather_elements(x: Tensor, indices: Tensor, axis: int = 0) -> Tensor:
+    """Each index replaces one coordinate of its own position."""
+    axis = normalize_axis(axis, x.rank)
+    return tabulate(indices.shape, lambda *at: x[_element_position(x, indices, axis, at)])
+
+
+def scatter_elements(
+    x: Tensor, indices: Tensor, updates: Tensor, axis: int = 0, combine: Combine | None = None
+) -> Tensor:
+    axis = normalize_axis(axis, x.rank)
+    _require_updates(x, updates, indices.shape)
+    return build.scatter(
+        x,
+        indices.shape,
+        lambda *at: _element_position(x, indices, axis, at),
+        lambda *at: updates[at],
+        _combination(combine, x),
+    )
+
+
+def _combination(combine: Combine | None, x: Tensor) -> Combine | None:
+    if x.dtype == BOOL and combine in ("add", "mul"):
+        return "max" if combine == "add" else "min"
+    return combine
+
+
+def _slices_shape(x: Tensor, indices: Tensor, batch_rank: int) -> Shape:
+    """The shape of the slices of `x` that the last axis of `indices` points at."""
+    if not 0 <= batch_rank < indices.rank:
+        raise InputError(f"indices of shape {indices.shape} cannot have {batch_rank} batch axes")
+    depth = indices.shape[-1]
+    if not isinstance(depth, int):
+        raise UnsupportedError(f"the indices' last axis needs a fixed size, not {depth}")
+    if batch_rank + depth > x.rank:
+        raise InputError(f"{depth} coordinates are too many for the shape {x.shape}")
+    for a, b in zip(x.shape[:batch_rank], indices.shape, strict=False):
+        scope.require_equal(a, b, "the batch axes of data and indices must agree")
+    return (*indices.shape[:-1], *x.shape[batch_rank + depth :])
+
+
+def _slice_position(x: Tensor, indices: Tensor, batch_rank: int, at: Shape) -> Shape:
+    outer, inner = at[: indices.rank - 1], at[indices.rank - 1 :]
+    extents = x.shape[batch_rank : x.rank - len(inner)]
+    chosen = (_index(indices[(*outer, k)], extent) for k, extent in enumerate(extents))
+    return (*at[:batch_rank], *chosen, *inner)
+
+
+def gather_nd(x: Tensor, indices: Tensor, batch_rank: int = 0) -> Tensor:
+    """The last axis of `indices` holds coordinates, for the axes that follow the batch."""
+    shape = _slices_shape(x, indices, batch_rank)
+    return tabulate(shape, lambda *at: x[_slice_position(x, indices, batch_rank, at)])
+
+
+def scatter_nd(
+    x: Tensor, indices: Tensor, updates: Tensor, combine: Combine | None = None
+) -> Tensor:
+    shape = _slices_shape(x, indices, 0)
+    _require_updates(x, updates, shape)
+    return build.scatter(
+        x,
+        shape,
+        lambda *at: _slice_position(x, indices, 0, at),
+        lambda *at: updates[at],
+        _combination(combine, x),
+    )
+
+
+def write_window(x: Tensor, updates: Tensor, starts: Tensor, axis: int, circular: bool) -> Tensor:
+    """Overwrite a run along one axis, which starts at its own place for each item of the batch."""
+    axis = normalize_axis(axis, x.rank)
+    if axis == 0:
+        raise InputError("the window cannot lie along the batch axis")
+    extent, length = x.shape[axis], updates.shape[axis]
+    _require_updates(x, updates, replaced(x.shape, axis, length))
+    _require_shape(starts, x.shape[:1], "the write indices")
+    scope.require_at_most(length, extent, "an update of ", length, " does not fit in ", extent)
+
+    def position(*at: Size) -> Shape:
+        place = expr.cast(starts[at[0]], INT64) + at[axis]
+        place = expr.call("mod", place, extent) if circular else place
+        return replaced(at, axis, _index(place, extent))
+
+    return build.scatter(x, updates.shape, position, lambda *at: updates[at])
+
+
+def reverse_sequences(x: Tensor, lengths: Tensor, batch_axis: int, time_axis: int) -> Tensor:
+    """Reverse the first `lengths[b]` steps of each item of the batch."""
+    batch_axis, time_axis = normalize_axes((batch_axis, time_axis), x.rank)
+    _require_shape(lengths, [x.shape[batch_axis]], "the lengths")
+
+    def element(*at: Size) -> Expr:
+        length, time = expr.cast(lengths[at[batch_axis]], INT64), at[time_axis]
+        source = expr.where(expr.call("lt", time, length), length - 1 - time, time)
+        return x[replaced(at, time_axis, _index(source, x.shape[time_axis]))]
+
+    return tabulate(x.shape, element)
+
+
+def flat_nonzero(x: Tensor) -> Tensor:
+    """The row-major positions of the elements that are not zero."""
+    chosen = x.astype(BOOL).reshape([x.size])
+    ones = chosen.astype(INT64)
+    total = build.reduce("add", (), ones.shape, lambda _, point: ones[point])
+    (count,) = build.bind_sizes(total, 0, int(min(sizes.interval(x.size)[1], sizes.MAX_AXIS)))
+    running = build.scan("add", ones, 0)
+    return build.scatter(
+        full([count], 0, INT64),
+        chosen.shape,
+        lambda i: [build.clamped_index(running[i] - 1, count)],
+        expr.size_value,
+        when=lambda i: chosen[i],
+    )
+
+
+def nonzero(x: Tensor) -> Tensor:
+    """The coordinates of the elements that are not zero: one row for each axis."""
+    positions = flat_nonzero(x)
+    rows = [
+        apply("mod", positions / stride, extent) if axis else positions / stride
+        for axis, (extent, stride) in enumerate(zip(x.shape, dense_strides(x.shape), strict=True))
+    ]
+    return stack(rows, 0) if rows else full((0, *positions.shape), 0, INT64)
+
+
+def compress(x: Tensor, condition: Tensor, axis: int) -> Tensor:
+    """Keep the slices where a vector holds. Those past its end are dropped."""
+    return gather(x, flat_nonzero(condition), axis)

@@ -1,0 +1,203 @@
+"""ONNX's recurrent layers."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+
+from graphkiln import ops
+from graphkiln.errors import FormatError, InputError
+from graphkiln.frontends.onnx.arguments import choice
+from graphkiln.frontends.onnx.registry import converts
+from graphkiln.ir import expr, scope
+from graphkiln.ir.sizes import Size
+from graphkiln.ir.tensor import Tensor, apply, tabulate
+from graphkiln.ops.precision import widened
+from graphkiln.ops.recurrent import Activation, Cell, GruCell, LstmCell, PlainCell
+
+_BACKWARDS = {"forward": [False], "reverse": [True], "bidirectional": [False, True]}
+
+# Each function, with the defaults of the alpha and the beta that it takes.
+_ACTIVATIONS: dict[str, tuple[Callable[..., Tensor], tuple[float, ...]]] = {
+    "relu": (ops.relu, ()),
+    "tanh": (partial(apply, "tanh"), ()),
+    "sigmoid": (partial(apply, "sigmoid"), ()),
+    "softplus": (partial(apply, "softplus"), ()),
+    "softsign": (ops.softsign, ()),
+    "leakyrelu": (ops.leaky_relu, (0.01,)),
+    "thresholdedrelu": (ops.thresholded_relu, (1.0,)),
+    "elu": (ops.elu, (1.0,)),
+    "hardsigmoid": (ops.hard_sigmoid, (0.2, 0.5)),
+    "affine": (lambda x, alpha, beta: x * alpha + beta, (1.0, 0.0)),
+    "scaledtanh": (lambda x, alpha, beta: apply("tanh", x * beta) * alpha, (1.0, 1.0)),
+}
+
+
+def _activation(name: str, parameters: Sequence[Iterator[float]]) -> Activation:
+    function, defaults = choice("activations", name.lower(), _ACTIVATIONS)
+    values = [next(given, default) for given, default in zip(parameters, defaults, strict=False)]
+    return lambda x: function(x, *values)
+
+
+def _activations(
+    names: Sequence[str], usual: Sequence[str], direction: str, *parameters: Sequence[float]
+) -> list[list[Activation]]:
+    """The functions of each direction. Those that take an alpha or a beta use up the next one."""
+    count, each = len(choice("direction", direction, _BACKWARDS)), len(usual)
+    names, supplies = names or [*usual] * count, [iter(values) for values in parameters]
+    if len(names) < count * each:
+        raise FormatError(f"'activations' must hold {count * each} names, but holds {len(names)}")
+    functions = [_activation(name, supplies) for name in names]
+    return [functions[k * each : (k + 1) * each] for k in range(count)]
+
+
+def _clipping(function: Activation, limit: float | None) -> Activation:
+    return function if limit is None else lambda x: function(ops.clip(x, -limit, limit))
+
+
+def _part(x: Tensor, way: int) -> Tensor:
+    """One direction's share of a tensor that holds all of them."""
+    return widened(tabulate(x.shape[1:], lambda *at: x[way, *at]))
+
+
+def _require_shape(name: str, x: Tensor | None, *shape: Size) -> None:
+    if x is not None and x.rank != len(shape):
+        raise InputError(f"'{name}' must have the shape {shape}, not {x.shape}")
+    for found, wanted in zip(x.shape if x else (), shape, strict=False):
+        scope.require_equal(found, wanted, f"'{name}' does not fit the layer's other inputs")
+
+
+@dataclass(frozen=True)
+class _Layer:
+    """What the three operators have in common."""
+
+    gates: int
+    x: Tensor
+    weights: Tensor
+    recurrence: Tensor
+    bias: Tensor | None
+    lengths: Tensor | None
+    initial: Sequence[Tensor | None]
+    direction: str
+    batch_first: int
+
+    def recurrence_of(self, way: int) -> Tensor:
+        return _part(self.recurrence, way).transpose([1, 0])
+
+    def biases_of(self, way: int) -> list[Tensor]:
+        """The input's bias and the recurrence's."""
+        width = self.weights.shape[1]
+        if self.bias is None:
+            return [tabulate([width], lambda _: expr.const(0, widened(self.x).dtype))] * 2
+        return ops.split(_part(self.bias, way), 0, [width, width])
+
+    def _time_first(self, x: Tensor) -> Tensor:
+        return ops.transpose(x, [1, 0, 2] if self.batch_first else [0, 1, 2])
+
+    def run(self, make_cell: Callable[[int], Cell], cell_adds_bias: bool = False) -> list[Tensor]:
+        x, ways = widened(self._time_first(self.x)), _BACKWARDS[self.direction]
+        initial = [state and self._time_first(state) for state in self.initial]
+        batch, hidden = x.shape[1], self.recurrence.shape[-1]
+        _require_shape("W", self.weights, len(ways), self.gates * hidden, x.shape[2])
+        _require_shape("R", self.recurrence, len(ways), self.gates * hidden, hidden)
+        _require_shape("B", self.bias, len(ways), 2 * self.gates * hidden)
+        for name, state in zip(("initial_h", "initial_c"), initial, strict=False):
+            _require_shape(name, state, len(ways), batch, hidden)
+        zeros, results = tabulate([batch, hidden], lambda *_: expr.const(0, x.dtype)), []
+        for way, backwards in enumerate(ways):
+            first, second = self.biases_of(way)
+            bias = first if cell_adds_bias else first + second
+            projected = ops.gemm(x, _part(self.weights, way).transpose([1, 0]), bias)
+            start = [_part(state, way) if state else zeros for state in initial]
+            cell = partial(make_cell, way)
+            results.append(ops.recur(cell, projected, start, self.lengths, backwards))
+        outputs, *last = (ops.stack(each, 0) for each in zip(*results, strict=True))
+        outputs = outputs.transpose([2, 1, 0, 3] if self.batch_first else [1, 0, 2, 3])
+        return [y.astype(self.x.dtype) for y in (outputs, *map(self._time_first, last))]
+
+
+@converts("RNN")
+def rnn(
+    x: Tensor,
+    w: Tensor,
+    r: Tensor,
+    b: Tensor | None = None,
+    lengths: Tensor | None = None,
+    initial_h: Tensor | None = None,
+    *,
+    hidden_size: int = 0,
+    direction: str = "forward",
+    layout: int = 0,
+    clip: float | None = None,
+    activations: Sequence[str] = (),
+    activation_alpha: Sequence[float] = (),
+    activation_beta: Sequence[float] = (),
+) -> list[Tensor]:
+    functions = _activations(activations, ["Tanh"], direction, activation_alpha, activation_beta)
+    layer = _Layer(1, x, w, r, b, lengths, [initial_h], direction, layout)
+    return layer.run(
+        lambda way: PlainCell(layer.recurrence_of(way), _clipping(functions[way][0], clip))
+    )
+
+
+@converts("GRU")
+def gru(
+    x: Tensor,
+    w: Tensor,
+    r: Tensor,
+    b: Tensor | None = None,
+    lengths: Tensor | None = None,
+    initial_h: Tensor | None = None,
+    *,
+    hidden_size: int = 0,
+    direction: str = "forward",
+    layout: int = 0,
+    clip: float | None = None,
+    activations: Sequence[str] = (),
+    activation_alpha: Sequence[float] = (),
+    activation_beta: Sequence[float] = (),
+    linear_before_reset: int = 0,
+) -> list[Tensor]:
+    usual = ["Sigmoid", "Tanh"]
+    functions = _activations(activations, usual, direction, activation_alpha, activation_beta)
+    layer = _Layer(3, x, w, r, b, lengths, [initial_h], direction, layout)
+
+    def make_cell(way: int) -> Cell:
+        gate, candidate = (_clipping(function, clip) for function in functions[way])
+        bias = layer.biases_of(way)[1]
+        return GruCell(layer.recurrence_of(way), bias, gate, candidate, bool(linear_before_reset))
+
+    return layer.run(make_cell, cell_adds_bias=True)
+
+
+@converts("LSTM")
+def lstm(
+    x: Tensor,
+    w: Tensor,
+    r: Tensor,
+    b: Tensor | None = None,
+    lengths: Tensor | None = None,
+    initial_h: Tensor | None = None,
+    initial_c: Tensor | None = None,
+    p: Tensor | None = None,
+    *,
+    hidden_size: int = 0,
+    direction: str = "forward",
+    layout: int = 0,
+    clip: float | None = None,
+    activations: Sequence[str] = (),
+    activation_alpha: Sequence[float] = (),
+    activation_beta: Sequence[float] = (),
+    input_forget: int = 0,
+) -> list[Tensor]:
+    usual = ["Sigmoid", "Tanh", "Tanh"]
+    functions = _activations(activations, usual, direction, activation_alpha, activation_beta)
+    layer = _Layer(4, x, w, r, b, lengths, [initial_h, initial_c], direction, layout)
+    _require_shape("P", p, len(functions), 3 * r.shape[-1])
+
+    def make_cell(way: int) -> Cell:
+        *inner, output = functions[way]
+        gate, candidate = (_clipping(function, clip) for function in inner)
+        recurrence, peepholes = layer.recurrence_of(way), p and _part(p, way)
+        return LstmCell(recurrence, peepholes, gate, candidate, output, bool(input_forget))
+
+    return layer.run(make_cell)

@@ -1,0 +1,321 @@
+"""Resizing, one axis at a time, and sampling at given points.
+
+Coordinates and weights are tensors of their own, one row for each result along the axis, so they
+fold to small tables where the sizes are fixed. They are float32, as in the frameworks whose
+rounding decides which neighbour is the nearest.
+"""
+
+import functools
+import itertools
+import math
+import operator
+from collections.abc import Sequence
+from dataclasses import dataclass
+from fractions import Fraction
+from typing import Literal
+
+from graphkiln.errors import InputError
+from graphkiln.ir import build, expr, known, scope, sizes
+from graphkiln.ir.dtypes import FLOAT32, FLOAT64, INT64, DType, is_float
+from graphkiln.ir.expr import Expr, call
+from graphkiln.ir.sizes import Shape, Size
+from graphkiln.ir.tensor import Tensor, apply, tabulate
+from graphkiln.ops.elementwise import where
+from graphkiln.ops.reductions import reduce
+from graphkiln.ops.views import replaced
+
+Filter = Literal["nearest", "linear", "cubic"]
+Alignment = Literal[
+    "half_pixel",
+    "half_pixel_symmetric",
+    "pytorch_half_pixel",
+    "tf_half_pixel_for_nn",
+    "asymmetric",
+    "align_corners",
+    "tf_crop_and_resize",
+]
+Rounding = Literal["floor", "ceil", "round_prefer_floor", "round_prefer_ceil", "ceil_if_shrinking"]
+Border = Literal["zeros", "border", "reflection"]
+
+_RADIUS = {"linear": 1, "cubic": 2}
+# A scale with a larger denominator is a rounded one, whose product with a size must round too.
+_EXACT_DENOMINATOR = 64
+
+
+@dataclass(frozen=True)
+class Interpolation:
+    filter: Filter = "nearest"
+    alignment: Alignment = "half_pixel"
+    rounding: Rounding = "round_prefer_floor"
+    cubic_slope: float = -0.75
+    antialias: bool = False
+    exclude_outside: bool = False
+    """Whether taps outside the axis are dropped; otherwise they repeat its ends."""
+    fill: float = 0.0
+    """The value of points at which a crop leaves the image."""
+
+
+@dataclass(frozen=True)
+class Stretch:
+    """What becomes of one axis. Its tensors are scalars."""
+
+    axis: int
+    size: Size
+    scale: Tensor | None = None
+    """By default, the ratio of the new size to the old."""
+    crop: tuple[Tensor, Tensor] | None = None
+    """The start and the end for "tf_crop_and_resize", as fractions of the axis."""
+
+
+def _size_of(value: Expr) -> Size:
+    """A computed number as a size, rounded down."""
+    tensor = tabulate((), lambda: expr.cast(value, INT64))
+    return (known.known_sizes(tensor) or build.bind_sizes(tensor))[0]
+
+
+def _exact(scale: Tensor) -> Fraction | None:
+    value = known.known_array(scale)
+    if value is not None and not 0 < value.item() < math.inf:
+        raise InputError(f"a scale must be positive, not {value.item()}")
+    return None if value is None else Fraction(value.item())
+
+
+def stretch_by(x: Tensor, axis: int, scale: Tensor) -> Stretch:
+    scale, extent = scale.astype(FLOAT32), x.shape[axis]
+    ratio = _exact(scale)
+    if ratio is not None and ratio.denominator <= _EXACT_DENOMINATOR:
+        return Stretch(axis, extent * ratio.numerator // ratio.denominator, scale)
+    return Stretch(axis, _size_of(scale[()] * extent), scale)
+
+
+def stretch_evenly(
+    x: Tensor, axes: Sequence[int], bounds: Sequence[Size], pick: Literal["min", "max"]
+) -> list[Stretch]:
+    """One scale for all axes: the largest that stays within the bounds, or the least to cover."""
+    pairs = zip(axes, bounds, strict=True)
+    ratios = [expr.size_value(bound, FLOAT32) / x.shape[axis] for axis, bound in pairs]
+    scale = tabulate((), lambda: functools.reduce(lambda a, b: call(pick, a, b), ratios))
+    return [Stretch(axis, _size_of(scale[()] * x.shape[axis] + 0.5), scale) for axis in axes]
+
+
+def _scale(stretch: Stretch, extent: Size, dtype: DType) -> Expr:
+    if stretch.scale is None:
+        return expr.size_value(stretch.size, dtype) / extent
+    return expr.cast(stretch.scale[()], dtype)
+
+
+def _coordinate(alignment: Alignment, stretch: Stretch, extent: Size, i: Expr) -> Expr:
+    """Where result `i` lies on the original axis."""
+    scale = _scale(stretch, extent, i.dtype)
+    old, new = (expr.size_value(size, i.dtype) for size in (extent, stretch.size))
+    several, centred = call("lt", 1, new), (i + 0.5) / scale
+    match alignment:
+        case "asymmetric":
+            return i / scale
+        case "tf_half_pixel_for_nn":
+            return centred
+        case "half_pixel":
+            return centred - 0.5
+        case "pytorch_half_pixel":
+            return expr.where(several, centred - 0.5, 0)
+        case "half_pixel_symmetric":
+            return old / 2 * (1 - new / (scale * old)) + centred - 0.5
+        case "align_corners":
+            return expr.where(several, i * (old - 1) / (new - 1), 0)
+        case "tf_crop_and_resize":
+            assert stretch.crop is not None
+            start, end = (expr.cast(bound[()], i.dtype) for bound in stretch.crop)
+            spread = start * (old - 1) + i * (end - start) * (old - 1) / (new - 1)
+            return expr.where(several, spread, (start + end) * 0.5 * (old - 1))
+
+
+def _coordinates(alignment: Alignment, stretch: Stretch, extent: Size, dtype: DType) -> Tensor:
+    return tabulate(
+        [stretch.size], lambda i: _coordinate(alignment, stretch, extent, expr.size_value(i, dtype))
+    )
+
+
+def _whole_factor(stretch: Stretch, extent: Size) -> int | None:
+    factor = sizes.exact_quotient(stretch.size, extent)
+    agrees = stretch.scale is None or _exact(stretch.scale) == factor
+    return factor if isinstance(factor, int) and factor > 0 and agrees else None
+
+
+def _repeat_offset(how: Interpolation, factor: int) -> int | None:
+    """The number for which result `i` is the element `(i + offset) // factor`, if there is one."""
+    if how.alignment in ("align_corners", "tf_crop_and_resize"):
+        return None
+    shift = {"asymmetric": 0, "tf_half_pixel_for_nn": 0.5}.get(how.alignment, (1 - factor) / 2)
+    half = factor / 2 if how.rounding.startswith("round") else 0
+    if how.rounding in ("floor", "round_prefer_ceil", "ceil_if_shrinking"):
+        return math.floor(shift + half)
+    return math.ceil(shift - half) + factor - 1
+
+
+def _nearest_positions(how: Interpolation, stretch: Stretch, extent: Size) -> Tensor:
+    at = _coordinates(how.alignment, stretch, extent, FLOAT32)
+    half = 0.5 if how.rounding.startswith("round") else 0
+    down, up = apply("floor", at + half), apply("ceil", at - half)
+    if how.rounding == "ceil_if_shrinking":
+        shrinks = call("lt", _scale(stretch, extent, FLOAT32), 1)
+        return tabulate(at.shape, lambda i: expr.where(shrinks, up[i], down[i])).astype(INT64)
+    return (down if how.rounding in ("floor", "round_prefer_ceil") else up).astype(INT64)
+
+
+def _nearest(x: Tensor, stretch: Stretch, how: Interpolation) -> Tensor:
+    axis, extent = stretch.axis, x.shape[stretch.axis]
+    factor = _whole_factor(stretch, extent)
+    offset = None if factor is None else _repeat_offset(how, factor)
+
+    def source(i: Size) -> Size:
+        if factor is None or offset is None:
+            return build.clamped_index(_nearest_positions(how, stretch, extent)[i], extent)
+        if offset == 0:
+            return i // factor
+        return sizes.minimum(sizes.maximum((i + offset) // factor, 0), extent - 1)
+
+    shape = replaced(x.shape, axis, stretch.size)
+    return tabulate(shape, lambda *at: x[replaced(at, axis, source(at[axis]))])
+
+
+def _weight(how: Interpolation, offset: Expr) -> Expr:
+    d, a = call("abs", offset), how.cubic_slope
+    if how.filter == "linear":
+        return call("max", 1 - d, 0)
+    near, far = ((a + 2) * d - (a + 3)) * d * d + 1, (((d - 5) * d + 8) * d - 4) * a
+    return expr.where(call("le", d, 1), near, expr.where(call("lt", d, 2), far, 0))
+
+
+def _taps(how: Interpolation, stretch: Stretch, extent: Size, real: DType) -> tuple[Tensor, Tensor]:
+    """For each result, the position of its first tap and the weights of all its taps."""
+    at = _coordinates(how.alignment, stretch, extent, real)
+    squeeze = (
+        call("min", _scale(stretch, extent, real), 1) if how.antialias else expr.const(1, real)
+    )
+    radius = _RADIUS[how.filter] / squeeze
+    count = _size_of(expr.where(call("lt", 0, squeeze), call("ceil", 2 * radius), 0))
+    first = tabulate(at.shape, lambda i: expr.cast(call("floor", at[i] - radius) + 1, INT64))
+
+    def weight(i: Size, tap: Size) -> Expr:
+        position = first[i] + tap
+        value = _weight(how, (expr.cast(position, real) - at[i]) * squeeze)
+        inside = call("and", call("le", 0, position), call("lt", position, extent))
+        return expr.where(inside, value, 0) if how.exclude_outside else value
+
+    weights = tabulate([stretch.size, count], weight)
+    if how.antialias or how.exclude_outside:
+        total = reduce("add", weights, [1], keepdims=True)
+        weights = weights / where(apply("eq", total, 0), 1, total)
+    return first, weights
+
+
+def _filtered(x: Tensor, stretch: Stretch, how: Interpolation) -> Tensor:
+    axis, extent = stretch.axis, x.shape[stretch.axis]
+    first, weights = _taps(how, stretch, extent, x.dtype)
+
+    def term(at: Shape, tap: Size) -> Expr:
+        source = build.clamped_index(first[at[axis]] + tap, extent)
+        return x[replaced(at, axis, source)] * weights[at[axis], tap]
+
+    shape, count = replaced(x.shape, axis, stretch.size), weights.shape[1]
+    if how.antialias or not isinstance(count, int):
+        return build.reduce("add", shape, [count], lambda at, point: term(at, point[0]))
+    return tabulate(shape, lambda *at: _total([term(at, tap) for tap in range(count)]))
+
+
+def _total(terms: Sequence[Expr]) -> Expr:
+    return functools.reduce(operator.add, terms)
+
+
+def _real_type(dtype: DType) -> DType:
+    """A float type that holds the values of `dtype`."""
+    return FLOAT32 if dtype.itemsize < 4 or dtype == FLOAT32 else FLOAT64
+
+
+def _rounded_to(x: Tensor, dtype: DType) -> Tensor:
+    return (apply("round", x) if is_float(x.dtype) and not is_float(dtype) else x).astype(dtype)
+
+
+def _filled_outside(x: Tensor, stretch: Stretch, extent: Size, how: Interpolation) -> Tensor:
+    at = _coordinates(how.alignment, stretch, extent, FLOAT32)
+    outside = apply("or", apply("lt", at, 0), apply("lt", extent - 1, at))
+    return where(outside.reshape([at.size, *[1] * (x.rank - 1 - stretch.axis)]), how.fill, x)
+
+
+def interpolate(x: Tensor, stretches: Sequence[Stretch], how: Interpolation) -> Tensor:
+    """Resize some axes. Results are rounded if `x` holds integers."""
+    changed = [s for s in stretches if s.crop or _whole_factor(s, x.shape[s.axis]) != 1]
+    blends = bool(changed) and how.filter != "nearest"
+    result = x.astype(_real_type(x.dtype)) if blends else x
+    for stretch in changed:
+        needed = sizes.minimum(stretch.size, 1)
+        scope.require_at_most(needed, x.shape[stretch.axis], "an empty axis cannot be enlarged")
+        result = (_filtered if blends else _nearest)(result, stretch, how)
+    for stretch in (s for s in changed if s.crop):
+        result = _filled_outside(result, stretch, x.shape[stretch.axis], how)
+    return _rounded_to(result, x.dtype)
+
+
+def _reflected(at: Expr, extent: Size, align_corners: bool) -> Expr:
+    """Mirror a coordinate at the outermost centres, or else edges, until it lies between them."""
+    low = 0 if align_corners else -0.5
+    period = 2 * (expr.size_value(extent, at.dtype) - int(align_corners))
+    distance = call("abs", at - low)
+    phase = distance - period * call("floor", distance / call("max", period, 1))
+    return call("min", phase, period - phase) + low
+
+
+def _samples(
+    point: Expr, extent: Size, how: Interpolation, border: Border, align_corners: bool
+) -> list[tuple[Expr, Expr]]:
+    """The positions and weights along one axis, for a coordinate that spans it from -1 to 1."""
+    length = expr.size_value(extent, point.dtype)
+    at = (point + 1) / 2 * (length - 1) if align_corners else ((point + 1) * length - 1) / 2
+    if border == "reflection" and how.filter != "cubic":
+        at = _reflected(at, extent, align_corners)
+    if border == "border" and how.filter != "cubic":
+        at = call("min", call("max", at, 0), length - 1)
+    if how.filter == "nearest":
+        return [(call("round", at), expr.const(1, at.dtype))]
+    radius = _RADIUS[how.filter]
+    taps = [call("floor", at) + step for step in range(1 - radius, radius + 1)]
+    mirrored = border == "reflection" and how.filter == "cubic"
+    return [
+        (_reflected(tap, extent, align_corners) if mirrored else tap, _weight(how, tap - at))
+        for tap in taps
+    ]
+
+
+def grid_sample(
+    x: Tensor, grid: Tensor, filter: Filter, border: Border, align_corners: bool
+) -> Tensor:
+    """Read [N, C, *spatial] at the points [N, *result, rank], which list the last axis first."""
+    spatial = x.shape[2:]
+    if grid.rank != x.rank or grid.shape[-1] != len(spatial):
+        raise InputError(f"a grid of shape {grid.shape} does not fit an image of shape {x.shape}")
+    batch = scope.require_equal(x.shape[0], grid.shape[0], "there must be a grid for each image")
+    for extent in spatial:
+        scope.require_at_most(1, extent, "an empty image cannot be sampled")
+    values = x if filter == "nearest" else x.astype(_real_type(x.dtype))
+    points = grid.astype(FLOAT64 if values.dtype == FLOAT64 else _real_type(grid.dtype))
+
+    def term(n: Size, channel: Size, taps: Sequence[tuple[Expr, Expr]]) -> Expr:
+        axes = [(position, extent) for (position, _), extent in zip(taps, spatial, strict=True)]
+        value = values[n, channel, *itertools.starmap(build.clamped_index, axes)]
+        for position, extent in axes if border == "zeros" else ():
+            inside = call("and", call("le", 0, position), call("lt", position, extent))
+            value = expr.where(inside, value, 0)
+        if filter == "nearest":
+            return value
+        weight = functools.reduce(operator.mul, (weight for _, weight in taps))
+        return value * expr.cast(weight, value.dtype)
+
+    def sample(n: Size, channel: Size, *at: Size) -> Expr:
+        how, last = Interpolation(filter), len(spatial) - 1
+        per_axis = [
+            _samples(points[n, *at, last - axis], extent, how, border, align_corners)
+            for axis, extent in enumerate(spatial)
+        ]
+        return _total([term(n, channel, taps) for taps in itertools.product(*per_axis)])
+
+    return _rounded_to(tabulate([batch, x.shape[1], *grid.shape[1:-1]], sample), x.dtype)

@@ -3,13 +3,18 @@
 import math
 
 import numpy as np
+from numpy.lib.stride_tricks import as_strided
 
 from graphkiln.errors import InputError
 from graphkiln.ir import primitives as p
 from graphkiln.ir import sizes
+from graphkiln.ir.access import viewed
+from graphkiln.ir.addressing import address, affine
 from graphkiln.ir.evaluate import Evaluator
+from graphkiln.ir.evaluate_expr import Array
 from graphkiln.ir.graph import Graph, symbols_used
 from graphkiln.ir.rewrite import Rewriter
+from graphkiln.ir.sizes import Shape
 from graphkiln.ir.tensor import Tensor, constant
 from graphkiln.passes.provenance import crediting
 
@@ -21,31 +26,60 @@ _SMALL = 2**16
 _HUGE = 2**26
 
 
-def fold_constants(graph: Graph, *, top_level: bool = False) -> None:
-    """A constant index out of range is an InputError at once if the graph is the `top_level` one.
-
-    A branch or a loop's body may never run, so there the error is left for run time.
-    """
+def fold_constants(graph: Graph) -> None:
+    """A constant index out of range is left for run time, since a branch may never be taken."""
     with crediting(graph):
         order = graph.tensors()
         evaluator = Evaluator()
         for tensor, whole in reversed(_worth_folding(graph, order).items()):
             try:
-                array = np.asarray(evaluator.value(tensor))
+                array = _as_view(tensor)
+                array = np.asarray(evaluator.value(tensor)) if array is None else array
             except InputError:
-                if top_level:
-                    raise
                 continue
             shape = _extents(tensor) if whole else _varying_extents(tensor)
-            if shape == tensor.shape:
-                tensor.op = p.Constant(array)
-            else:
-                core = constant(array[tuple(map(slice, shape))])
-                tensor.op = p.Map(core[tensor.indices])
+            _define(tensor, array[(*map(slice, shape), ...)])
+        order = graph.tensors()
+        taken_whole = graph.pinned().union(*(x.op.direct_operands for x in order))
         rewriter = Rewriter()
         for tensor in order:
-            if any(load.tensor.value is not None for load in tensor.op.loads):
+            if tensor.value is not None and tensor not in taken_whole:
+                _define(tensor, _without_repeats(tensor.value))
+            elif any(load.tensor.value is not None for load in tensor.op.loads):
                 tensor.op = rewriter.op(tensor.op)
+
+
+def _define(tensor: Tensor, core: Array) -> None:
+    """`core` broadcasts to the tensor's shape."""
+    if core.shape != tensor.shape:
+        tensor.op = p.Map(constant(core)[tensor.indices])
+    elif core is not tensor.value:
+        tensor.op = p.Constant(core)
+
+
+def _as_view(tensor: Tensor) -> Array | None:
+    """A slice or a transpose of weights shares their memory, whatever their own strides."""
+    load = viewed(tensor)
+    if load is None or (array := load.tensor.value) is None or tensor.size == 0:
+        return None
+    axes = [affine(index, tensor.indices) for index in load.indices]
+    layout = affine(address(load.indices, array.strides), tensor.indices)
+    if layout is None or None in axes:
+        return None
+    corner = array[(*(slice(axis.offset, None) for axis in axes if axis), ...)]
+    bits = corner.view(f"u{array.itemsize}")
+    view = as_strided(bits, _extents(tensor), _numbers(layout.strides), writeable=False)
+    return view.view(array.dtype)
+
+
+def _without_repeats(array: Array) -> Array:
+    """Shorten to one element each axis along which nothing changes, as in a mask that hides nothing."""
+    for axis in range(array.ndim if array.size else 0):
+        bits = np.moveaxis(array.view(f"u{array.itemsize}"), axis, 0)
+        # Two slices are enough to rule out a table of weights.
+        if len(bits) > 1 and np.array_equal(bits[0], bits[-1]) and (bits == bits[0]).all():
+            array = array.take([0], axis)
+    return array
 
 
 def _worth_folding(graph: Graph, order: list[Tensor]) -> dict[Tensor, bool]:
@@ -89,7 +123,11 @@ def _fits(tensor: Tensor, support: int) -> bool:
 
 
 def _extents(tensor: Tensor) -> tuple[int, ...]:
-    return tuple(int(sizes.interval(extent)[0]) for extent in tensor.shape)
+    return _numbers(tensor.shape)
+
+
+def _numbers(fixed: Shape) -> tuple[int, ...]:
+    return tuple(int(sizes.interval(size)[0]) for size in fixed)
 
 
 def _varying_extents(tensor: Tensor) -> tuple[int, ...]:

@@ -1,0 +1,92 @@
+"""Reads a formula that is spread over several maps as if it were one expression."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from graphkiln.ir import dtypes
+from graphkiln.ir.expr import Call, Const, Expr, Load
+from graphkiln.ir.graph import Graph
+from graphkiln.ir.primitives import Map
+from graphkiln.ir.rewrite import element
+from graphkiln.ir.tensor import Tensor
+
+# No formula that is looked for is deeper or longer, and the limits keep matching linear.
+_MOST_DEPTH = 8
+_MOST_TERMS = 4
+_MOST_FACTORS = 4
+
+# For each product of factors, in the order of their serials, its coefficient.
+Terms = Mapping[tuple[Expr, ...], float]
+
+
+def definition(node: Expr) -> Expr:
+    """What a load from a map stands for; any other expression as it is."""
+    if isinstance(node, Load) and isinstance(node.tensor.op, Map) and not node.lookups:
+        return element(node.tensor, node.indices)
+    return node
+
+
+def arguments(node: Expr, name: str) -> tuple[Expr, ...]:
+    """The arguments of a call of this function, or nothing."""
+    return node.arguments if isinstance(node, Call) and node.name == name else ()
+
+
+def scaled(node: Expr) -> tuple[Expr, float] | None:
+    """Read `x * c`, `c * x` or `x / c` as `x` and a factor that is finite and not zero."""
+    if not isinstance(node, Call) or node.name not in ("mul", "div"):
+        return None
+    x, factor = node.arguments
+    if node.name == "mul" and isinstance(x, Const):
+        x, factor = factor, x
+    if not (isinstance(factor, Const) and dtypes.is_float(node.dtype)):
+        return None
+    if factor.value == 0 or not math.isfinite(factor.value):
+        return None
+    return x, factor.value if node.name == "mul" else 1 / factor.value
+
+
+@dataclass(frozen=True)
+class Uses:
+    """Who read each tensor when the pass began."""
+
+    users: Mapping[Tensor, list[Tensor]]
+    pinned: set[Tensor]
+
+    @staticmethod
+    def of(graph: Graph) -> "Uses":
+        return Uses(graph.users(), graph.pinned())
+
+    def sole_user(self, tensor: Tensor) -> Tensor | None:
+        users = self.users.get(tensor, ())
+        return users[0] if len(users) == 1 and tensor not in self.pinned else None
+
+    def opened(self, node: Expr) -> Expr:
+        """Look through the maps that nothing else reads, which a rewrite therefore makes dead."""
+        while isinstance(node, Load) and self.sole_user(node.tensor):
+            inner = definition(node)
+            if inner is node:
+                break
+            node = inner
+        return node
+
+    def terms(self, node: Expr, depth: int = _MOST_DEPTH) -> Terms:
+        """A float expression multiplied out. What is too long for that counts as one factor."""
+        inner = self.opened(node)
+        if isinstance(inner, Const):
+            return {(): inner.value}
+        found: dict[tuple[Expr, ...], float] = {}
+        if depth and (pair := scaled(inner)):
+            found = {key: c * pair[1] for key, c in self.terms(pair[0], depth - 1).items()}
+        elif depth and isinstance(inner, Call) and inner.name in ("add", "sub", "mul"):
+            left, right = (self.terms(x, depth - 1) for x in inner.arguments)
+            if inner.name == "mul":
+                parts = [(a + b, c * d) for a, c in left.items() for b, d in right.items()]
+            else:
+                sign = 1 if inner.name == "add" else -1
+                parts = [*left.items(), *((key, sign * c) for key, c in right.items())]
+            for factors, coefficient in parts:
+                key = tuple(sorted(factors, key=lambda factor: factor.serial))
+                found[key] = found.get(key, 0) + coefficient
+        short = 0 < len(found) <= _MOST_TERMS and max(map(len, found)) <= _MOST_FACTORS
+        return found if short else {(node,): 1.0}

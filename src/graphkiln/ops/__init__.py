@@ -1,6 +1,13 @@
 """The operator library: every operator, defined once over the primitives."""
 
-from graphkiln.ops.attention import attend, attention_scores, attention_weights, rotate_pairs
+from graphkiln.ops.attention import (
+    attend,
+    attention_scores,
+    attention_weights,
+    join_heads,
+    rotate_pairs,
+    split_heads,
+)
 from graphkiln.ops.blocks import columns_to_image, depth_to_space, space_to_depth
 from graphkiln.ops.convolution import conv, conv_transpose
 from graphkiln.ops.creation import arange, eye, full, one_hot, size_scalar, triangle
@@ -65,7 +72,9 @@ from graphkiln.ops.reductions import (
     softmax,
     sum_of_squares,
 )
-from graphkiln.ops.resize import grid_sample, interpolate, stretch_by, stretch_evenly
+from graphkiln.ops.regions import roi_align, roi_max_pool
+from graphkiln.ops.resize import interpolate, stretch_by, stretch_evenly
+from graphkiln.ops.sampling import affine_grid, deformable_conv, grid_sample
 from graphkiln.ops.views import (
     broadcast_to,
     concat,
@@ -88,6 +97,7 @@ from graphkiln.ops.views import (
 )
 
 __all__ = [
+    "affine_grid",
     "arange",
     "arg_extreme",
     "attend",
@@ -106,6 +116,7 @@ __all__ = [
     "conv",
     "conv_transpose",
     "cumulative",
+    "deformable_conv",
     "depth_to_space",
     "einsum",
     "elu",
@@ -128,6 +139,7 @@ __all__ = [
     "interpolate",
     "is_infinite",
     "is_negative",
+    "join_heads",
     "layer_norm",
     "leaky_relu",
     "local_response_norm",
@@ -158,6 +170,8 @@ __all__ = [
     "reshape",
     "reverse_sequences",
     "rms_norm",
+    "roi_align",
+    "roi_max_pool",
     "rotate_pairs",
     "scan_slices",
     "scatter_elements",
@@ -169,6 +183,7 @@ __all__ = [
     "softsign",
     "space_to_depth",
     "split",
+    "split_heads",
     "squeeze",
     "stack",
     "standardize",

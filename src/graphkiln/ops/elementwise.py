@@ -57,6 +57,7 @@ _SIMPLE_POWERS: dict[float, Callable[[Expr], Expr]] = {
     3: lambda x: x * x * x,
     0.5: lambda x: call("sqrt", x),
     -0.5: lambda x: 1 / call("sqrt", x),
+    -0.75: lambda x: 1 / (call("sqrt", x) * call("sqrt", call("sqrt", x))),
     -1: lambda x: 1 / x,
 }
 

@@ -11,13 +11,19 @@ from graphkiln.ir.dtypes import is_float
 from graphkiln.ir.expr import Expr
 from graphkiln.ir.sizes import Size
 from graphkiln.ir.tensor import Tensor, broadcast_shape, tabulate
-from graphkiln.ops.precision import widened
+from graphkiln.ops.precision import as_factor, widened
 from graphkiln.ops.reductions import reduce
 from graphkiln.ops.views import broadcast_to
 
 
 def _with_batch(x: Tensor, batch: Sequence[Size]) -> Tensor:
     return broadcast_to(x, (*batch, *x.shape[-2:]))
+
+
+def _product(left: Tensor, right: Tensor) -> Tensor:
+    if left.dtype != right.dtype:
+        raise InputError(f"operands have different types: {left.dtype} and {right.dtype}")
+    return build.matmul(as_factor(left), as_factor(right)).astype(left.dtype)
 
 
 def matmul(left: Tensor, right: Tensor) -> Tensor:
@@ -36,7 +42,7 @@ def matmul(left: Tensor, right: Tensor) -> Tensor:
     )
     right = right.reshape(right.shape[-2:]) if shared else right
     right = right if right.rank == 2 else _with_batch(right, batch)
-    return build.matmul(widened(_with_batch(left, batch)), widened(right)).astype(left.dtype)
+    return _product(_with_batch(left, batch), right)
 
 
 def gemm(
@@ -45,7 +51,7 @@ def gemm(
     """`alpha * left @ right + beta * addend`"""
     result = _scaled(matmul(widened(left), widened(right)), alpha)
     if addend is not None and beta != 0:
-        result = result + _scaled(widened(addend), beta)
+        result = result + broadcast_to(_scaled(widened(addend), beta), result.shape)
     return result.astype(left.dtype)
 
 
@@ -102,7 +108,7 @@ def _contract(a: _Term, b: _Term, keep: Collection[_Label]) -> _Term:
     if not inner:
         return _Term(a.arranged(labels).tensor * b.arranged(labels).tensor, labels)
     each = [[label] for label in batch]
-    product = build.matmul(a.merged(*each, rows, inner), b.merged(*each, inner, columns))
+    product = _product(a.merged(*each, rows, inner), b.merged(*each, inner, columns))
     extents = b.extents | a.extents
     return _Term(product.reshape([extents[label] for label in labels]), labels)
 

@@ -87,6 +87,7 @@ def group_norm(x: Tensor, scale: Tensor, bias: Tensor, groups: Size, epsilon: fl
     if groups == channels and x.rank > 2:
         result = normalize(values, 2, epsilon)
     else:
+        scope.require_at_most(1, groups, "channels cannot make ", groups, " groups")
         members = channels // groups
         scope.require_equal(members * groups, channels, f"{groups} groups must share the channels")
         grouped = values.reshape([x.shape[0], groups, members, *x.shape[2:]])

@@ -10,7 +10,7 @@ from graphkiln.ir.sizes import Shape, Size
 from graphkiln.ir.tensor import Tensor, apply, tabulate
 from graphkiln.ops.elementwise import power
 from graphkiln.ops.precision import widened
-from graphkiln.ops.reductions import attains
+from graphkiln.ops.reductions import attains, require_order
 from graphkiln.ops.views import require_shape
 from graphkiln.ops.windows import Window, spatial_shape
 
@@ -77,6 +77,7 @@ def average_pool(x: Tensor, windows: Sequence[Window], count_padding: bool = Fal
 
 
 def norm_pool(x: Tensor, windows: Sequence[Window], order: float) -> Tensor:
+    require_order(order)
     total = _pool("add", power(apply("abs", widened(x)), order), windows)
     return power(total, 1 / order).astype(x.dtype)
 

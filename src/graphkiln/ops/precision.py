@@ -1,7 +1,17 @@
 """The types in which operators compute, where a tensor's own is too narrow."""
 
-from graphkiln.ir.dtypes import FLOAT32, INT32, UINT32, DType, is_float, is_integer, is_signed
-from graphkiln.ir.tensor import Tensor
+from graphkiln.ir.dtypes import (
+    FLOAT32,
+    FLOAT64,
+    INT32,
+    INT64,
+    UINT32,
+    DType,
+    is_float,
+    is_integer,
+    is_signed,
+)
+from graphkiln.ir.tensor import Tensor, apply
 
 
 def accumulator(dtype: DType) -> DType:
@@ -15,3 +25,19 @@ def accumulator(dtype: DType) -> DType:
 
 def widened(x: Tensor) -> Tensor:
     return x.astype(accumulator(x.dtype))
+
+
+def as_factor(x: Tensor) -> Tensor:
+    """An operand for `Matmul` or `Conv`. Signed products wrap to the same bits as unsigned ones."""
+    if is_float(x.dtype):
+        return widened(x)
+    return x.astype(INT32 if x.dtype.itemsize <= 4 else INT64)
+
+
+def real_type(dtype: DType) -> DType:
+    """A float type that holds the values of `dtype`."""
+    return FLOAT32 if dtype.itemsize < 4 or dtype == FLOAT32 else FLOAT64
+
+
+def rounded_to(x: Tensor, dtype: DType) -> Tensor:
+    return (apply("round", x) if is_float(x.dtype) and not is_float(dtype) else x).astype(dtype)

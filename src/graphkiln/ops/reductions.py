@@ -60,7 +60,13 @@ def sum_of_squares(x: Tensor, axes: Sequence[int], keepdims: bool = False) -> Te
     return reduce("add", power(widened(x), 2), axes, keepdims).astype(x.dtype)
 
 
+def require_order(order: float) -> None:
+    if order <= 0:
+        raise InputError(f"a norm's order must be positive, not {order}")
+
+
 def norm(x: Tensor, order: float, axes: Sequence[int], keepdims: bool = False) -> Tensor:
+    require_order(order)
     if order == 1:
         return reduce("add", apply("abs", x), axes, keepdims)
     terms = power(_real(x) if order == 2 else apply("abs", _real(x)), order)
@@ -113,7 +119,11 @@ def softmax(x: Tensor, axis: int) -> Tensor:
 def log_softmax(x: Tensor, axis: int) -> Tensor:
     values = widened(x)
     shifted = values - reduce("max", values, [axis], keepdims=True)
-    return (shifted - log_sum(apply("exp", shifted), [axis], keepdims=True)).astype(x.dtype)
+    # The peak's own 1 stays out of the sum, where it would round away terms far below it.
+    at_peak = apply("eq", shifted, 0)
+    below = reduce("add", where(at_peak, 0, apply("exp", shifted)), [axis], keepdims=True)
+    ties = reduce("add", at_peak.astype(values.dtype), [axis], keepdims=True) - 1
+    return (shifted - apply("log1p", below + ties)).astype(x.dtype)
 
 
 def hardmax(x: Tensor, axis: int) -> Tensor:

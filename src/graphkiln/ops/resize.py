@@ -1,4 +1,4 @@
-"""Resizing, one axis at a time, and sampling at given points.
+"""Resizing, one axis at a time.
 
 Coordinates and weights are tensors of their own, one row for each result along the axis, so they
 fold to small tables where the sizes are fixed. They are float32, as in the frameworks whose
@@ -6,9 +6,7 @@ rounding decides which neighbour is the nearest.
 """
 
 import functools
-import itertools
 import math
-import operator
 from collections.abc import Sequence
 from dataclasses import dataclass
 from fractions import Fraction
@@ -16,11 +14,12 @@ from typing import Literal
 
 from graphkiln.errors import InputError
 from graphkiln.ir import build, expr, known, scope, sizes
-from graphkiln.ir.dtypes import FLOAT32, FLOAT64, INT64, DType, is_float
+from graphkiln.ir.dtypes import FLOAT32, INT64, DType
 from graphkiln.ir.expr import Expr, call
 from graphkiln.ir.sizes import Shape, Size
 from graphkiln.ir.tensor import Tensor, apply, tabulate
 from graphkiln.ops.elementwise import where
+from graphkiln.ops.precision import real_type, rounded_to
 from graphkiln.ops.reductions import reduce
 from graphkiln.ops.views import replaced
 
@@ -35,9 +34,8 @@ Alignment = Literal[
     "tf_crop_and_resize",
 ]
 Rounding = Literal["floor", "ceil", "round_prefer_floor", "round_prefer_ceil", "ceil_if_shrinking"]
-Border = Literal["zeros", "border", "reflection"]
 
-_RADIUS = {"linear": 1, "cubic": 2}
+FILTER_RADIUS = {"linear": 1, "cubic": 2}
 # A scale with a larger denominator is a rounded one, whose product with a size must round too.
 _EXACT_DENOMINATOR = 64
 
@@ -178,7 +176,7 @@ def _nearest(x: Tensor, stretch: Stretch, how: Interpolation) -> Tensor:
     return tabulate(shape, lambda *at: x[replaced(at, axis, source(at[axis]))])
 
 
-def _weight(how: Interpolation, offset: Expr) -> Expr:
+def filter_weight(how: Interpolation, offset: Expr) -> Expr:
     d, a = call("abs", offset), how.cubic_slope
     if how.filter == "linear":
         return call("max", 1 - d, 0)
@@ -192,13 +190,13 @@ def _taps(how: Interpolation, stretch: Stretch, extent: Size, real: DType) -> tu
     squeeze = (
         call("min", _scale(stretch, extent, real), 1) if how.antialias else expr.const(1, real)
     )
-    radius = _RADIUS[how.filter] / squeeze
+    radius = FILTER_RADIUS[how.filter] / squeeze
     count = _size_of(expr.where(call("lt", 0, squeeze), call("ceil", 2 * radius), 0))
     first = tabulate(at.shape, lambda i: expr.cast(call("floor", at[i] - radius) + 1, INT64))
 
     def weight(i: Size, tap: Size) -> Expr:
         position = first[i] + tap
-        value = _weight(how, (expr.cast(position, real) - at[i]) * squeeze)
+        value = filter_weight(how, (expr.cast(position, real) - at[i]) * squeeze)
         inside = call("and", call("le", 0, position), call("lt", position, extent))
         return expr.where(inside, value, 0) if how.exclude_outside else value
 
@@ -220,20 +218,7 @@ def _filtered(x: Tensor, stretch: Stretch, how: Interpolation) -> Tensor:
     shape, count = replaced(x.shape, axis, stretch.size), weights.shape[1]
     if how.antialias or not isinstance(count, int):
         return build.reduce("add", shape, [count], lambda at, point: term(at, point[0]))
-    return tabulate(shape, lambda *at: _total([term(at, tap) for tap in range(count)]))
-
-
-def _total(terms: Sequence[Expr]) -> Expr:
-    return functools.reduce(operator.add, terms)
-
-
-def _real_type(dtype: DType) -> DType:
-    """A float type that holds the values of `dtype`."""
-    return FLOAT32 if dtype.itemsize < 4 or dtype == FLOAT32 else FLOAT64
-
-
-def _rounded_to(x: Tensor, dtype: DType) -> Tensor:
-    return (apply("round", x) if is_float(x.dtype) and not is_float(dtype) else x).astype(dtype)
+    return tabulate(shape, lambda *at: sum((term(at, k) for k in range(1, count)), term(at, 0)))
 
 
 def _filled_outside(x: Tensor, stretch: Stretch, extent: Size, how: Interpolation) -> Tensor:
@@ -246,76 +231,11 @@ def interpolate(x: Tensor, stretches: Sequence[Stretch], how: Interpolation) -> 
     """Resize some axes. Results are rounded if `x` holds integers."""
     changed = [s for s in stretches if s.crop or _whole_factor(s, x.shape[s.axis]) != 1]
     blends = bool(changed) and how.filter != "nearest"
-    result = x.astype(_real_type(x.dtype)) if blends else x
+    result = x.astype(real_type(x.dtype)) if blends else x
     for stretch in changed:
         needed = sizes.minimum(stretch.size, 1)
         scope.require_at_most(needed, x.shape[stretch.axis], "an empty axis cannot be enlarged")
         result = (_filtered if blends else _nearest)(result, stretch, how)
     for stretch in (s for s in changed if s.crop):
         result = _filled_outside(result, stretch, x.shape[stretch.axis], how)
-    return _rounded_to(result, x.dtype)
-
-
-def _reflected(at: Expr, extent: Size, align_corners: bool) -> Expr:
-    """Mirror a coordinate at the outermost centres, or else edges, until it lies between them."""
-    low = 0 if align_corners else -0.5
-    period = 2 * (expr.size_value(extent, at.dtype) - int(align_corners))
-    distance = call("abs", at - low)
-    phase = distance - period * call("floor", distance / call("max", period, 1))
-    return call("min", phase, period - phase) + low
-
-
-def _samples(
-    point: Expr, extent: Size, how: Interpolation, border: Border, align_corners: bool
-) -> list[tuple[Expr, Expr]]:
-    """The positions and weights along one axis, for a coordinate that spans it from -1 to 1."""
-    length = expr.size_value(extent, point.dtype)
-    at = (point + 1) / 2 * (length - 1) if align_corners else ((point + 1) * length - 1) / 2
-    if border == "reflection" and how.filter != "cubic":
-        at = _reflected(at, extent, align_corners)
-    if border == "border" and how.filter != "cubic":
-        at = call("min", call("max", at, 0), length - 1)
-    if how.filter == "nearest":
-        return [(call("round", at), expr.const(1, at.dtype))]
-    radius = _RADIUS[how.filter]
-    taps = [call("floor", at) + step for step in range(1 - radius, radius + 1)]
-    mirrored = border == "reflection" and how.filter == "cubic"
-    return [
-        (_reflected(tap, extent, align_corners) if mirrored else tap, _weight(how, tap - at))
-        for tap in taps
-    ]
-
-
-def grid_sample(
-    x: Tensor, grid: Tensor, filter: Filter, border: Border, align_corners: bool
-) -> Tensor:
-    """Read [N, C, *spatial] at the points [N, *result, rank], which list the last axis first."""
-    spatial = x.shape[2:]
-    if grid.rank != x.rank or grid.shape[-1] != len(spatial):
-        raise InputError(f"a grid of shape {grid.shape} does not fit an image of shape {x.shape}")
-    batch = scope.require_equal(x.shape[0], grid.shape[0], "there must be a grid for each image")
-    for extent in spatial:
-        scope.require_at_most(1, extent, "an empty image cannot be sampled")
-    values = x if filter == "nearest" else x.astype(_real_type(x.dtype))
-    points = grid.astype(FLOAT64 if values.dtype == FLOAT64 else _real_type(grid.dtype))
-
-    def term(n: Size, channel: Size, taps: Sequence[tuple[Expr, Expr]]) -> Expr:
-        axes = [(position, extent) for (position, _), extent in zip(taps, spatial, strict=True)]
-        value = values[n, channel, *itertools.starmap(build.clamped_index, axes)]
-        for position, extent in axes if border == "zeros" else ():
-            inside = call("and", call("le", 0, position), call("lt", position, extent))
-            value = expr.where(inside, value, 0)
-        if filter == "nearest":
-            return value
-        weight = functools.reduce(operator.mul, (weight for _, weight in taps))
-        return value * expr.cast(weight, value.dtype)
-
-    def sample(n: Size, channel: Size, *at: Size) -> Expr:
-        how, last = Interpolation(filter), len(spatial) - 1
-        per_axis = [
-            _samples(points[n, *at, last - axis], extent, how, border, align_corners)
-            for axis, extent in enumerate(spatial)
-        ]
-        return _total([term(n, channel, taps) for taps in itertools.product(*per_axis)])
-
-    return _rounded_to(tabulate([batch, x.shape[1], *grid.shape[1:-1]], sample), x.dtype)
+    return rounded_to(result, x.dtype)

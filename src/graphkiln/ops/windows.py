@@ -41,6 +41,11 @@ class Window:
         covered = (sizes.ceildiv(extent, self.stride) - 1) * self.stride + self.reach
         return self.padded(sizes.maximum(covered - extent, 0), extra_first)
 
+    def padded_over_overhang(self, extent: Size) -> "Window":
+        """The same windows, with padding for the last one to lie in."""
+        after = self.after + self.span(self.count(extent)) - extent
+        return replace(self, after=after, overhang=False)
+
     def count(self, extent: Size) -> Size:
         """How many windows an axis has."""
         padded = extent + self.before + self.after

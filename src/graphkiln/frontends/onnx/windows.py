@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Literal
 
-from graphkiln.errors import FormatError
+from graphkiln.errors import FormatError, UnsupportedError
 from graphkiln.frontends.onnx.arguments import one_of
 from graphkiln.ir.tensor import Tensor
 from graphkiln.ops.windows import Window, spatial_shape
@@ -15,6 +15,15 @@ def listed(name: str, values: Sequence[int], count: int, default: int) -> Sequen
     if values and len(values) != count:
         raise FormatError(f"'{name}' must hold {count} values, but holds {len(values)}")
     return values or [default] * count
+
+
+def taps_of(weights: Tensor) -> list[int]:
+    fixed = [extent for extent in weights.shape if isinstance(extent, int)]
+    if len(fixed) != weights.rank:
+        raise UnsupportedError(
+            f"a convolution's weights need a fixed shape, not {weights.shape}. Fix it with `shapes`"
+        )
+    return fixed[2:]
 
 
 def explicit_windows(

@@ -7,12 +7,10 @@ from graphkiln.errors import FormatError, InputError
 from graphkiln.frontends.onnx.arguments import dtype_of
 from graphkiln.frontends.onnx.registry import converts
 from graphkiln.ir import scope
-from graphkiln.ir.dtypes import BOOL, FLOAT64
+from graphkiln.ir.dtypes import BOOL, FLOAT64, INT64
 from graphkiln.ir.sizes import Size
 from graphkiln.ir.tensor import Tensor
 from graphkiln.ops.attention import Scoring, Visibility
-
-_SWAP_HEADS = (0, 2, 1, 3)
 
 
 def _split_heads(x: Tensor, heads: int, attribute: str) -> Tensor:
@@ -23,14 +21,11 @@ def _split_heads(x: Tensor, heads: int, attribute: str) -> Tensor:
         raise FormatError(
             f"an operand of shape {x.shape} needs rank 4, or rank 3 and '{attribute}'"
         )
-    return ops.reshape(x, [*x.shape[:2], heads, x.shape[2] // heads]).transpose(_SWAP_HEADS)
+    return ops.split_heads(x, heads)
 
 
 def _join_heads(x: Tensor, like: Tensor) -> Tensor:
-    batch, heads, sequence, features = x.shape
-    if like.rank == 4:
-        return x
-    return x.transpose(_SWAP_HEADS).reshape([batch, sequence, heads * features])
+    return x if like.rank == 4 else ops.join_heads(x)
 
 
 def _to_all_keys(mask: Tensor, keys: Size) -> Tensor:
@@ -74,7 +69,7 @@ def attention(
         ahead=0 if is_causal else right_window_size if right_window_size >= 0 else None,
         lengths=lengths,
     )
-    past = key.shape[2] - fresh
+    past = key.shape[2] - fresh if lengths is None else lengths.astype(INT64) - query.shape[2]
     scoring = Scoring(scale, softcap, None if seen == Visibility() else replace(seen, past=past))
     if dtype_of(softmax_precision) == FLOAT64:
         query = query.astype(FLOAT64)

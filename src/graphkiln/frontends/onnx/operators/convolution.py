@@ -4,22 +4,18 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from graphkiln import ops
-from graphkiln.errors import UnsupportedError
 from graphkiln.frontends.onnx.arguments import one_of
 from graphkiln.frontends.onnx.registry import converts
-from graphkiln.frontends.onnx.windows import AutoPad, explicit_windows, listed, windows_over
+from graphkiln.frontends.onnx.windows import (
+    AutoPad,
+    explicit_windows,
+    listed,
+    taps_of,
+    windows_over,
+)
 from graphkiln.ir import sizes
 from graphkiln.ir.tensor import Tensor
 from graphkiln.ops.windows import spatial_shape
-
-
-def _taps(weights: Tensor) -> list[int]:
-    fixed = [extent for extent in weights.shape if isinstance(extent, int)]
-    if len(fixed) != weights.rank:
-        raise UnsupportedError(
-            f"a convolution's weights need a fixed shape, not {weights.shape}. Fix it with `shapes`"
-        )
-    return fixed[2:]
 
 
 @converts("Conv")
@@ -35,7 +31,7 @@ def conv(
     auto_pad: AutoPad = "NOTSET",
     group: int = 1,
 ) -> Tensor:
-    windows = windows_over(x, kernel_shape or _taps(weights), strides, dilations, pads, auto_pad)
+    windows = windows_over(x, kernel_shape or taps_of(weights), strides, dilations, pads, auto_pad)
     return ops.conv(x, weights, bias, windows, group)
 
 
@@ -56,7 +52,7 @@ def conv_transpose(
 ) -> Tensor:
     one_of("auto_pad", auto_pad, AutoPad)
     pads = pads if auto_pad == "NOTSET" and not output_shape else ()
-    windows = explicit_windows(kernel_shape or _taps(weights), strides, dilations, pads)
+    windows = explicit_windows(kernel_shape or taps_of(weights), strides, dilations, pads)
     extras = listed("output_padding", output_padding, len(windows), 0)
     # Some exporters list the batch and the channels too.
     targets = listed("output_shape", output_shape[-len(windows) :], len(windows), 0)

@@ -91,8 +91,9 @@ def group_norm_by_group(
     x: Tensor, scale: Tensor, bias: Tensor, *, num_groups: int, epsilon: float = 1e-5
 ) -> Tensor:
     """Before opset 21, the scale and the bias have one value for each group."""
-    grouped = ops.reshape(x, [*x.shape[:1], num_groups, -1])
-    return ops.instance_norm(grouped, scale, bias, epsilon).reshape(x.shape)
+    members = x.shape[1] // max(num_groups, 1)
+    scale, bias = (ops.expand(y.reshape([y.size, 1]), [y.size, members]) for y in (scale, bias))
+    return ops.group_norm(x, scale, bias, num_groups, epsilon)
 
 
 @converts("GroupNormalization", since=21)

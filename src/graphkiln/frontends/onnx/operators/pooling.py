@@ -39,6 +39,11 @@ def average_pool(
     count_include_pad: int = 0,
 ) -> Tensor:
     windows = windows_over(x, kernel_shape, strides, dilations, pads, auto_pad, ceil_mode)
+    if count_include_pad and ceil_mode and max(dilations, default=1) > 1:
+        # The standard's reference counts the overhang as padding. PyTorch does not, and its
+        # exports rely on that; but it has no dilated average, so there the standard holds.
+        axes = zip(windows, spatial_shape(x, windows), strict=True)
+        windows = [window.padded_over_overhang(extent) for window, extent in axes]
     return ops.average_pool(x, windows, bool(count_include_pad))
 
 

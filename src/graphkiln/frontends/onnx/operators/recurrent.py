@@ -71,6 +71,7 @@ class _Layer:
     """What the three operators have in common."""
 
     gates: int
+    hidden_size: int
     x: Tensor
     weights: Tensor
     recurrence: Tensor
@@ -96,7 +97,7 @@ class _Layer:
     def run(self, make_cell: Callable[[int], Cell], cell_adds_bias: bool = False) -> list[Tensor]:
         x, ways = widened(self._time_first(self.x)), _BACKWARDS[self.direction]
         initial = [state and self._time_first(state) for state in self.initial]
-        batch, hidden = x.shape[1], self.recurrence.shape[-1]
+        batch, hidden = x.shape[1], self.hidden_size or self.recurrence.shape[-1]
         _require_shape("W", self.weights, len(ways), self.gates * hidden, x.shape[2])
         _require_shape("R", self.recurrence, len(ways), self.gates * hidden, hidden)
         _require_shape("B", self.bias, len(ways), 2 * self.gates * hidden)
@@ -133,7 +134,7 @@ def rnn(
     activation_beta: Sequence[float] = (),
 ) -> list[Tensor]:
     functions = _activations(activations, ["Tanh"], direction, activation_alpha, activation_beta)
-    layer = _Layer(1, x, w, r, b, lengths, [initial_h], direction, layout)
+    layer = _Layer(1, hidden_size, x, w, r, b, lengths, [initial_h], direction, layout)
     return layer.run(
         lambda way: PlainCell(layer.recurrence_of(way), _clipping(functions[way][0], clip))
     )
@@ -159,7 +160,7 @@ def gru(
 ) -> list[Tensor]:
     usual = ["Sigmoid", "Tanh"]
     functions = _activations(activations, usual, direction, activation_alpha, activation_beta)
-    layer = _Layer(3, x, w, r, b, lengths, [initial_h], direction, layout)
+    layer = _Layer(3, hidden_size, x, w, r, b, lengths, [initial_h], direction, layout)
 
     def make_cell(way: int) -> Cell:
         gate, candidate = (_clipping(function, clip) for function in functions[way])
@@ -191,7 +192,7 @@ def lstm(
 ) -> list[Tensor]:
     usual = ["Sigmoid", "Tanh", "Tanh"]
     functions = _activations(activations, usual, direction, activation_alpha, activation_beta)
-    layer = _Layer(4, x, w, r, b, lengths, [initial_h, initial_c], direction, layout)
+    layer = _Layer(4, hidden_size, x, w, r, b, lengths, [initial_h, initial_c], direction, layout)
     _require_shape("P", p, len(functions), 3 * r.shape[-1])
 
     def make_cell(way: int) -> Cell:

@@ -1,8 +1,8 @@
-"""ONNX's resizing and sampling."""
+"""ONNX's resizing."""
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Literal
+from typing import Literal, get_args
 
 from graphkiln import ops
 from graphkiln.errors import FormatError
@@ -10,15 +10,12 @@ from graphkiln.frontends.onnx.arguments import choice, one_of, sizes_argument
 from graphkiln.frontends.onnx.registry import converts
 from graphkiln.ir.dtypes import FLOAT32
 from graphkiln.ir.tensor import Tensor, constant
-from graphkiln.ops.resize import Alignment, Border, Filter, Interpolation, Rounding, Stretch
+from graphkiln.ops.resize import Alignment, Filter, Interpolation, Rounding, Stretch
 from graphkiln.ops.views import narrow, normalize_axes, require_shape
 
-_FILTERS: dict[str, Filter] = {
-    "nearest": "nearest",
-    "linear": "linear",
-    "bilinear": "linear",
-    "cubic": "cubic",
-    "bicubic": "cubic",
+_FILTERS: dict[str, Filter] = {"nearest": "nearest", "linear": "linear", "cubic": "cubic"}
+_ROUNDINGS: dict[str, Rounding] = {
+    name: name for name in get_args(Rounding) if name != "ceil_if_shrinking"
 }
 _POLICIES: dict[str, Literal["min", "max"] | None] = {
     "stretch": None,
@@ -56,7 +53,7 @@ def resize(
     *,
     mode: str = "nearest",
     coordinate_transformation_mode: Alignment = "half_pixel",
-    nearest_mode: Rounding = "round_prefer_floor",
+    nearest_mode: str = "round_prefer_floor",
     cubic_coeff_a: float = -0.75,
     antialias: int = 0,
     exclude_outside: int = 0,
@@ -65,7 +62,6 @@ def resize(
     keep_aspect_ratio_policy: str = "stretch",
 ) -> Tensor:
     one_of("coordinate_transformation_mode", coordinate_transformation_mode, Alignment)
-    one_of("nearest_mode", nearest_mode, Rounding)
     axes = normalize_axes(axes or range(x.rank), x.rank)
     # Opset 11 cannot omit an input that another follows, so an empty tensor stands for none.
     roi, scales, sizes = (
@@ -87,7 +83,7 @@ def resize(
     how = Interpolation(
         choice("mode", mode, _FILTERS),
         coordinate_transformation_mode,
-        nearest_mode,
+        choice("nearest_mode", nearest_mode, _ROUNDINGS),
         cubic_coeff_a,
         bool(antialias),
         bool(exclude_outside),
@@ -100,24 +96,11 @@ def resize(
 @converts("Upsample", since=9)
 def upsample(x: Tensor, scales: Tensor, *, mode: str = "nearest") -> Tensor:
     """These versions leave the rounding open. ONNX Runtime rounds up only where an axis shrinks."""
-    how = Interpolation(choice("mode", mode, _FILTERS), "asymmetric", "ceil_if_shrinking")
+    filter = choice("mode", mode, _FILTERS | {"bilinear": "linear"})
+    how = Interpolation(filter, "asymmetric", "ceil_if_shrinking")
     return ops.interpolate(x, _by_scales(x, range(x.rank), scales), how)
 
 
 @converts("Upsample")
 def upsample_by_attribute(x: Tensor, *, scales: Sequence[float], mode: str = "nearest") -> Tensor:
     return upsample(x, constant(scales, FLOAT32), mode=mode)
-
-
-@converts("GridSample")
-def grid_sample(
-    x: Tensor,
-    grid: Tensor,
-    *,
-    mode: str = "linear",
-    padding_mode: Border = "zeros",
-    align_corners: int = 0,
-) -> Tensor:
-    one_of("padding_mode", padding_mode, Border)
-    filter = choice("mode", mode, _FILTERS)
-    return ops.grid_sample(x, grid, filter, padding_mode, bool(align_corners))

@@ -14,11 +14,11 @@ from graphkiln.ir.dtypes import is_float
 from graphkiln.ir.expr import Cast, Const, Expr, Load
 from graphkiln.ir.graph import Graph
 from graphkiln.ir.primitives import Attention, Composite, Map, Matmul, raw_score
-from graphkiln.ir.rewrite import bind, replace_loads, substitute
+from graphkiln.ir.rewrite import bind, substitute
 from graphkiln.ir.sizes import Div, Index, Mod, Shape, Size
 from graphkiln.ir.tensor import Tensor, tabulate
 from graphkiln.passes.masks import with_causal_guard
-from graphkiln.passes.matching import Uses, arguments, definition, scaled
+from graphkiln.passes.matching import Uses, arguments, definition, replaced, scaled
 from graphkiln.passes.provenance import crediting
 from graphkiln.passes.views import as_tensor
 
@@ -101,7 +101,8 @@ def _match(weights: Tensor, uses: Uses) -> _Match | None:
     if traced is None:
         return None
     score, product = traced
-    assert isinstance(matmul := product.tensor.op, Matmul)
+    matmul = product.tensor.op
+    assert isinstance(matmul, Matmul)
     features = matmul.left.shape[-1]
     feature = sizes.index(len(at), features)
     *batch, row, column = product.indices
@@ -111,9 +112,18 @@ def _match(weights: Tensor, uses: Uses) -> _Match | None:
     if at[-2] in key.free:
         return None
     (query, query_scale), (key, key_scale) = _unscaled(query, uses), _unscaled(key, uses)
-    raw = raw_score(product.dtype) * (query_scale * key_scale)
-    score = replace_loads(score, lambda load: raw if load is product else load)
+    score = _over_raw_score(score, product, query_scale * key_scale)
     return _Match(at, feature, features, query, key, score, zero_nan_rows)
+
+
+def _over_raw_score(score: Expr, product: Load, scale: float) -> Expr:
+    """All constant factors of the product become one multiplication."""
+    raw = raw_score(product.dtype)
+    factors: dict[Expr, float] = {product: scale}
+    for node in expr.walk(score):
+        if (pair := scaled(node)) and pair[0] in factors:
+            factors[node] = factors[pair[0]] * pair[1]
+    return replaced(score, {node: raw * factor for node, factor in factors.items()})
 
 
 def _trace(
@@ -129,7 +139,7 @@ def _trace(
             return node, load
         inner = definition(load)
         if steps and inner is not load and (found := _trace(inner, is_product, uses, steps - 1)):
-            return replace_loads(node, lambda x: found[0] if x is load else x), found[1]  # noqa: B023
+            return replaced(node, {load: found[0]}), found[1]
     return None
 
 
@@ -146,15 +156,16 @@ def _unscaled(node: Expr, uses: Uses) -> tuple[Expr, float]:
 
 
 def _batch_and_heads(batch: Shape, match: _Match) -> tuple[Size, Size]:
-    """Split the leading axes so that the operands are strided views and the heads come out joined."""
+    """Split the leading axes so that operands are strided views and heads come out joined."""
     if len(batch) != 1:
         return sizes.product(batch[:-1]), sizes.product(batch[-1:])
     (count,), variable = batch, match.at[0]
     for node in expr.walk(match.query, match.key, match.score):
         for atom in (atom for size in node.sizes for atom in sizes.atoms(size)):
-            if isinstance(atom, Div | Mod) and atom.a == variable and not loop_variables(atom.b):
-                if (rest := sizes.exact_quotient(count, atom.b)) is not None:
-                    return rest, atom.b
+            if not isinstance(atom, Div | Mod) or atom.a != variable or loop_variables(atom.b):
+                continue
+            if (rest := sizes.exact_quotient(count, atom.b)) is not None:
+                return rest, atom.b
     shape = (count, _extent(match.at[1]), match.features)
     variables = (*match.at[:2], match.feature)
     layout = strided_view(tabulate(shape, lambda *at: substitute(match.query, bind(variables, at))))

@@ -1,4 +1,4 @@
-"""Matmuls and convolutions with constant weights, and the per-channel arithmetic that follows them."""
+"""Matmuls and convolutions with constant weights, and the per-channel arithmetic after them."""
 
 from dataclasses import dataclass, replace
 

@@ -1,17 +1,20 @@
 """Computes at compile time whatever depends on no input and no open size."""
 
 import math
+from collections.abc import Iterable
 
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
 from graphkiln.errors import InputError
+from graphkiln.ir import expr, sizes
 from graphkiln.ir import primitives as p
-from graphkiln.ir import sizes
 from graphkiln.ir.access import viewed
 from graphkiln.ir.addressing import address, affine
+from graphkiln.ir.dtypes import INT32, INT64
 from graphkiln.ir.evaluate import Evaluator
 from graphkiln.ir.evaluate_expr import Array
+from graphkiln.ir.expr import Expr, Load
 from graphkiln.ir.graph import Graph, symbols_used
 from graphkiln.ir.rewrite import Rewriter
 from graphkiln.ir.sizes import Shape
@@ -38,15 +41,20 @@ def fold_constants(graph: Graph) -> None:
             except InputError:
                 continue
             shape = _extents(tensor) if whole else _varying_extents(tensor)
-            _define(tensor, array[(*map(slice, shape), ...)])
+            _define(tensor, _block(array, map(slice, shape)))
         order = graph.tensors()
         taken_whole = graph.pinned().union(*(x.op.direct_operands for x in order))
-        rewriter = Rewriter()
+        plain, counting = Rewriter(), Rewriter(visit=_counted)
         for tensor in order:
             if tensor.value is not None and tensor not in taken_whole:
                 _define(tensor, _without_repeats(tensor.value))
             elif any(load.tensor.value is not None for load in tensor.op.loads):
-                tensor.op = rewriter.op(tensor.op)
+                gathers = any(load.lookups for load in tensor.op.loads)
+                tensor.op = (counting if gathers else plain).op(tensor.op)
+
+
+def _block(array: Array, parts: Iterable[slice]) -> Array:
+    return np.asarray(array[tuple(parts)])
 
 
 def _define(tensor: Tensor, core: Array) -> None:
@@ -55,6 +63,24 @@ def _define(tensor: Tensor, core: Array) -> None:
         tensor.op = p.Map(constant(core)[tensor.indices])
     elif core is not tensor.value:
         tensor.op = p.Constant(core)
+
+
+def _counted(node: Expr) -> Expr:
+    """A table of evenly spaced positions is index arithmetic, which makes a gather a view."""
+    if not isinstance(node, Load) or node.lookups or node.dtype not in (INT32, INT64):
+        return node
+    array = node.tensor.value
+    if array is None or array.size > _SMALL:
+        return node
+    table = array[tuple(slice(i, i + 1) if isinstance(i, int) else np.s_[:] for i in node.indices)]
+    if table.size == 0 or table.min() < 0 or table.max() > sizes.MAX_AXIS:
+        return node
+    first = int(table.flat[0])
+    steps = [int(table.take(min(n - 1, 1), k).flat[0]) - first for k, n in enumerate(table.shape)]
+    counted = first + np.tensordot(steps, np.indices(table.shape), 1)
+    if not np.array_equal(table, counted):
+        return node
+    return expr.size_value(first + address(node.indices, steps), node.dtype)
 
 
 def _as_view(tensor: Tensor) -> Array | None:
@@ -66,14 +92,14 @@ def _as_view(tensor: Tensor) -> Array | None:
     layout = affine(address(load.indices, array.strides), tensor.indices)
     if layout is None or None in axes:
         return None
-    corner = array[(*(slice(axis.offset, None) for axis in axes if axis), ...)]
+    corner = _block(array, (slice(axis.offset, None) for axis in axes if axis))
     bits = corner.view(f"u{array.itemsize}")
-    view = as_strided(bits, _extents(tensor), _numbers(layout.strides), writeable=False)
+    view: Array = as_strided(bits, _extents(tensor), _numbers(layout.strides), writeable=False)
     return view.view(array.dtype)
 
 
 def _without_repeats(array: Array) -> Array:
-    """Shorten to one element each axis along which nothing changes, as in a mask that hides nothing."""
+    """Shorten each axis along which nothing changes, as in a mask that hides nothing."""
     for axis in range(array.ndim if array.size else 0):
         bits = np.moveaxis(array.view(f"u{array.itemsize}"), axis, 0)
         # Two slices are enough to rule out a table of weights.

@@ -17,10 +17,10 @@ from graphkiln.ir.dtypes import BOOL
 from graphkiln.ir.evaluate_expr import Grid
 from graphkiln.ir.expr import Call, Cast, Const, Expr, Guarded, Load, Placeholder
 from graphkiln.ir.primitives import Map
-from graphkiln.ir.rewrite import Rewriter, replace_loads
+from graphkiln.ir.rewrite import replace_loads
 from graphkiln.ir.sizes import Index, Shape, Size
 from graphkiln.ir.tensor import Tensor
-from graphkiln.passes.matching import definition
+from graphkiln.passes.matching import definition, replaced
 
 # How far to look into the maps that make a mask.
 _MOST_STEPS = 8
@@ -46,7 +46,8 @@ def with_causal_guard(score: Expr, shape: Shape) -> Expr:
         return score
     opened = _with_masks_inlined(score, query, key)
     for triangle in _triangles(opened, query, key):
-        seen, hidden = (_given(opened, triangle.node, x) for x in (triangle.seen, triangle.hidden))
+        seen = replaced(opened, {triangle.node: triangle.seen})
+        hidden = replaced(opened, {triangle.node: triangle.hidden})
         # With a finite mask, a row that is masked whole spreads its weight over the hidden keys
         # too. So it counts only where every row sees a key that no other mask can take away.
         first_key = sizes.substitute(triangle.condition, {key: 0})
@@ -84,12 +85,6 @@ def _with_masks_stored(score: Expr, shape: Shape) -> Expr:
         return node
 
     return stored(score)
-
-
-def _given(score: Expr, node: Expr, value: Expr) -> Expr:
-    rewriter = Rewriter()
-    rewriter.done[node] = value
-    return rewriter.expr(score)
 
 
 def _triangles(score: Expr, query: Index, key: Index) -> Iterator[_Triangle]:

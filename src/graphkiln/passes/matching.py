@@ -8,7 +8,7 @@ from graphkiln.ir import dtypes
 from graphkiln.ir.expr import Call, Const, Expr, Load
 from graphkiln.ir.graph import Graph
 from graphkiln.ir.primitives import Map
-from graphkiln.ir.rewrite import element
+from graphkiln.ir.rewrite import Rewriter, element
 from graphkiln.ir.tensor import Tensor
 
 # No formula that is looked for is deeper or longer, and the limits keep matching linear.
@@ -25,6 +25,13 @@ def definition(node: Expr) -> Expr:
     if isinstance(node, Load) and isinstance(node.tensor.op, Map) and not node.lookups:
         return element(node.tensor, node.indices)
     return node
+
+
+def replaced(body: Expr, values: Mapping[Expr, Expr]) -> Expr:
+    """An expression with some of its subexpressions exchanged, all at once."""
+    rewriter = Rewriter()
+    rewriter.done.update(values)
+    return rewriter.expr(body)
 
 
 def arguments(node: Expr, name: str) -> tuple[Expr, ...]:
@@ -50,7 +57,7 @@ def scaled(node: Expr) -> tuple[Expr, float] | None:
 class Uses:
     """Who read each tensor when the pass began."""
 
-    users: Mapping[Tensor, list[Tensor]]
+    users: dict[Tensor, list[Tensor]]
     pinned: set[Tensor]
 
     @staticmethod

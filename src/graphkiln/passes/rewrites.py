@@ -5,9 +5,12 @@ from functools import partial
 
 from graphkiln.decisions import Decisions
 from graphkiln.ir.graph import Graph
+from graphkiln.passes.algebra import simplify
 from graphkiln.passes.attention import recognise_attention
 from graphkiln.passes.composites import expand_composites
 from graphkiln.passes.constants import fold_constants
+from graphkiln.passes.linear import merge_linear_maps
+from graphkiln.passes.narrow import narrow
 from graphkiln.passes.patterns import recognise_patterns
 from graphkiln.passes.scales import fold_padding, fold_scales
 from graphkiln.passes.siblings import merge_siblings
@@ -40,6 +43,11 @@ def rewrites(decisions: Decisions, optimize: bool) -> list[tuple[str, Callable[[
         ("composites", expand_composites),
         ("padding", fold_padding),
         ("tidy", tidy),
+        ("algebra", simplify),
+        ("views", compose_views),
+        ("narrow", narrow),
+        ("tidy", tidy),
+        ("linear", partial(merge_linear_maps, decisions=decisions)),
         ("scales", fold_scales),
         ("views", compose_views),
         ("siblings", partial(merge_siblings, decisions=decisions)),

@@ -14,10 +14,10 @@ from graphkiln.ir.access import has_fold, viewed
 from graphkiln.ir.expr import Expr, Load, Placeholder
 from graphkiln.ir.graph import Graph
 from graphkiln.ir.primitives import Concat, Conv, Map
-from graphkiln.ir.rewrite import Rewriter, bind, replace_loads, substitute
+from graphkiln.ir.rewrite import bind, substitute
 from graphkiln.ir.tensor import Tensor, elementwise
 from graphkiln.passes.channels import Layer, describe, layer_at, shifted, weights_of
-from graphkiln.passes.matching import Uses
+from graphkiln.passes.matching import Uses, replaced
 from graphkiln.passes.provenance import crediting
 
 _MOST_ACTIVATION_STEPS = 4
@@ -68,7 +68,7 @@ def _with_activation(layer: Layer, uses: Uses) -> _Sibling:
         if reader is None or not isinstance(reader.op, Map) or len(reader.op.loads) != 1:
             break
         (load,) = reader.op.loads
-        activation = replace_loads(reader.op.body, lambda _: sibling.activation)  # noqa: B023
+        activation = replaced(reader.op.body, {load: sibling.activation})
         if (
             activation.free
             or load.lookups
@@ -99,13 +99,9 @@ def _merge(family: list[_Sibling]) -> None:
     layers = [sibling.layer for sibling in family]
     product = layers[0].with_weights(np.concatenate([x.weights for x in layers], axis=-1))
     merged = shifted(product, np.concatenate([x.shift for x in layers]))
-
-    def activate(x: Expr) -> Expr:
-        rewriter = Rewriter(visit=lambda node: x if isinstance(node, Placeholder) else node)
-        return rewriter.expr(family[0].activation)
-
-    if not isinstance(family[0].activation, Placeholder):
-        merged = elementwise(activate, merged)
+    activation, x = family[0].activation, Placeholder("x", product.dtype)
+    if activation is not x:
+        merged = elementwise(lambda value: replaced(activation, {x: value}), merged)
     start = 0
     for sibling in family:
         assert isinstance(sibling.read, Load)

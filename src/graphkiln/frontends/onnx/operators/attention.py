@@ -28,6 +28,13 @@ def _join_heads(x: Tensor, like: Tensor) -> Tensor:
     return x if like.rank == 4 else ops.join_heads(x)
 
 
+def past_pair(key: Tensor | None, value: Tensor | None) -> list[Tensor]:
+    """The cached keys and values, or nothing."""
+    if (key is None) != (value is None):
+        raise FormatError("'past_key' and 'past_value' must be given together")
+    return [key, value] if key and value else []
+
+
 def _to_all_keys(mask: Tensor, keys: Size) -> Tensor:
     """From opset 24, a mask may stop short, and hides the keys after its end."""
     scope.require_at_most(mask.shape[-1], keys, "the mask is longer than the ", keys, " keys")
@@ -58,11 +65,9 @@ def attention(
 ) -> list[Tensor]:
     query = _split_heads(q, q_num_heads, "q_num_heads")
     key, value = (_split_heads(x, kv_num_heads, "kv_num_heads") for x in (k, v))
-    if (past_key is None) != (past_value is None):
-        raise FormatError("'past_key' and 'past_value' must be given together")
     fresh = key.shape[2]
-    if past_key is not None and past_value is not None:
-        key, value = ops.concat([past_key, key], 2), ops.concat([past_value, value], 2)
+    if cached := past_pair(past_key, past_value):
+        key, value = ops.concat([cached[0], key], 2), ops.concat([cached[1], value], 2)
     seen = Visibility(
         mask=_to_all_keys(mask, key.shape[2]) if mask is not None and mask.rank else mask,
         behind=left_window_size if left_window_size >= 0 else None,

@@ -96,7 +96,7 @@ def resize(
 @converts("Upsample", since=9)
 def upsample(x: Tensor, scales: Tensor, *, mode: str = "nearest") -> Tensor:
     """These versions leave the rounding open. ONNX Runtime rounds up only where an axis shrinks."""
-    filter = choice("mode", mode, _FILTERS | {"bilinear": "linear"})
+    filter = choice("mode", "linear" if mode == "bilinear" else mode, _FILTERS)
     how = Interpolation(filter, "asymmetric", "ceil_if_shrinking")
     return ops.interpolate(x, _by_scales(x, range(x.rank), scales), how)
 

@@ -1,0 +1,301 @@
+"""The fused attention operators that ONNX Runtime's optimiser leaves in files."""
+
+from collections.abc import Sequence
+
+from graphkiln import ops
+from graphkiln.errors import FormatError, UnsupportedError
+from graphkiln.frontends.onnx.arguments import scalar_argument, sizes_argument
+from graphkiln.frontends.onnx.operators import attention as standard
+from graphkiln.frontends.onnx.operators.microsoft import converts_fused
+from graphkiln.ir import build, expr, scope, sizes
+from graphkiln.ir.dtypes import INT64
+from graphkiln.ir.expr import Expr, call
+from graphkiln.ir.sizes import Size
+from graphkiln.ir.tensor import Tensor, apply, tabulate
+from graphkiln.ops.attention import Scoring, Visibility
+from graphkiln.ops.precision import widened
+
+_FILTER_VALUE = -10000.0
+
+
+def _refuse(**features: object) -> None:
+    if used := [name for name, value in features.items() if value]:
+        raise UnsupportedError(f"'{used[0]}' is not supported. Export the model without it")
+
+
+def _between_ends(ends: Tensor, batch: Size, keys: Size) -> Tensor:
+    """[batch, keys], from each row's end. A vector twice as long holds the starts after them."""
+    count = ends.size
+    misfit = (count - batch) * (count - 2 * batch) * (count - 3 * batch - 2)
+    message = ("a mask index of ", count, " values does not fit a batch of ", batch)
+    scope.require_at_most(sizes.maximum(misfit, -misfit), 0, *message)
+
+    def kept(row: Size, key: Size) -> Expr:
+        start = expr.guarded([count - 2 * batch, 2 * batch - count], ends[batch + row], 0)
+        return call("and", call("le", start, key), call("lt", key, ends[row]))
+
+    return tabulate((batch, keys), kept)
+
+
+def _padding_bias(mask: Tensor, query: Tensor, keys: Size, filter_value: float) -> Tensor:
+    """What is added to the scores: zero for real keys, and a large negative number for padding."""
+    if mask.rank not in (1, 2, 3):
+        raise UnsupportedError(
+            f"a padding mask needs one to three axes, not the shape {mask.shape}"
+        )
+    kept = _between_ends(mask, query.shape[0], keys) if mask.rank == 1 else apply("lt", 0, mask)
+    kept = ops.unsqueeze(kept, [1] if kept.rank == 3 else [1, 2])
+    return ops.where(kept, 0, ops.full((), filter_value, widened(query).dtype))
+
+
+def _padded_attention(
+    operands: Sequence[Tensor],
+    past: Sequence[Tensor],
+    mask: Tensor | None,
+    bias: Tensor | None,
+    scale: float,
+    causal: int,
+    filter_value: float,
+) -> tuple[Tensor, list[Tensor], Scoring]:
+    """The result, all keys and values, and how they were scored."""
+    query, *present = operands
+    if past:
+        present = [ops.concat(pair, 2) for pair in zip(past, present, strict=True)]
+    padding = mask and _padding_bias(mask, query, present[0].shape[2], filter_value)
+    seen = Visibility(ahead=0, past=past[0].shape[2] if past else 0) if causal else None
+    scoring = Scoring(scale or None, 0, seen, tuple(x for x in (padding, bias) if x))
+    return ops.join_heads(ops.attend(query, present[0], present[1], scoring)), present, scoring
+
+
+def _unstacked(x: Tensor, axis: int, count: int) -> list[Tensor]:
+    return [ops.squeeze(part, [axis]) for part in ops.split(x, axis, [1] * count)]
+
+
+@converts_fused("Attention")
+def attention(
+    x: Tensor,
+    weights: Tensor,
+    bias: Tensor | None = None,
+    mask_index: Tensor | None = None,
+    past: Tensor | None = None,
+    attention_bias: Tensor | None = None,
+    past_sequence_length: Tensor | None = None,
+    *,
+    num_heads: int,
+    qkv_hidden_sizes: Sequence[int] = (),
+    scale: float = 0.0,
+    unidirectional: int = 0,
+    mask_filter_value: float = _FILTER_VALUE,
+    past_present_share_buffer: int = 0,
+    do_rotary: int = 0,
+    rotary_embedding_dim: int = 0,
+    output_count: int,
+) -> list[Tensor]:
+    _refuse(past_present_share_buffer=past_present_share_buffer, do_rotary=do_rotary)
+    widths: Sequence[Size] = qkv_hidden_sizes or [weights.shape[-1] // 3] * 3
+    if len(widths) != 3:
+        raise FormatError(f"'qkv_hidden_sizes' must hold 3 values, but holds {len(widths)}")
+    projected = ops.split(ops.gemm(x, weights, bias), -1, widths)
+    result, present, _ = _padded_attention(
+        [ops.split_heads(part, num_heads) for part in projected],
+        _unstacked(past, 0, 2) if past else [],
+        mask_index,
+        attention_bias,
+        scale,
+        unidirectional,
+        mask_filter_value,
+    )
+    return [result, ops.stack(present, 0)] if output_count > 1 else [result]
+
+
+def _unpacked(query: Tensor, key: Tensor | None, value: Tensor | None) -> list[Tensor]:
+    """Operands may come packed as [batch, sequence, heads, operand, features]."""
+    if key is not None and value is not None:
+        return [query, key, value]
+    packed = key or query
+    if value is not None or packed.rank != 5:
+        raise FormatError("'key' and 'value' can be left out only where they come packed")
+    parts = _unstacked(packed, 3, 2 if key else 3)
+    joined = [x.reshape([*x.shape[:2], x.shape[2] * x.shape[3]]) for x in parts]
+    return [query, *joined] if key else joined
+
+
+@converts_fused("MultiHeadAttention")
+def multi_head_attention(
+    query: Tensor,
+    key: Tensor | None = None,
+    value: Tensor | None = None,
+    bias: Tensor | None = None,
+    key_padding_mask: Tensor | None = None,
+    attention_bias: Tensor | None = None,
+    past_key: Tensor | None = None,
+    past_value: Tensor | None = None,
+    past_sequence_length: Tensor | None = None,
+    cache_indirection: Tensor | None = None,
+    *,
+    num_heads: int,
+    scale: float = 0.0,
+    unidirectional: int = 0,
+    mask_filter_value: float = _FILTER_VALUE,
+) -> list[Tensor]:
+    """Keys and values that already have a head axis come from a cache, with their bias added."""
+    _refuse(past_sequence_length=past_sequence_length, cache_indirection=cache_indirection)
+    operands = _unpacked(query, key, value)
+    if bias is not None:
+        widths = [x.shape[-1] * (x.shape[1] if x.rank == 4 else 1) for x in operands]
+        pairs = zip(operands, ops.split(bias, 0, widths), strict=True)
+        operands = [x if x.rank == 4 else x + part for x, part in pairs]
+    operands = [x if x.rank == 4 else ops.split_heads(x, num_heads) for x in operands]
+    result, present, scoring = _padded_attention(
+        operands,
+        standard.past_pair(past_key, past_value),
+        key_padding_mask,
+        attention_bias,
+        scale,
+        unidirectional,
+        mask_filter_value,
+    )
+    scores = ops.attention_scores(operands[0], present[0], scoring)
+    return [result, *present, scores.astype(query.dtype)]
+
+
+def _counted_from(starts: Tensor, batch: Size, length: Size) -> Tensor:
+    """[batch, length] positions, from one start for each batch or for all."""
+    first = starts.astype(INT64).reshape([starts.size, 1])
+    return ops.broadcast_to(first + ops.arange(0, length), (batch, length))
+
+
+@converts_fused("RotaryEmbedding")
+def rotary_embedding(
+    x: Tensor,
+    position_ids: Tensor,
+    cos_cache: Tensor,
+    sin_cache: Tensor,
+    *,
+    interleaved: int = 0,
+    num_heads: int = 0,
+    rotary_embedding_dim: int = 0,
+    is_packed_batching: int = 0,
+    scale: float = 1.0,
+) -> Tensor:
+    """`scale` describes how the tables were made, and takes no part in the rotation."""
+    _refuse(is_packed_batching=is_packed_batching)
+    heads = x
+    if x.rank != 4:
+        heads = ops.split_heads(x, num_heads or x.shape[-1] // (2 * cos_cache.shape[-1]))
+    if position_ids.rank < 2:
+        start = scalar_argument(position_ids, "position_ids")
+        position_ids = _counted_from(start, 1, heads.shape[2])
+    turned = standard.rotary_embedding(
+        heads,
+        cos_cache,
+        sin_cache,
+        position_ids,
+        interleaved=interleaved,
+        rotary_embedding_dim=rotary_embedding_dim,
+    )
+    return turned if x.rank == 4 else ops.join_heads(turned)
+
+
+def _appended(past: Tensor | None, fresh: Tensor, starts: Tensor, capacity: Size) -> Tensor:
+    """A cache in which each batch's fresh rows follow its own past ones. Zeros fill it up."""
+    batch, heads, length, features = fresh.shape
+    if past is not None:
+        ops.broadcast_to(past, (batch, heads, past.shape[2], features))
+
+    def element(b: Size, head: Size, row: Size, i: Size) -> Expr:
+        offset = row - build.clamped_index(starts[b], capacity + 1)
+        old = expr.const(0, fresh.dtype)
+        if past is not None:
+            old = expr.guarded([-1 - offset, past.shape[2] - 1 - row], past[b, head, row, i], 0)
+        return expr.guarded(expr.inside([offset], [length]), fresh[b, head, offset, i], old)
+
+    return tabulate((batch, heads, capacity, features), element)
+
+
+def _require_cached(lengths: Tensor, most: Size) -> Tensor:
+    """The lengths, of which any outside the cache is an error at run time."""
+
+    def checked(b: Size) -> Expr:
+        # A negative index would count from the end, so it is moved out of range.
+        length = expr.where(call("lt", lengths[b], 0), most + 1, lengths[b])
+        return expr.size_value(build.checked_index(length, most + 1))
+
+    return tabulate(lengths.shape, checked)
+
+
+@converts_fused("GroupQueryAttention")
+def group_query_attention(
+    query: Tensor,
+    key: Tensor | None,
+    value: Tensor | None,
+    past_key: Tensor | None,
+    past_value: Tensor | None,
+    seqlens_k: Tensor,
+    total_sequence_length: Tensor,
+    cos_cache: Tensor | None = None,
+    sin_cache: Tensor | None = None,
+    position_ids: Tensor | None = None,
+    attention_bias: Tensor | None = None,
+    head_sink: Tensor | None = None,
+    k_scale: Tensor | None = None,
+    v_scale: Tensor | None = None,
+    q_norm_weight: Tensor | None = None,
+    k_norm_weight: Tensor | None = None,
+    query_seqlens: Tensor | None = None,
+    *,
+    num_heads: int,
+    kv_num_heads: int,
+    scale: float = 0.0,
+    softcap: float = 0.0,
+    causal: int = 1,
+    local_window_size: int = -1,
+    do_rotary: int = 0,
+    rotary_interleaved: int = 0,
+    smooth_softmax: int = -1,
+    qk_norm_epsilon: float = 1e-6,
+    qk_output: int = 0,
+    sliding_window_cache: int = 0,
+    k_quant_type: str = "NONE",
+    v_quant_type: str = "NONE",
+    kv_cache_bit_width: int = 0,
+) -> list[Tensor]:
+    """Each batch has its own length, `seqlens_k + 1`. Only a first prompt may be padded."""
+    _refuse(k_quant_type=k_quant_type != "NONE", v_quant_type=v_quant_type != "NONE")
+    _refuse(qk_output=qk_output, sliding_window_cache=sliding_window_cache)
+    _refuse(query_seqlens=query_seqlens)
+    if key is None or value is None:
+        counts = (num_heads, kv_num_heads, kv_num_heads)
+        q, k, v = ops.split(ops.split_heads(query, sum(counts)), 1, counts)
+    else:
+        q = ops.split_heads(query, num_heads)
+        k, v = (ops.split_heads(x, kv_num_heads) for x in (key, value))
+    if q_norm_weight is not None:
+        q = ops.rms_norm(q, q_norm_weight, -1, qk_norm_epsilon)
+    if k_norm_weight is not None:
+        k = ops.rms_norm(k, k_norm_weight, -1, qk_norm_epsilon)
+    batch, _, queries, _ = q.shape
+    (total,) = sizes_argument(scalar_argument(total_sequence_length, "total_sequence_length"))
+    past = standard.past_pair(past_key, past_value)
+    held = past[0].shape[2] if past else 0
+    lengths = ops.reshape(seqlens_k, [batch]).astype(INT64) + 1
+    lengths = _require_cached(lengths, sizes.minimum(total, held + k.shape[2]))
+    starts = ops.clip(lengths - queries, 0)
+    if do_rotary:
+        if cos_cache is None or sin_cache is None:
+            raise FormatError("'do_rotary' needs the inputs 'cos_cache' and 'sin_cache'")
+        positions = position_ids or _counted_from(starts, batch, queries)
+        angles = [ops.unsqueeze(ops.gather(x, positions), [1]) for x in (cos_cache, sin_cache)]
+        q, k = (ops.rotate_pairs(x, angles[0], angles[1], bool(rotary_interleaved)) for x in (q, k))
+    capacity, fresh_starts = sizes.maximum(total, held), ops.clip(lengths - k.shape[2], 0)
+    k, v = (
+        _appended(old, x, fresh_starts, capacity) for old, x in ((past_key, k), (past_value, v))
+    )
+    behind = local_window_size - 1 if local_window_size >= 0 else None
+    seen = Visibility(None, behind, 0 if causal else None, starts, lengths)
+    if head_sink is None and smooth_softmax == 1:
+        head_sink = ops.full([num_heads], 0, q.dtype)
+    biases = () if attention_bias is None else (attention_bias,)
+    scoring = Scoring(scale or None, softcap, seen, biases, head_sink)
+    result = ops.attend(q, ops.narrow(k, 2, 0, total), ops.narrow(v, 2, 0, total), scoring)
+    return [ops.join_heads(result), k, v]

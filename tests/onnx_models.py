@@ -15,6 +15,7 @@ import graphkiln
 from graphkiln.frontends import import_model
 from graphkiln.ir.evaluate import evaluate
 from graphkiln.ir.verify import verify
+from graphkiln.ops.small_types import SMALL_TYPES
 
 ENGINE = os.environ.get("TEST_ENGINE", "evaluator")
 OPSET = 21
@@ -108,9 +109,16 @@ def load(model, **arguments):
     assert ENGINE == "evaluator", ENGINE
     imported = import_model(model, **arguments)
     verify(imported.graph)
-    return lambda feeds: evaluate(
-        imported.graph, [np.asarray(feeds[name]) for name in imported.input_names]
-    )
+
+    def evaluated(feeds):
+        arrays = [np.asarray(feeds[name]) for name in imported.input_names]
+        for k, tensor in enumerate(imported.graph.inputs):
+            if tensor.dtype != imported.input_dtypes[k]:
+                arrays[k] = arrays[k].view(tensor.dtype)
+        results = zip(evaluate(imported.graph, arrays), imported.output_dtypes, strict=True)
+        return [x.view(dtype) if dtype in SMALL_TYPES else x for x, dtype in results]
+
+    return evaluated
 
 
 def run(model, feeds, **arguments):

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import TypeAlias
 
 from graphkiln.errors import InputError
+from graphkiln.ir.dtypes import DType
 from graphkiln.ir.graph import Graph
 from graphkiln.ir.sizes import MAX_AXIS, Shape, Size, Sym, Symbol
 
@@ -20,12 +21,18 @@ _MOST_LISTED = 8
 
 @dataclass(frozen=True)
 class ImportedModel:
-    """The names go with the graph's inputs and outputs. Every open input axis is a bare symbol."""
+    """The names go with the graph's inputs and outputs. Every open input axis is a bare symbol.
+
+    The dtypes are those that the user sees. They differ from the graph's for a storage type such as
+    int4 or float8, whose bytes the graph takes as uint8.
+    """
 
     graph: Graph
     input_names: tuple[str, ...]
     output_names: tuple[str, ...]
     metadata: Mapping[str, str]
+    input_dtypes: tuple[DType, ...]
+    output_dtypes: tuple[DType, ...]
 
 
 def require_names(argument: str, names: Iterable[str], known: Collection[str], kind: str) -> None:

@@ -11,6 +11,7 @@ from graphkiln.ops.attention import (
 from graphkiln.ops.blocks import columns_to_image, depth_to_space, space_to_depth
 from graphkiln.ops.convolution import conv, conv_transpose
 from graphkiln.ops.creation import arange, eye, full, one_hot, size_scalar, triangle
+from graphkiln.ops.determinant import determinant
 from graphkiln.ops.elementwise import (
     average,
     celu,
@@ -74,7 +75,10 @@ from graphkiln.ops.reductions import (
 )
 from graphkiln.ops.regions import roi_align, roi_max_pool
 from graphkiln.ops.resize import interpolate, stretch_by, stretch_evenly
+from graphkiln.ops.run_time import read_sizes, require_all
 from graphkiln.ops.sampling import affine_grid, deformable_conv, grid_sample
+from graphkiln.ops.signal import dft, frames, mel_filters
+from graphkiln.ops.suppression import suppress
 from graphkiln.ops.views import (
     broadcast_to,
     concat,
@@ -118,12 +122,15 @@ __all__ = [
     "cumulative",
     "deformable_conv",
     "depth_to_space",
+    "determinant",
+    "dft",
     "einsum",
     "elu",
     "expand",
     "eye",
     "flatten",
     "flip",
+    "frames",
     "full",
     "gather",
     "gather_elements",
@@ -151,6 +158,7 @@ __all__ = [
     "max_pool_indices",
     "max_unpool",
     "mean",
+    "mel_filters",
     "mish",
     "moments",
     "narrow",
@@ -164,9 +172,11 @@ __all__ = [
     "one_hot",
     "pad",
     "power",
+    "read_sizes",
     "recur",
     "reduce",
     "relu",
+    "require_all",
     "reshape",
     "reverse_sequences",
     "rms_norm",
@@ -190,6 +200,7 @@ __all__ = [
     "stretch_by",
     "stretch_evenly",
     "sum_of_squares",
+    "suppress",
     "swish",
     "thresholded_relu",
     "tile",

@@ -4,37 +4,26 @@ from collections.abc import Mapping
 from typing import Any, TypeVar, get_args
 
 import numpy as np
-import onnx_ir
+from onnx import TensorProto, helper
 
 from graphkiln import ops
 from graphkiln.errors import FormatError, InputError, UnsupportedError
-from graphkiln.ir import build, dtypes, known, sizes
+from graphkiln.ir import dtypes, known, sizes
 from graphkiln.ir.dtypes import DType
 from graphkiln.ir.sizes import Size
 from graphkiln.ir.tensor import Tensor
+from graphkiln.ops.small_types import SMALL_TYPES
 
 T = TypeVar("T")
 
 
 def sizes_argument(tensor: Tensor, low: int = 0, high: int = sizes.MAX_AXIS) -> list[Size]:
     """The elements as sizes. Those that depend on data are read at run time, within the bounds."""
-    found = known.known_sizes(tensor.astype(dtypes.INT64))
-    if found is not None:
-        return found
-    if not isinstance(tensor.size, int):
-        raise UnsupportedError(
-            f"a list of sizes has the open length {tensor.size}, which would leave a rank open. "
-            "Fix that size with `shapes`"
-        )
-    if (array := known.known_array(tensor)) is not None:
-        return [int(value) for value in array.flat]
-    values = tensor.astype(dtypes.INT64).reshape([tensor.size])
-    result: list[Size] = []
-    for position in range(tensor.size):
-        # A list that is partly data, such as (n, 64), keeps the numbers that it has.
-        one = ops.narrow(values, 0, position, 1)
-        result += known.known_sizes(one) or build.bind_sizes(one, low, high)
-    return result
+    return ops.read_sizes(tensor, low, high)
+
+
+def size_argument(tensor: Tensor, what: str) -> Size:
+    return sizes_argument(scalar_argument(tensor, what))[0]
 
 
 def array_argument(tensor: Tensor, what: str) -> np.ndarray[Any, Any]:
@@ -58,14 +47,21 @@ def scalar_argument(tensor: Tensor, what: str) -> Tensor:
     return tensor.reshape(())
 
 
-def dtype_of(code: int) -> DType:
-    """The type that one of ONNX's type codes stands for."""
-    if code not in set(onnx_ir.DataType) - {onnx_ir.DataType.UNDEFINED}:
+def any_dtype_of(code: int) -> DType:
+    """The type that one of ONNX's type codes stands for, be it only a storage type."""
+    if code == TensorProto.UNDEFINED or code not in TensorProto.DataType.values():
         raise FormatError(f"{code} is not one of ONNX's element types")
-    element = onnx_ir.DataType(code)
-    dtype: DType = element.numpy()
-    if dtype not in dtypes.ALL:
-        raise UnsupportedError(f"tensors of type {element.name.lower()} are not supported")
+    dtype: DType = helper.tensor_dtype_to_np_dtype(code)
+    if dtype not in (*dtypes.ALL, *SMALL_TYPES):
+        name = TensorProto.DataType.Name(code).lower()
+        raise UnsupportedError(f"tensors of type {name} are not supported")
+    return dtype
+
+
+def dtype_of(code: int) -> DType:
+    """A type that kernels compute in."""
+    if (dtype := any_dtype_of(code)) in SMALL_TYPES:
+        raise UnsupportedError(f"the storage type {dtype} is not supported here")
     return dtype
 
 

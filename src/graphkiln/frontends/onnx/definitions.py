@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 from onnx import FunctionProto, ModelProto, NodeProto, OperatorSetIdProto, TypeProto, defs, helper
 
@@ -11,7 +12,9 @@ from graphkiln.errors import FormatError, UnsupportedError
 from graphkiln.frontends.onnx import operators  # noqa: F401 (importing them registers them)
 from graphkiln.frontends.onnx.order import name_of, needed, subgraphs
 from graphkiln.frontends.onnx.registry import Converter, find_converter
-from graphkiln.ir.tensor import Tensor
+from graphkiln.frontends.onnx.values import Absent, Value
+from graphkiln.ops.sequences import Listed, Padded
+from graphkiln.ops.small_types import Coded
 
 OLDEST_OPSET = 7
 
@@ -24,22 +27,27 @@ def _versions(opsets: Iterable[OperatorSetIdProto]) -> dict[str, int]:
     return {_domain(opset.domain): opset.version for opset in opsets}
 
 
-def _schema(domain: str, operator: str, opset: int) -> defs.OpSchema | None:
+def _schema(domain: str, operator: str, opset: int) -> Any:
+    """The type stubs of onnx leave out what a schema says about functions."""
     return defs.get_schema(operator, opset, domain) if defs.has(operator, opset, domain) else None
 
 
-def _type_of(tensor: Tensor | None) -> TypeProto:
-    if tensor is None:
+def _type_of(value: Value | None) -> TypeProto:
+    if value is None or isinstance(value, Absent):
         return TypeProto()
+    element = helper.np_dtype_to_tensor_dtype(value.dtype)
+    if isinstance(value, Listed | Padded):
+        return helper.make_sequence_type_proto(helper.make_tensor_type_proto(element, None))
+    tensor = value.codes if isinstance(value, Coded) else value
     shape = [extent if isinstance(extent, int) else None for extent in tensor.shape]
-    return helper.make_tensor_type_proto(helper.np_dtype_to_tensor_dtype(tensor.dtype), shape)
+    return helper.make_tensor_type_proto(element, shape)
 
 
 @dataclass(frozen=True)
 class StandardFunction:
     """An operator that the standard defines in terms of others."""
 
-    schema: defs.OpSchema
+    schema: Any
     opset: int
 
     def _version(self, versions: Sequence[int]) -> int:
@@ -51,9 +59,12 @@ class StandardFunction:
         if not schema.has_function:
             return None
         version = self._version(schema.function_opset_versions)
-        return FunctionProto.FromString(schema.get_function_with_opset_version(version))
+        body: FunctionProto = FunctionProto.FromString(
+            schema.get_function_with_opset_version(version)
+        )
+        return body
 
-    def body(self, node: NodeProto, inputs: Sequence[Tensor | None]) -> FunctionProto:
+    def body(self, node: NodeProto, inputs: Sequence[Value | None]) -> FunctionProto:
         schema, body = self.schema, self.fixed_body()
         if unknown := sorted({x.name for x in node.attribute} - schema.attributes.keys()):
             raise UnsupportedError(f"the attribute '{unknown[0]}' is not supported")
@@ -61,7 +72,7 @@ class StandardFunction:
             content = schema.get_context_dependent_function_with_opset_version(
                 self._version(schema.context_dependent_function_opset_versions),
                 node.SerializeToString(),
-                [_type_of(tensor).SerializeToString() for tensor in inputs],
+                [_type_of(value).SerializeToString() for value in inputs],
             )
             body = FunctionProto.FromString(content)
         if not body.node:

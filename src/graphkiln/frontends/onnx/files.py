@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from google.protobuf.message import DecodeError
+from google.protobuf.message import DecodeError  # type: ignore[import-untyped, unused-ignore]
 from onnx import ModelProto
 
 from graphkiln.errors import FormatError, UnsupportedError
@@ -52,7 +52,7 @@ def parse_model(content: bytes, name: str) -> ModelProto:
         raise FormatError(f"{name} is empty. Download or export it again")
     refuse_stand_in(content, name)
     try:
-        model = ModelProto.FromString(content)
+        model: ModelProto = ModelProto.FromString(content)
     except DecodeError:
         raise FormatError(
             f"{name} is cut short, damaged or not an ONNX model: its {len(content)} bytes do not "

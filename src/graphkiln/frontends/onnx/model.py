@@ -9,16 +9,19 @@ from onnx import ModelProto, ValueInfoProto, shape_inference
 from graphkiln.errors import FormatError, InputError, UnsupportedError
 from graphkiln.frontends import interface
 from graphkiln.frontends.interface import Axis, ImportedModel, Shapes
-from graphkiln.frontends.onnx.arguments import dtype_of
+from graphkiln.frontends.onnx.arguments import any_dtype_of
+from graphkiln.frontends.onnx.carried import tensors_of
 from graphkiln.frontends.onnx.definitions import Definitions
 from graphkiln.frontends.onnx.files import require_whole
 from graphkiln.frontends.onnx.order import initializers, needed
 from graphkiln.frontends.onnx.translate import Translator
+from graphkiln.frontends.onnx.values import Value, kind_of
 from graphkiln.frontends.onnx.weights import WeightReader
 from graphkiln.ir import build, scope
-from graphkiln.ir.dtypes import DType
-from graphkiln.ir.graph import Graph
-from graphkiln.ir.sizes import Symbol
+from graphkiln.ir.dtypes import UINT8, DType
+from graphkiln.ir.sizes import Shape, Symbol
+from graphkiln.ir.tensor import Tensor
+from graphkiln.ops.small_types import SMALL_TYPES, Coded
 
 
 @dataclass(frozen=True)
@@ -51,9 +54,7 @@ def import_onnx(
         raise FormatError("the model has no outputs. Choose some with `outputs`")
     if inputs is None and outputs is None:
         starts = list(importer.declared)
-    graph, names = importer.translate(starts, ends)
-    metadata = {entry.key: entry.value for entry in model.metadata_props}
-    return ImportedModel(graph, tuple(names), tuple(ends), metadata)
+    return importer.translate(starts, ends)
 
 
 class _Importer:
@@ -64,21 +65,30 @@ class _Importer:
         stored = initializers(model.graph)
         self.declared = {x.name: x for x in model.graph.input if x.name not in stored}
 
-    def translate(self, starts: Sequence[str], ends: Sequence[str]) -> tuple[Graph, list[str]]:
-        """The graph, and its inputs: `starts`, then the model's own that are still needed."""
+    def translate(self, starts: Sequence[str], ends: Sequence[str]) -> ImportedModel:
+        """The inputs are `starts`, then the model's own that are still needed."""
         nodes, sources = needed(self.model.graph.node, ends, {*starts, *self.declared})
         names = list(dict.fromkeys((*starts, *(x for x in self.declared if x in sources))))
         try:
             types = {name: self._input_type(name) for name in names}
             shapes = interface.input_shapes({x: self._axes(x, types[x]) for x in names})
             with scope.building() as graph:
-                given = {x: build.graph_input(x, shapes[x], types[x].dtype) for x in names}
-                graph.outputs = self.translator.graph(self.model.graph, given, ends)
+                given = {x: _input(x, shapes[x], types[x].dtype) for x in names}
+                values = self.translator.graph(self.model.graph, given, ends)
+                results = list(map(_output, ends, values))
+                graph.outputs = tensors_of(results)
         except UnsupportedError:
             # Only now, since an operator in a branch that is never taken does no harm.
             self.translator.definitions.require_supported(nodes)
             raise
-        return graph, names
+        return ImportedModel(
+            graph,
+            tuple(names),
+            tuple(ends),
+            {entry.key: entry.value for entry in self.model.metadata_props},
+            tuple(types[name].dtype for name in names),
+            tuple(result.dtype for result in results),
+        )
 
     def _axes(self, name: str, found: _InputType) -> Sequence[Axis]:
         if name in self.shapes:
@@ -95,12 +105,13 @@ class _Importer:
         if name in self.declared:
             return _declared_type(self.declared[name])
         try:
-            (tensor,) = self.translate((), [name])[0].outputs
+            before = self.translate((), [name])
         except (UnsupportedError, InputError):
             # What comes before a cut need not be something that graphkiln can compile.
             return self._inferred_type(name)
+        (tensor,) = before.graph.outputs
         axes = [x.name if isinstance(x, Symbol) and x.serial == 0 else x for x in tensor.shape]
-        return _InputType(tensor.dtype, axes)
+        return _InputType(before.output_dtypes[0], axes)
 
     def _inferred_type(self, name: str) -> _InputType:
         graph = shape_inference.infer_shapes(self.model).graph
@@ -111,6 +122,21 @@ class _Importer:
             f"cannot cut the model at '{name}': the nodes before it cannot be compiled, and the "
             "file does not give its type. Add it to the graph's value_info"
         )
+
+
+def _input(name: str, shape: Shape, dtype: DType) -> Value:
+    if dtype in SMALL_TYPES:
+        return Coded(build.graph_input(name, shape, UINT8), dtype)
+    return build.graph_input(name, shape, dtype)
+
+
+def _output(name: str, value: Value) -> Tensor | Coded:
+    if not isinstance(value, Tensor | Coded):
+        raise UnsupportedError(
+            f"the output '{name}' is {kind_of(value)}, but only tensors are supported. "
+            "Cut the model before it with `outputs`"
+        )
+    return value
 
 
 def _declared_type(value: ValueInfoProto) -> _InputType:
@@ -124,7 +150,7 @@ def _declared_type(value: ValueInfoProto) -> _InputType:
         )
     tensor = value.type.tensor_type
     try:
-        dtype = dtype_of(tensor.elem_type)
+        dtype = any_dtype_of(tensor.elem_type)
     except (FormatError, UnsupportedError) as error:
         advice = "Cut the model after it with `inputs`"
         raise type(error)(f"input '{value.name}': {error}. {advice}") from None

@@ -1,62 +1,89 @@
 """Which function converts which ONNX operator, from which opset on.
 
-A converter's signature is its whole contract. Inputs are positional, with None for an omitted one.
-Attributes are keyword-only: strings are decoded, lists are tuples, tensors are arrays and graphs
-are `Subgraph`s. A converter that takes `output_count` is told how many outputs the node has.
+A converter's signature is its whole contract. Inputs are positional, with None for an omitted one,
+and their annotations say which kinds of `Value` they take. Attributes are keyword-only: strings are
+decoded, lists are tuples, tensors are arrays and graphs are `Subgraph`s. A converter that takes
+`output_count` is told how many outputs the node has.
+
+What many operators share, such as axes that are data, is an adapter around their converters.
 """
 
 import inspect
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, TypeAlias, TypeVar
 
 from graphkiln.errors import FormatError, UnsupportedError
-from graphkiln.ir.tensor import Tensor
+from graphkiln.frontends.onnx.values import Value, kind_of
 
 # Takes the inputs of a graph attribute, translates its nodes afresh, and gives its outputs.
-Subgraph: TypeAlias = Callable[..., list[Tensor]]
-Function = TypeVar("Function", bound=Callable[..., Tensor | Sequence[Tensor | None]])
+Subgraph: TypeAlias = Callable[..., list[Value]]
+# What an adapter calls: the operator, on any inputs and attributes.
+Convert: TypeAlias = Callable[..., list[Any]]
+Conversion: TypeAlias = Callable[..., Value | Sequence[Value | None]]
+Function = TypeVar("Function", bound=Conversion)
+
+
+def _as_list(conversion: Conversion, /, *inputs: Any, **attributes: Any) -> list[Value | None]:
+    result = conversion(*inputs, **attributes)
+    return list(result) if isinstance(result, Sequence) else [result]
 
 
 @dataclass(frozen=True)
 class Converter:
+    operator: tuple[str, str]
     since: int
-    function: Callable[..., Tensor | Sequence[Tensor | None]]
+    function: Conversion
 
     @cached_property
     def _signature(self) -> inspect.Signature:
-        return inspect.signature(self.function)
+        return inspect.signature(self.function, eval_str=True)
 
     @cached_property
-    def _keywords(self) -> frozenset[str]:
+    def attributes(self) -> frozenset[str]:
         parameters = self._signature.parameters.values()
-        return frozenset(x.name for x in parameters if x.kind is x.KEYWORD_ONLY)
+        return frozenset(x.name for x in parameters if x.kind is x.KEYWORD_ONLY) - {"output_count"}
 
     def __call__(
-        self, inputs: Sequence[Tensor | None], attributes: Mapping[str, Any], output_count: int
-    ) -> list[Tensor | None]:
-        if unknown := sorted(attributes.keys() - (self._keywords - {"output_count"})):
+        self, inputs: Sequence[Value | None], attributes: Mapping[str, Any], output_count: int
+    ) -> list[Value | None]:
+        if unknown := sorted(attributes.keys() - self.attributes):
             raise UnsupportedError(f"the attribute '{unknown[0]}' is not supported")
-        if "output_count" in self._keywords:
+        if "output_count" in self._signature.parameters:
             attributes = {**attributes, "output_count": output_count}
         inputs = list(inputs)
         while inputs and inputs[-1] is None:
             inputs.pop()
+        for parameter, value in self._bind(inputs, attributes):
+            if value is None and not isinstance(None, parameter.annotation):
+                raise FormatError(f"its input '{parameter.name}' is missing")
+        convert: Convert = self._convert
+        for adapter in ADAPTERS.get(self.operator, ()):
+            convert = partial(_as_list, adapter, convert)
+        return convert(*inputs, **attributes)
+
+    def _convert(self, /, *inputs: Value | None, **attributes: Any) -> list[Value | None]:
+        for parameter, value in self._bind(inputs, attributes):
+            if value is not None and not isinstance(value, parameter.annotation):
+                raise UnsupportedError(f"its input '{parameter.name}' cannot be {kind_of(value)}")
+        return _as_list(self.function, *inputs, **attributes)
+
+    def _bind(
+        self, inputs: Sequence[Value | None], attributes: Mapping[str, Any]
+    ) -> list[tuple[inspect.Parameter, Value | None]]:
+        """Each input with the parameter that takes it."""
         try:
-            bound = self._signature.bind(*inputs, **attributes)
+            self._signature.bind(*inputs, **attributes)
         except TypeError as error:
             raise FormatError(f"its inputs and attributes do not fit: {error}") from None
-        for name, value in bound.arguments.items():
-            parameter = self._signature.parameters[name]
-            if value is None and parameter.annotation in (Tensor, "Tensor"):
-                raise FormatError(f"its input '{name}' is missing")
-        result = self.function(*inputs, **attributes)
-        return [result] if isinstance(result, Tensor) else list(result)
+        takers = [x for x in self._signature.parameters.values() if x.kind is not x.KEYWORD_ONLY]
+        return [(takers[min(k, len(takers) - 1)], value) for k, value in enumerate(inputs)]
 
 
-# By domain and operator, newest first.
+# By domain and operator: converters newest first, and adapters innermost first.
 CONVERTERS: dict[tuple[str, str], list[Converter]] = {}
+ADAPTERS: dict[tuple[str, str], list[Conversion]] = {}
 
 
 def converts(operator: str, since: int = 1, domain: str = "") -> Callable[[Function], Function]:
@@ -65,8 +92,19 @@ def converts(operator: str, since: int = 1, domain: str = "") -> Callable[[Funct
     def register(function: Function) -> Function:
         versions = CONVERTERS.setdefault((domain, operator), [])
         assert all(version.since != since for version in versions), (operator, since)
-        versions.append(Converter(since, function))
+        versions.append(Converter((domain, operator), since, function))
         versions.sort(key=lambda version: -version.since)
+        return function
+
+    return register
+
+
+def adapts(*operators: str) -> Callable[[Function], Function]:
+    """Register an adapter: it gets a `Convert`, then the node's inputs and attributes."""
+
+    def register(function: Function) -> Function:
+        for operator in operators:
+            ADAPTERS.setdefault(("", operator), []).append(function)
         return function
 
     return register

@@ -13,9 +13,24 @@ from graphkiln.errors import FormatError, GraphkilnError, UnsupportedError
 from graphkiln.frontends.onnx.definitions import Definitions, StandardFunction
 from graphkiln.frontends.onnx.order import initializers, name_of, needed
 from graphkiln.frontends.onnx.registry import Converter, Subgraph
+from graphkiln.frontends.onnx.values import Value
 from graphkiln.frontends.onnx.weights import WeightReader
-from graphkiln.ir import scope
-from graphkiln.ir.tensor import Tensor, constant
+from graphkiln.ir import known, scope
+from graphkiln.ir.dtypes import INT64
+from graphkiln.ir.tensor import Tensor
+from graphkiln.ops import small_types
+
+# Room for the pads of a tensor of rank 8.
+_LONGEST_SETTLED = 16
+
+
+def _settled(value: Value | None) -> Value | None:
+    """A list of sizes without the arithmetic that led to it, which may be hundreds of nodes deep."""
+    if not isinstance(value, Tensor) or value.dtype != INT64 or value.value is not None:
+        return value
+    short = isinstance(value.size, int) and value.size <= _LONGEST_SETTLED
+    found = known.known_sizes(value) if short and value.rank <= 1 else None
+    return value if found is None else known.from_sizes(found).reshape(value.shape)
 
 
 @dataclass(frozen=True)
@@ -25,7 +40,7 @@ class Translator:
     definitions: Definitions
     weights: WeightReader
     # None stands for an optional argument that a function was not given.
-    values: ChainMap[str, Tensor | None] = field(default_factory=ChainMap)
+    values: ChainMap[str, Value | None] = field(default_factory=ChainMap)
     attributes: Mapping[str, AttributeProto] = field(default_factory=dict)
     # The path of function calls that leads here.
     prefix: str = ""
@@ -33,23 +48,23 @@ class Translator:
     credited: str | None = None
 
     def graph(
-        self, graph: GraphProto, inputs: Mapping[str, Tensor], outputs: Sequence[str]
-    ) -> list[Tensor]:
+        self, graph: GraphProto, inputs: Mapping[str, Value], outputs: Sequence[str]
+    ) -> list[Value]:
         inner = replace(self, values=self.values.new_child(dict(inputs)))
         stored = initializers(graph)
         nodes, sources = needed(graph.node, outputs, inputs)
         for name in sources:
             if name in stored and name not in inputs:
                 with scope.origin():
-                    inner.values[name] = constant(self.weights.read(stored[name]))
+                    inner.values[name] = small_types.stored(self.weights.read(stored[name]))
         for node in nodes:
             inner._node(node)
         results = [inner._value(name) for name in outputs]
         if None in results:
             raise FormatError(f"the output '{outputs[results.index(None)]}' has no value")
-        return [tensor for tensor in results if tensor is not None]
+        return [value for value in results if value is not None]
 
-    def _value(self, name: str) -> Tensor | None:
+    def _value(self, name: str) -> Value | None:
         if name and name not in self.values:
             raise FormatError(f"the model is damaged: nothing produces the tensor '{name}'")
         return self.values[name] if name else None
@@ -59,21 +74,21 @@ class Translator:
         where = f"node '{name}' ({node.op_type})"
         if self.credited:
             where = f"its definition uses {node.op_type}"
-        inputs: list[Tensor | None] = []
+        inputs: list[Value | None] = []
         try:
             inputs = [self._value(x) for x in node.input]
             with scope.origin(self.credited or name):
-                results = self._apply(self._resolved(node), inputs, name)
+                results = list(map(_settled, self._apply(self._resolved(node), inputs, name)))
             self._define(node, results)
         except GraphkilnError as error:
             raise type(error)(f"{where}: {error}") from None
         except (ValueError, LookupError, TypeError, ArithmeticError) as error:
             # Converters unpack shapes and attributes as the standard describes them.
-            given = ", ".join(f"{x.dtype}{list(x.shape)}" for x in inputs if x is not None)
+            given = ", ".join(f"{x.dtype}{list(x.shape)}" for x in inputs if isinstance(x, Tensor))
             message = f"{where}: its attributes do not fit its inputs ({given}): {error}"
             raise FormatError(message) from error
 
-    def _define(self, node: NodeProto, results: Sequence[Tensor | None]) -> None:
+    def _define(self, node: NodeProto, results: Sequence[Value | None]) -> None:
         for position, output in enumerate(node.output):
             if output and position >= len(results):
                 raise UnsupportedError(f"its output {position} ('{output}') is not supported")
@@ -96,8 +111,8 @@ class Translator:
         return resolved
 
     def _apply(
-        self, node: NodeProto, inputs: Sequence[Tensor | None], name: str
-    ) -> Sequence[Tensor | None]:
+        self, node: NodeProto, inputs: Sequence[Value | None], name: str
+    ) -> Sequence[Value | None]:
         found = self.definitions.find(node)
         if found is None:
             raise UnsupportedError(f"{self.definitions.describe(node)} is not supported")
@@ -110,9 +125,9 @@ class Translator:
         return replace(self, prefix=f"{name}/")._call(found, node, inputs)
 
     def _call(
-        self, function: FunctionProto, node: NodeProto, inputs: Sequence[Tensor | None]
-    ) -> list[Tensor | None]:
-        arguments: dict[str, Tensor | None] = dict.fromkeys(function.input)
+        self, function: FunctionProto, node: NodeProto, inputs: Sequence[Value | None]
+    ) -> list[Value | None]:
+        arguments: dict[str, Value | None] = dict.fromkeys(function.input)
         arguments.update(zip(function.input, inputs, strict=False))
         inner = replace(
             self,
@@ -139,7 +154,7 @@ class Translator:
         return tuple(value) if isinstance(value, list) else value
 
     def _subgraph(self, graph: GraphProto) -> Subgraph:
-        def call(*arguments: Tensor) -> list[Tensor]:
+        def call(*arguments: Value) -> list[Value]:
             names = [x.name for x in graph.input]
             if not len(set(names) - initializers(graph).keys()) <= len(arguments) <= len(names):
                 raise FormatError(f"its body takes {len(names)} inputs, not {len(arguments)}")

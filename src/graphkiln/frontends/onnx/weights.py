@@ -8,9 +8,10 @@ import numpy as np
 from onnx import SparseTensorProto, TensorProto, numpy_helper
 
 from graphkiln.errors import FormatError, UnsupportedError
-from graphkiln.frontends.onnx.arguments import dtype_of
+from graphkiln.frontends.onnx.arguments import any_dtype_of
 from graphkiln.frontends.onnx.files import refuse_stand_in
 from graphkiln.ir.dtypes import DType
+from graphkiln.ops.small_types import bit_count
 
 Array: TypeAlias = np.ndarray[Any, Any]
 
@@ -23,7 +24,7 @@ class WeightReader:
     def read(self, tensor: TensorProto | SparseTensorProto) -> Array:
         stored = tensor.values if isinstance(tensor, SparseTensorProto) else tensor
         try:
-            dtype = dtype_of(stored.data_type)
+            dtype = any_dtype_of(stored.data_type)
             if min(tensor.dims, default=0) < 0:
                 raise ValueError(f"its shape is {tuple(tensor.dims)}")
             if isinstance(tensor, SparseTensorProto):
@@ -48,7 +49,7 @@ class WeightReader:
     def _external(self, tensor: TensorProto, dtype: DType) -> Array:
         entries = {entry.key: entry.value for entry in tensor.external_data}
         location, offset = entries.get("location", ""), int(entries.get("offset", 0))
-        length = math.prod(tensor.dims) * dtype.itemsize
+        length = (math.prod(tensor.dims) * bit_count(dtype) + 7) // 8
         if offset < 0 or int(entries.get("length", length)) < length:
             raise ValueError(f"it needs {length} bytes, but its external data is {entries}")
         if location not in self._mapped:
@@ -59,7 +60,12 @@ class WeightReader:
                 f"the external data file '{location}' is cut short: it has {content.size} bytes, "
                 f"but at least {offset + length} are needed. Download it again"
             )
-        return content[offset : offset + length].view(dtype).reshape(tuple(tensor.dims))
+        own = content[offset : offset + length]
+        if bit_count(dtype) < 8:
+            return numpy_helper.to_array(
+                TensorProto(dims=tensor.dims, data_type=tensor.data_type, raw_data=own.tobytes())
+            )
+        return own.view(dtype).reshape(tuple(tensor.dims))
 
     def _map(self, location: str) -> Array:
         path = self._locate(location)

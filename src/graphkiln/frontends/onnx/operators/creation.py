@@ -7,12 +7,19 @@ import numpy as np
 
 from graphkiln import ops
 from graphkiln.errors import FormatError, InputError, UnsupportedError
-from graphkiln.frontends.onnx.arguments import dtype_of, scalar_argument, sizes_argument
+from graphkiln.frontends.onnx.arguments import (
+    dtype_of,
+    scalar_argument,
+    size_argument,
+    sizes_argument,
+)
 from graphkiln.frontends.onnx.registry import converts
 from graphkiln.ir import dtypes, expr, known
 from graphkiln.ir.dtypes import FLOAT32, FLOAT64, INT64
 from graphkiln.ir.sizes import Size
-from graphkiln.ir.tensor import Tensor, apply, constant
+from graphkiln.ir.tensor import Tensor, apply, constant, tabulate
+from graphkiln.ops.small_types import Coded, stored
+from graphkiln.ops.views import require_shape
 
 
 @converts("Constant")
@@ -26,11 +33,11 @@ def constant_(
     value_ints: Sequence[int] | None = None,
     value_string: str | None = None,
     value_strings: Sequence[str] | None = None,
-) -> Tensor:
+) -> Tensor | Coded:
     if value_string is not None or value_strings is not None:
         raise UnsupportedError("tensors of type string are not supported")
     given = [
-        *(constant(x) for x in (value, sparse_value) if x is not None),
+        *(stored(x) for x in (value, sparse_value) if x is not None),
         *(constant(x, FLOAT32) for x in (value_float, value_floats) if x is not None),
         *(constant(x, INT64) for x in (value_int, value_ints) if x is not None),
     ]
@@ -40,9 +47,13 @@ def constant_(
 
 
 @converts("ConstantOfShape", since=9)
-def constant_of_shape(shape: Tensor, *, value: np.ndarray[Any, Any] | None = None) -> Tensor:
-    value = np.zeros(1, FLOAT32) if value is None else value
-    return ops.full(sizes_argument(shape), value.item(), value.dtype)
+def constant_of_shape(
+    shape: Tensor, *, value: np.ndarray[Any, Any] | None = None
+) -> Tensor | Coded:
+    one = stored(np.zeros((), FLOAT32) if value is None else value.reshape(()))
+    bits = one.codes if isinstance(one, Coded) else one
+    filled = tabulate(require_shape(sizes_argument(shape)), lambda *_: bits[()])
+    return Coded(filled, one.dtype) if isinstance(one, Coded) else filled
 
 
 @converts("EyeLike", since=9)
@@ -59,7 +70,7 @@ def trilu(x: Tensor, k: Tensor | None = None, *, upper: int = 1) -> Tensor:
 
 @converts("OneHot", since=9)
 def one_hot(indices: Tensor, depth: Tensor, values: Tensor, *, axis: int = -1) -> Tensor:
-    (classes,) = sizes_argument(scalar_argument(depth, "depth"))
+    classes = size_argument(depth, "depth")
     off, on = (x.reshape(()) for x in ops.split(values, 0, (1, 1)))
     return ops.one_hot(indices, classes, off, on, axis)
 

@@ -1,11 +1,15 @@
 """Operators whose positions come from data."""
 
+from collections.abc import Callable
+
 from graphkiln import ops
 from graphkiln.errors import UnsupportedError
+from graphkiln.frontends.onnx.arguments import choice
 from graphkiln.frontends.onnx.registry import converts
-from graphkiln.ir.dtypes import INT64
+from graphkiln.ir import dtypes
+from graphkiln.ir.dtypes import FLOAT64, INT64, UINT64
 from graphkiln.ir.expr import Combine
-from graphkiln.ir.tensor import Tensor
+from graphkiln.ir.tensor import Tensor, apply
 
 _REDUCTIONS: dict[str, Combine | None] = {
     "none": None,
@@ -13,13 +17,32 @@ _REDUCTIONS: dict[str, Combine | None] = {
     "mul": "mul",
     "max": "max",
     "min": "min",
+    "mean": "add",
 }
 
 
-def _combine(reduction: str) -> Combine | None:
-    if reduction not in _REDUCTIONS:
-        raise UnsupportedError(f"the reduction '{reduction}' is not supported")
-    return _REDUCTIONS[reduction]
+def _scattered(
+    scatter: Callable[[Tensor, Tensor, Combine | None], Tensor],
+    x: Tensor,
+    updates: Tensor,
+    reduction: str,
+) -> Tensor:
+    combine = choice("reduction", reduction, _REDUCTIONS)
+    if reduction != "mean":
+        return scatter(x, updates, combine)
+    counts = scatter(ops.full(x.shape, 1, INT64), ops.full(updates.shape, 1, INT64), combine)
+    if dtypes.is_float(x.dtype):
+        total = scatter(x.astype(FLOAT64), updates.astype(FLOAT64), combine)
+        return (total / counts.astype(FLOAT64)).astype(x.dtype)
+    # The sum of the integers may not fit in 64 bits, but that of each half does.
+    wide = INT64 if dtypes.is_signed(x.dtype) else UINT64
+    high, low = (
+        scatter(apply(half, x.astype(wide), n), apply(half, updates.astype(wide), n), combine)
+        for half, n in (("shr", 32), ("and", 2**32 - 1))
+    )
+    counts = counts.astype(wide)
+    rest = apply("mod", high, counts)
+    return ((high - rest) / counts * 2**32 + (rest * 2**32 + low) / counts).astype(x.dtype)
 
 
 @converts("Gather")
@@ -42,12 +65,19 @@ def gather_nd(x: Tensor, indices: Tensor, *, batch_dims: int = 0) -> Tensor:
 def scatter_elements(
     x: Tensor, indices: Tensor, updates: Tensor, *, axis: int = 0, reduction: str = "none"
 ) -> Tensor:
-    return ops.scatter_elements(x, indices, updates, axis, _combine(reduction))
+    return _scattered(
+        lambda base, new, how: ops.scatter_elements(base, indices, new, axis, how),
+        x,
+        updates,
+        reduction,
+    )
 
 
 @converts("ScatterND", since=11)
 def scatter_nd(x: Tensor, indices: Tensor, updates: Tensor, *, reduction: str = "none") -> Tensor:
-    return ops.scatter_nd(x, indices, updates, _combine(reduction))
+    return _scattered(
+        lambda base, new, how: ops.scatter_nd(base, indices, new, how), x, updates, reduction
+    )
 
 
 @converts("TensorScatter", since=24)

@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 
 from graphkiln import ops
-from graphkiln.frontends.onnx.arguments import ints_argument, scalar_argument, sizes_argument
+from graphkiln.frontends.onnx.arguments import ints_argument, scalar_argument, size_argument
 from graphkiln.frontends.onnx.registry import converts
-from graphkiln.ir.tensor import Tensor
+from graphkiln.ir.tensor import Tensor, constant
 
 
 @converts("CumSum", since=11)
@@ -30,10 +30,29 @@ def top_k(
     x: Tensor, k: Tensor, *, axis: int = -1, largest: int = 1, sorted: int = 1
 ) -> Sequence[Tensor]:
     """Unsorted results may come in any order, so they come sorted."""
-    (count,) = sizes_argument(scalar_argument(k, "K"))
-    return ops.top_k(x, count, axis, bool(largest))
+    return ops.top_k(x, size_argument(k, "K"), axis, bool(largest))
 
 
 @converts("Unique", since=11)
 def unique(x: Tensor, *, axis: int | None = None, sorted: int = 1) -> Sequence[Tensor]:
     return ops.unique(x.reshape([x.size]) if axis is None else x, axis or 0, bool(sorted))
+
+
+@converts("NonMaxSuppression", since=10)
+def non_max_suppression(
+    boxes: Tensor,
+    scores: Tensor,
+    most: Tensor | None = None,
+    most_overlap: Tensor | None = None,
+    least_score: Tensor | None = None,
+    *,
+    center_point_box: int = 0,
+) -> Tensor:
+    return ops.suppress(
+        boxes,
+        scores,
+        scalar_argument(most or constant(0), "max_output_boxes_per_class"),
+        scalar_argument(most_overlap or constant(0, boxes.dtype), "iou_threshold"),
+        least_score and scalar_argument(least_score, "score_threshold"),
+        bool(center_point_box),
+    )

@@ -11,16 +11,18 @@ from graphkiln.frontends.onnx.arguments import (
     sizes_argument,
 )
 from graphkiln.frontends.onnx.registry import converts
+from graphkiln.frontends.onnx.values import Value
 from graphkiln.ir import build, known, sizes
 from graphkiln.ir.dtypes import BOOL, INT64
 from graphkiln.ir.expr import Number
 from graphkiln.ir.sizes import MAX_AXIS, Size
 from graphkiln.ir.tensor import Tensor, apply
-from graphkiln.ops.views import PadMode
+from graphkiln.ops.run_time import agreed_shapes, stretched
+from graphkiln.ops.views import PadMode, require_shape
 
 
 @converts("Identity")
-def identity(x: Tensor) -> Tensor:
+def identity(x: Value) -> Value:
     return x
 
 
@@ -107,7 +109,8 @@ def transpose(x: Tensor, *, perm: Sequence[int] | None = None) -> Tensor:
 
 @converts("Expand", since=8)
 def expand(x: Tensor, shape: Tensor) -> Tensor:
-    return ops.expand(x, sizes_argument(shape))
+    own, target = agreed_shapes([x.shape, require_shape(sizes_argument(shape))])
+    return ops.expand(stretched(x, own), target)
 
 
 @converts("Tile", since=6)

@@ -1,0 +1,83 @@
+"""Sizes and conditions that are known only once a tensor has been computed."""
+
+from collections.abc import Sequence
+from functools import reduce
+
+from graphkiln.errors import UnsupportedError
+from graphkiln.ir import build, known, scope, sizes
+from graphkiln.ir.dtypes import INT64
+from graphkiln.ir.sizes import Shape, Size
+from graphkiln.ir.tensor import Tensor, tabulate
+from graphkiln.ops.views import narrow
+
+
+def read_sizes(tensor: Tensor, low: int = 0, high: int = sizes.MAX_AXIS) -> list[Size]:
+    """The elements as sizes. Those that depend on data are read at run time, within the bounds."""
+    if (found := known.known_sizes(tensor.astype(INT64))) is not None:
+        return found
+    if not isinstance(tensor.size, int):
+        raise UnsupportedError(
+            f"a list of sizes has the open length {tensor.size}, which would leave a rank open. "
+            "Fix that size with `shapes`"
+        )
+    if (array := known.known_array(tensor)) is not None:
+        return [int(value) for value in array.flat]
+    values = tensor.astype(INT64).reshape([tensor.size])
+    result: list[Size] = []
+    for position, symbol in enumerate(build.bind_sizes(values, low, high)):
+        # A list that is partly data, such as (n, 64), keeps the numbers that it has.
+        if found := known.known_sizes(narrow(values, 0, position, 1)):
+            del scope.current_graph().bindings[symbol]
+        result += found or [symbol]
+    return result
+
+
+def require_all(condition: Tensor, *message: str | Size) -> None:
+    """Demand that every element is true: now if that can be decided, else at run time."""
+    ones = condition.astype(INT64)
+    failures = build.reduce("add", (), ones.shape, lambda _, point: 1 - ones[point])
+    scope.require_at_most(read_sizes(failures)[0], 0, *message)
+
+
+def _depends_on_data(size: Size) -> bool:
+    """Whether a size is bound while the model runs, rather than by the inputs' shapes."""
+    return any(isinstance(x, sizes.Symbol) and x.serial != 0 for x in sizes.free_of(size))
+
+
+def _common(extents: Sequence[Size]) -> Size:
+    """The size that one axis of the result has, if the operands fit at all."""
+    if given := [x for x in extents if x != 1 and not _depends_on_data(x)]:
+        return min(given, key=sizes.key_of)
+    candidates = [x for x in dict.fromkeys(extents) if x != 1] or [1]
+    if len(candidates) == 1:
+        return candidates[0]
+    # An empty axis beats one of size 1.
+    return reduce(sizes.maximum, candidates) * sizes.minimum(reduce(sizes.minimum, candidates), 1)
+
+
+def agreed_shapes(shapes: Sequence[Shape]) -> list[Shape]:
+    """Shapes that are to broadcast, with each size that depends on data replaced by the result's."""
+    result = [list(shape) for shape in shapes]
+    for axis in range(-max(map(len, shapes)), 0):
+        present = [shape for shape in result if len(shape) >= -axis]
+        common = _common([shape[axis] for shape in present])
+        for shape in present:
+            if (extent := shape[axis]) != common and _depends_on_data(extent):
+                misfit = sizes.minimum(
+                    *(sizes.maximum(extent - n, n - extent) for n in (1, common))
+                )
+                message = ("the sizes ", extent, " and ", common, " do not broadcast")
+                scope.require_at_most(misfit, 0, *message)
+                shape[axis] = common
+    return [tuple(shape) for shape in result]
+
+
+def stretched(x: Tensor, shape: Shape) -> Tensor:
+    """`x` in its shape from `agreed_shapes`."""
+    if shape == x.shape:
+        return x
+    axes = list(zip(x.shape, shape, strict=True))
+    steps = [
+        1 if have == want else sizes.minimum(sizes.maximum(have - 1, 0), 1) for have, want in axes
+    ]
+    return tabulate(shape, lambda *at: x[[i * step for i, step in zip(at, steps, strict=True)]])

@@ -37,8 +37,15 @@ def isolate_results(graph: Graph) -> None:
             pieces = []
             for piece in _reusing_prefix(op, earlier):
                 # The concat has no memory before its size is known, which may take this piece.
-                too_early = (symbols_of(*tensor.shape) - symbols_of(*piece.shape)) & {*graph.bindings}
-                if piece in placed or _lives_elsewhere(piece) or too_early or _nests_late(piece, graph):
+                too_early = (symbols_of(*tensor.shape) - symbols_of(*piece.shape)) & {
+                    *graph.bindings
+                }
+                if (
+                    piece in placed
+                    or _lives_elsewhere(piece)
+                    or too_early
+                    or _nests_late(piece, graph)
+                ):
                     with scope.origin(*tensor.nodes):
                         pieces.append(_copy(piece))
                 else:

@@ -210,5 +210,3 @@ def _loops_that_repeat(
     while kept and kept[-1] not in used and kept[-1] not in own[:-1]:
         kept.pop()
     return tuple(kept)
-
-

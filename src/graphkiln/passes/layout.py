@@ -65,7 +65,9 @@ def _leader(loads: Sequence[Load], estimate: Estimate) -> Load | None:
     def weight(load: Load) -> tuple[int, bool]:
         return estimate(load.tensor.size), not isinstance(load.tensor.op, Input)
 
-    return max((x for x in loads if not isinstance(x.tensor.op, Constant)), key=weight, default=None)
+    return max(
+        (x for x in loads if not isinstance(x.tensor.op, Constant)), key=weight, default=None
+    )
 
 
 def _reorder_map(tensor: Tensor, op: Map, estimate: Estimate) -> None:

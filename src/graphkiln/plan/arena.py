@@ -85,7 +85,9 @@ def _host(
     return None
 
 
-def _conflicts(schedule: Schedule, lifetimes: Sequence[Lifetime], reuse: bool) -> list[NDArray[np.intp]]:
+def _conflicts(
+    schedule: Schedule, lifetimes: Sequence[Lifetime], reuse: bool
+) -> list[NDArray[np.intp]]:
     """For each buffer, the others that may be live at the same time."""
     streams = 1 + max(task.stream for task in schedule.tasks)
     last_use = np.full((streams, len(lifetimes)), -1, np.int64)

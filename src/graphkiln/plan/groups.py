@@ -87,5 +87,7 @@ def _is_read_through(tensor: Tensor, readers: list[Tensor], homes: Homes) -> boo
         return False
     layout = strided_view(tensor, homes[load.tensor].layout)
     # A grouped convolution loads vectors of channels, many times each, so they must be adjacent.
-    grouped = any(isinstance(x.op, p.Conv) and x.op.groups > 1 and x.op.image is tensor for x in readers)
+    grouped = any(
+        isinstance(x.op, p.Conv) and x.op.groups > 1 and x.op.image is tensor for x in readers
+    )
     return layout is not None and not (grouped and layout.strides[-1] != 1)

@@ -89,6 +89,14 @@ class Plan:
     graph: Graph
     steps: tuple[Step, ...]
 
+    def allocations(self) -> Iterator[Tensor]:
+        for step in self.steps:
+            if isinstance(step, Allocate):
+                yield step.owner
+            elif isinstance(step, Control):
+                for body in step.bodies:
+                    yield from body.allocations()
+
     def stages(self) -> Iterator[Stage]:
         """Every stage, those in the bodies of control flow too."""
         for step in self.steps:

@@ -17,11 +17,19 @@ struct gk_progress {
 struct gk_seat {
     int32_t last_task; /* 1 + the task that last had the scratch, or 0 */
     int64_t last_tile;
-    _Atomic uint64_t ranges[]; /* by task: what this seat has yet to claim */
+    _Alignas(GK_APART) _Atomic uint64_t ranges[]; /* what it has yet to claim of each task */
 };
 
 static gk_seat *seat_at(const gk_job *job, int seat) {
     return (gk_seat *)(job->seats + seat * job->seat_stride);
+}
+
+/* Neighbouring tasks' ranges lie in different banks, and so in different cache lines: a thief that
+ * watches one task does not take the line that its owner needs for the next. */
+#define BANKS 8
+
+static _Atomic uint64_t *range_at(const gk_job *job, int seat, uint32_t task) {
+    return &seat_at(job, seat)->ranges[task % BANKS * job->bank_words + task / BANKS];
 }
 
 /* ---- Running tiles ---- */
@@ -119,7 +127,7 @@ static range unpack(uint64_t word, const gk_job *job, int seat, uint64_t claims)
 }
 
 static bool claim_own(gk_job *job, int seat, int32_t task, uint32_t claims, uint32_t *claim) {
-    _Atomic uint64_t *own = &seat_at(job, seat)->ranges[task];
+    _Atomic uint64_t *own = range_at(job, seat, task);
     uint64_t word = atomic_load_explicit(own, memory_order_relaxed);
     for (;;) {
         range left = unpack(word, job, seat, claims);
@@ -135,14 +143,14 @@ static bool steal(gk_job *job, int seat, int32_t task, uint32_t claims, uint32_t
     int seats = job->order.seats;
     for (int step = 1; step < seats; step++) {
         int victim = seat + step < seats ? seat + step : seat + step - seats;
-        _Atomic uint64_t *theirs = &seat_at(job, victim)->ranges[task];
+        _Atomic uint64_t *theirs = range_at(job, victim, task);
         uint64_t word = atomic_load_explicit(theirs, memory_order_relaxed);
         for (range left; left = unpack(word, job, victim, claims), left.first < left.end;) {
             uint32_t cut = left.first + (word ? (left.end - left.first) / 2 : 0);
             if (!atomic_compare_exchange_weak(theirs, &word, pack((range){left.first, cut})))
                 continue;
-            atomic_store_explicit(&seat_at(job, seat)->ranges[task],
-                                  pack((range){cut + 1, left.end}), memory_order_release);
+            atomic_store_explicit(range_at(job, seat, task), pack((range){cut + 1, left.end}),
+                                  memory_order_release);
             *claim = cut;
             return true;
         }
@@ -159,6 +167,7 @@ static outcome share_task(gk_job *job, int seat, int32_t task) {
     uint32_t claims = claims_of(tiles), claim;
     outcome outcome = NOTHING_LEFT;
     while (claim_own(job, seat, task, claims, &claim) || steal(job, seat, task, claims, &claim)) {
+        gk_prefetch_to_write(range_at(job, seat, task + 1));
         batch batch;
         begin_batch(&batch, &job->order, seat, task,
                     self->last_task == task + 1 ? self->last_tile : -1);
@@ -365,7 +374,8 @@ bool gk_job_prepare(gk_job *job, const gk_order *order) {
     int64_t tiles_bytes = gk_round_up(count * sizeof(int64_t), GK_APART);
     int64_t progress_bytes = gk_round_up(count * sizeof(gk_progress), GK_APART);
     int64_t board_bytes = gk_round_up(board_words(order) * sizeof(uint64_t), GK_APART);
-    int64_t seat_bytes = gk_round_up(sizeof(gk_seat) + count * sizeof(uint64_t), GK_APART);
+    int64_t bank_words = gk_round_up(count / BANKS + 1, GK_APART / sizeof(uint64_t));
+    int64_t seat_bytes = sizeof(gk_seat) + BANKS * bank_words * sizeof(uint64_t);
     int64_t bytes = tiles_bytes + progress_bytes + board_bytes + order->seats * seat_bytes;
     if (bytes > job->capacity) {
         free(job->memory);
@@ -381,6 +391,7 @@ bool gk_job_prepare(gk_job *job, const gk_order *order) {
     job->board = (_Atomic uint64_t *)(state + progress_bytes);
     job->seats = state + progress_bytes + board_bytes;
     job->seat_stride = seat_bytes;
+    job->bank_words = bank_words;
 
     int last_tasks = 0;
     for (int32_t task = 0; task < count; task++) {

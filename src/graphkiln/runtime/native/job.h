@@ -29,7 +29,7 @@ typedef struct gk_job {
     gk_progress *progress;   /* by task */
     _Atomic uint64_t *board; /* the tasks that are open to all */
     char *seats;
-    int64_t seat_stride;
+    int64_t seat_stride, bank_words;
     void *memory; /* holds the four arrays above, and is kept for the next stage */
     int64_t capacity;
 

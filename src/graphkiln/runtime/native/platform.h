@@ -38,6 +38,11 @@ static inline void gk_futex_wake(atomic_uint *word) {
 
 static inline void gk_pause(void) { __builtin_ia32_pause(); }
 
+/* Processors that lack this instruction treat it as a no-op. */
+static inline void gk_prefetch_to_write(const void *address) {
+    __asm__("prefetchw (%0)" : : "r"(address));
+}
+
 static inline uint64_t gk_swap_float_mode(uint64_t mode) {
     uint32_t old, new = (uint32_t)mode;
     __asm__ volatile("stmxcsr %0; ldmxcsr %1" : "=m"(old) : "m"(new) : "memory");
@@ -48,6 +53,8 @@ static inline uint64_t gk_swap_float_mode(uint64_t mode) {
 #define GK_FLOAT_MODE (1 << 24)
 
 static inline void gk_pause(void) { __asm__ volatile("isb"); }
+
+static inline void gk_prefetch_to_write(const void *address) { __builtin_prefetch(address, 1); }
 
 static inline uint64_t gk_swap_float_mode(uint64_t mode) {
     uint64_t control, status;

@@ -1,0 +1,274 @@
+"""Attention that never stores its score matrix.
+
+Queries run across the lanes. Keys and values are then the left operands of both products, and are
+read where they lie; a row's maximum and sum are plain vector operations. Keys come a block at a
+time, and what has been summed is rescaled whenever a maximum grows.
+"""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+from graphkiln.backends.cpu import tiles
+from graphkiln.backends.cpu.context import Context
+from graphkiln.backends.cpu.template import Epilogue, Region, Template, aligned, units_per_tile
+from graphkiln.backends.cpu.tiles import Terms, Tile
+from graphkiln.backends.cpu.transposes import Span, rearrange
+from graphkiln.backends.cpu.unit import Function, vector_type
+from graphkiln.backends.cpu.values import Values, literal
+from graphkiln.ir import expr, primitives, sizes
+from graphkiln.ir.addressing import indices_of, unflatten
+from graphkiln.ir.dtypes import FLOAT32, short_name
+from graphkiln.ir.expr import Const, Guarded
+from graphkiln.ir.rewrite import bind, substitute
+from graphkiln.ir.sizes import Index, Size
+from graphkiln.plan.groups import Group
+
+_SOFTMAX_CYCLES = 10
+
+
+@dataclass(frozen=True)
+class _Blocking:
+    vectors: int
+    keys: int
+
+    def __str__(self) -> str:
+        return f"vectors={self.vectors} keys={self.keys}"
+
+
+class Attention(Template):
+    """A row is one panel of queries of one head."""
+
+    name = "attention"
+
+    def __init__(self, group: Group, context: Context) -> None:
+        super().__init__(group, context)
+        op, estimate = group.anchor.op, context.estimate
+        assert isinstance(op, primitives.Attention)
+        self.op, self.dtype = op, group.anchor.dtype
+        batch, heads, self.queries, self.keys = op.score_shape
+        self.depth, self.value_depth = op.query.shape[3], op.value.shape[3]
+        self.at = tuple(map(self.variable, op.score_shape))
+        self.term, self.feature = self.variable(self.depth), self.variable(self.value_depth)
+        self.score = context.lower(substitute(op.score, bind(indices_of(op.score_shape), self.at)))
+        self.epilogue = Epilogue(group, context, (self.at[0], self.at[2], self.at[1], self.feature))
+
+        widths = sorted(range(tiles.MOST_VECTORS, 0, -1), key=self._cycles)
+        candidates = [_Blocking(x, self._block(x, share)) for x in widths for share in (2, 1, 4)]
+        self.blocking = self.choose((*op.score_shape, self.depth, self.value_depth), candidates)
+        self.width = self.blocking.vectors * context.lanes
+        self.panels = sizes.ceildiv(self.queries, self.width)
+        self.rows = batch * heads * self.panels
+        self.cycles = self._cycles(self.blocking.vectors) * estimate(batch * heads)
+        rows = max(estimate(self.rows), 1)
+        self.tile_rows = units_per_tile(rows, self.cycles / rows, context.threads)
+        self.flops = 2 * estimate(sizes.product(op.score_shape) * (self.depth + self.value_depth))
+        self.title = self.titled(heads, self.queries, self.keys, self.depth)
+
+    def _tile(self, vectors: int) -> Tile:
+        return tiles.tallest(self.context.target, self.dtype, vectors)
+
+    def _cycles(self, vectors: int) -> float:
+        """Of one head."""
+        target, estimate = self.context.target, self.context.estimate
+
+        def panel(count: int) -> float:
+            tile, keys = self._tile(count), estimate(self.keys)
+            padded = -(-keys // tile.height) * tile.height
+            scores = tiles.rows_cycles(target, tile, padded) * estimate(self.depth)
+            values = tiles.rows_cycles(target, tile, estimate(self.value_depth)) * keys
+            return scores + values + count * keys * _SOFTMAX_CYCLES
+
+        whole, rest = divmod(-(-estimate(self.queries) // self.context.lanes), vectors)
+        return whole * panel(vectors) + (panel(rest) if rest else 0) + vectors
+
+    def _block(self, vectors: int, share_of_l1: int) -> int:
+        target, height = self.context.target, self._tile(vectors).height
+        most = target.l1_bytes // share_of_l1 // (vectors * target.vector_bytes)
+        keys = self.keys if isinstance(self.keys, int) and self.keys > 0 else most
+        granule = math.lcm(height, 2)
+        return -(-keys // (-(-keys // most) * granule)) * granule
+
+    def _scratch_rows(self) -> list[Size]:
+        """Of the transposed queries, the scores, the transposed result, and the rows' factors."""
+        return [self.depth, self.blocking.keys, self.value_depth, 1]
+
+    def scratch_bytes(self, most_rows: Size) -> Size:
+        return aligned(sizes.total(self._scratch_rows()) * self.width * self.dtype.itemsize)
+
+    def _kinds(self) -> list[int]:
+        """The widths of panel that get code, in vectors, widest first."""
+        most, lanes = self.blocking.vectors, self.context.lanes
+        if not isinstance(self.queries, int):
+            return sorted({most, -(-most // 2), 1}, reverse=True)
+        whole, rest = divmod(-(-self.queries // lanes), most)
+        return [most] * (whole > 0) + [rest] * (rest > 0)
+
+    def emit(self, code: Function, region: Region) -> None:
+        with code.loop("row", *region.rows) as row:
+            image, head, panel = unflatten(row, (*self.op.score_shape[:2], self.panels))
+            code.define(self.at[0], "batch", image)
+            code.define(self.at[1], "head", head)
+            start = code.let("first_query", panel * self.width)
+            stop = code.let("stop", sizes.minimum(start + self.width, self.queries))
+            _PanelWriter(self, code, Span(self.at[2], start, stop)).emit(self._kinds())
+
+    def visible_keys(self, last_query: Size) -> Size:
+        """How many keys a causal mask leaves to the queries up to this one."""
+        score, (*_, query, key) = self.score, self.at
+        count = self.keys
+        hides = isinstance(score, Guarded) and isinstance(score.otherwise, Const)
+        if (
+            hides
+            and isinstance(key, Index)
+            and score.children[1] is expr.const(-np.inf, self.dtype)
+        ):
+            for condition in () if score.lookups else score.sizes:
+                rising = query == 0 or sizes.slope_of(condition, query) in (0, 1)  # type: ignore[arg-type]
+                if rising and sizes.slope_of(condition, key) == -1:
+                    last = sizes.substitute(condition, bind((query, key), (last_query, 0)))
+                    count = sizes.minimum(count, last + 1)
+        return count
+
+
+class _PanelWriter:
+    def __init__(self, template: Attention, code: Function, queries: Span) -> None:
+        self.template, self.code, self.queries = template, code, queries
+        self.values, self.dtype, self.lanes = Values(code), template.dtype, code.context.lanes
+        self.name = short_name(self.dtype)
+        buffers, offset = [], 0  # type: list, Size
+        hints = ("queries", "scores", "sums", "factors")
+        for hint, rows in zip(hints, template._scratch_rows(), strict=True):
+            buffers.append(code.local_buffer(hint, self.dtype, f"scratch + {code.size(offset)}"))
+            offset += rows * template.width * self.dtype.itemsize
+        self.turned, self.scores, self.sums, self.factors = buffers
+
+    def emit(self, kinds: list[int]) -> None:
+        code, template, values, queries = self.code, self.template, self.values, self.queries
+        count = queries.stop - queries.start
+        width = code.let("width", self._width(count, kinds))
+        lane = queries.variable - queries.start if queries.variable != 0 else 0
+        query = template.operand(template.op.query, (*template.at[:3], template.term))
+        place = self.turned.at(template.term * width + lane)
+        rearrange(
+            values, query, Span.whole(template.term), queries, lambda x: values.store(place, x)
+        )
+        for position, vectors in enumerate(kinds):
+            test = "" if vectors == kinds[-1] else f"if ({width} == {vectors * self.lanes})"
+            with code.block(f"else {test}".strip() if position else test):
+                self._attend(vectors)
+        factor = self.factors.at(lane)
+        result = self.sums.at(template.feature * width + lane) * factor
+        if template.op.zero_nan_rows or not sizes.at_most(1, template.keys):
+            result = expr.where(expr.call("eq", factor, 0), 0, result)
+        features = Span.whole(template.feature)
+        rearrange(values, result, queries, features, lambda x: template.epilogue.finish(values, x))
+
+    def _width(self, count: Size, kinds: list[int]) -> Size | str:
+        widths = [vectors * self.lanes for vectors in kinds]
+        tests = (
+            f"{self.code.size(count)} > {b} ? {a} : "
+            for a, b in zip(widths, widths[1:], strict=False)
+        )
+        return "".join(tests) + str(widths[-1]) if len(widths) > 1 else widths[0]
+
+    def _attend(self, vectors: int) -> None:
+        code, template, name = self.code, self.template, self.name
+        width, sums = vectors * self.lanes, code.pointer(self.sums)
+        # Not minus infinity, so that a hidden score gives exp(-inf) and never exp(inf - inf).
+        lowest = literal(float(np.finfo(self.dtype).min), self.dtype)
+        code.line(f"{vector_type(self.dtype)} peak[{vectors}], total[{vectors}], decay[{vectors}];")
+        with code.loop("v", 0, vectors, unroll=True) as v:
+            code.line(f"peak[{v}] = splat_{name}({lowest}), total[{v}] = splat_{name}(0);")
+        with code.loop("k", 0, template.value_depth * width, self.lanes) as k:
+            code.line(f"store_{name}({sums} + {k}, splat_{name}(0));")
+        visible = code.let("visible", template.visible_keys(self.queries.stop - 1))
+        with code.loop("first_key", 0, visible, template.blocking.keys) as first:
+            count = code.let("keys", sizes.minimum(visible - first, template.blocking.keys), 1)
+            self._multiply_keys(template._tile(vectors), first, count)
+            self._softmax(vectors, first, count)
+            self._multiply_values(template._tile(vectors), first, count)
+        with code.loop("v", 0, vectors, unroll=True) as v:
+            factor, zero = f"splat_{name}(1) / total[{v}]", f"splat_{name}(0)"
+            if template.op.zero_nan_rows:
+                factor = f"where_{name}(lt_{name}({zero}, total[{v}]), {factor}, {zero})"
+            elif not sizes.at_most(1, template.keys):
+                factor = f"{code.size(template.keys)} ? {factor} : {zero}"
+            code.line(f"store_{name}({code.pointer(self.factors)} + {v} * GK_LANES, {factor});")
+
+    def _multiply_keys(self, tile: Tile, first: Size, count: Size) -> None:
+        code, template, width = self.code, self.template, tile.vectors * self.lanes
+        source, layout = template.strided(template.op.key)
+        pointer = code.pointer(code.context.buffer(source), "keys")
+        with code.loop("key", 0, count, tile.height) as row:
+
+            def left(r: Size) -> str:
+                # The last tile repeats its last key, rather than needing code of its own.
+                key = first + sizes.minimum(row + r, count - 1)
+                return f"{pointer} + {code.size(layout.at((*template.at[:2], key, 0)))}"
+
+            terms = [Terms(template.depth, layout.strides[3])]
+            sums = tiles.multiply(code, self.dtype, tile, left, terms, code.pointer(self.turned))
+            to = f"{code.pointer(self.scores)} + {code.size(row * width)}"
+            tiles.spill(code, self.dtype, tile, sums, to, width)
+
+    def _softmax(self, vectors: int, first: Size, count: Size) -> None:
+        code, template, name, values = self.code, self.template, self.name, self.values
+        exp, larger = ("exp_nonpositive", "at_least") if self.dtype == FLOAT32 else ("exp", "max")
+        code.line(f"{vector_type(self.dtype)} before[{vectors}];")
+        with code.loop("v", 0, vectors, unroll=True) as v:
+            code.line(f"before[{v}] = peak[{v}];")
+
+        def at(row: Size, v: Size) -> str:
+            return f"{code.pointer(self.scores)} + {code.size((row * vectors + v) * self.lanes)}"
+
+        with code.loop("key", 0, count, unroll=False) as row:
+            code.define(template.at[3], "at", first + row)
+            with code.loop("v", 0, vectors, unroll=True) as v:
+                query = self.queries.start + v * self.lanes
+                code.define(self.queries.variable, "query", query)
+                mask = f"first_lanes({code.size(self.queries.stop - query)})"
+                whole = isinstance(template.queries, int) and template.queries % self.lanes == 0
+                with values.across(self.queries.variable, None if whole else mask):
+                    code.names[primitives.raw_score(self.dtype)] = f"load_{name}({at(row, v)})"
+                    score = code.declare(
+                        vector_type(self.dtype), "score", values.value(template.score)
+                    )
+                code.line(f"store_{name}({at(row, v)}, {score});")
+                code.line(f"peak[{v}] = {larger}_{name}(peak[{v}], {score});")
+        with code.loop("v", 0, vectors, unroll=True) as v:
+            code.line(f"decay[{v}] = {exp}_{name}(before[{v}] - peak[{v}]);")
+            code.line(f"total[{v}] *= decay[{v}];")
+        with (
+            code.loop("key", 0, count, unroll=False) as row,
+            code.loop("v", 0, vectors, unroll=True) as v,
+        ):
+            weight = f"{exp}_{name}(load_{name}({at(row, v)}) - peak[{v}])"
+            weight = code.declare(vector_type(self.dtype), "weight", weight)
+            code.line(f"store_{name}({at(row, v)}, {weight}), total[{v}] += {weight};")
+
+    def _multiply_values(self, most: Tile, first: Size, count: Size) -> None:
+        code, template, width = self.code, self.template, most.vectors * self.lanes
+        source, layout = template.strided(template.op.value)
+        pointer = code.pointer(code.context.buffer(source), "values")
+
+        def tile_at(row: Size, height: int) -> None:
+            tile = Tile(height, most.vectors)
+            place = f"{code.pointer(self.sums)} + {code.size(row * width)}"
+
+            def left(r: Size) -> str:
+                return f"{pointer} + {code.size(layout.at((*template.at[:2], first, row + r)))}"
+
+            def start(r: Size, v: Size) -> str:
+                offset = code.size(r * width + v * self.lanes)
+                return f"load_{self.name}({place} + {offset}) * decay[{v}]"
+
+            terms, scores = [Terms(count, layout.strides[2])], code.pointer(self.scores)
+            sums = tiles.multiply(code, self.dtype, tile, left, terms, scores, start=start)
+            tiles.spill(code, self.dtype, tile, sums, place, width)
+
+        depth = template.value_depth
+        tiles.over_rows(
+            code, (0, depth), [depth] if isinstance(depth, int) else None, most.height, tile_at
+        )

@@ -1,0 +1,164 @@
+"""Convolution with one filter for each channel: channels across the lanes, a few pixels at once."""
+
+import itertools
+from contextlib import ExitStack
+
+from graphkiln.backends.cpu.context import Context
+from graphkiln.backends.cpu.lines import Lines
+from graphkiln.backends.cpu.template import Epilogue, Region, Stream, Template, units_per_tile
+from graphkiln.backends.cpu.unit import Function, vector_type
+from graphkiln.backends.cpu.values import Values
+from graphkiln.ir import primitives, sizes
+from graphkiln.ir.addressing import unflatten
+from graphkiln.ir.dtypes import short_name
+from graphkiln.ir.sizes import Size
+from graphkiln.plan.groups import Group
+
+# As many sums as keep both FMA ports busy.
+_PIXELS = 8
+_MOST_UNROLLED_TAPS = 9
+_MOST_UNROLLED_WORK = 8
+_MOST_FIXED_TILES = 4
+
+
+def is_depthwise(op: primitives.Conv) -> bool:
+    return op.groups > 1 and op.weights.shape[-2:] == (1, op.groups)
+
+
+class Depthwise(Template):
+    """A row runs along the last spatial axis, and a column is one vector of channels."""
+
+    name = "depthwise"
+
+    def __init__(self, group: Group, context: Context) -> None:
+        super().__init__(group, context)
+        op, estimate = group.anchor.op, context.estimate
+        assert isinstance(op, primitives.Conv)
+        self.op, self.dtype, self.lines = op, group.anchor.dtype, Lines.of(group.anchor)
+        *outer, self.width, self.channels = group.anchor.shape
+        self.rows = sizes.product(outer)
+        self.row, self.pixel, self.channel = map(
+            self.variable, (self.rows, self.width, self.channels)
+        )
+        self.at = unflatten(self.row, outer)
+        self.epilogue = Epilogue(group, context, (*self.at, self.pixel, self.channel))
+        self.taps = [self.variable(extent) for extent in op.weights.shape[:-2]]
+        self.columns = sizes.ceildiv(self.channels, context.lanes)
+        self.flops = 2 * estimate(group.anchor.size * sizes.product(op.weights.shape[:-2]))
+        self.cycles = self.flops / context.lanes / 3 + self.epilogue.cycles
+        self.title = self.titled(*op.weights.shape[:-2], self.channels, at=group.anchor.shape[1:-1])
+
+        rows, columns = max(estimate(self.rows), 1), max(estimate(self.columns), 1)
+        # As the products before and after it do, so that each thread reads what it wrote.
+        by_rows = (
+            estimate(self.rows * self.width) >= estimate(self.channels) and rows >= context.threads
+        )
+        splits = ["rows", "channels"] if by_rows else ["channels", "rows"]
+        if self.choose((*group.anchor.shape, *op.weights.shape[:-2]), splits) == "rows":
+            self.tile_rows = units_per_tile(rows, self.cycles / rows, context.threads)
+            self.tile_columns = columns
+        else:
+            self.tile_rows = rows
+            self.tile_columns = units_per_tile(columns, self.cycles / columns, context.threads)
+        if len(outer) == 2 and self.lines.can_stream:
+            source = self.strided(op.image)[0] if self.is_dense(op.image) else None
+            self.stream = Stream(self.width * self.channels, source, 0)
+
+    def source_range(self, begin: Size, end: Size) -> tuple[Size, Size]:
+        return self.lines.source_range(begin, end)
+
+    def source_span(self, rows: Size) -> Size:
+        return self.lines.source_span(rows)
+
+    def emit(self, code: Function, region: Region) -> None:
+        lanes = self.context.lanes
+        stop = code.let("stop", sizes.minimum(region.columns[1] * lanes, self.channels))
+        channels = (region.columns[0] * lanes, stop)
+        with code.loop("row", *region.rows) as row:
+            code.define(self.row, "at", row)
+            if (runs := self._fixed_runs()) is not None:
+                for start, end, count, checked in runs:
+                    with code.loop("pixel", start, end, count, unroll=False) as pixel:
+                        first = start if end - start == count else pixel
+                        self._tile(code, first, count, checked, channels)
+                return
+            name = code.fresh("pixel")
+            with code.block(f"for (int64_t {name} = 0; {name} < {code.size(self.width)};)"):
+                pixel = code.symbol(name)
+                holds = " && ".join(f"{code.size(x)} >= 0" for x in self._interior(pixel, _PIXELS))
+                for header, count in ((f"if ({holds})", _PIXELS), ("else", 1)):
+                    with code.block(header):
+                        self._tile(code, pixel, count, count == 1, channels)
+                        code.line(f"{name} += {count};")
+
+    def _source(self, axis: int, position: Size, tap: Size) -> Size:
+        op = self.op
+        return position * op.strides[axis] + tap * op.dilations[axis] - op.padding[axis]
+
+    def _interior(self, first: Size, count: int) -> list[Size]:
+        """What must not be negative for a tile to need no checks."""
+        last = self._source(-1, first + count - 1, self.op.weights.shape[-3] - 1)
+        inside = [self._source(-1, first, 0), self.op.image.shape[-2] - 1 - last]
+        return [*inside, self.width - first - count]
+
+    def _fixed_runs(self) -> list[tuple[int, int, int, bool]] | None:
+        """Runs of equal tiles as (start, stop, pixels, checked). The C compiler folds the checks."""
+        width = self.width
+        if not isinstance(width, int) or sizes.free_of(*self._interior(0, 1)):
+            return None
+        count = -(-width // _PIXELS)
+        low, longer = divmod(width, max(count, 1))
+        counts = [low + 1] * longer + [low] * (count - longer)
+        runs: list[tuple[int, int, int, bool]] = []
+        for start, pixels in zip(itertools.accumulate(counts, initial=0), counts, strict=False):
+            checked = not all(sizes.at_most(0, x) for x in self._interior(start, pixels))
+            joins = runs and not checked and runs[-1][2:] == (pixels, False)
+            runs.append((runs.pop()[0] if joins else start, start + pixels, pixels, checked))
+        return runs if len(runs) <= _MOST_FIXED_TILES else None
+
+    def _tile(
+        self, code: Function, first: Size, count: int, checked: bool, channels: tuple[Size, Size]
+    ) -> None:
+        values, name = Values(code), short_name(self.dtype)
+
+        def vector() -> None:
+            sums = code.fresh("sums")
+            code.line(f"{vector_type(self.dtype)} {sums}[{count}];")
+            with code.loop("p", 0, count, unroll=True) as p:
+                code.line(f"{sums}[{p}] = splat_{name}(0);")
+            self._accumulate(values, sums, first, count, checked)
+            values.hoist(self.epilogue.body, [self.pixel])
+            with code.loop("p", 0, count, unroll=self.epilogue.work <= _MOST_UNROLLED_WORK) as p:
+                code.define(self.pixel, "at", first + p)
+                self.epilogue.finish(values, f"{sums}[{p}]")
+
+        values.sweep(self.channel, "channel", *channels, vector)
+
+    def _accumulate(
+        self, values: Values, sums: str, first: Size, count: int, checked: bool
+    ) -> None:
+        code, op = values.code, self.op
+
+        def when_inside(position: Size, extent: Size) -> str:
+            return f"if ((uint64_t)({code.size(position)}) < (uint64_t)({code.size(extent)}))"
+
+        with ExitStack() as nest:
+            source = []
+            for axis, tap in enumerate(self.taps[:-1]):
+                nest.enter_context(code.over(tap, "tap", unroll=False))
+                source.append(self._source(axis, self.at[axis + 1], tap))
+                nest.enter_context(code.block(when_inside(source[-1], op.image.shape[axis + 1])))
+            # Pixel by pixel, so that each element stays in a register for only a few taps.
+            tap, short = self.taps[-1], sizes.at_most(op.weights.shape[-3], _MOST_UNROLLED_TAPS)
+            if not short:
+                nest.enter_context(code.over(tap, "tap", unroll=False))
+            p = nest.enter_context(code.loop("p", 0, count, unroll=True))
+            if short:
+                nest.enter_context(code.over(tap, "tap", unroll=True))
+            weight = values.value(self.operand(op.weights, (*self.taps, 0, self.channel)))
+            source.append(self._source(-1, first + p, tap))
+            nest.enter_context(code.block(when_inside(source[-1], op.image.shape[-2]) * checked))
+            element = values.value(self.operand(op.image, (self.at[0], *source, self.channel)))
+            code.line(
+                f"{sums}[{p}] = fma_{short_name(self.dtype)}({element}, {weight}, {sums}[{p}]);"
+            )

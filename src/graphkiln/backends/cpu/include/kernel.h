@@ -1,0 +1,37 @@
+/* What every generated kernel includes. */
+#pragma once
+
+#include "abi.h"
+#include "sort.h"
+#include "vector.h"
+
+/* Each template is a function of its own, so that its loops get all the registers. */
+#define GK_REGION static __attribute__((noinline)) void
+
+/* Turns an index from data into a position, or records a fault and leaves the kernel. */
+#define GK_CHECKED_INDEX(index, extent, number)                       \
+    ({                                                                \
+        int64_t gk_given = (index), gk_extent = (extent);             \
+        if (gk_given < -gk_extent || gk_given >= gk_extent) {         \
+            work->fault = (gk_fault){(number), {gk_given, gk_extent}}; \
+            return;                                                   \
+        }                                                             \
+        gk_given < 0 ? gk_given + gk_extent : gk_given;               \
+    })
+
+#define GK_CLAMPED_INDEX(index, extent) gk_max(gk_min(index, (extent) - 1), 0)
+
+/* Asks for a cache line that will be read soon, but not at once: it goes to the second level. */
+#define GK_PREFETCH(address) __builtin_prefetch(address, 0, 2)
+
+/* Moves bytes to a lower address. The ranges may overlap. */
+GK_INLINE void gk_move_down(char *to, const char *from, int64_t bytes) {
+    if (bytes > 0) __builtin_memmove(to, from, bytes);
+}
+
+/* The height of the next of the fewest near-equal tiles that cover `left` rows. */
+GK_INLINE int64_t gk_next_height(int64_t left, int64_t most) {
+    if (left > most * (most - 1)) return left % most ? most - 1 : most;
+    uint32_t tiles = (uint32_t)(left + most - 1) / (uint32_t)most;
+    return (uint32_t)left / tiles;
+}

@@ -1,0 +1,70 @@
+/* Winograd's transforms for a window of 3 by 3, with tiles of 2 by 2 or 4 by 4 results. The points
+ * are 0, 1, -1, (2, -2) and infinity; winograd.py holds the matching transform of the weights. */
+#pragma once
+
+#include "vector.h"
+
+GK_INLINE void gk_winograd_spread(int tile, const vf32 *d, vf32 *to, int step) {
+    if (tile == 2) {
+        to[0] = d[0] - d[2];
+        to[step] = d[1] + d[2];
+        to[2 * step] = d[2] - d[1];
+        to[3 * step] = d[1] - d[3];
+        return;
+    }
+    const vf32 two = splat_f32(2), four = splat_f32(4);
+    vf32 even = fma_f32(-four, d[2], d[4]), odd = fma_f32(-four, d[1], d[3]);
+    vf32 near_even = d[4] - d[2], near_odd = d[3] - d[1];
+    to[0] = fma_f32(four, d[0] - d[2], near_even);
+    to[step] = even + odd;
+    to[2 * step] = even - odd;
+    to[3 * step] = fma_f32(two, near_odd, near_even);
+    to[4 * step] = fma_f32(-two, near_odd, near_even);
+    to[5 * step] = fma_f32(-four, near_odd, d[5] - d[3]);
+}
+
+GK_INLINE void gk_winograd_gather(int tile, const vf32 *m, vf32 *to, int step) {
+    vf32 sum = m[1] + m[2], difference = m[1] - m[2];
+    if (tile == 2) {
+        to[0] = m[0] + sum;
+        to[step] = difference - m[3];
+        return;
+    }
+    vf32 far_sum = m[3] + m[4], far_difference = m[3] - m[4];
+    to[0] = m[0] + sum + far_sum;
+    to[step] = fma_f32(splat_f32(2), far_difference, difference);
+    to[2 * step] = fma_f32(splat_f32(4), far_sum, sum);
+    to[3 * step] = fma_f32(splat_f32(8), far_difference, difference) + m[5];
+}
+
+/* One vector of channels of one tile, from a pointer to each of its pixels. */
+GK_INLINE void gk_winograd_input(int tile, const float *const *pixels, int64_t channel, int masked,
+                                 vbool mask, float *to, int64_t stride) {
+    const int n = tile + 2;
+    vf32 half[36], line[6], whole[6];
+    GK_UNROLLED for (int y = 0; y < 6; y++) if (y < n) {
+        GK_UNROLLED for (int x = 0; x < 6; x++) if (x < n) {
+            const float *from = pixels[y * n + x] + channel;
+            line[x] = masked ? load_masked_f32(from, mask) : load_f32(from);
+        }
+        gk_winograd_spread(tile, line, half + y, n);
+    }
+    GK_UNROLLED for (int x = 0; x < 6; x++) if (x < n) {
+        gk_winograd_spread(tile, half + x * n, whole, 1);
+        GK_UNROLLED for (int y = 0; y < 6; y++) if (y < n)
+            store_f32(to + (y * n + x) * stride + channel, whole[y]);
+    }
+}
+
+/* One vector of filters of one tile. `results` gets its pixels row by row. */
+GK_INLINE void gk_winograd_output(int tile, const float *from, int64_t stride, vf32 *results) {
+    const int n = tile + 2;
+    vf32 half[24], line[6];
+    GK_UNROLLED for (int y = 0; y < 6; y++) if (y < n) {
+        GK_UNROLLED for (int x = 0; x < 6; x++) if (x < n)
+            line[x] = load_f32(from + (y * n + x) * stride);
+        gk_winograd_gather(tile, line, half + y, n);
+    }
+    GK_UNROLLED for (int x = 0; x < 4; x++) if (x < tile)
+        gk_winograd_gather(tile, half + x * n, results + x, tile);
+}

@@ -1,0 +1,163 @@
+"""From kernel groups to kernels: chooses templates, and gives each the entry that threads call."""
+
+import hashlib
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from graphkiln.backends.cpu.attention import Attention
+from graphkiln.backends.cpu.chain import Chain
+from graphkiln.backends.cpu.context import Context
+from graphkiln.backends.cpu.convolution import Convolution
+from graphkiln.backends.cpu.depthwise import Depthwise, is_depthwise
+from graphkiln.backends.cpu.loops import Loops
+from graphkiln.backends.cpu.matmul import Matmul
+from graphkiln.backends.cpu.sequential import Scan, Scatter, Sort
+from graphkiln.backends.cpu.template import TILE_CYCLES, Region, Template
+from graphkiln.backends.cpu.unit import KERNEL_NAME, Argument, Function, Unit
+from graphkiln.backends.cpu.winograd import TILE_SIZES, Winograd, suits_winograd
+from graphkiln.ir import primitives, sizes
+from graphkiln.ir.sizes import Size, Symbol
+from graphkiln.plan.groups import Group
+from graphkiln.plan.homes import byte_count
+from graphkiln.plan.model import Kernel
+from graphkiln.runtime.manifest import KernelInfo
+
+_TEMPLATES: dict[type[primitives.Op], type[Template]] = {
+    primitives.Map: Loops,
+    primitives.Matmul: Matmul,
+    primitives.Attention: Attention,
+    primitives.Scan: Scan,
+    primitives.Sort: Sort,
+    primitives.Scatter: Scatter,
+}
+# A kernel that gives each thread this many tiles' worth of work gains nothing from company.
+_TILES_THAT_FILL = 24
+
+
+@dataclass(frozen=True, eq=False)
+class CpuKernel(Kernel):
+    """Kernels with equal `text` share their `function`."""
+
+    function: str
+    text: str
+    headers: frozenset[str]
+    arguments: tuple[Argument, ...]
+    tiles: Size
+    info: KernelInfo
+
+
+def template_for(group: Group, context: Context, optimize: bool) -> Template:
+    op = group.anchor.op
+    if not isinstance(op, primitives.Conv):
+        return _TEMPLATES[type(op)](group, context)
+    if is_depthwise(op):
+        return Depthwise(group, context)
+    direct = Convolution(group, context)
+    if not optimize or not suits_winograd(group, direct):
+        return direct
+    options = [direct, *(Winograd(group, context, tile) for tile in TILE_SIZES)]
+    by_name = {x.name: x for x in sorted(options, key=lambda template: template.cycles)}
+    choice = context.decisions.choose("operator", f"algorithm {direct.title}", list(by_name))
+    return by_name[choice.value]
+
+
+def write_kernel(source: Template | Chain, context: Context) -> CpuKernel:
+    links = source.links if isinstance(source, Chain) else [source]
+    result, unit = links[-1].group.result, Unit(context)
+    code = Function(unit)
+    code.line("char *const scratch = work->scratch;")
+    tile = code.symbol("tile")
+    if isinstance(source, Chain):
+        tiles, scratch = source.bands, source.scratch_bytes()
+    else:
+        tiles = _blocks(source.rows, source.tile_rows) * _blocks(
+            source.columns, source.tile_columns
+        )
+        scratch = source.scratch_bytes(_most_rows(source))
+    tiles *= sizes.product(sizes.minimum(extent, 1) for extent in result.shape)
+    if isinstance(source, Chain) and tiles != 0:
+        source.emit(code, tile)
+    elif isinstance(source, Template) and tiles != 0:
+        source.emit(code, _region(code, source, tile))
+    unit.add(f"void {KERNEL_NAME}(gk_work *work, int64_t tile)", code)
+
+    inner = {link.group.result for link in links}
+    reads = tuple(dict.fromkeys(x for link in links for x in link.group.reads if x not in inner))
+    owners = [context.homes[x].owner for x in reads]
+    earlier = {x for link in links[:-1] for x in link.group.reads}
+    overwritable = tuple(
+        x for x in links[-1].group.overwritable() if owners.count(x) == 1 and x not in earlier
+    )
+    text, title = unit.text(), "+".join(link.title for link in links)
+    name = "_".join(link.name for link in links)
+    function = f"{name}_{hashlib.sha256(text.encode()).hexdigest()[:10]}"
+    moved = sum(context.estimate(byte_count(x)) for x in (*reads, result))
+    return CpuKernel(
+        result=result,
+        reads=reads,
+        overwritable=overwritable,
+        symbols=frozenset[Symbol]().union(*(link.group.symbols for link in links)),
+        scratch_bytes=scratch if tiles != 0 else 0,
+        fills_pool=context.estimate(tiles) >= context.threads
+        and sum(x.cycles for x in links) >= context.threads * _TILES_THAT_FILL * TILE_CYCLES,
+        function=function,
+        text=text.replace(KERNEL_NAME, function),
+        headers=frozenset(unit.headers),
+        arguments=tuple(unit.arguments),
+        tiles=tiles,
+        info=_describe(source, links, title, moved),
+    )
+
+
+def _describe(
+    source: Template | Chain, links: Sequence[Template], title: str, moved: int
+) -> KernelInfo:
+    configs = [link.config for link in links if link.config]
+    configs += [f"band={source.band}"] if isinstance(source, Chain) else []
+    origins = (link.config_source for link in links if link.config_source != "default")
+    return KernelInfo(
+        name=title,
+        nodes=tuple(dict.fromkeys(node for link in links for node in link.group.nodes)),
+        config="; ".join(configs),
+        config_source=next(origins, "default"),
+        stream=0,
+        flops=sum(link.flops for link in links),
+        bytes=moved,
+    )
+
+
+def _blocks(count: Size, most: Size) -> Size:
+    return sizes.ceildiv(count, most)
+
+
+def _most_rows(template: Template) -> Size:
+    rows = template.rows
+    if isinstance(rows, int):
+        return sizes.ceildiv(rows, _blocks(rows, template.tile_rows))
+    return sizes.minimum(rows, template.tile_rows)
+
+
+def _region(code: Function, template: Template, tile: Size) -> Region:
+    """Near-equal blocks, numbered row by row, so that a thread's range of tiles shares its rows."""
+
+    def block(hint: str, count: Size, blocks: Size, position: Size) -> tuple[Size, Size]:
+        if blocks == 1:
+            return 0, count
+        ends = [(position + k) * count // blocks for k in (0, 1)]
+        return code.let(f"{hint}_begin", ends[0]), code.let(f"{hint}_end", ends[1], 1)
+
+    rows, columns = template.rows, template.columns
+    down = code.let("row_blocks", _blocks(rows, template.tile_rows), 1)
+    across = code.let("column_blocks", _blocks(columns, template.tile_columns), 1)
+    row = code.let("row_block", tile // across)
+    same = f"work->previous / {code.size(across)} == {code.size(row)}"
+    code.line(f"const int staged = work->previous >= 0 && {same};")
+    counts = None
+    if isinstance(rows, int) and isinstance(down, int):
+        counts = frozenset((rows // down, -(-rows // down)))
+    return Region(
+        block("row", rows, down, row),
+        block("column", columns, across, code.let("column_block", tile % across)),
+        _most_rows(template),
+        counts,
+    )

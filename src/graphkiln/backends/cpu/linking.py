@@ -1,0 +1,126 @@
+"""Decides which kernels run as a chain, and in what bands."""
+
+import itertools
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from graphkiln.backends.cpu.chain import Chain, row_length
+from graphkiln.backends.cpu.context import Context
+from graphkiln.backends.cpu.template import FAR_BYTES_PER_CYCLE, TILE_CYCLES, Template
+from graphkiln.ir import sizes
+from graphkiln.ir.addressing import Affine, dense_strides
+from graphkiln.ir.graph import Graph
+from graphkiln.ir.primitives import Concat, If, Loop
+from graphkiln.ir.tensor import Tensor
+from graphkiln.plan.homes import byte_count
+
+_MOST_LINKS = 6
+_CANDIDATES = 6
+_LAUNCH_CYCLES = 3000
+_CALL_CYCLES = 300
+
+
+@dataclass(frozen=True)
+class _Cut:
+    """The first `links` kernels of a run go together, in bands of `band` rows."""
+
+    links: int
+    band: int
+
+    def __str__(self) -> str:
+        return f"links={self.links} band={self.band}" if self.links > 1 else "links=1"
+
+
+def link(graph: Graph, templates: Sequence[Template], context: Context) -> list[Template | Chain]:
+    """Each chain stands where its last link stood."""
+    placed: dict[Template, Template | Chain] = {}
+    for run in _runs(graph, templates, context):
+        options = _options(run, context)
+        position = 0
+        while position < len(run):
+            key = "chain " + " ".join(x.title for x in run[position : position + _MOST_LINKS])
+            cuts = options[position]
+            cut = context.decisions.choose("subgraph", key, cuts).value if cuts[1:] else cuts[0]
+            links = run[position : position + cut.links]
+            placed[links[-1]] = Chain(links, cut.band) if cut.links > 1 else links[0]
+            position += cut.links
+    return [placed[template] for template in templates if template in placed]
+
+
+def _runs(graph: Graph, templates: Sequence[Template], context: Context) -> list[list[Template]]:
+    """Paths on which each result is read by the next kernel alone, as the source of its rows."""
+    readers = Counter(x for template in templates for x in template.group.reads)
+    whole = (x.op.operands for x in graph.tensors() if isinstance(x.op, Concat | If | Loop))
+    elsewhere = graph.pinned().union(*whole)
+    open_runs: dict[Tensor | None, list[Template]] = {}
+    runs = []
+    for template in templates:
+        stream, result = template.stream, template.group.result
+        joins = stream is not None and template.reads_only_as_source()
+        run = open_runs.pop(stream.source, None) if stream and joins else None
+        if run is None:
+            runs.append(run := [])
+        run.append(template)
+        dense = context.homes[result].layout == Affine(0, dense_strides(result.shape))
+        alone = readers[result] == 1 and result not in elsewhere
+        if stream and dense and alone and not sizes.at_most(result.size, 0):
+            open_runs[result] = run
+    return runs
+
+
+def _options(run: Sequence[Template], context: Context) -> list[list[_Cut]]:
+    """For each position, the ways to go on from there, by the cycles up to the run's end."""
+    remaining = [0.0] * (len(run) + 1)
+    options: list[list[_Cut]] = [[] for _ in run]
+    for position in reversed(range(len(run))):
+        costs = {_Cut(1, 0): remaining[position + 1]}
+        for count in range(2, min(_MOST_LINKS, len(run) - position) + 1):
+            links = run[position : position + count]
+            for band in _bands(links, context):
+                extra = _extra_cycles(Chain(links, band), context)
+                costs[_Cut(count, band)] = extra + remaining[position + count]
+        best = sorted(costs, key=costs.__getitem__)[:_CANDIDATES]
+        options[position] = list(dict.fromkeys((*best, _Cut(1, 0))))
+        remaining[position] = costs[best[0]]
+    return options
+
+
+def _bands(links: Sequence[Template], context: Context) -> list[int]:
+    """Whole lines of the image, in a number of bands that the threads can share evenly."""
+    rows = max(context.estimate(links[-1].rows), 1)
+    lines = min(max(context.estimate(x.rows), 1) for x in links)
+    granule = rows // lines if rows % lines == 0 else 1
+    most = sum(x.cycles for x in links) / TILE_CYCLES
+    counts = {context.threads * k << n for k in (1, 3, 7) for n in range(12)}
+    return sorted({-(-rows // (count * granule)) * granule for count in counts if count <= most})
+
+
+def _extra_cycles(chain: Chain, context: Context) -> float:
+    """How much longer the links take as a chain than one after another."""
+    estimate, threads, room = context.estimate, context.threads, context.target.l2_bytes * 0.6
+    links, bands = chain.links, max(estimate(chain.bands), 1)
+    own_bands = -(-bands // threads)
+    share = min(own_bands * chain.band / max(estimate(links[-1].rows), 1), 1)
+    weights = sum(x.stream.weight_bytes for x in links if x.stream)
+    footprint = estimate(chain.scratch_bytes())
+    cycles = 0.0
+    for template, most in zip(links, chain.most_rows, strict=True):
+        rows = max(estimate(template.rows), 1)
+        per_band = rows / bands
+        # A thread's first band computes the rows that it shares with its neighbours again.
+        again = max(min(estimate(most), rows) - per_band, 0) / rows * (threads > 1) * 0.75
+        banded = template.banded_cycles(max(round(per_band), 1))
+        cycles += banded * (share + again) + own_bands * _CALL_CYCLES
+        cycles -= template.cycles / threads + _LAUNCH_CYCLES
+    cycles += _LAUNCH_CYCLES + sum(x.cycles for x in links) / bands / 8 * (threads > 1)
+    evicted = min(max((weights + footprint) / room - 1, 0), 1)
+    traffic = weights * (1 + (own_bands - 1) * evicted) / 3
+    for template, reader in itertools.pairwise(links):
+        stored = estimate(byte_count(template.group.result)) / threads
+        apart = min(max(2 * stored / room - 0.5, 0), 1)
+        together = min(max(footprint / room - 1, 0), 1)
+        traffic += stored * (together - apart)
+        halo = estimate(reader.source_span(2) * 2 - reader.source_span(4))
+        traffic += own_bands * min(halo * 4, estimate(row_length(template)) * 4 * 1e9) / 8
+    return cycles + traffic / FAR_BYTES_PER_CYCLE

@@ -1,0 +1,121 @@
+"""The generated kernel: any map, with whatever reductions its body holds."""
+
+from collections.abc import Sequence
+
+from graphkiln.backends.cpu.context import Context
+from graphkiln.backends.cpu.template import TILE_CYCLES, Region, Template, units_per_tile
+from graphkiln.backends.cpu.unit import Function
+from graphkiln.backends.cpu.values import Values, scattered_accesses
+from graphkiln.ir import expr, sizes
+from graphkiln.ir.addressing import unflatten
+from graphkiln.ir.expr import Call, Expr, Fold, Load
+from graphkiln.ir.primitives import Map
+from graphkiln.ir.rewrite import Rewriter, substitute
+from graphkiln.ir.sizes import Atom, Index, Size
+from graphkiln.plan.groups import Group
+
+
+def _divisions(*roots: Expr) -> int:
+    parts = {atom for node in expr.walk(*roots) for x in node.sizes for atom in sizes.atoms(x)}
+    return sum(isinstance(atom, sizes.Div | sizes.Mod) for atom in parts)
+
+
+def _collapse(variables: Sequence[Index], roots: Sequence[Expr]) -> tuple[list[Index], list[Expr]]:
+    """Make one loop of two wherever every address steps through both as through one."""
+    loops, roots = list(variables), list(roots)
+    for k in reversed(range(len(loops) - 1)):
+        outer, inner = loops[k : k + 2]
+        both = Index(inner.number, outer.extent * inner.extent)
+        parts = unflatten(both, (outer.extent, inner.extent))
+        joined = [substitute(x, {outer: parts[0], inner: parts[1]}) for x in roots]
+        if _divisions(*joined) <= _divisions(*roots):
+            loops[k : k + 2], roots = [both], joined
+    return loops, roots
+
+
+def _collapse_fold(node: Expr) -> Expr:
+    if not isinstance(node, Fold):
+        return node
+    variables, (body,) = _collapse(node.variables, [node.body])
+    return expr.fold(node.combine, variables, body)
+
+
+class Loops(Template):
+    """A row is one run of the innermost loop, and a column is one vector of it."""
+
+    def __init__(self, group: Group, context: Context) -> None:
+        super().__init__(group, context)
+        result, estimate = group.result, context.estimate
+        assert isinstance(result.op, Map)
+        body = Rewriter(visit=_collapse_fold).expr(context.lower(result.op.body))
+        variables = [i for i in result.indices if isinstance(i, Index)]
+        self.outer, (self.body, place) = _collapse(
+            variables, [body, context.place(result, result.indices)]
+        )
+        assert isinstance(place, Load)
+        self.place = place
+        folds = [node for node in expr.walk(self.body) if isinstance(node, Fold)]
+        self.inner: Size = self.outer.pop() if self.outer and self._runs_across(folds) else 0
+        length = self.inner.extent if isinstance(self.inner, Index) else 1
+        self.length = length
+        self.rows = sizes.product(v.extent for v in self.outer)
+        self.name = "reduce" if folds else "map" if isinstance(self.body, Call) else "copy"
+        self.title = self.titled(*result.shape)
+
+        shared = [fold for fold in folds if self.inner not in fold.free]
+        once = sum(map(estimate.work, shared))
+        each = max(estimate.work(self.body) - once, 0) + 1
+        each += context.lanes * scattered_accesses(self.body, self.inner, estimate)
+        vectors = -(-estimate(length) // context.lanes)
+        row_cycles = max((once / context.lanes + each * vectors) / 2, 4)
+        self.cycles = row_cycles * estimate(self.rows)
+        arithmetic = sum(isinstance(node, Call | Fold) for node in expr.walk(self.body))
+        self.flops = arithmetic * estimate(result.size)
+        self.tile_rows = self._per_tile(self.rows, row_cycles)
+        # A row's own reductions would be repeated in every tile that had a part of the row.
+        self.splits_rows = not shared and (row_cycles > TILE_CYCLES or self.rows == 1)
+        if self.splits_rows:
+            self.columns = sizes.ceildiv(length, context.lanes)
+            self.tile_columns = self._per_tile(self.columns, each / 2)
+
+    def _per_tile(self, count: Size, unit_cycles: float) -> int:
+        if isinstance(count, int):
+            return units_per_tile(count, unit_cycles, self.context.threads)
+        return max(int(TILE_CYCLES / unit_cycles), 1)
+
+    def _runs_across(self, folds: Sequence[Fold]) -> bool:
+        """Whether the lanes go along the result, rather than along its reductions."""
+        last, estimate = self.outer[-1], self.context.estimate
+        varying = [fold for fold in folds if last in fold.free]
+
+        def cost(fold: Fold, variable: Index) -> float:
+            others = estimate(
+                sizes.product(v.extent for v in (last, *fold.variables) if v != variable)
+            )
+            vectors = -(-estimate(variable.extent) // self.context.lanes)
+            gathers = scattered_accesses(fold.body, variable, estimate) * self.context.lanes
+            finish = 0 if variable is last else 12 * estimate(last.extent)
+            return others * vectors * (estimate.work(fold.body) + 1 + gathers) + finish
+
+        along_result = sum(cost(fold, last) for fold in varying)
+        return along_result <= sum(min(cost(fold, v) for v in fold.variables) for fold in varying)
+
+    def emit(self, code: Function, region: Region) -> None:
+        values, lanes = Values(code), self.context.lanes
+        start, stop = 0, self.length  # type: Size, Size
+        if self.splits_rows:
+            start = region.columns[0] * lanes
+            stop = code.let("stop", sizes.minimum(region.columns[1] * lanes, self.length))
+        with code.loop("row", *region.rows) as row:
+            at = unflatten(row, [v.extent for v in self.outer])
+            for variable, position in zip(self.outer, at, strict=True):
+                code.define(variable, "outer", position)
+            if isinstance(self.inner, Atom):
+                values.hoist(self.body, [self.inner])
+            values.sweep(
+                self.inner,
+                "column",
+                start,
+                stop,
+                lambda: values.store(self.place, values.value(self.body)),
+            )

@@ -1,0 +1,55 @@
+"""The right operand of a product, cut into panels of columns that are each read front to back."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from graphkiln.ir import sizes
+from graphkiln.ir.sizes import Size
+
+
+@dataclass(frozen=True)
+class Panels:
+    """The last panel has only as many vectors as it needs, if the number of columns is known."""
+
+    columns: Size
+    vectors: int
+    lanes: int
+
+    @property
+    def width(self) -> int:
+        return self.vectors * self.lanes
+
+    @property
+    def count(self) -> Size:
+        return sizes.ceildiv(self.columns, self.width)
+
+    @property
+    def padded_columns(self) -> Size:
+        return sizes.ceildiv(self.columns, self.lanes) * self.lanes
+
+    @property
+    def kinds(self) -> list[tuple[int, Size]]:
+        """The vectors and the columns of the whole panels, then those of the last one."""
+        if not isinstance(self.columns, int):
+            return [(self.vectors, self.columns)]
+        whole, rest = divmod(self.columns, self.width)
+        kinds: list[tuple[int, Size]] = [(self.vectors, self.width)] if whole else []
+        return [*kinds, (-(-rest // self.lanes), rest)] if rest else kinds
+
+    def headers(self, panel: str) -> list[str]:
+        """The C that chooses among the kinds."""
+        return [""] if len(self.kinds) == 1 else [f"if ({panel} < {self.count - 1})", "else"]
+
+    def pack(self, matrices: np.ndarray[Any, Any]) -> np.ndarray[Any, Any]:
+        """From [groups, *terms, columns] to [groups][panel][terms][the panel's columns]."""
+        groups, *terms, columns = matrices.shape
+        depth, padded = int(np.prod(terms)), -(-columns // self.lanes) * self.lanes
+        packed = np.zeros((groups, depth * padded), matrices.dtype)
+        for start in range(0, columns, self.width):
+            part = matrices[..., start : start + self.width]
+            width = min(self.width, padded - start)
+            place = packed[:, depth * start : depth * (start + width)]
+            place.reshape(groups, *terms, width)[..., : part.shape[-1]] = part
+        return packed

@@ -1,0 +1,188 @@
+"""What all kernels share: each writes the code for one region of its result.
+
+A result is a grid of `rows` by `columns`, in units that the template chooses. Threads take tiles
+of that grid, and a chain of kernels takes bands of rows.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import TypeVar
+
+from graphkiln.backends.cpu.context import Context
+from graphkiln.backends.cpu.unit import Function
+from graphkiln.backends.cpu.values import Values, scattered_accesses
+from graphkiln.ir import expr, sizes
+from graphkiln.ir.access import strided_view, viewed
+from graphkiln.ir.addressing import Affine, flatten, unflatten
+from graphkiln.ir.dtypes import short_name
+from graphkiln.ir.expr import Expr, Load
+from graphkiln.ir.primitives import Map
+from graphkiln.ir.rewrite import element, replace_loads
+from graphkiln.ir.sizes import Size
+from graphkiln.ir.tensor import Tensor
+from graphkiln.plan.groups import Group
+
+T = TypeVar("T")
+
+# Short enough that threads finish together, and long enough that taking a tile costs nothing.
+TILE_CYCLES = 10_000
+# What one core draws from beyond its own caches.
+FAR_BYTES_PER_CYCLE = 5
+ALIGNMENT = 64
+
+
+def units_per_tile(count: int, unit_cycles: float, threads: int) -> int:
+    """The size of near-equal tiles that are long enough, and that the threads can share evenly."""
+    tiles = min(max(int(count * unit_cycles / TILE_CYCLES), 1), max(count, 1))
+    sizes_tried = range(max(-(-count // tiles), 1), max(2 * count // tiles, 1) + 1)
+    even = (size for size in sizes_tried[:16] if -(-count // size) % threads == 0)
+    return sizes_tried[0] if tiles > 8 * threads else next(even, sizes_tried[0])
+
+
+def aligned(byte_count: Size) -> Size:
+    return sizes.ceildiv(byte_count, ALIGNMENT) * ALIGNMENT
+
+
+@dataclass(frozen=True)
+class Region:
+    """Half-open ranges of rows and columns, never empty.
+
+    `row_counts` holds every number of rows that can occur, where that is known. In C, `scratch`
+    points to the template's scratch memory, and `staged` says that it was last used for these rows.
+    """
+
+    rows: tuple[Size, Size]
+    columns: tuple[Size, Size]
+    most_rows: Size
+    row_counts: frozenset[int] | None
+
+
+@dataclass(frozen=True)
+class Stream:
+    """How a template can be a link in a chain: row k is `row_length` adjacent result elements.
+
+    `source` is the operand that rows are made from, if it can come in bands too, and
+    `weight_bytes` is what each band reads besides.
+    """
+
+    row_length: Size
+    source: Tensor | None
+    weight_bytes: int
+
+
+class Template(ABC):
+    name: str
+    title: str
+    rows: Size
+    columns: Size = 1
+    # The most rows and columns in one tile.
+    tile_rows: Size = 1
+    tile_columns: Size = 1
+    flops: int = 0
+    cycles: float
+    stream: Stream | None = None
+
+    def __init__(self, group: Group, context: Context) -> None:
+        self.group, self.context = group, context
+        self.config, self.config_source = "", "default"
+        self._variables = 0
+
+    @abstractmethod
+    def emit(self, code: Function, region: Region) -> None: ...
+
+    def scratch_bytes(self, most_rows: Size) -> Size:
+        return 0
+
+    def source_range(self, begin: Size, end: Size) -> tuple[Size, Size]:
+        """The elements of `stream.source` that these rows read."""
+        raise NotImplementedError
+
+    def source_span(self, rows: Size) -> Size:
+        """The most elements in the `source_range` of so many rows."""
+        raise NotImplementedError
+
+    def banded_cycles(self, rows: int) -> float:
+        """The cycles of the whole result, on one thread, in bands of so many rows."""
+        return self.cycles
+
+    def reads_only_as_source(self) -> bool:
+        """Whether `source_range` covers every reading of the stream's source."""
+        assert self.stream is not None
+        group = self.group
+        direct = [self.strided(x)[0] for x in group.anchor.op.direct_operands]
+        late = group.result.op.operands if group.result is not group.anchor else ()
+        return direct.count(self.stream.source) <= 1 and self.stream.source not in late  # type: ignore[arg-type]
+
+    def rows_for_any_size(self, chosen: int, typical: int, typical_bytes: int) -> int:
+        """If all rows of a typical size make one block, more do too, while the cache holds them."""
+        if isinstance(self.rows, int) or chosen < typical:
+            return chosen
+        return max(chosen, self.context.target.l2_bytes // 2 * typical // max(typical_bytes, 1))
+
+    def titled(self, *extents: Size, at: Sequence[Size] = ()) -> str:
+        """The name with the sizes that matter. An open size is written N."""
+
+        def joined(parts: Sequence[Size]) -> str:
+            return "x".join(str(x) if isinstance(x, int) else "N" for x in parts)
+
+        return "_".join(filter(None, (self.name, joined(extents), at and f"at_{joined(at)}")))
+
+    def variable(self, extent: Size) -> Size:
+        """An index of the template's own, which `Code.define` gives its values."""
+        self._variables += 1
+        return sizes.index(-self._variables, extent)
+
+    def choose(self, structure: Iterable[object], candidates: Sequence[T]) -> T:
+        """Put a choice to `decisions`, under a key that says nothing of names."""
+        dtype = short_name(self.group.anchor.dtype)
+        key = f"{self.name} {dtype} {' '.join(map(str, structure))}"
+        choice = self.context.decisions.choose("operator", key, candidates)
+        self.config, self.config_source = str(choice.value), choice.source
+        return choice.value
+
+    def operand(self, tensor: Tensor, indices: Sequence[Size]) -> Expr:
+        """An element of one of the anchor's operands, by address."""
+        is_view = tensor in self.group.views
+        return self.context.lower(element(tensor, indices) if is_view else tensor[indices])
+
+    def strided(self, tensor: Tensor) -> tuple[Tensor, Affine]:
+        """The stored tensor behind an operand, and the operand's layout from its first element."""
+        load = viewed(tensor) if tensor in self.group.views else None
+        source = load.tensor if load else tensor
+        stored = Affine(0, self.context.homes[source].layout.strides)
+        layout = strided_view(tensor, stored) if load else stored
+        assert layout is not None
+        return source, layout
+
+    def is_dense(self, tensor: Tensor) -> bool:
+        """Whether an operand is all of a stored tensor, in row-major order."""
+        source, layout = self.strided(tensor)
+        in_order = layout.at(tensor.indices) == flatten(tensor.indices, tensor.shape)
+        return in_order and source.size == tensor.size
+
+
+class Epilogue:
+    """Takes the anchor's value at some indices through the group's maps, and stores the result."""
+
+    def __init__(self, group: Group, context: Context, indices: Sequence[Size]) -> None:
+        anchor, result = group.anchor, group.result
+        self.raw = self.body = expr.Placeholder("raw", anchor.dtype)  # type: Expr
+        if result is not anchor:
+            assert isinstance(result.op, Map)
+            if result.shape != anchor.shape:
+                indices = unflatten(flatten(indices, anchor.shape), result.shape)
+            body = replace_loads(result.op.body, lambda x: self.raw if x.tensor is anchor else x)
+            body = element(Tensor(Map(body), result.shape, result.dtype), indices)
+            self.body = context.lower(body)
+        self.place: Load = context.place(result, indices)
+        self.work = context.estimate.work(self.body)
+        self.cycles = (self.work + 1) / 2 * context.estimate(result.size) / context.lanes
+        self._estimate = context.estimate
+
+    def is_scattered(self, variable: Size) -> bool:
+        return any(scattered_accesses(x, variable, self._estimate) for x in (self.body, self.place))
+
+    def finish(self, values: Values, raw: str) -> None:
+        values.code.names[self.raw] = raw
+        values.store(self.place, values.value(self.body))

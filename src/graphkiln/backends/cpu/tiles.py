@@ -1,0 +1,226 @@
+"""The register tile: a few rows of a matrix product by a few vectors of its columns.
+
+The left operand is read where it lies, one broadcast element at a time. The right operand is a
+panel: for each term of the sum, the tile's columns side by side.
+"""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+
+from graphkiln.backends.cpu.unit import Function, element_type, vector_type
+from graphkiln.ir import sizes
+from graphkiln.ir.dtypes import DType, short_name
+from graphkiln.ir.sizes import Size
+from graphkiln.targets import Target
+
+CACHE_LINE = 64
+MOST_VECTORS = 4
+# Rows that lie a multiple of 4 KiB apart share a set of the first-level cache, which has 8 ways.
+_MOST_ROWS = 8
+_MOST_UNROLLED_FMAS = 48
+
+
+@dataclass(frozen=True)
+class Tile:
+    height: int
+    vectors: int
+
+    def __str__(self) -> str:
+        return f"{self.height}x{self.vectors}"
+
+
+@dataclass(frozen=True)
+class Terms:
+    """One loop of the sum, and the left operand's step in it."""
+
+    extent: Size
+    stride: Size
+
+
+@dataclass(frozen=True)
+class Prefetch:
+    """C variables that walk through weights that are needed later, `lines` steps a term."""
+
+    pointer: str
+    step: str
+    lines: float
+
+
+def tallest(target: Target, dtype: DType, vectors: int) -> Tile:
+    """Besides the sums, registers hold a row of the panel, an element, and maybe a product."""
+    registers = target.vector_registers * 4 // max(dtype.itemsize, 4)
+    spare = vectors + 1 + (not target.has_fma)
+    return Tile(max(min((registers - spare) // vectors, _MOST_ROWS), 1), vectors)
+
+
+def term_cycles(target: Target, height: int, vectors: int) -> float:
+    # Two FMA ports with four cycles of latency need at least eight independent sums.
+    arithmetic = max(height * vectors / (2 if target.has_fma else 1), 4)
+    loads = height + vectors * (1 + target.vector_bytes / CACHE_LINE)
+    return max(arithmetic, loads / 2) + loads / 12
+
+
+def _next_height(left: int, most: int) -> int:
+    """As `gk_next_height`."""
+    if left > most * (most - 1):
+        return most - 1 if left % most else most
+    return left // -(-left // most)
+
+
+def _heights(count: int, most: int) -> Iterator[int]:
+    while count % most or 0 < count <= most * most:
+        height = _next_height(count, most)
+        yield height
+        count -= height
+    if count:
+        yield most
+
+
+def rows_cycles(target: Target, tile: Tile, rows: int) -> float:
+    """The cycles that one term takes over so many rows, cut into near-equal tiles."""
+    count = max(-(-rows // tile.height), 1)
+    low, taller = divmod(rows, count)
+    cycles = (term_cycles(target, height, tile.vectors) for height in (low, low + 1))
+    return next(cycles) * (count - taller) + next(cycles) * taller
+
+
+def merged(loops: Iterable[Terms]) -> list[Terms]:
+    """Make one loop of each run of loops that steps evenly."""
+    result: list[Terms] = []
+    for loop in loops:
+        if result and result[-1].stride == loop.extent * loop.stride:
+            loop = Terms(result.pop().extent * loop.extent, loop.stride)
+        if loop.extent != 1:
+            result.append(loop)
+    return result or [Terms(1, 0)]
+
+
+def over_rows(
+    code: Function,
+    rows: tuple[Size, Size],
+    counts: Iterable[int] | None,
+    most: int,
+    body: Callable[[Size, int], None],
+    then: Callable[[Size, Size], None] | None = None,
+) -> None:
+    """Cover some rows with near-equal tiles. `counts` are the numbers of rows that can occur.
+
+    `body` takes a first row and a height, and is written once for each height; `then` once for all.
+    """
+    if counts is None:
+        heights = {most, most - 1, min(4, most), min(2, most), 1} - {0}
+    else:
+        heights = {height for count in counts for height in _heights(count, most)} or {1}
+    row_name, height_name = code.fresh("row"), code.fresh("height")
+    start, stop = map(code.size, rows)
+    bounds = f"int64_t {row_name} = {start}, {height_name}; {row_name} < {stop}"
+    with code.block(f"for ({bounds}; {row_name} += {height_name})"):
+        row = code.symbol(row_name)
+        if len(heights) > 1:
+            code.line(f"{height_name} = gk_next_height({stop} - {row_name}, {most});")
+        for height in sorted(heights, reverse=True):
+            test = "" if height == min(heights) else f"if ({height_name} >= {height})"
+            with code.block(test if height == max(heights) else f"else {test}".strip()):
+                code.line(f"{height_name} = {height};")
+                body(row, height)
+        if then:
+            then(row, code.symbol(height_name, 1))
+
+
+def start_prefetch(
+    code: Function, address: str, row_bytes: int, passes: Size, typical_passes: int
+) -> Prefetch:
+    """Spread the fetching of a panel over all the `passes` that are made through the one before."""
+    lines = row_bytes / CACHE_LINE / typical_passes
+    step = f"gk_min({CACHE_LINE * typical_passes} / ({code.size(passes)}) + 1, {CACHE_LINE})"
+    return Prefetch(
+        code.declare("const char *", "ahead", f"(const char *)({address})"),
+        code.declare("int64_t", "ahead_step", step),
+        lines,
+    )
+
+
+@contextmanager
+def each_sum(code: Function, tile: Tile) -> Iterator[tuple[Size, Size]]:
+    with (
+        code.loop("r", 0, tile.height, unroll=True) as row,
+        code.loop("v", 0, tile.vectors, unroll=True) as vector,
+    ):
+        yield row, vector
+
+
+def multiply(
+    code: Function,
+    dtype: DType,
+    tile: Tile,
+    left: Callable[[Size], str],
+    loops: Sequence[Terms],
+    panel: str,
+    *,
+    unroll_within: Size | None = None,
+    start: Callable[[Size, Size], str] | None = None,
+    prefetch: Prefetch | None = None,
+) -> str:
+    """Write a tile's loops, and give the name of the array that holds the sums afterwards.
+
+    `left` gives the address of a row's first term, and `start` a sum's first value. If the last
+    loop's extent is a variable, `unroll_within` may be a number that divides it.
+    """
+    name, vector, lanes = short_name(dtype), vector_type(dtype), code.context.lanes
+    sums, rows = code.fresh("sums"), code.fresh("left")
+    code.line(f"{vector} {sums}[{tile.height}][{tile.vectors}];")
+    with each_sum(code, tile) as (r, v):
+        code.line(f"{sums}[{r}][{v}] = {start(r, v) if start else f'splat_{name}(0)'};")
+    code.line(f"const {element_type(dtype)} *{rows}[{tile.height}];")
+    with code.loop("r", 0, tile.height, unroll=True) as r:
+        code.line(f"{rows}[{r}] = {left(r)};")
+    right = code.declare(f"const {element_type(dtype)} *", "right", panel)
+    *outer, last = loops
+    unrolled = _unrolling(unroll_within or last.extent, tile)
+    with ExitStack() as nest:
+        offset: Size = 0
+        for loop in outer:
+            offset += nest.enter_context(code.loop("k", 0, loop.extent, unroll=False)) * loop.stride
+        first = nest.enter_context(code.loop("k", 0, last.extent, unrolled, unroll=False))
+        if prefetch:
+            _emit_prefetch(code, prefetch, unrolled)
+        offset += (
+            first + nest.enter_context(code.loop("u", 0, unrolled, unroll=True))
+        ) * last.stride
+        loaded = (f"load_{name}({right} + {k * lanes})" for k in range(tile.vectors))
+        code.line(f"const {vector} columns[] = {{{', '.join(loaded)}}};")
+        code.line(f"{right} += {tile.vectors * lanes};")
+        with each_sum(code, tile) as (r, v):
+            element = f"broadcast_{name}({rows}[{r}] + {code.size(offset)})"
+            code.line(f"{sums}[{r}][{v}] = fma_{name}({element}, columns[{v}], {sums}[{r}][{v}]);")
+    return sums
+
+
+def _unrolling(extent: Size, tile: Tile) -> int:
+    if not isinstance(extent, int):
+        return 1
+    if 0 < extent < 8 and extent % 2:
+        return extent
+    most = max(min(_MOST_UNROLLED_FMAS // (tile.height * tile.vectors), 4), 2)
+    return next(count for count in (4, 2, 1) if count <= most and extent % count == 0)
+
+
+def _emit_prefetch(code: Function, prefetch: Prefetch, terms: int) -> None:
+    wanted = prefetch.lines * terms
+    count = max(int(wanted + 0.99), 1)
+    # Fewer lines than instructions: each step is shorter, and some ask for the same line again.
+    share = max(round(256 * wanted / count + 0.49), 1)
+    step = prefetch.step if share >= 256 else f"({prefetch.step} * {share} + 255) >> 8"
+    for _ in range(count):
+        code.line(f"GK_PREFETCH({prefetch.pointer}), {prefetch.pointer} += {step};")
+
+
+def spill(code: Function, dtype: DType, tile: Tile, sums: str, to: str, row_stride: Size) -> None:
+    with each_sum(code, tile) as (r, v):
+        offset = code.size(r * row_stride + v * code.context.lanes)
+        code.line(f"store_{short_name(dtype)}({to} + {offset}, {sums}[{r}][{v}]);")
+
+
+def tile_count(rows: Size, tile: Tile) -> Size:
+    return sizes.ceildiv(rows, tile.height)

@@ -1,0 +1,37 @@
+"""The order of the passes."""
+
+from collections.abc import Callable
+from functools import partial
+
+from graphkiln.decisions import Decisions
+from graphkiln.ir import scope
+from graphkiln.ir.estimate import Estimate
+from graphkiln.ir.graph import Graph
+from graphkiln.passes.boundaries import isolate_results
+from graphkiln.passes.fusion import fuse
+from graphkiln.passes.layout import assign_layouts
+from graphkiln.passes.reductions import split_reductions
+from graphkiln.passes.rewrites import rewrites
+from graphkiln.passes.sharpen import sharpen_sizes
+
+
+def run_passes(
+    graph: Graph, decisions: Decisions, optimize: bool, after_each: Callable[[str, Graph], None]
+) -> Graph:
+    """Make a graph ready for a back end. The given one is used up."""
+    graph = sharpen_sizes(graph)
+    after_each("sizes", graph)
+    estimate = Estimate.of(graph)
+    passes: list[tuple[str, Callable[[Graph], None]]] = [
+        *rewrites(decisions, optimize),
+        ("layouts", partial(assign_layouts, estimate=estimate)),
+        ("reductions", partial(split_reductions, estimate=estimate)),
+        *([("fusion", partial(fuse, estimate=estimate))] if optimize else []),
+        ("boundaries", isolate_results),
+    ]
+    for name, run in passes:
+        for part in graph.nested():
+            with scope.building(part):
+                run(part)
+        after_each(name, graph)
+    return graph

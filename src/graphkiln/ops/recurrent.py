@@ -4,10 +4,12 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
-from graphkiln.ir import build, control, scope
+from graphkiln.ir import build, control, expr, scope
 from graphkiln.ir.dtypes import INT64
+from graphkiln.ir.expr import Expr
 from graphkiln.ir.known import from_sizes
-from graphkiln.ir.tensor import Tensor, apply, constant, tabulate
+from graphkiln.ir.sizes import Size
+from graphkiln.ir.tensor import Tensor, apply, constant, elementwise, tabulate
 from graphkiln.ops.elementwise import where
 from graphkiln.ops.linear import matmul
 from graphkiln.ops.views import broadcast_to, flip, narrow, split
@@ -87,6 +89,17 @@ class LstmCell:
         return [gate(1, memory) * self.output(memory), memory]
 
 
+def checked_lengths(lengths: Tensor, most: Size) -> Tensor:
+    """The lengths as int64. One that is negative or above `most` is an error at run time."""
+
+    def checked(length: Expr) -> Expr:
+        # A negative index would count from the end, so it is moved further out.
+        index = expr.where(expr.call("lt", length, 0), length - (most + 1), length)
+        return expr.size_value(build.checked_index(index, most + 1))
+
+    return elementwise(checked, lengths.astype(INT64))
+
+
 def recur(
     make_cell: Callable[[], Cell],
     projected: Tensor,
@@ -97,12 +110,15 @@ def recur(
     """The outputs, [steps, batch, hidden], and then the last state.
 
     `projected` is the input times its weights, [steps, batch, gates], which needs no loop. Steps
-    beyond a batch's length leave its state alone and give zeros. The cell is made inside the loop,
-    so that its rearranged weights are constants of the body.
+    beyond a batch's length leave its state alone and give zeros; a length of 0 gives a zero state
+    too, as in ONNX Runtime. The cell is made inside the loop, so that its rearranged weights are
+    constants of the body.
     """
     steps, batch, _ = projected.shape
     if lengths is not None:
         scope.require_equal(lengths.size, batch, "there must be one length for each batch")
+        lengths = checked_lengths(lengths.reshape([batch, 1]), steps)
+        initial = [where(apply("eq", lengths, 0), 0, state) for state in initial]
 
     def step(iteration: Tensor, state: Sequence[Tensor]) -> control.Step:
         time = steps - 1 - iteration if backwards else iteration
@@ -112,7 +128,7 @@ def recur(
         following = [broadcast_to(new, old.shape) for new, old in pairs]
         if lengths is None:
             return constant(True), following, following[:1]
-        real = apply("lt", time, lengths.astype(INT64).reshape([batch, 1]))
+        real = apply("lt", time, lengths)
         kept = [where(real, new, old) for new, old in zip(following, state, strict=True)]
         return constant(True), kept, [where(real, following[0], 0)]
 

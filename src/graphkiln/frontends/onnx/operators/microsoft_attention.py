@@ -14,6 +14,7 @@ from graphkiln.ir.sizes import Size
 from graphkiln.ir.tensor import Tensor, apply, tabulate
 from graphkiln.ops.attention import Scoring, Visibility
 from graphkiln.ops.precision import widened
+from graphkiln.ops.recurrent import checked_lengths
 
 _FILTER_VALUE = -10000.0
 
@@ -213,17 +214,6 @@ def _appended(past: Tensor | None, fresh: Tensor, starts: Tensor, capacity: Size
     return tabulate((batch, heads, capacity, features), element)
 
 
-def _require_cached(lengths: Tensor, most: Size) -> Tensor:
-    """The lengths, of which any outside the cache is an error at run time."""
-
-    def checked(b: Size) -> Expr:
-        # A negative index would count from the end, so it is moved out of range.
-        length = expr.where(call("lt", lengths[b], 0), most + 1, lengths[b])
-        return expr.size_value(build.checked_index(length, most + 1))
-
-    return tabulate(lengths.shape, checked)
-
-
 @converts_fused("GroupQueryAttention")
 def group_query_attention(
     query: Tensor,
@@ -279,12 +269,18 @@ def group_query_attention(
     past = standard.past_pair(past_key, past_value)
     held = past[0].shape[2] if past else 0
     lengths = ops.reshape(seqlens_k, [batch]).astype(INT64) + 1
-    lengths = _require_cached(lengths, sizes.minimum(total, held + k.shape[2]))
+    lengths = checked_lengths(lengths, sizes.minimum(total, held + k.shape[2]))
     starts = ops.clip(lengths - queries, 0)
     if do_rotary:
         if cos_cache is None or sin_cache is None:
             raise FormatError("'do_rotary' needs the inputs 'cos_cache' and 'sin_cache'")
-        positions = position_ids or _counted_from(starts, batch, queries)
+        positions = _counted_from(starts, batch, queries)
+        if position_ids is not None:
+            # A first prompt, from 0 on, takes only its start from the given positions.
+            given = position_ids.astype(INT64)
+            start = tabulate((), lambda: given[0, 0])
+            prompt = apply("eq", ops.size_scalar(total), queries)
+            positions = ops.where(prompt, positions + start, given)
         angles = [ops.unsqueeze(ops.gather(x, positions), [1]) for x in (cos_cache, sin_cache)]
         q, k = (ops.rotate_pairs(x, angles[0], angles[1], bool(rotary_interleaved)) for x in (q, k))
     capacity, fresh_starts = sizes.maximum(total, held), ops.clip(lengths - k.shape[2], 0)

@@ -92,7 +92,9 @@ class _Layer:
         return ops.split(_part(self.bias, way), 0, [width, width])
 
     def _time_first(self, x: Tensor) -> Tensor:
-        return ops.transpose(x, [1, 0, 2] if self.batch_first else [0, 1, 2])
+        if x.rank != 3:
+            raise InputError(f"the input and the states need three axes, not the shape {x.shape}")
+        return x.transpose([1, 0, 2]) if self.batch_first else x
 
     def run(self, make_cell: Callable[[int], Cell], cell_adds_bias: bool = False) -> list[Tensor]:
         x, ways = widened(self._time_first(self.x)), _BACKWARDS[self.direction]

@@ -1,0 +1,195 @@
+import itertools
+from functools import partial
+
+import numpy as np
+import pytest
+
+from graphkiln import InputError
+from tests.frontends.variants import (
+    check_refused,
+    check_variants,
+    fixed_and_open,
+    gives,
+    in_type,
+    other_floats,
+    refusals,
+    seeds,
+    standard,
+    variant,
+)
+from tests.onnx_models import (
+    check_model,
+    make_model,
+    node,
+    random,
+    run,
+)
+
+X = random(2, 3, 5, 8)
+ALIGNMENTS = [
+    "half_pixel",
+    "half_pixel_symmetric",
+    "pytorch_half_pixel",
+    "asymmetric",
+    "align_corners",
+]
+ROUNDINGS = ["floor", "ceil", "round_prefer_floor", "round_prefer_ceil"]
+
+
+def scaled(x, *scales, **keywords):
+    return variant("Resize", x, None, [1.0, 1.0, *map(float, scales)], **keywords)
+
+
+def sized(x, *sizes, **keywords):
+    return variant("Resize", x, None, None, [*x.shape[:2], *sizes], **keywords)
+
+
+def random_resize(generator):
+    x = random(1, 2, *generator.integers(4, 10, 2))
+    mode = str(generator.choice(["nearest", "linear", "cubic"]))
+    keywords = {"mode": mode, "coordinate_transformation_mode": str(generator.choice(ALIGNMENTS))}
+    if mode == "nearest":
+        keywords["nearest_mode"] = str(generator.choice(ROUNDINGS))
+    else:
+        keywords["antialias"] = int(generator.random() < 0.3)
+    if mode == "cubic":
+        keywords["cubic_coeff_a"] = float(generator.choice([-0.5, -0.75]))
+        keywords["exclude_outside"] = int(generator.integers(2))
+    if generator.random() < 0.5:
+        return sized(x, *generator.integers(1, 20, 2).tolist(), **keywords)
+    return scaled(x, *generator.choice([0.3, 0.5, 0.75, 1, 1.5, 1.7, 2, 3], 2), **keywords)
+
+
+@seeds
+@fixed_and_open
+def test_random_settings(seed, open_axes):
+    generator = np.random.default_rng([seed, open_axes])
+    check_variants([random_resize(generator) for _ in range(32)], open_axes)
+
+
+def test_nearest_by_whole_factors():
+    settings = itertools.product([*ALIGNMENTS, "tf_half_pixel_for_nn"], ROUNDINGS)
+    check_variants(
+        scaled(X, 3, 4, coordinate_transformation_mode=alignment, nearest_mode=rounding)
+        for alignment, rounding in settings
+    )
+
+
+@fixed_and_open
+def test_axes_ranks_and_aspect_ratios(open_axes):
+    resize = partial(variant, "Resize", mode="linear", oracle=standard)
+    check_variants(
+        [
+            resize(X, None, [2.0, 0.5], axes=[3, 1]),
+            resize(X, None, None, [7], axes=[2]),
+            resize(X[0, 0, 0], None, [2.5]),
+            resize(random(1, 2, 3, 4, 5), None, None, [1, 2, 5, 3, 7]),
+            *(
+                resize(
+                    X,
+                    None,
+                    None,
+                    [7, 7],
+                    axes=[2, 3],
+                    keep_aspect_ratio_policy=policy,
+                    oracle=reference,
+                )
+                for policy in ("not_larger", "not_smaller")
+            ),
+            scaled(X, 1, 1, mode="cubic"),
+            scaled(X[:0], 2, 2, mode="linear", oracle=gives(random(0, 3, 10, 16))),
+        ],
+        open_axes,
+    )
+
+
+@fixed_and_open
+def test_crops(open_axes):
+    crop = partial(
+        variant,
+        "Resize",
+        X,
+        coordinate_transformation_mode="tf_crop_and_resize",
+        extrapolation_value=9.0,
+    )
+    boxes = np.float32([[0, 0, 0.2, 0.1, 1, 1, 0.9, 0.7], [0, 0, -0.3, 0.8, 1, 1, 1.2, 0.1]])
+    check_variants(
+        (
+            crop(box, None, [2, 3, rows, 6], mode=mode, open_axes=[0] * open_axes, oracle=standard)
+            for box in boxes
+            for mode, rows in [("nearest", 4), ("linear", 1), ("cubic", 5)]
+        )
+    )
+
+
+def test_old_opsets():
+    variants = []
+    for mode in ("nearest", "linear"):
+        variants += [
+            variant("Upsample", X, scales=[1.0, 1.0, 2.0, 1.5], mode=mode, opset=7),
+            variant("Upsample", X, [1.0, 1.0, 3.0, 2.0], mode=mode, opset=9),
+            variant("Resize", X, [1.0, 1.0, 0.6, 1.7], mode=mode, opset=10),
+            variant("Resize", X, random(0), random(0), [2, 3, 4, 9], mode=mode, opset=11),
+        ]
+    check_variants(variants)
+
+
+@pytest.mark.parametrize("mode", ["nearest", "linear"])
+def test_scales_and_sizes_at_run_time(mode):
+    nodes = [
+        node("Resize", "x,,scales", "a", mode=mode),
+        node("Resize", "x,,,sizes", "b", mode=mode),
+    ]
+    inputs = {
+        "x": (np.float32, [2, 3, "h", "w"]),
+        "scales": (np.float32, [4]),
+        "sizes": (np.int64, [4]),
+    }
+    model = make_model(nodes, inputs, ["a", "b"])
+    feeds = [
+        {
+            "x": random(2, 3, h, w),
+            "scales": np.float32([1, 1, scale, 2]),
+            "sizes": np.array([2, 3, w, 7]),
+        }
+        for h, w, scale in [(4, 5, 1.7), (9, 2, 0.5)]
+    ]
+    check_model(model, *feeds)
+    with pytest.raises(InputError):
+        run(model, {**feeds[0], "scales": np.float32([1, 1, -1, 2])})
+
+
+def test_integers():
+    large, pixels = (
+        random(2, 3, 5, 8, dtype=np.int64) + 2**60,
+        random(1, 1, 5, 8, dtype=np.uint8) * 28,
+    )
+    check_variants(
+        [
+            scaled(large, 2, 1, oracle=gives(large.repeat(2, 2))),
+            *(sized(pixels, 7, 11, mode=mode, oracle=standard) for mode in ("linear", "cubic")),
+        ]
+    )
+
+
+@other_floats
+def test_other_float_types_round_once(dtype):
+    check_variants(
+        in_type(dtype, scaled(X, 2, 0.75, mode=mode)) for mode in ("nearest", "linear", "cubic")
+    )
+
+
+@refusals(
+    (variant("Resize", X), "exactly one of"),
+    (variant("Resize", X, None, [2.0, 2.0]), "'scales' must hold 4 values"),
+    (variant("Resize", X, None, None, [2, 2]), "'sizes' must hold 4 values"),
+    (scaled(X, 0, 1), "a scale must be positive"),
+    (sized(X, -1, 1), "-1"),
+    (sized(X[..., :0], 5, 1), "an empty axis cannot be enlarged"),
+    (scaled(X, 2, 2, mode="area"), "nearest, linear, cubic"),
+    (scaled(X, 2, 2, nearest_mode="ceil_if_shrinking"), "'nearest_mode' is"),
+    (scaled(X, 2, 2, coordinate_transformation_mode="centre"), "half_pixel"),
+    (scaled(X, 2, 2, coordinate_transformation_mode="tf_crop_and_resize"), "needs the input 'roi'"),
+)
+def test_bad_nodes_are_refused(bad, message):
+    check_refused(bad, message)

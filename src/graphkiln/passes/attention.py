@@ -132,8 +132,9 @@ def _trace(
     """Inline the maps between an expression and a product of queries and keys, and only those."""
     if has_fold(node):
         return None
-    for load in expr.loads(node):
-        if not uses.sole_user(load.tensor):
+    loads = expr.loads(node)
+    for load in loads:
+        if not uses.sole_user(load.tensor) or sum(x.tensor is load.tensor for x in loads) > 1:
             continue
         if is_product(load):
             return node, load

@@ -94,8 +94,8 @@ def _as_view(tensor: Tensor) -> Array | None:
         return None
     corner = _block(array, (slice(axis.offset, None) for axis in axes if axis))
     bits = corner.view(f"u{array.itemsize}")
-    view: Array = as_strided(bits, _extents(tensor), _numbers(layout.strides), writeable=False)
-    return view.view(array.dtype)
+    view = as_strided(bits, _extents(tensor), _numbers(layout.strides), writeable=False)
+    return np.asarray(view.view(array.dtype))
 
 
 def _without_repeats(array: Array) -> Array:

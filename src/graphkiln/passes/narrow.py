@@ -46,17 +46,10 @@ def _whole(extent: Size) -> _Span:
 def narrow(graph: Graph) -> None:
     estimate, pinned = Estimate.of(graph), graph.pinned()
     readers: dict[Tensor, list[Tensor]] = defaultdict(list)
-
-    def enlist(reader: Tensor) -> None:
-        for operand in reader.op.operands:
-            readers[operand].append(reader)
-            if operand not in known:
-                enlist(operand)
-
-    order = graph.tensors()
-    known = set(order)
-    for tensor in reversed(order):
-        users = list(dict.fromkeys(readers.pop(tensor, ())))
+    waiting = graph.tensors()
+    while waiting:
+        tensor = waiting.pop()
+        users = readers.pop(tensor, [])
         box = None if tensor in pinned or not users else _box_to_compute(tensor, users)
         # A size that data decides may not be known yet where this tensor is computed.
         if box and graph.bindings.keys().isdisjoint(_symbols(box) - symbols_of(*tensor.shape)):
@@ -66,8 +59,12 @@ def narrow(graph: Graph) -> None:
                 part.nodes = tensor.nodes
                 for user in users:
                     user.op = _reading(user.op, tensor, part, box)
+                # The views that were made for the part may narrow further.
+                old = {*tensor.op.operands}
+                waiting += [x for x in part.op.operands if x not in old]
                 tensor = part
-        enlist(tensor)
+        for operand in tensor.op.operands:
+            readers[operand].append(tensor)
 
 
 def _symbols(box: _Box) -> frozenset[sizes.Symbol]:

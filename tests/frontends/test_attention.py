@@ -53,6 +53,9 @@ def random_attention(generator):
     }.items():
         if sometimes():
             keywords[name] = value
+    if "softcap" in keywords:
+        # The standard's evaluator caps the scores of mode 0 too, against the standard's text.
+        keywords["qk_matmul_output_mode"] = int(generator.integers(1, 4))
     past = int(generator.integers(0, 4)) if sometimes() else None
     cache = (
         [None, None] if past is None else [random(batch, shared, past, n, seed=2) for n in (8, 6)]
@@ -76,7 +79,7 @@ def test_against_onnx_runtime(open_axes):
     same = partial(attention, opset=23, oracle=reference)
     check_variants(
         [
-            same(Q, K, V),
+            same(Q, K, V, softcap=1.5, outputs=4),
             same(Q, K[:, :2], V[:, :2], is_causal=1),
             same(Q, K[:, :1], V[:, :1], random(3, 5), scale=0.1),
             same(*map(joined, (Q, K, V)), q_num_heads=4, kv_num_heads=4),

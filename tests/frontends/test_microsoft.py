@@ -142,12 +142,12 @@ def test_float16_rounds_once():
         fused("BiasGelu", X, BIAS),
         fused("SkipLayerNormalization", X * 300, SKIP, GAMMA, BETA),
         fused("FusedConv", IMAGE, FILTERS, activation="Tanh"),
-        embedding(),
+        embedding(outputs=2),
     ]
     halves = [each.with_floats_as(np.float16) for each in variants]
     for half in halves:
-        (exact,) = half.with_floats_as(np.float32).expected()
-        assert_same(run(*half.built()), [exact.astype(np.float16)], rtol=2**-10)
+        exact, *counts = half.with_floats_as(np.float32).expected()
+        assert_same(run(*half.built()), [exact.astype(np.float16), *counts], rtol=2**-10)
 
 
 def test_what_the_optimiser_writes(tmp_path):

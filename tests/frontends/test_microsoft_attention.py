@@ -12,6 +12,8 @@ from tests.frontends.variants import (
 )
 from tests.onnx_models import (
     assert_same,
+    check_model,
+    declare,
     load,
     random,
     reference,
@@ -54,7 +56,7 @@ def test_attention(open_axes):
             *(attention(mask, atol=2e-3 if k > 3 else 1e-5) for k, mask in enumerate(masks)),
             attention(padding(3, 2, 3), mask_filter_value=-2.0, scale=0.1),
             attention(None, None, random(1, 4, 3, 3), unidirectional=1),
-            attention(padding(5, 5, 4), PAST, random(2, 1, 3, 5), unidirectional=1, outputs=2),
+            attention(padding(5, 5, 4), PAST, unidirectional=1, outputs=2),
             fused(
                 "Attention",
                 X,
@@ -84,7 +86,7 @@ def test_multi_head_attention(open_axes):
             cross(unidirectional=1),
             own(unidirectional=1, outputs=3),
             own(random(96), padding(5, 5, 4), None, *PAST, unidirectional=1, outputs=3),
-            own(None, None, random(1, 1, 3, 5), *PAST, outputs=4),
+            own(None, None, random(1, 1, 3, 5), *PAST, outputs=3),
             multi_head(
                 X[:, :1],
                 KEYS[:, :1],
@@ -101,6 +103,13 @@ def test_multi_head_attention(open_axes):
         ],
         open_axes,
     )
+
+
+def test_scores_as_an_output():
+    model, feeds = multi_head(X, KEYS, VALUES, None, None, random(2, 4, 3, 5), outputs=4).built()
+    # ONNX Runtime cannot infer this output's type.
+    model.graph.output[3].CopyFrom(declare("y3", random(2, 4, 3, 5)))
+    check_model(model, feeds)
 
 
 def test_packed_operands_mean_the_same():

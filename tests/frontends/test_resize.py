@@ -22,6 +22,7 @@ from tests.onnx_models import (
     make_model,
     node,
     random,
+    reference,
     run,
 )
 
@@ -174,8 +175,9 @@ def test_integers():
 
 @other_floats
 def test_other_float_types_round_once(dtype):
+    # The standard's evaluator has float32 weights, which are exact for these scales.
     check_variants(
-        in_type(dtype, scaled(X, 2, 0.75, mode=mode)) for mode in ("nearest", "linear", "cubic")
+        in_type(dtype, scaled(X, 2, 0.5, mode=mode)) for mode in ("nearest", "linear", "cubic")
     )
 
 

@@ -155,10 +155,12 @@ def test_whole_offsets_shift_the_convolution(rank):
 
 @other_floats
 def test_other_float_types_round_once(dtype):
+    # The standard's evaluator has float32 coordinates, which are exact for multiples of 1/16.
+    grid, offsets = (np.round(x * 16) / 16 for x in (GRID, random(1, 8, 2, 2)))
     variants = [
-        variant("GridSample", X, GRID),
+        variant("GridSample", X, grid),
         variant("RoiAlign", X, BOXES, IMAGES, sampling_ratio=2),
-        variant("DeformConv", X[:1, :, :3, :3], random(2, 4, 2, 2), random(1, 8, 2, 2)),
+        variant("DeformConv", X[:1, :, :3, :3], random(2, 4, 2, 2), offsets),
     ]
     check_variants(in_type(dtype, each) for each in variants)
 

@@ -23,6 +23,14 @@ from tests.onnx_models import (
 X = random(2, 3, 7, 8)
 
 
+def _overhang_as_padding(x, pads, **attributes):
+    """An oracle that pools without padding, over a tensor with more than enough zeros around it."""
+    (usual,) = variant("AveragePool", x, pads=pads, **attributes).expected()
+    ends = np.reshape(pads, (2, -1)).T + np.array([0, 8])
+    (larger,) = variant("AveragePool", np.pad(x, [(0, 0), (0, 0), *ends]), **attributes).expected()
+    return gives(larger[tuple(map(slice, usual.shape))])
+
+
 def random_pooling(generator):
     rank = generator.integers(1, 4)
     taps, strides, dilations = (generator.integers(1, most + 1, rank) for most in (3, 3, 2))
@@ -48,7 +56,7 @@ def random_pooling(generator):
         "AveragePool",
         x,
         count_include_pad=flag,
-        oracle=standard if disputed else reference,
+        oracle=_overhang_as_padding(x, **attributes) if disputed else reference,
         **attributes,
     )
 

@@ -56,7 +56,9 @@ def random_resize(generator):
     if mode == "cubic":
         keywords["cubic_coeff_a"] = float(generator.choice([-0.5, -0.75]))
         keywords["exclude_outside"] = int(generator.integers(2))
-    if generator.random() < 0.5:
+    # A symmetric scaling has a tie at its centre, which ONNX Runtime leaves to rounding errors.
+    tied = mode == "nearest" and "half_pixel_symmetric" in keywords.values()
+    if generator.random() < 0.5 or tied:
         return sized(x, *generator.integers(1, 20, 2).tolist(), **keywords)
     return scaled(x, *generator.choice([0.3, 0.5, 0.75, 1, 1.5, 1.7, 2, 3], 2), **keywords)
 
@@ -66,6 +68,13 @@ def random_resize(generator):
 def test_random_settings(seed, open_axes):
     generator = np.random.default_rng([seed, open_axes])
     check_variants([random_resize(generator) for _ in range(32)], open_axes)
+
+
+def test_symmetric_scaling_keeps_the_centre():
+    x = random(1, 2, 7, 5)
+    rows = np.floor(3 + (np.arange(11) - 5) / 1.7).astype(int)
+    how = {"coordinate_transformation_mode": "half_pixel_symmetric", "nearest_mode": "floor"}
+    check_variants([scaled(x, 1.7, 0.3, **how, oracle=gives(x[:, :, rows, 2:3]))])
 
 
 def test_nearest_by_whole_factors():

@@ -112,12 +112,12 @@ def _coordinate(alignment: Alignment, stretch: Stretch, extent: Size, i: Expr) -
             return i / scale
         case "tf_half_pixel_for_nn":
             return centred
-        case "half_pixel":
-            return centred - 0.5
         case "pytorch_half_pixel":
             return expr.where(several, centred - 0.5, 0)
-        case "half_pixel_symmetric":
-            return old / 2 * (1 - new / (scale * old)) + centred - 0.5
+        case "half_pixel_symmetric" if stretch.scale is not None:
+            return (old - 1) / 2 + (i - (new - 1) / 2) / scale
+        case "half_pixel" | "half_pixel_symmetric":
+            return centred - 0.5
         case "align_corners":
             return expr.where(several, i * (old - 1) / (new - 1), 0)
         case "tf_crop_and_resize":

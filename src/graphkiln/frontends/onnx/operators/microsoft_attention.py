@@ -62,8 +62,14 @@ def _padded_attention(
     query, *present = operands
     if past:
         present = [ops.concat(pair, 2) for pair in zip(past, present, strict=True)]
-    padding = mask and _padding_bias(mask, query, present[0].shape[2], filter_value)
-    seen = Visibility(ahead=0, past=past[0].shape[2] if past else 0) if causal else None
+    queries, keys, seen = query.shape[2], present[0].shape[2], None
+    padding = mask and _padding_bias(mask, query, keys, filter_value)
+    if causal:
+        # ONNX Runtime's own kernels differ on where other queries would lie among the keys.
+        misfit = (queries - 1) * (operands[1].shape[2] - queries)
+        message = "'unidirectional' needs a single query, or one for each new key"
+        scope.require_at_most(sizes.maximum(misfit, -misfit), 0, message)
+        seen = Visibility(ahead=0, past=keys - queries)
     scoring = Scoring(scale or None, 0, seen, tuple(x for x in (padding, bias) if x))
     return ops.join_heads(ops.attend(query, present[0], present[1], scoring)), present, scoring
 

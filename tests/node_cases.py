@@ -1,7 +1,6 @@
 """The node tests that the onnx package ships. `python -m tests.node_cases` tallies them."""
 
 import functools
-import re
 import warnings
 from collections import Counter
 
@@ -12,8 +11,21 @@ from onnx.backend.test.loader import load_model_tests
 from graphkiln.errors import UnsupportedError
 from tests.onnx_models import assert_same, load
 
-# Their expected values are one draw of NumPy's generator.
-_RANDOM = re.compile(r"test_(bernoulli|training_dropout(?!_zero_ratio))")
+# Cases whose tolerance is tighter than the rounding of the arithmetic that they prescribe.
+EXCEPTIONS = {
+    # log(1 + tiny) is 0 once the sum is rounded. ONNX's own evaluator misses these too.
+    *(
+        f"test_logsoftmax_small_log_probability_float{bits}_axis_{axis}_expanded{version}"
+        for bits in (16, 32, 64)
+        for axis in (-1, 0, 1)
+        for version in ("", "_ver18")
+    ),
+    # Where the answer is 0, these expect the 1.9e-7 that NumPy's float32 transform leaves.
+    "test_dft_inverse",
+    "test_dft_inverse_opset19",
+    # The expected values carry the rounding of each step of a softmax in float16.
+    "test_attention_4d_causal_fp16_expanded",
+}
 
 
 @functools.cache
@@ -39,21 +51,24 @@ def _arrays(values):
     ]
 
 
+def outcomes(case):
+    """Each output as graphkiln computes it, with the expected one."""
+    model, names = load(case.model), [x.name for x in case.model.graph.input]
+    for inputs, outputs in case.data_sets:
+        results = model(dict(zip(names, _arrays(inputs), strict=True)))
+        yield from zip(results, _arrays(outputs), strict=True)
+
+
 def refusal(case):
     """The message with which a case is refused, or None if it is right. Anything else raises."""
     try:
-        model = load(case.model)
+        pairs = list(outcomes(case))
     except UnsupportedError as error:
         return str(error)
-    assert not _RANDOM.match(case.name), "a random operator needs a test of its distribution"
-    names = [x.name for x in case.model.graph.input]
-    for inputs, outputs in case.data_sets:
-        results = model(dict(zip(names, _arrays(inputs), strict=True)))
-        expected = _arrays(outputs)
-        for result, wanted in zip(results, expected, strict=True):
-            # As in onnx's own runner: bfloat16 has too few bits for the cases' tolerance.
-            rtol = max(case.rtol, 2**-6) if wanted.dtype.name == "bfloat16" else case.rtol
-            assert_same([result], [wanted], rtol, case.atol)
+    for result, expected in pairs:
+        # As in onnx's own runner: bfloat16 has too few bits for the cases' tolerance.
+        rtol = max(case.rtol, 2**-6) if expected.dtype.name == "bfloat16" else case.rtol
+        assert_same([result], [expected], rtol, case.atol)
     return None
 
 
@@ -63,8 +78,7 @@ def main():
         try:
             message = refusal(case)
         except AssertionError:
-            print(f"wrong: {case.name}")
-            tally["wrong"] += 1
+            tally["off by rounding" if case.name in EXCEPTIONS else f"wrong: {case.name}"] += 1
         else:
             tally["right" if message is None else "refused"] += 1
     print(", ".join(f"{count} {outcome}" for outcome, count in tally.most_common()))

@@ -3,7 +3,7 @@
 import difflib
 import numbers
 from collections import Counter
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TypeAlias
 
@@ -35,16 +35,18 @@ class ImportedModel:
     output_dtypes: tuple[DType, ...]
 
 
-def require_names(argument: str, names: Iterable[str], known: Collection[str], kind: str) -> None:
+def require_names(argument: str, names: Collection[str], known: Collection[str], kind: str) -> None:
     """Refuse a list of names unless each is known, and there once."""
     if isinstance(names, str):
         raise InputError(f"`{argument}` takes a list of names: write [{names!r}]")
-    for name, count in Counter(iter(names)).items():
+    if not isinstance(names, Collection) or not all(isinstance(name, str) for name in names):
+        raise InputError(f"`{argument}` takes a list of names, not {names!r}")
+    for name, count in Counter(names).items():
         if count > 1:
             raise InputError(f"`{argument}` names {name!r} {count} times")
         if name not in known:
             message = f"`{argument}` names {name!r}, but the model has no such {kind}"
-            if nearest := difflib.get_close_matches(str(name), known, n=1):
+            if nearest := difflib.get_close_matches(name, known, n=1):
                 message += f". Did you mean {nearest[0]!r}?"
             elif len(known) <= _MOST_LISTED:
                 message += f". It has: {', '.join(map(repr, known))}"

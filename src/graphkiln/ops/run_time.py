@@ -22,7 +22,9 @@ def read_sizes(tensor: Tensor, low: int = 0, high: int = sizes.MAX_AXIS) -> list
         )
     if (array := known.known_array(tensor)) is not None:
         return [int(value) for value in array.flat]
-    values = tensor.astype(INT64).reshape([tensor.size])
+    flat = tensor.astype(INT64).reshape([tensor.size])
+    # A tensor of its own, so that a size out of bounds is blamed on the node that reads it.
+    values = tabulate(flat.shape, lambda position: flat[position])
     result: list[Size] = []
     for position, symbol in enumerate(build.bind_sizes(values, low, high)):
         # A list that is partly data, such as (n, 64), keeps the numbers that it has.
@@ -56,7 +58,7 @@ def _common(extents: Sequence[Size]) -> Size:
 
 
 def agreed_shapes(shapes: Sequence[Shape]) -> list[Shape]:
-    """Shapes that are to broadcast, with each size that depends on data replaced by the result's."""
+    """Shapes that broadcast, with each size that depends on data replaced by the result's."""
     result = [list(shape) for shape in shapes]
     for axis in range(-max(map(len, shapes)), 0):
         present = [shape for shape in result if len(shape) >= -axis]

@@ -61,11 +61,11 @@ def dft(x: Tensor, axis: int, length: Size | None, inverse: bool, one_sided: boo
     The sums are in float64, so that a quiet bin keeps its digits beside loud ones.
     """
     axis = normalize_axis(axis, x.rank)
-    if axis == x.rank - 1 or x.shape[-1] not in (1, 2):
-        raise InputError(
-            f"the last axis must hold a real part and at most an imaginary one, but the shape is "
-            f"{x.shape} and the transform is along axis {axis}"
-        )
+    if axis == x.rank - 1:
+        raise InputError("the last axis holds the numbers' parts, and cannot be transformed")
+    message = ("the last axis holds a real part and at most an imaginary one, not ", x.shape[-1])
+    scope.require_at_most(1, x.shape[-1], *message)
+    scope.require_at_most(x.shape[-1], 2, *message)
     mirrored, given, others = inverse and one_sided, x.shape[axis], replaced(x.shape[:-1], axis)
     size = (2 * (given - 1) if mirrored else given) if length is None else length
     scope.require_at_most(1, size, "a Fourier transform cannot have the length ", size)
@@ -73,12 +73,10 @@ def dft(x: Tensor, axis: int, length: Size | None, inverse: bool, one_sided: boo
 
     def part(which: int) -> Tensor:
         def element(n: Size, *at: Size) -> Expr:
-            if which == x.shape[-1]:
-                return expr.const(0, FLOAT64)
             source = sizes.minimum(n, size - n) if mirrored else n
             value = expr.cast(x[(*at[:axis], source, *at[axis:], which)], FLOAT64)
             value = expr.guarded([size - 2 * n], value, -value) if mirrored and which else value
-            return expr.guarded([given - 1 - source], value, 0)
+            return expr.guarded([given - 1 - source, x.shape[-1] - 1 - which], value, 0)
 
         return tabulate((size, *others), element).reshape((size, sizes.product(others)))
 

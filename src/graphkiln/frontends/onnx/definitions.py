@@ -10,17 +10,19 @@ from onnx import FunctionProto, ModelProto, NodeProto, OperatorSetIdProto, TypeP
 
 from graphkiln.errors import FormatError, UnsupportedError
 from graphkiln.frontends.onnx import operators  # noqa: F401 (importing them registers them)
-from graphkiln.frontends.onnx.order import name_of, needed, subgraphs
+from graphkiln.frontends.onnx.order import name_of, needed, subgraphs, text
 from graphkiln.frontends.onnx.registry import Converter, find_converter
 from graphkiln.frontends.onnx.values import Absent, Value
 from graphkiln.ops.sequences import Listed, Padded
 from graphkiln.ops.small_types import Coded
 
 OLDEST_OPSET = 7
+# Its body draws random numbers, which shows only once the types of its inputs are known.
+_UNSUPPORTED_FUNCTIONS = ("Bernoulli",)
 
 
 def _domain(name: str) -> str:
-    return "" if name == "ai.onnx" else name
+    return "" if name == "ai.onnx" else text(name)
 
 
 def _versions(opsets: Iterable[OperatorSetIdProto]) -> dict[str, int]:
@@ -29,6 +31,7 @@ def _versions(opsets: Iterable[OperatorSetIdProto]) -> dict[str, int]:
 
 def _schema(domain: str, operator: str, opset: int) -> Any:
     """The type stubs of onnx leave out what a schema says about functions."""
+    operator, opset = text(operator), min(max(opset, 0), defs.onnx_opset_version())
     return defs.get_schema(operator, opset, domain) if defs.has(operator, opset, domain) else None
 
 
@@ -119,9 +122,24 @@ class Definitions:
                 return None
         if converter := find_converter(domain, node.op_type, opset):
             return converter
-        schema = _schema(domain, node.op_type, opset)
+        schema = None if node.op_type in _UNSUPPORTED_FUNCTIONS else self._schema_of(node)
         if schema and (schema.has_function or schema.has_context_dependent_function):
             return StandardFunction(schema, opset)
+        return None
+
+    def _schema_of(self, node: NodeProto) -> Any:
+        domain = _domain(node.domain)
+        return _schema(domain, node.op_type, self.opsets.get(domain, 0))
+
+    def mistyped_attribute(self, node: NodeProto) -> str | None:
+        """What is wrong with the first attribute that does not have the standard's type."""
+        schema = self._schema_of(node)
+        for attribute in node.attribute:
+            wanted = schema and schema.attributes.get(attribute.name)
+            if wanted and int(wanted.type) != attribute.type:
+                return (
+                    f"the attribute '{attribute.name}' must be of type {wanted.type.name.lower()}"
+                )
         return None
 
     def describe(self, node: NodeProto) -> str:

@@ -13,7 +13,7 @@ from graphkiln.frontends.onnx.arguments import any_dtype_of
 from graphkiln.frontends.onnx.carried import tensors_of
 from graphkiln.frontends.onnx.definitions import Definitions
 from graphkiln.frontends.onnx.files import require_whole
-from graphkiln.frontends.onnx.order import initializers, needed
+from graphkiln.frontends.onnx.order import initializers, needed, text
 from graphkiln.frontends.onnx.translate import Translator
 from graphkiln.frontends.onnx.values import Value, kind_of
 from graphkiln.frontends.onnx.weights import WeightReader
@@ -42,11 +42,12 @@ def import_onnx(
         raise InputError("`shapes` takes a mapping, such as {'input_ids': (1, 'seq')}")
     importer = _Importer(model, path, shapes)
     produced = (name for node in model.graph.node for name in node.output if name)
-    tensors = dict.fromkeys((*importer.declared, *initializers(model.graph), *produced))
+    names = (*importer.declared, *initializers(model.graph), *produced)
+    tensors = dict.fromkeys(name for name in names if isinstance(name, str))
     interface.require_names("inputs", inputs or (), tensors, "tensor")
     interface.require_names("outputs", outputs or (), tensors, "tensor")
     starts = list(inputs or ())
-    interface.require_names("shapes", shapes, [*importer.declared, *starts], "input")
+    interface.require_names("shapes", list(shapes), [*importer.declared, *starts], "input")
     ends = list(dict.fromkeys(x.name for x in model.graph.output) if outputs is None else outputs)
     if not ends and outputs is not None:
         raise InputError("`outputs` is empty. Name at least one tensor, or leave it out")
@@ -73,7 +74,7 @@ class _Importer:
             types = {name: self._input_type(name) for name in names}
             shapes = interface.input_shapes({x: self._axes(x, types[x]) for x in names})
             with scope.building() as graph:
-                given = {x: _input(x, shapes[x], types[x].dtype) for x in names}
+                given = {x: _input(text(x), shapes[x], types[x].dtype) for x in names}
                 values = self.translator.graph(self.model.graph, given, ends)
                 results = list(map(_output, ends, values))
                 graph.outputs = tensors_of(results)
@@ -83,9 +84,9 @@ class _Importer:
             raise
         return ImportedModel(
             graph,
-            tuple(names),
-            tuple(ends),
-            {entry.key: entry.value for entry in self.model.metadata_props},
+            tuple(map(text, names)),
+            tuple(map(text, ends)),
+            {text(entry.key): text(entry.value) for entry in self.model.metadata_props},
             tuple(types[name].dtype for name in names),
             tuple(result.dtype for result in results),
         )
@@ -157,7 +158,7 @@ def _declared_type(value: ValueInfoProto) -> _InputType:
     axes = [
         x.dim_value
         if x.HasField("dim_value") and x.dim_value >= 0
-        else interface.named_axis(x.dim_param)
+        else interface.named_axis(text(x.dim_param))
         for x in tensor.shape.dim
     ]
     return _InputType(dtype, axes if tensor.HasField("shape") else None)

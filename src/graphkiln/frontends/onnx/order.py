@@ -7,9 +7,14 @@ from onnx import AttributeProto, GraphProto, NodeProto, SparseTensorProto, Tenso
 from graphkiln.errors import FormatError
 
 
+def text(field: str | bytes) -> str:
+    """Protobuf gives bytes for a string that is not UTF-8, as some old exporters' names are."""
+    return field if isinstance(field, str) else field.decode(errors="backslashreplace")
+
+
 def name_of(node: NodeProto) -> str:
     """A node without a name goes by its operator and its first output."""
-    return node.name or f"{node.op_type}:{next(filter(None, node.output), '')}"
+    return text(node.name) or f"{node.op_type}:{text(next(filter(None, node.output), ''))}"
 
 
 def initializers(graph: GraphProto) -> dict[str, TensorProto | SparseTensorProto]:

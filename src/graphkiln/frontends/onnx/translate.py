@@ -25,7 +25,7 @@ _LONGEST_SETTLED = 16
 
 
 def _settled(value: Value | None) -> Value | None:
-    """A list of sizes without the arithmetic that led to it, which may be hundreds of nodes deep."""
+    """A list of sizes without the arithmetic behind it, which may be hundreds of nodes deep."""
     if not isinstance(value, Tensor) or value.dtype != INT64 or value.value is not None:
         return value
     short = isinstance(value.size, int) and value.size <= _LONGEST_SETTLED
@@ -85,8 +85,10 @@ class Translator:
         except (ValueError, LookupError, TypeError, ArithmeticError) as error:
             # Converters unpack shapes and attributes as the standard describes them.
             given = ", ".join(f"{x.dtype}{list(x.shape)}" for x in inputs if isinstance(x, Tensor))
-            message = f"{where}: its attributes do not fit its inputs ({given}): {error}"
-            raise FormatError(message) from error
+            misfit = f"its attributes do not fit its inputs ({given}): {error}"
+            raise FormatError(
+                f"{where}: {self.definitions.mistyped_attribute(node) or misfit}"
+            ) from error
 
     def _define(self, node: NodeProto, results: Sequence[Value | None]) -> None:
         for position, output in enumerate(node.output):

@@ -62,7 +62,8 @@ class Evaluator:
                 array = self.value(tensor)
                 found = int((array.shape if binding.is_extent else array.flat)[binding.position])
                 if not symbol.low <= found <= symbol.high:
-                    raise InputError(f"a size of {found} was computed")
+                    blame = "".join(f" (node '{node}')" for node in tensor.nodes[-1:])
+                    raise InputError(f"a size of {found} was computed{blame}")
                 self.symbols[symbol.identity] = found
 
     def value(self, root: Tensor) -> Any:
@@ -145,7 +146,8 @@ class Evaluator:
             patch = image[(slice(None), *np.ix_(*source))].astype(wide)
             patch = patch.reshape(*patch.shape[:-1], op.groups, weights.shape[-2])
             filters = weights[tap].astype(wide).reshape(weights.shape[-2], *result.shape[-2:])
-            result[(slice(None), *np.ix_(*target))] += np.einsum("...gc,cgf->...gf", patch, filters)
+            where: tuple[Any, ...] = (slice(None), *np.ix_(*target))
+            result[where] += np.einsum("...gc,cgf->...gf", patch, filters)
         return result.reshape(shape).astype(image.dtype)
 
     def _attention(self, op: p.Attention) -> Array:

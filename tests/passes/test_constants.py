@@ -3,7 +3,8 @@ import pytest
 
 from graphkiln import ops
 from graphkiln.errors import InputError
-from graphkiln.ir.dtypes import FLOAT32
+from graphkiln.ir.control import if_else
+from graphkiln.ir.dtypes import FLOAT32, INT64
 from graphkiln.ir.primitives import Matmul
 from graphkiln.ir.tensor import apply, constant
 from graphkiln.passes.constants import fold_constants
@@ -63,6 +64,25 @@ def test_a_large_broadcast_is_not_stored():
 def test_an_axis_that_only_repeats_is_stored_once():
     table = constant(np.tile([1, 2, 3], (4, 1)), FLOAT32)
     assert stored(rewritten(graph_of(lambda x: x * table, (4, 3)), tidy)) == 3
+
+
+def test_a_constant_that_another_graph_shares_stays_a_constant():
+    table = constant(np.ones((3, 3), np.float32))
+
+    def model(x):
+        condition = apply("lt", ops.mean(x, [0, 1]), 0)
+        return if_else(condition, lambda: [x * 2 + table], lambda: [x])[0], ops.matmul(x, table)
+
+    (product,) = of_kind(rewritten(graph_of(model, (3, 3)), tidy), Matmul)
+    assert product.op.right.value is not None
+
+
+@pytest.mark.parametrize("rows", [1, 4])
+def test_a_bad_index_into_equal_rows_is_still_an_error(rows):
+    table = constant(np.ones((rows, 3), np.float32))
+    graph = graph_of(lambda ids: -ops.gather(table, ids), ((2,), INT64))
+    with pytest.raises(InputError, match="index 4"):
+        run(rewritten(graph, feeds=[[np.array([0, -1])]]), [np.array([0, 4])])
 
 
 def test_zeros_of_two_signs_are_not_repeats():

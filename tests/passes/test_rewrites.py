@@ -10,6 +10,7 @@ from graphkiln.ir.access import viewed
 from graphkiln.ir.control import if_else, loop
 from graphkiln.ir.dtypes import FLOAT32
 from graphkiln.ir.primitives import Attention, Composite
+from graphkiln.ir.sizes import Symbol
 from graphkiln.ir.tensor import apply, constant
 from graphkiln.ops.windows import Window
 from tests.passes.rewriting import (
@@ -83,7 +84,7 @@ class RandomModel:
         if isinstance(x.shape[2], int):
             steps += [lambda x: w.dense(x, self.number(1, 6), self.number(0, 1))] * 5
             steps += [lambda x: x * w(x.shape[2]), lambda x: w(x.shape[2]) - x]
-        if isinstance(x.shape[1], int):
+        if isinstance(x.shape[1], int) and isinstance(x.shape[2], int | Symbol):
             steps += [self.convolution] * 4 + [w.batch_norm]
         return self.pick(steps)(x)
 

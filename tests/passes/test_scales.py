@@ -61,6 +61,24 @@ def test_other_products_stay(after):
     assert {"mul", "div"} & set(functions(graph))
 
 
+@pytest.mark.parametrize(
+    ("model", "left"),
+    [
+        (lambda x, w: w.dense(x / 255, 3), ["add"]),
+        (lambda x, w: w.dense(w(4) * x, 3) * w(3), ["add"]),
+        (lambda x, w: w.conv(x * w(4, 1), 6, Window(3, 1, 1, 1, 1)), ["add"]),
+        (lambda x, w: w.conv(x / w(4, 1), 6, Window(3), groups=2), ["add"]),
+        (lambda x, w: w.dense(x * w(4, 1), 3), ["add", "mul"]),
+        (lambda x, w: w.dense(w(4) / x, 3), ["add", "div"]),
+        (lambda x, w: w.dense(x * x, 3), ["add", "mul"]),
+        (lambda x, w: w.dense(x - w(4), 3), ["add", "sub"]),
+        (lambda x, w: [w.dense(y := x * w(4), 3), y], ["add", "mul"]),
+    ],
+)
+def test_scales_before_the_product(model, left):
+    assert functions(rewritten(graph_of(lambda x: model(x, Weights()), (BATCH, 4, 4)))) == left
+
+
 def test_shared_weights_are_not_stored_twice():
     table = Weights()(4, 4)
     graph = graph_of(lambda x, y: [ops.matmul(x, table) * 3, ops.matmul(y, table)], (2, 4), (2, 4))

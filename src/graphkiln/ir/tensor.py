@@ -57,7 +57,11 @@ class Tensor:
     def __getitem__(self, indices: Size | Sequence[Size]) -> Expr:
         """One element, as an expression."""
         given = (indices,) if isinstance(indices, int | Sym) else indices
-        at = tuple(0 if n == 1 else i for i, n in zip(given, self.shape, strict=True))
+        # An index from data is still checked against an axis of one element.
+        at = tuple(
+            0 if n == 1 and not (isinstance(i, expr.Lookup) and i.node is not None) else i
+            for i, n in zip(given, self.shape, strict=True)
+        )
         if self.size == 0 and not any(isinstance(x, expr.Lookup) for x in at):
             return expr.const(0, self.dtype)
         if (array := self.value) is not None:

@@ -47,9 +47,15 @@ class Layer:
         return Tensor(op, (*self.product.shape[:-1], weights.shape[-1]), self.product.dtype)
 
 
-def weights_of(tensor: Tensor) -> Tensor | None:
+def _weights_of(tensor: Tensor) -> Tensor | None:
     op = tensor.op
     return op.right if isinstance(op, Matmul) else op.weights if isinstance(op, Conv) else None
+
+
+def owns_weights(layer: Layer, uses: Uses) -> bool:
+    """Changing weights that something else reads too would store them twice."""
+    weights = _weights_of(layer.product)
+    return weights is not None and uses.sole_user(weights) is not None
 
 
 def shifted(product: Tensor, shift: Array) -> Tensor:
@@ -57,7 +63,8 @@ def shifted(product: Tensor, shift: Array) -> Tensor:
 
 
 def layer_at(product: Tensor, uses: Uses) -> Layer | None:
-    op, weights = product.op, weights_of(product)
+    """Takes in the following maps for as long as they only scale and shift channels."""
+    op, weights = product.op, _weights_of(product)
     if weights is None or weights.value is None or product.dtype not in (FLOAT32, FLOAT64):
         return None
     read = product[product.indices]
@@ -67,11 +74,6 @@ def layer_at(product: Tensor, uses: Uses) -> Layer | None:
         return None
     channels = weights.value.shape[-1]
     layer = Layer(product, op, weights.value, product, read, np.ones(channels), np.zeros(channels))
-    return extended(layer, uses)
-
-
-def extended(layer: Layer, uses: Uses) -> Layer:
-    """Take in the following maps for as long as they only scale and shift channels."""
     while (reader := uses.sole_user(layer.end)) and (longer := _through(layer, reader)):
         layer = longer
     return layer

@@ -41,28 +41,31 @@ def fold_constants(graph: Graph) -> None:
             except InputError:
                 continue
             shape = _extents(tensor) if whole else _varying_extents(tensor)
-            _define(tensor, _block(array, map(slice, shape)))
-        order = graph.tensors()
-        taken_whole = graph.pinned().union(*(x.op.direct_operands for x in order))
-        plain, counting = Rewriter(), Rewriter(visit=_counted)
-        for tensor in order:
-            if tensor.value is not None and tensor not in taken_whole:
-                _define(tensor, _without_repeats(tensor.value))
-            elif any(load.tensor.value is not None for load in tensor.op.loads):
-                gathers = any(load.lookups for load in tensor.op.loads)
-                tensor.op = (counting if gathers else plain).op(tensor.op)
+            tensor.op = _broadcast(_block(array, map(slice, shape)), tensor)
+        _simplify_loads(graph)
+
+
+def _simplify_loads(graph: Graph) -> None:
+    """Constants are left as they are, since the graphs around and inside this one share them."""
+    order = graph.tensors()
+    taken_whole = graph.pinned().union(*(x.op.direct_operands for x in order))
+    smaller: dict[Tensor, Tensor] = {}
+    plain, counting = Rewriter(tensors=smaller), Rewriter(visit=_counted, tensors=smaller)
+    for tensor in order:
+        if tensor.value is not None and tensor not in taken_whole:
+            if (core := _without_repeats(tensor.value)).shape != tensor.shape:
+                smaller[tensor] = Tensor(_broadcast(core, tensor), tensor.shape, tensor.dtype)
+        elif any(load.tensor.value is not None for load in tensor.op.loads):
+            gathers = any(load.lookups for load in tensor.op.loads)
+            tensor.op = (counting if gathers else plain).op(tensor.op)
 
 
 def _block(array: Array, parts: Iterable[slice]) -> Array:
     return np.asarray(array[tuple(parts)])
 
 
-def _define(tensor: Tensor, core: Array) -> None:
-    """`core` broadcasts to the tensor's shape."""
-    if core.shape != tensor.shape:
-        tensor.op = p.Map(constant(core)[tensor.indices])
-    elif core is not tensor.value:
-        tensor.op = p.Constant(core)
+def _broadcast(core: Array, tensor: Tensor) -> p.Op:
+    return p.Constant(core) if core.shape == tensor.shape else p.Map(constant(core)[tensor.indices])
 
 
 def _counted(node: Expr) -> Expr:

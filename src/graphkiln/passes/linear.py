@@ -9,7 +9,7 @@ from graphkiln.ir.graph import Graph
 from graphkiln.ir.primitives import Conv, Map, Matmul
 from graphkiln.ir.rewrite import Rewriter, bind
 from graphkiln.ir.tensor import Tensor
-from graphkiln.passes.channels import Layer, describe, layer_at, shifted, weights_of
+from graphkiln.passes.channels import Layer, describe, layer_at, owns_weights, shifted
 from graphkiln.passes.matching import Uses
 from graphkiln.passes.provenance import crediting
 
@@ -34,9 +34,8 @@ def merge_linear_maps(graph: Graph, decisions: Decisions) -> None:
 
 
 def _private_layer(tensor: Tensor, uses: Uses) -> Layer | None:
-    """Weights that something else reads too would have to stay."""
-    layer, weights = layer_at(tensor, uses), weights_of(tensor)
-    if layer is None or weights is None or not uses.sole_user(weights):
+    layer = layer_at(tensor, uses)
+    if layer is None or not owns_weights(layer, uses):
         return None
     return None if isinstance(layer.op, Conv) and layer.op.groups > 1 else layer
 

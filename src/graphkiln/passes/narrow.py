@@ -211,6 +211,7 @@ def _reading(op: Op, tensor: Tensor, part: Tensor, box: _Box) -> Op:
     def visit(node: Expr) -> Expr:
         if not isinstance(node, Load) or node.tensor is not tensor:
             return node
-        return part[[(i - x.start) // x.step for i, x in zip(node.indices, box, strict=True)]]
+        offsets = [(i - x.start, x.step) for i, x in zip(node.indices, box, strict=True)]
+        return part[[i if step == 1 else i // step for i, step in offsets]]
 
     return Rewriter(visit=visit).op(op)

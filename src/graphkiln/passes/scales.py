@@ -1,43 +1,69 @@
-"""Folds constant scales into the weights before them, and zero padding into convolutions."""
+"""Folds constant scales into the weights beside them, and zero padding into convolutions."""
 
 from dataclasses import replace
 
 import numpy as np
 
-from graphkiln.ir import sizes
+from graphkiln.ir import expr, sizes
 from graphkiln.ir.access import viewed
 from graphkiln.ir.addressing import affine
+from graphkiln.ir.evaluate_expr import Array
 from graphkiln.ir.expr import Const, Guarded, Load
 from graphkiln.ir.graph import Graph
 from graphkiln.ir.primitives import Conv, Map
-from graphkiln.ir.rewrite import bind, substitute
+from graphkiln.ir.rewrite import Rewriter, bind, substitute
 from graphkiln.ir.sizes import Size
-from graphkiln.ir.tensor import tabulate
-from graphkiln.passes.channels import Layer, layer_at, shifted, weights_of
-from graphkiln.passes.matching import Uses, definition
+from graphkiln.ir.tensor import Tensor, tabulate
+from graphkiln.passes.channels import Layer, layer_at, owns_weights, per_channel, shifted
+from graphkiln.passes.matching import Uses, arguments, definition, replaced
 from graphkiln.passes.provenance import crediting
+from graphkiln.passes.views import as_tensor
 
 
 def fold_scales(graph: Graph) -> None:
     """A bias, a batch norm and any other scales and shifts leave one addition behind."""
     with crediting(graph):
-        uses = Uses.of(graph)
-        for tensor in uses.users:
-            layer = layer_at(tensor, uses)
-            if layer is not None and (layer.is_scaled or layer.steps > 1):
-                _fold(layer, uses)
+        for fold in (_fold_before, _fold_after):
+            uses = Uses.of(graph)
+            for tensor in uses.users:
+                if layer := layer_at(tensor, uses):
+                    fold(layer, uses)
 
 
-def _fold(layer: Layer, uses: Uses) -> None:
-    product, weights = layer.product, weights_of(layer.product)
-    if layer.is_scaled:
-        with np.errstate(all="ignore"):
-            scaled = layer.weights * layer.scale.astype(product.dtype)
-        # Weights that something else reads too would be stored twice.
-        if not (weights and uses.sole_user(weights) and np.isfinite(scaled).all()):
-            return
-        product = layer.with_weights(scaled)
-    layer.end.op = Map(shifted(product, layer.shift)[layer.read.indices])
+def _rescaled(layer: Layer, scale: Array, uses: Uses) -> Tensor | None:
+    if not owns_weights(layer, uses):
+        return None
+    with np.errstate(all="ignore"):
+        weights = layer.weights * scale.astype(layer.product.dtype)
+    return layer.with_weights(weights) if np.isfinite(weights).all() else None
+
+
+def _fold_after(layer: Layer, uses: Uses) -> None:
+    product = _rescaled(layer, layer.scale, uses) if layer.is_scaled else layer.product
+    if product is not None and (layer.is_scaled or layer.steps > 1):
+        layer.end.op = Map(shifted(product, layer.shift)[layer.read.indices])
+
+
+def _fold_before(layer: Layer, uses: Uses) -> None:
+    """A shift stays: subtracting a mean after the sum would lose the digits that it protects."""
+    operand = layer.operand
+    body = uses.opened(operand[operand.indices])
+    factors = arguments(body, "mul") or arguments(body, "div")
+    sources = [x for x in factors if isinstance(x, Load) and x.tensor.value is None]
+    if len(sources) != 1 or (arguments(body, "div") and sources[0] is not factors[0]):
+        return
+    source, channels = sources[0], operand.shape[-1]
+    # After a map that nothing else reads, the scale costs no kernel of its own.
+    if uses.opened(source) is not source or source.lookups or not isinstance(channels, int):
+        return
+    factor = replaced(body, {source: expr.const(1, source.dtype)})
+    if (scale := per_channel(factor, operand.indices[-1], channels)) is None:
+        return
+    depth, filters = layer.weights.shape[-2:]
+    by_group = scale.reshape(-1, depth).T
+    if product := _rescaled(layer, by_group.repeat(filters // by_group.shape[1], 1), uses):
+        unscaled = {operand: as_tensor(operand.shape, source)}
+        layer.product.op = Rewriter(tensors=unscaled).op(product.op)
 
 
 def fold_padding(graph: Graph) -> None:

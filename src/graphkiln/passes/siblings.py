@@ -16,7 +16,7 @@ from graphkiln.ir.graph import Graph
 from graphkiln.ir.primitives import Concat, Conv, Map
 from graphkiln.ir.rewrite import bind, substitute
 from graphkiln.ir.tensor import Tensor, elementwise
-from graphkiln.passes.channels import Layer, describe, layer_at, shifted, weights_of
+from graphkiln.passes.channels import Layer, describe, layer_at, owns_weights, shifted
 from graphkiln.passes.matching import Uses, replaced
 from graphkiln.passes.provenance import crediting
 
@@ -38,9 +38,8 @@ def merge_siblings(graph: Graph, decisions: Decisions) -> None:
         uses = Uses.of(graph)
         families: dict[tuple[Hashable, Expr, bool], list[_Sibling]] = defaultdict(list)
         for tensor in uses.users:
-            layer, weights = layer_at(tensor, uses), weights_of(tensor)
-            # Weights that something else reads too would be stored twice.
-            if layer is None or layer.is_scaled or not (weights and uses.sole_user(weights)):
+            layer = layer_at(tensor, uses)
+            if layer is None or layer.is_scaled or not owns_weights(layer, uses):
                 continue
             if not isinstance(layer.op, Conv) or layer.op.groups == 1:
                 sibling = _with_activation(layer, uses)

@@ -6,7 +6,7 @@ from functools import partial
 from graphkiln import targets
 from graphkiln.backends.cpu.build import Backend, Specialisation
 from graphkiln.backends.cpu.toolchain import build_library, build_runtime
-from graphkiln.decisions import Decisions
+from graphkiln.decisions import Adviser, Decisions
 from graphkiln.frontends import import_model
 from graphkiln.frontends.signature import input_specs, open_size_names, output_specs
 from graphkiln.options import Options
@@ -30,10 +30,11 @@ def compile_model(
     outputs: Sequence[str] | None = None,
     options: Options,
     progress: Progress | None = None,
+    advisers: Sequence[Adviser] = (),
 ) -> Model:
     report = progress or (lambda *_: None)
     chosen = targets.resolve_all(options.target)
-    decisions, dumps, writer = Decisions(), Dumps(options.dump_dir), KilnWriter()
+    decisions, dumps, writer = Decisions(advisers), Dumps(options.dump_dir), KilnWriter()
 
     report("Reading", 0, 1)
     model = import_model(source, shapes=shapes, inputs=inputs, outputs=outputs)

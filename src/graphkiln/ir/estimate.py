@@ -22,7 +22,7 @@ class Estimate:
     @staticmethod
     def of(graph: Graph) -> "Estimate":
         """An open first axis is taken for a batch, and any other open size for a length."""
-        typical = {}
+        typical: dict[tuple[int, str], int] = {}
         for tensor in graph.inputs:
             for axis, extent in enumerate(tensor.shape):
                 if isinstance(extent, Symbol):

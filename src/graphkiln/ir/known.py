@@ -102,7 +102,7 @@ def known_array(tensor: Tensor) -> np.ndarray[Any, Any] | None:
     if elements is not None:
         values = [x.value for x in elements if isinstance(x, expr.Const)]
         whole = len(values) == len(elements)
-        return np.array(values, tensor.dtype).reshape(tensor.shape) if whole else None  # type: ignore[arg-type]
+        return np.array(values, tensor.dtype).reshape(tensor.shape) if whole else None
     needed, stack = set(), [tensor]
     while stack:
         current = stack.pop()
@@ -111,4 +111,4 @@ def known_array(tensor: Tensor) -> np.ndarray[Any, Any] | None:
         if current not in needed and not isinstance(current.op, Constant):
             needed.add(current)
             stack.extend(current.op.operands)
-    return Evaluator().value(tensor)
+    return np.asarray(Evaluator().value(tensor))

@@ -6,19 +6,24 @@ transposes thus travel down the graph until they meet their inverses.
 """
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 from graphkiln.ir import build, expr, scope, sizes
 from graphkiln.ir.access import viewed
+from graphkiln.ir.addressing import indices_of
 from graphkiln.ir.estimate import Estimate
 from graphkiln.ir.expr import Expr, Load
 from graphkiln.ir.graph import Graph
 from graphkiln.ir.primitives import Attention, Concat, Constant, Conv, Input, Map, Matmul
-from graphkiln.ir.rewrite import Rewriter, bind, element, substitute
+from graphkiln.ir.rewrite import Rewriter, bind, element, replace_loads, substitute
 from graphkiln.ir.sizes import Atom, Size
-from graphkiln.ir.tensor import Tensor, tabulate
+from graphkiln.ir.tensor import Tensor, constant, tabulate
+
+_Turned = dict[tuple[Tensor, tuple[int, ...]], Tensor]
 
 
 def assign_layouts(graph: Graph, estimate: Estimate) -> None:
+    turned: _Turned = {}
     for tensor in graph.tensors():
         with scope.origin(*tensor.nodes):
             _look_through_views(tensor)
@@ -26,6 +31,8 @@ def assign_layouts(graph: Graph, estimate: Estimate) -> None:
                 _reorder_concat(tensor, tensor.op, estimate)
             elif isinstance(tensor.op, Map) and viewed(tensor) is None:
                 _reorder_map(tensor, tensor.op, estimate)
+            elif isinstance(tensor.op, Attention):
+                _put_queries_last(tensor, tensor.op, turned)
 
 
 def _through_view(node: Expr) -> Expr:
@@ -40,10 +47,29 @@ def _source_if_identical(tensor: Tensor) -> Tensor:
 
 
 def _look_through_views(tensor: Tensor) -> None:
-    if isinstance(tensor.op, Map | Concat | Conv | Matmul | Attention):
-        if any(viewed(operand) for operand in tensor.op.operands):
-            direct = {x: _source_if_identical(x) for x in tensor.op.direct_operands}
-            tensor.op = Rewriter(visit=_through_view, tensors=direct).op(tensor.op)
+    takes_views = isinstance(tensor.op, Map | Concat | Conv | Matmul | Attention)
+    if takes_views and any(viewed(operand) for operand in tensor.op.operands):
+        direct = {x: _source_if_identical(x) for x in tensor.op.direct_operands}
+        tensor.op = Rewriter(visit=_through_view, tensors=direct).op(tensor.op)
+
+
+def _put_queries_last(tensor: Tensor, op: Attention, turned: _Turned) -> None:
+    """Attention runs queries across the lanes, so that is how it best reads a mask or a bias."""
+    *_, query, key = indices_of(op.score_shape)
+
+    def replace_load(load: Load) -> Expr:
+        axes = [k for k, position in enumerate(load.indices) if query in sizes.free_of(position)]
+        source = load.tensor
+        if len(axes) != 1 or key not in sizes.free_of(*load.indices[axes[0] + 1 :]):
+            return load
+        order = (*(k for k in range(source.rank) if k != axes[0]), axes[0])
+        if (source, order) not in turned:
+            array = source.value
+            made = source.transpose(order) if array is None else constant(array.transpose(order))
+            turned[source, order] = made
+        return turned[source, order][[load.indices[k] for k in order]]
+
+    tensor.op = replace(op, score=replace_loads(op.score, replace_load))
 
 
 def _order_following(load: Load, indices: Sequence[Size], estimate: Estimate) -> list[int]:

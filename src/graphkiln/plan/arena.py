@@ -100,7 +100,7 @@ def _conflicts(
     for k in range(len(lifetimes)):
         ends_first = (last_use[:, k, None] <= over_before).all(axis=0)
         starts_later = (last_use <= over_before[:, k, None]).all(axis=0)
-        apart = (ends_first | starts_later) & reuse
+        apart = np.asarray((ends_first | starts_later) & reuse)
         apart[k] = True
         result.append(np.flatnonzero(~apart))
     return result

@@ -61,9 +61,9 @@ def find_groups(graph: Graph, homes: Homes, epilogues: bool) -> list[Group]:
     views = {x for x in users if x not in pinned and _is_read_through(x, users[x], homes)}
     anchors: dict[Tensor, Tensor] = {}
     for tensor, readers in users.items():
-        if epilogues and isinstance(tensor.op, p.HEAVY) and tensor not in pinned:
-            if len(readers) == 1 and _is_epilogue(readers[0], tensor):
-                anchors[readers[0]] = tensor
+        takes_one = epilogues and isinstance(tensor.op, p.HEAVY) and tensor not in pinned
+        if takes_one and len(readers) == 1 and _is_epilogue(readers[0], tensor):
+            anchors[readers[0]] = tensor
     views -= anchors.keys()
     absorbed = views.union(anchors.values())
     groups = []

@@ -5,6 +5,7 @@ read where they lie; a row's maximum and sum are plain vector operations. Keys c
 time, and what has been summed is rescaled whenever a maximum grows.
 """
 
+import itertools
 import math
 from dataclasses import dataclass
 
@@ -12,17 +13,18 @@ import numpy as np
 
 from graphkiln.backends.cpu import tiles
 from graphkiln.backends.cpu.context import Context
-from graphkiln.backends.cpu.template import Epilogue, Region, Template, aligned, units_per_tile
+from graphkiln.backends.cpu.costs import units_per_tile
+from graphkiln.backends.cpu.template import Epilogue, Region, Template, aligned
 from graphkiln.backends.cpu.tiles import Terms, Tile
 from graphkiln.backends.cpu.transposes import Span, rearrange
 from graphkiln.backends.cpu.unit import Function, vector_type
 from graphkiln.backends.cpu.values import Values, literal
 from graphkiln.ir import expr, primitives, sizes
-from graphkiln.ir.addressing import indices_of, unflatten
+from graphkiln.ir.addressing import affine, indices_of, unflatten
 from graphkiln.ir.dtypes import FLOAT32, short_name
-from graphkiln.ir.expr import Const, Guarded
+from graphkiln.ir.expr import Guarded
 from graphkiln.ir.rewrite import bind, substitute
-from graphkiln.ir.sizes import Index, Size
+from graphkiln.ir.sizes import Size
 from graphkiln.plan.groups import Group
 
 _SOFTMAX_CYCLES = 10
@@ -66,7 +68,7 @@ class Attention(Template):
         self.flops = 2 * estimate(sizes.product(op.score_shape) * (self.depth + self.value_depth))
         self.title = self.titled(heads, self.queries, self.keys, self.depth)
 
-    def _tile(self, vectors: int) -> Tile:
+    def tile(self, vectors: int) -> Tile:
         return tiles.tallest(self.context.target, self.dtype, vectors)
 
     def _cycles(self, vectors: int) -> float:
@@ -74,7 +76,7 @@ class Attention(Template):
         target, estimate = self.context.target, self.context.estimate
 
         def panel(count: int) -> float:
-            tile, keys = self._tile(count), estimate(self.keys)
+            tile, keys = self.tile(count), estimate(self.keys)
             padded = -(-keys // tile.height) * tile.height
             scores = tiles.rows_cycles(target, tile, padded) * estimate(self.depth)
             values = tiles.rows_cycles(target, tile, estimate(self.value_depth)) * keys
@@ -84,18 +86,18 @@ class Attention(Template):
         return whole * panel(vectors) + (panel(rest) if rest else 0) + vectors
 
     def _block(self, vectors: int, share_of_l1: int) -> int:
-        target, height = self.context.target, self._tile(vectors).height
+        target, height = self.context.target, self.tile(vectors).height
         most = target.l1_bytes // share_of_l1 // (vectors * target.vector_bytes)
         keys = self.keys if isinstance(self.keys, int) and self.keys > 0 else most
         granule = math.lcm(height, 2)
         return -(-keys // (-(-keys // most) * granule)) * granule
 
-    def _scratch_rows(self) -> list[Size]:
+    def scratch_rows(self) -> list[Size]:
         """Of the transposed queries, the scores, the transposed result, and the rows' factors."""
         return [self.depth, self.blocking.keys, self.value_depth, 1]
 
     def scratch_bytes(self, most_rows: Size) -> Size:
-        return aligned(sizes.total(self._scratch_rows()) * self.width * self.dtype.itemsize)
+        return aligned(sizes.total(self.scratch_rows()) * self.width * self.dtype.itemsize)
 
     def _kinds(self) -> list[int]:
         """The widths of panel that get code, in vectors, widest first."""
@@ -117,16 +119,11 @@ class Attention(Template):
     def visible_keys(self, last_query: Size) -> Size:
         """How many keys a causal mask leaves to the queries up to this one."""
         score, (*_, query, key) = self.score, self.at
-        count = self.keys
-        hides = isinstance(score, Guarded) and isinstance(score.otherwise, Const)
-        if (
-            hides
-            and isinstance(key, Index)
-            and score.children[1] is expr.const(-np.inf, self.dtype)
-        ):
-            for condition in () if score.lookups else score.sizes:
-                rising = query == 0 or sizes.slope_of(condition, query) in (0, 1)  # type: ignore[arg-type]
-                if rising and sizes.slope_of(condition, key) == -1:
+        count, hidden = self.keys, expr.const(-np.inf, self.dtype)
+        if isinstance(score, Guarded) and score.otherwise is hidden and not score.lookups:
+            for condition in score.conditions:
+                form = affine(condition, self.at)
+                if form and sizes.at_most(0, form.strides[2]) and form.strides[3] == -1:
                     last = sizes.substitute(condition, bind((query, key), (last_query, 0)))
                     count = sizes.minimum(count, last + 1)
         return count
@@ -137,9 +134,10 @@ class _PanelWriter:
         self.template, self.code, self.queries = template, code, queries
         self.values, self.dtype, self.lanes = Values(code), template.dtype, code.context.lanes
         self.name = short_name(self.dtype)
-        buffers, offset = [], 0  # type: list, Size
+        buffers = []
+        offset: Size = 0
         hints = ("queries", "scores", "sums", "factors")
-        for hint, rows in zip(hints, template._scratch_rows(), strict=True):
+        for hint, rows in zip(hints, template.scratch_rows(), strict=True):
             buffers.append(code.local_buffer(hint, self.dtype, f"scratch + {code.size(offset)}"))
             offset += rows * template.width * self.dtype.itemsize
         self.turned, self.scores, self.sums, self.factors = buffers
@@ -167,10 +165,7 @@ class _PanelWriter:
 
     def _width(self, count: Size, kinds: list[int]) -> Size | str:
         widths = [vectors * self.lanes for vectors in kinds]
-        tests = (
-            f"{self.code.size(count)} > {b} ? {a} : "
-            for a, b in zip(widths, widths[1:], strict=False)
-        )
+        tests = (f"{self.code.size(count)} > {b} ? {a} : " for a, b in itertools.pairwise(widths))
         return "".join(tests) + str(widths[-1]) if len(widths) > 1 else widths[0]
 
     def _attend(self, vectors: int) -> None:
@@ -186,9 +181,9 @@ class _PanelWriter:
         visible = code.let("visible", template.visible_keys(self.queries.stop - 1))
         with code.loop("first_key", 0, visible, template.blocking.keys) as first:
             count = code.let("keys", sizes.minimum(visible - first, template.blocking.keys), 1)
-            self._multiply_keys(template._tile(vectors), first, count)
+            self._multiply_keys(template.tile(vectors), first, count)
             self._softmax(vectors, first, count)
-            self._multiply_values(template._tile(vectors), first, count)
+            self._multiply_values(template.tile(vectors), first, count)
         with code.loop("v", 0, vectors, unroll=True) as v:
             factor, zero = f"splat_{name}(1) / total[{v}]", f"splat_{name}(0)"
             if template.op.zero_nan_rows:

@@ -5,10 +5,12 @@ each reads its own weights. With many, threads share out the rows and each reads
 """
 
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cache
 
-from graphkiln.backends.cpu.template import FAR_BYTES_PER_CYCLE, units_per_tile
+from graphkiln.backends.cpu.costs import elapsed, evicted, units_per_tile
+from graphkiln.backends.cpu.template import Template
 from graphkiln.backends.cpu.tiles import MOST_VECTORS, rows_cycles, tallest
 from graphkiln.ir.dtypes import DType
 from graphkiln.targets import Target
@@ -55,8 +57,19 @@ class Blocking:
         return f"vectors={self.vectors} rows={self.rows} panels={self.panels}"
 
 
+def choose_blocking(template: Template, problem: Problem, structure: Iterable[object]) -> Blocking:
+    context, key = template.context, template.weights_key
+    candidates = _blockings(problem, context.target, context.threads, context.packings.get(key))
+    blocking = template.choose(structure, candidates)
+    if key is not None:
+        context.packings[key] = blocking.vectors
+    return blocking
+
+
 @cache
-def blockings(problem: Problem, target: Target, threads: int) -> list[Blocking]:
+def _blockings(
+    problem: Problem, target: Target, threads: int, fixed_vectors: int | None
+) -> list[Blocking]:
     """The likely ways to run a problem, with the cycles from start to end, fewest first."""
     rows = max(problem.rows, 1)
     counts = {1, rows} | {m * k << n for m in (1, threads) for k in (1, 3, 5, 7) for n in range(20)}
@@ -65,46 +78,48 @@ def blockings(problem: Problem, target: Target, threads: int) -> list[Blocking]:
         _estimate(problem, target, threads, vectors, height)
         for vectors in range(MOST_VECTORS, 0, -1)
         if vectors == 1 or (vectors - 1) * target.vector_bytes // 4 < problem.columns
+        if fixed_vectors in (None, vectors)
         for height in heights
     ]
     return sorted(found, key=lambda blocking: blocking.cycles)[:_CANDIDATES]
 
 
-def _estimate(problem: Problem, target: Target, threads: int, vectors: int, rows: int) -> Blocking:
-    lanes, height = target.vector_bytes // 4, rows * problem.row_height
-    blocks = max(-(-problem.rows // rows), 1)
-    whole, rest = divmod(max(-(-problem.columns // lanes), 1), vectors)
-    panels = max(problem.groups, 1) * (whole + (rest > 0))
+def block_cycles(problem: Problem, target: Target, vectors: int, rows: int) -> float:
+    """Of all panels over one block of rows, without the staging."""
+    height, share = rows * problem.row_height, rows / max(problem.rows, 1)
+    whole, rest = divmod(max(-(-problem.columns * 4 // target.vector_bytes), 1), vectors)
     per_term = whole * rows_cycles(target, tallest(target, problem.dtype, vectors), height)
     per_term += rows_cycles(target, tallest(target, problem.dtype, rest), height) if rest else 0
-    block_cycles = problem.groups * problem.repeats * per_term * (problem.depth + _TILE_TERMS)
-    block_cycles += problem.finishing_cycles / blocks + problem.packing_cycles
-    sharers = threads // math.gcd(blocks, threads)
-    tile_panels = units_per_tile(panels, block_cycles / panels, sharers)
+    products = problem.groups * problem.repeats * per_term * (problem.depth + _TILE_TERMS)
+    return products + problem.finishing_cycles * share + problem.packing_cycles
+
+
+def banded_cycles(problem: Problem, target: Target, vectors: int, rows: int) -> float:
+    bands = problem.rows / rows
+    return block_cycles(problem, target, vectors, rows) * bands + problem.staging_cycles
+
+
+def _estimate(problem: Problem, target: Target, threads: int, vectors: int, rows: int) -> Blocking:
+    blocks, width = max(-(-problem.rows // rows), 1), vectors * target.vector_bytes // 4
+    in_group = max(-(-problem.columns // width), 1)
+    panels = max(problem.groups, 1) * in_group
+    cycles = block_cycles(problem, target, vectors, rows)
+    tile_panels = units_per_tile(panels, cycles / panels, threads // math.gcd(blocks, threads))
     tiles_in_block = -(-panels // tile_panels)
     own_tiles = -(-blocks * tiles_in_block // threads)
     own_blocks = -(-own_tiles // tiles_in_block)
-    tile_cycles = block_cycles / tiles_in_block + _TILE_OVERHEAD
+    tile_cycles = cycles / tiles_in_block + _TILE_OVERHEAD
     # Threads never run quite in step, so the others wait for a part of the last tile.
     waiting = tile_cycles / 8 if threads > 1 else 0
     arithmetic = own_tiles * tile_cycles + own_blocks * problem.staging_cycles / blocks + waiting
 
-    room, block_bytes = target.l2_bytes * 0.6, problem.left_bytes / blocks
-    result_bytes = height * problem.repeats * vectors * lanes * problem.dtype.itemsize
-    own_share = own_tiles / tiles_in_block
-    kept = _kept(problem.weight_bytes + block_bytes + result_bytes, room)
-    weights = problem.weight_bytes * (min(own_share, 1) * kept + own_share * (1 - kept))
-    kept = _kept(block_bytes + result_bytes, room)
-    passes = own_share * panels / max(problem.groups, 1)
-    left = block_bytes * (own_blocks * kept + passes * (1 - kept))
+    block_bytes, passes = problem.left_bytes / blocks, own_tiles / tiles_in_block
+    row_bytes = problem.repeats * width * problem.dtype.itemsize
+    footprint = block_bytes + rows * problem.row_height * row_bytes
+    again = max(passes - 1, 0) * evicted(problem.weight_bytes + footprint, target)
+    far_bytes = problem.weight_bytes * (min(passes, 1) + again)
+    far_bytes += block_bytes * max(passes * in_group - own_blocks, 0) * evicted(footprint, target)
     if blocks < threads:
-        # The rows were written by all the threads, and the next kernel's will be read by all.
-        left += block_bytes
-    memory = (weights + left) / FAR_BYTES_PER_CYCLE
-    cycles = max(arithmetic, memory) + min(arithmetic, memory) / 3
-    return Blocking(vectors, rows, tile_panels, cycles)
-
-
-def _kept(footprint: float, room: float) -> float:
-    """How much of some data is still in a cache when it is read again."""
-    return min(max(2 - footprint / room, 0), 1)
+        # The rows were written by all the threads, and their caches must hand them over.
+        far_bytes += block_bytes
+    return Blocking(vectors, rows, tile_panels, elapsed(arithmetic, far_bytes))

@@ -1,7 +1,7 @@
 """The CPU back end: optimised graphs in, the C of one target's library out."""
 
 import re
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -52,7 +52,8 @@ class Backend:
         self, graphs: Sequence[Specialisation], open_sizes: Sequence[str]
     ) -> tuple[Variant, list[Source]]:
         """The first graph is the general one, and the one that the figures describe."""
-        cases = [self._case(specialisation) for specialisation in graphs]
+        packings: dict[Hashable, Any] = {}
+        cases = [self._case(specialisation, packings) for specialisation in graphs]
         tasks = (task for case in cases for stage in case.plan.stages() for task in stage.tasks)
         kernels = {x.kernel.function: x.kernel for x in tasks if isinstance(x.kernel, CpuKernel)}
         listing = Listing()
@@ -60,11 +61,17 @@ class Backend:
         sources = [*self._files(kernels.values()), Source("model.c", entry, optimize=False)]
         return self._describe(cases[0], open_sizes, listing), sources
 
-    def _case(self, specialisation: Specialisation) -> Case:
+    def _case(self, specialisation: Specialisation, packings: dict[Hashable, Any]) -> Case:
         graph, options = specialisation.graph, self.options
         homes, estimate = Homes(graph), Estimate.of(graph)
         context = Context(
-            self.target, options.threads, homes, estimate, self.decisions, self.store_weights
+            self.target,
+            options.threads,
+            homes,
+            estimate,
+            self.decisions,
+            self.store_weights,
+            packings,
         )
 
         def kernels_of(part: Graph) -> list[CpuKernel]:

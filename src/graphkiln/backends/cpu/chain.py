@@ -15,6 +15,7 @@ from graphkiln.ir import sizes
 from graphkiln.ir.sizes import Size
 
 Range = tuple[Size, Size]
+_ANY_ROW = sizes.Symbol("row", serial=-1)
 
 
 def row_length(link: Template) -> Size:
@@ -29,8 +30,9 @@ class Chain:
         self.most_rows: list[Size] = [band]
         for link, reader in reversed(list(itertools.pairwise(links))):
             span, length = reader.source_span(self.most_rows[0]), row_length(link)
-            whole_rows = sizes.mod(reader.source_span(1), length) == 0
-            self.most_rows.insert(0, sizes.ceildiv(span, length) + (not whole_rows))
+            start = reader.source_range(_ANY_ROW, _ANY_ROW + 1)[0]
+            straddles = sizes.mod(start, length) != 0
+            self.most_rows.insert(0, sizes.ceildiv(span, length) + straddles)
 
     def kept_bytes(self) -> list[Size]:
         """Of each link but the last."""

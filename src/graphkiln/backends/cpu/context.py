@@ -1,6 +1,6 @@
 """What every template may ask about the machine and the graph."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -43,6 +43,8 @@ class Context:
     decisions: Decisions
     # Puts an array among the model's weights, and gives its offset there.
     store_weights: Callable[[np.ndarray[Any, Any]], int]
+    # How each node's weights were first packed. Buckets follow suit, and so share the bytes.
+    packings: dict[Hashable, Any]
     _buffers: dict[Tensor, Buffer] = field(default_factory=dict)
     _offsets: dict[Tensor, int] = field(default_factory=dict)
 

@@ -4,8 +4,9 @@ import itertools
 from contextlib import ExitStack
 
 from graphkiln.backends.cpu.context import Context
+from graphkiln.backends.cpu.costs import units_per_tile
 from graphkiln.backends.cpu.lines import Lines
-from graphkiln.backends.cpu.template import Epilogue, Region, Stream, Template, units_per_tile
+from graphkiln.backends.cpu.template import Epilogue, Region, Stream, Template
 from graphkiln.backends.cpu.unit import Function, vector_type
 from graphkiln.backends.cpu.values import Values
 from graphkiln.ir import primitives, sizes
@@ -102,7 +103,7 @@ class Depthwise(Template):
         return [*inside, self.width - first - count]
 
     def _fixed_runs(self) -> list[tuple[int, int, int, bool]] | None:
-        """Runs of equal tiles as (start, stop, pixels, checked). The C compiler folds the checks."""
+        """Runs of equal tiles: (start, stop, pixels, checked). The C compiler folds the checks."""
         width = self.width
         if not isinstance(width, int) or sizes.free_of(*self._interior(0, 1)):
             return None

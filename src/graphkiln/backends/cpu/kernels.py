@@ -8,11 +8,12 @@ from graphkiln.backends.cpu.attention import Attention
 from graphkiln.backends.cpu.chain import Chain
 from graphkiln.backends.cpu.context import Context
 from graphkiln.backends.cpu.convolution import Convolution
+from graphkiln.backends.cpu.costs import TILE_CYCLES
 from graphkiln.backends.cpu.depthwise import Depthwise, is_depthwise
 from graphkiln.backends.cpu.loops import Loops
 from graphkiln.backends.cpu.matmul import Matmul
 from graphkiln.backends.cpu.sequential import Scan, Scatter, Sort
-from graphkiln.backends.cpu.template import TILE_CYCLES, Region, Template
+from graphkiln.backends.cpu.template import Region, Template
 from graphkiln.backends.cpu.unit import KERNEL_NAME, Argument, Function, Unit
 from graphkiln.backends.cpu.winograd import TILE_SIZES, Winograd, suits_winograd
 from graphkiln.ir import primitives, sizes
@@ -58,7 +59,7 @@ def template_for(group: Group, context: Context, optimize: bool) -> Template:
     options = [direct, *(Winograd(group, context, tile) for tile in TILE_SIZES)]
     by_name = {x.name: x for x in sorted(options, key=lambda template: template.cycles)}
     choice = context.decisions.choose("operator", f"algorithm {direct.title}", list(by_name))
-    return by_name[choice.value]
+    return by_name[context.packings.setdefault(("algorithm", direct.weights_key), choice.value)]
 
 
 def write_kernel(source: Template | Chain, context: Context) -> CpuKernel:

@@ -1,13 +1,13 @@
 """Decides which kernels run as a chain, and in what bands."""
 
-import itertools
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from graphkiln.backends.cpu.chain import Chain, row_length
+from graphkiln.backends.cpu.chain import Chain
 from graphkiln.backends.cpu.context import Context
-from graphkiln.backends.cpu.template import FAR_BYTES_PER_CYCLE, TILE_CYCLES, Template
+from graphkiln.backends.cpu.costs import FAR_BYTES_PER_CYCLE, TILE_CYCLES, elapsed, evicted
+from graphkiln.backends.cpu.template import Template
 from graphkiln.ir import sizes
 from graphkiln.ir.addressing import Affine, dense_strides
 from graphkiln.ir.graph import Graph
@@ -19,6 +19,8 @@ _MOST_LINKS = 6
 _CANDIDATES = 6
 _LAUNCH_CYCLES = 3000
 _CALL_CYCLES = 300
+# In a cycle, within the core's own cache.
+_MOVED_BYTES = 12
 
 
 @dataclass(frozen=True)
@@ -54,7 +56,7 @@ def _runs(graph: Graph, templates: Sequence[Template], context: Context) -> list
     whole = (x.op.operands for x in graph.tensors() if isinstance(x.op, Concat | If | Loop))
     elsewhere = graph.pinned().union(*whole)
     open_runs: dict[Tensor | None, list[Template]] = {}
-    runs = []
+    runs: list[list[Template]] = []
     for template in templates:
         stream, result = template.stream, template.group.result
         joins = stream is not None and template.reads_only_as_source()
@@ -98,29 +100,24 @@ def _bands(links: Sequence[Template], context: Context) -> list[int]:
 
 def _extra_cycles(chain: Chain, context: Context) -> float:
     """How much longer the links take as a chain than one after another."""
-    estimate, threads, room = context.estimate, context.threads, context.target.l2_bytes * 0.6
+    estimate, threads, target = context.estimate, context.threads, context.target
     links, bands = chain.links, max(estimate(chain.bands), 1)
     own_bands = -(-bands // threads)
     share = min(own_bands * chain.band / max(estimate(links[-1].rows), 1), 1)
-    weights = sum(x.stream.weight_bytes for x in links if x.stream)
+    apart = sum(link.cycles / threads + _LAUNCH_CYCLES for link in links)
+    arithmetic = _LAUNCH_CYCLES + apart / own_bands / 8 * (threads > 1)
+    for link, most in zip(links, chain.most_rows, strict=True):
+        rows = max(estimate(link.rows), 1)
+        # A thread's first band computes again the rows that it shares with its neighbour.
+        halo = max(min(estimate(most), rows) - rows / bands, 0) / rows
+        cycles = link.arithmetic(max(round(rows / bands), 1))
+        arithmetic += cycles * (share + halo * (threads - 1) / threads) + own_bands * _CALL_CYCLES
+        arithmetic += halo * own_bands * estimate(byte_count(link.group.result)) / _MOVED_BYTES
+    weights = sum(link.stream.weight_bytes for link in links if link.stream)
     footprint = estimate(chain.scratch_bytes())
-    cycles = 0.0
-    for template, most in zip(links, chain.most_rows, strict=True):
-        rows = max(estimate(template.rows), 1)
-        per_band = rows / bands
-        # A thread's first band computes the rows that it shares with its neighbours again.
-        again = max(min(estimate(most), rows) - per_band, 0) / rows * (threads > 1) * 0.75
-        banded = template.banded_cycles(max(round(per_band), 1))
-        cycles += banded * (share + again) + own_bands * _CALL_CYCLES
-        cycles -= template.cycles / threads + _LAUNCH_CYCLES
-    cycles += _LAUNCH_CYCLES + sum(x.cycles for x in links) / bands / 8 * (threads > 1)
-    evicted = min(max((weights + footprint) / room - 1, 0), 1)
-    traffic = weights * (1 + (own_bands - 1) * evicted) / 3
-    for template, reader in itertools.pairwise(links):
-        stored = estimate(byte_count(template.group.result)) / threads
-        apart = min(max(2 * stored / room - 0.5, 0), 1)
-        together = min(max(footprint / room - 1, 0), 1)
-        traffic += stored * (together - apart)
-        halo = estimate(reader.source_span(2) * 2 - reader.source_span(4))
-        traffic += own_bands * min(halo * 4, estimate(row_length(template)) * 4 * 1e9) / 8
-    return cycles + traffic / FAR_BYTES_PER_CYCLE
+    far_bytes = weights * (1 + (own_bands - 1) * evicted(weights + footprint, target))
+    for link in links[:-1]:
+        stored = estimate(byte_count(link.group.result)) / threads
+        apart += stored * evicted(2 * stored, target) / FAR_BYTES_PER_CYCLE
+        arithmetic += stored * evicted(footprint, target) / FAR_BYTES_PER_CYCLE
+    return elapsed(arithmetic, far_bytes) - apart

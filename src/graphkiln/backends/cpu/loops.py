@@ -1,18 +1,26 @@
 """The generated kernel: any map, with whatever reductions its body holds."""
 
 from collections.abc import Sequence
+from functools import partial
 
 from graphkiln.backends.cpu.context import Context
-from graphkiln.backends.cpu.template import TILE_CYCLES, Region, Template, units_per_tile
+from graphkiln.backends.cpu.costs import TILE_CYCLES, units_per_tile
+from graphkiln.backends.cpu.reach import Reach
+from graphkiln.backends.cpu.template import Region, Stream, Template
+from graphkiln.backends.cpu.transposes import Span, rearrange
 from graphkiln.backends.cpu.unit import Function
 from graphkiln.backends.cpu.values import Values, scattered_accesses
 from graphkiln.ir import expr, sizes
 from graphkiln.ir.addressing import unflatten
+from graphkiln.ir.dtypes import FLOAT32
 from graphkiln.ir.expr import Call, Expr, Fold, Load
 from graphkiln.ir.primitives import Map
 from graphkiln.ir.rewrite import Rewriter, substitute
 from graphkiln.ir.sizes import Atom, Index, Size
 from graphkiln.plan.groups import Group
+
+_LONG_ROW = 4
+_TRANSPOSING_WORK = 8
 
 
 def _divisions(*roots: Expr) -> int:
@@ -20,10 +28,12 @@ def _divisions(*roots: Expr) -> int:
     return sum(isinstance(atom, sizes.Div | sizes.Mod) for atom in parts)
 
 
-def _collapse(variables: Sequence[Index], roots: Sequence[Expr]) -> tuple[list[Index], list[Expr]]:
+def _collapse(
+    variables: Sequence[Index], roots: Sequence[Expr], keep_last: bool = False
+) -> tuple[list[Index], list[Expr]]:
     """Make one loop of two wherever every address steps through both as through one."""
     loops, roots = list(variables), list(roots)
-    for k in reversed(range(len(loops) - 1)):
+    for k in reversed(range(len(loops) - 1 - keep_last)):
         outer, inner = loops[k : k + 2]
         both = Index(inner.number, outer.extent * inner.extent)
         parts = unflatten(both, (outer.extent, inner.extent))
@@ -49,8 +59,11 @@ class Loops(Template):
         assert isinstance(result.op, Map)
         body = Rewriter(visit=_collapse_fold).expr(context.lower(result.op.body))
         variables = [i for i in result.indices if isinstance(i, Index)]
+        # Rows that are long already stay apart, so that a chain can take them in bands.
+        last = variables[-1].extent if variables else 1
+        is_long = sizes.at_most(_LONG_ROW * context.lanes, last) and last % context.lanes == 0
         self.outer, (self.body, place) = _collapse(
-            variables, [body, context.place(result, result.indices)]
+            variables, [body, context.place(result, result.indices)], is_long
         )
         assert isinstance(place, Load)
         self.place = place
@@ -58,14 +71,22 @@ class Loops(Template):
         self.inner: Size = self.outer.pop() if self.outer and self._runs_across(folds) else 0
         length = self.inner.extent if isinstance(self.inner, Index) else 1
         self.length = length
-        self.rows = sizes.product(v.extent for v in self.outer)
+        self.turned = None if folds else self._turned()
+        self.extents = [
+            sizes.ceildiv(v.extent, context.lanes) if v == self.turned else v.extent
+            for v in self.outer
+        ]
+        self.rows = sizes.product(self.extents)
         self.name = "reduce" if folds else "map" if isinstance(self.body, Call) else "copy"
         self.title = self.titled(*result.shape)
 
         shared = [fold for fold in folds if self.inner not in fold.free]
         once = sum(map(estimate.work, shared))
         each = max(estimate.work(self.body) - once, 0) + 1
-        each += context.lanes * scattered_accesses(self.body, self.inner, estimate)
+        if self.turned is None:
+            each += context.lanes * scattered_accesses(self.body, self.inner, estimate)
+        else:
+            each = (each + _TRANSPOSING_WORK) * context.lanes
         vectors = -(-estimate(length) // context.lanes)
         row_cycles = max((once / context.lanes + each * vectors) / 2, 4)
         self.cycles = row_cycles * estimate(self.rows)
@@ -77,6 +98,31 @@ class Loops(Template):
         if self.splits_rows:
             self.columns = sizes.ceildiv(length, context.lanes)
             self.tile_columns = self._per_tile(self.columns, each / 2)
+
+        self.reach: Reach | None = None
+        if self.outer and self.turned is None:
+            stored = (x for x in group.reads if x.value is None)
+            source = max(stored, key=lambda x: estimate(x.size), default=None)
+            if source is not None:
+                self.reach = Reach.of(self.body, context.buffer(source), self.outer)
+            self.stream = Stream(length, source if self.reach else None, 0)
+
+    def source_range(self, begin: Size, end: Size) -> tuple[Size, Size]:
+        assert self.reach is not None
+        return self.reach.range(begin, end)
+
+    def source_span(self, rows: Size) -> Size:
+        assert self.reach is not None
+        return self.reach.span(rows)
+
+    def _turned(self) -> Index | None:
+        """The outer variable along which the body is better read, if squares can be transposed."""
+        estimate, enough = self.context.estimate, self.context.lanes // 2
+        if self.body.dtype != FLOAT32 or estimate(self.length) < enough:
+            return None
+        plain = scattered_accesses(self.body, self.inner, estimate)
+        wide = (v for v in reversed(self.outer) if estimate(v.extent) >= enough)
+        return next((v for v in wide if scattered_accesses(self.body, v, estimate) < plain), None)
 
     def _per_tile(self, count: Size, unit_cycles: float) -> int:
         if isinstance(count, int):
@@ -107,9 +153,16 @@ class Loops(Template):
             start = region.columns[0] * lanes
             stop = code.let("stop", sizes.minimum(region.columns[1] * lanes, self.length))
         with code.loop("row", *region.rows) as row:
-            at = unflatten(row, [v.extent for v in self.outer])
-            for variable, position in zip(self.outer, at, strict=True):
-                code.define(variable, "outer", position)
+            at = dict(zip(self.outer, unflatten(row, self.extents), strict=True))
+            for variable in self.outer:
+                if variable != self.turned:
+                    code.define(variable, "outer", at[variable])
+            if self.turned is not None:
+                first = code.let("first", at[self.turned] * lanes)
+                last = code.let("last", sizes.minimum(first + lanes, self.turned.extent))
+                spans = Span(self.turned, first, last), Span(self.inner, start, stop)
+                rearrange(values, self.body, *spans, partial(values.store, self.place))
+                return
             if isinstance(self.inner, Atom):
                 values.hoist(self.body, [self.inner])
             values.sweep(

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from graphkiln.backends.cpu import tiles
-from graphkiln.backends.cpu.blocking import Problem, blockings
+from graphkiln.backends.cpu.blocking import Problem, banded_cycles, choose_blocking
 from graphkiln.backends.cpu.panels import Panels
 from graphkiln.backends.cpu.template import Epilogue, Region, Template, aligned
 from graphkiln.backends.cpu.tiles import Terms, Tile
@@ -65,21 +65,27 @@ class Product(Template):
         right_vectors = estimate(groups * self.depth * columns) / context.lanes
         self.problem = problem = Problem(
             self.dtype,
-            *map(estimate, (self.rows, row_height, self.depth, columns, groups, left_bytes)),
+            rows=estimate(self.rows),
+            row_height=estimate(row_height),
+            depth=estimate(self.depth),
+            columns=estimate(columns),
+            groups=estimate(groups),
+            left_bytes=estimate(left_bytes),
             finishing_cycles=self.epilogue.cycles,
             staging_cycles=staging_cycles,
             packing_cycles=0 if operands.weights is not None else 4 * right_vectors,
         )
         structure = (self.rows, row_height, groups, self.depth, columns)
-        self.blocking = blocking = self.choose(
-            structure, blockings(problem, context.target, context.threads)
-        )
+        blocking = choose_blocking(self, problem, structure)
         self.panels = Panels(columns, blocking.vectors, context.lanes)
         self.columns, self.tile_columns = groups * self.panels.count, blocking.panels
         self.tile_rows = self.rows_for_any_size(blocking.rows, problem.rows, problem.left_bytes)
         self.cycles = blocking.cycles * context.threads
         self.flops = 2 * estimate(self.group.anchor.size * self.depth)
         self.slice = self._slice()
+
+    def arithmetic(self, rows: int) -> float:
+        return banded_cycles(self.problem, self.context.target, self.panels.vectors, rows)
 
     def _slice(self) -> int | None:
         """How much of the outermost loop to run at once, if a panel would crowd the cache."""

@@ -3,7 +3,8 @@
 import math
 
 from graphkiln.backends.cpu.context import Context
-from graphkiln.backends.cpu.template import TILE_CYCLES, Region, Template, aligned
+from graphkiln.backends.cpu.costs import TILE_CYCLES
+from graphkiln.backends.cpu.template import Region, Template, aligned
 from graphkiln.backends.cpu.unit import Function, vector_type
 from graphkiln.backends.cpu.values import Values
 from graphkiln.ir import dtypes, expr, primitives, sizes

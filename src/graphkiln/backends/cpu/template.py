@@ -25,19 +25,7 @@ from graphkiln.plan.groups import Group
 
 T = TypeVar("T")
 
-# Short enough that threads finish together, and long enough that taking a tile costs nothing.
-TILE_CYCLES = 10_000
-# What one core draws from beyond its own caches.
-FAR_BYTES_PER_CYCLE = 5
 ALIGNMENT = 64
-
-
-def units_per_tile(count: int, unit_cycles: float, threads: int) -> int:
-    """The size of near-equal tiles that are long enough, and that the threads can share evenly."""
-    tiles = min(max(int(count * unit_cycles / TILE_CYCLES), 1), max(count, 1))
-    sizes_tried = range(max(-(-count // tiles), 1), max(2 * count // tiles, 1) + 1)
-    even = (size for size in sizes_tried[:16] if -(-count // size) % threads == 0)
-    return sizes_tried[0] if tiles > 8 * threads else next(even, sizes_tried[0])
 
 
 def aligned(byte_count: Size) -> Size:
@@ -80,6 +68,7 @@ class Template(ABC):
     tile_rows: Size = 1
     tile_columns: Size = 1
     flops: int = 0
+    # Of all threads together, waiting for weights and for each other included.
     cycles: float
     stream: Stream | None = None
 
@@ -102,8 +91,8 @@ class Template(ABC):
         """The most elements in the `source_range` of so many rows."""
         raise NotImplementedError
 
-    def banded_cycles(self, rows: int) -> float:
-        """The cycles of the whole result, on one thread, in bands of so many rows."""
+    def arithmetic(self, rows: int) -> float:
+        """The cycles of the whole result in bands of so many rows, were all of it in the cache."""
         return self.cycles
 
     def reads_only_as_source(self) -> bool:
@@ -112,7 +101,7 @@ class Template(ABC):
         group = self.group
         direct = [self.strided(x)[0] for x in group.anchor.op.direct_operands]
         late = group.result.op.operands if group.result is not group.anchor else ()
-        return direct.count(self.stream.source) <= 1 and self.stream.source not in late  # type: ignore[arg-type]
+        return sum(x is self.stream.source for x in direct) <= 1 and self.stream.source not in late
 
     def rows_for_any_size(self, chosen: int, typical: int, typical_bytes: int) -> int:
         """If all rows of a typical size make one block, more do too, while the cache holds them."""
@@ -126,7 +115,14 @@ class Template(ABC):
         def joined(parts: Sequence[Size]) -> str:
             return "x".join(str(x) if isinstance(x, int) else "N" for x in parts)
 
-        return "_".join(filter(None, (self.name, joined(extents), at and f"at_{joined(at)}")))
+        return f"{self.name}_{joined(extents) or 1}" + (f"_at_{joined(at)}" if at else "")
+
+    @property
+    def weights_key(self) -> tuple[object, ...] | None:
+        """What names this template's constant weights in every bucket."""
+        anchor = self.group.anchor
+        weights = anchor.op.direct_operands[-1]
+        return None if weights.value is None else (self.name, anchor.nodes[-1:], weights.shape)
 
     def variable(self, extent: Size) -> Size:
         """An index of the template's own, which `Code.define` gives its values."""

@@ -85,10 +85,9 @@ class Values:
             if node in seen or node in self.code.names:
                 continue
             seen.add(node)
-            if node.free.isdisjoint(changing):
-                if not any(self._is_unset(x) for x in expr.walk(node)):
-                    self.value(node)
-                    continue
+            if node.free.isdisjoint(changing) and not any(map(self._is_unset, expr.walk(node))):
+                self.value(node)
+                continue
             if isinstance(node, Guarded):
                 continue
             for lookup in node.lookups:

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from graphkiln.backends.cpu import tiles
-from graphkiln.backends.cpu.blocking import Problem, blockings
+from graphkiln.backends.cpu.blocking import Problem, banded_cycles, choose_blocking
 from graphkiln.backends.cpu.context import Context
 from graphkiln.backends.cpu.lines import Lines
 from graphkiln.backends.cpu.panels import Panels
@@ -69,7 +69,11 @@ class Winograd(Template):
         points = estimate(self.rows * self.across) * self.points
         self.problem = problem = Problem(
             FLOAT32,
-            *map(estimate, (self.rows, self.across, self.channels, filters, 1)),
+            rows=estimate(self.rows),
+            row_height=estimate(self.across),
+            depth=self.channels,
+            columns=estimate(filters),
+            groups=1,
             left_bytes=points * padded * 4,
             finishing_cycles=self.epilogue.cycles
             + points * estimate(filters) / lanes * _OUTPUT_CYCLES,
@@ -77,7 +81,7 @@ class Winograd(Template):
             staging_cycles=points * padded / lanes * _INPUT_CYCLES,
         )
         structure = (*group.anchor.shape, self.channels)
-        blocking = self.choose(structure, blockings(problem, context.target, context.threads))
+        blocking = choose_blocking(self, problem, structure)
         self.panels = Panels(filters, blocking.vectors, lanes)
         self.columns, self.tile_columns = self.panels.count, blocking.panels
         self.tile_rows = self.rows_for_any_size(blocking.rows, problem.rows, problem.left_bytes)
@@ -87,6 +91,9 @@ class Winograd(Template):
         if self.lines.can_stream and (batch == 1 or self.height % tile == 0):
             source = self.strided(op.image)[0] if self.is_dense(op.image) else None
             self.stream = Stream(tile * self.width * filters, source, problem.weight_bytes)
+
+    def arithmetic(self, rows: int) -> float:
+        return banded_cycles(self.problem, self.context.target, self.panels.vectors, rows)
 
     def source_range(self, begin: Size, end: Size) -> tuple[Size, Size]:
         return self.lines.source_range(begin, end)
@@ -111,9 +118,8 @@ class Winograd(Template):
         code.unit.include("winograd.h")
         count = code.let("tiles", (region.rows[1] - region.rows[0]) * self.across)
         code.line("float *points = (float *)scratch;")
-        code.line(
-            f"float *products = (float *)(scratch + {code.size(self._input_bytes(region.most_rows))});"
-        )
+        offset = code.size(self._input_bytes(region.most_rows))
+        code.line(f"float *products = (float *)(scratch + {offset});")
         with code.block("if (!staged)"), code.loop("tile", 0, count) as tile:
             self._transform_input(code, tile, self._corner(code, region, tile))
         weights = code.packed(self._weights())
@@ -210,8 +216,12 @@ class Winograd(Template):
             products = f"products + {code.size(offset)}"
             code.line(f"gk_winograd_output({self.tile}, {products}, {width}, results);")
             values.hoist(self.epilogue.body, self.at[1:3])
-            with code.loop("y", 0, self.tile, unroll=unroll) as y, code.block(inside(1, y)):
-                with code.loop("x", 0, self.tile, unroll=unroll) as x, code.block(inside(2, x)):
-                    self.epilogue.finish(values, f"results[{y} * {self.tile} + {x}]")
+            with (
+                code.loop("y", 0, self.tile, unroll=unroll) as y,
+                code.block(inside(1, y)),
+                code.loop("x", 0, self.tile, unroll=unroll) as x,
+                code.block(inside(2, x)),
+            ):
+                self.epilogue.finish(values, f"results[{y} * {self.tile} + {x}]")
 
         values.sweep(column, "filter", start, stop, vector)

@@ -1,0 +1,27 @@
+"""The machine as cost estimates see it. All times are in cycles of one core."""
+
+from graphkiln.targets import Target
+
+# Short enough that threads finish together, and long enough that taking a tile costs nothing.
+TILE_CYCLES = 10_000
+# What one core draws from beyond its own caches.
+FAR_BYTES_PER_CYCLE = 5
+
+
+def units_per_tile(count: int, unit_cycles: float, threads: int) -> int:
+    """The size of near-equal tiles that are long enough, and that the threads can share evenly."""
+    tiles = min(max(int(count * unit_cycles / TILE_CYCLES), 1), max(count, 1))
+    tried = range(max(-(-count // tiles), 1), max(2 * count // tiles, 1) + 1)
+    even = (size for size in tried[:16] if -(-count // size) % threads == 0)
+    return tried[0] if tiles > 8 * threads else next(even, tried[0])
+
+
+def evicted(footprint: float, target: Target) -> float:
+    """The share of some data that has left the core's cache by the time it is read again."""
+    return min(max(footprint / (0.6 * target.l2_bytes) - 1, 0), 1)
+
+
+def elapsed(arithmetic: float, far_bytes: float) -> float:
+    """Prefetching hides most of the shorter behind the longer."""
+    memory = far_bytes / FAR_BYTES_PER_CYCLE
+    return max(arithmetic, memory) + min(arithmetic, memory) / 3

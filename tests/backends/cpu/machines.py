@@ -1,0 +1,54 @@
+"""Compile test models for each instruction set, with small caches and arbitrary choices.
+
+With small caches, small problems are cut into blocks, slices and bands as large ones are.
+"""
+
+import random
+from dataclasses import replace
+from unittest import mock
+
+import numpy as np
+
+from graphkiln import targets
+from graphkiln.compiler import compile_model
+from graphkiln.decisions import Answer
+from graphkiln.options import Options
+
+NATIVE = targets.resolve("native")
+RUNNABLE = [x for x in targets.LEVELS if x.arch == NATIVE.arch and x.features <= NATIVE.features]
+
+
+class Arbitrary:
+    """Takes any candidate, but one that holds a `preferred` text if there is such."""
+
+    def __init__(self, seed, preferred):
+        self.random, self.preferred = random.Random(seed), preferred
+
+    def answer(self, question):
+        liked = [x for x in question.candidates if any(text in x for text in self.preferred)]
+        return Answer(self.random.choice(liked or question.candidates), "test")
+
+
+def compile_variously(model, seed, prefer=(), **options):
+    """The seed decides the target, its caches, the threads and every choice."""
+    draw = random.Random(seed)
+    target = replace(
+        RUNNABLE[-1 - seed % len(RUNNABLE)],
+        l1_bytes=draw.choice([4096, 32768]),
+        l2_bytes=draw.choice([16384, 65536, 1 << 20]),
+    )
+    settings = Options(**{"threads": draw.choice([1, 2, 3]), **options})
+    with mock.patch.object(targets, "resolve_all", return_value=(target,)):
+        return compile_model(model, options=settings, advisers=[Arbitrary(seed, prefer)])
+
+
+def kernel_names(model):
+    return [kernel["name"] for kernel in model.summary()["kernels"]]
+
+
+def assert_close(found, expected, tolerance=2e-5):
+    """No element is further off than `tolerance` times the largest one."""
+    expected = np.asarray(expected)
+    assert found.shape == expected.shape
+    scale = np.abs(expected[np.isfinite(expected)]).max(initial=1e-3)
+    np.testing.assert_allclose(found, expected, rtol=0, atol=tolerance * scale)

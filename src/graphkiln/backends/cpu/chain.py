@@ -20,6 +20,7 @@ _ANY_ROW = sizes.Symbol("row", serial=-1)
 
 def row_length(link: Template) -> Size:
     assert link.stream is not None
+    assert link.stream.row_length is not None
     return link.stream.row_length
 
 

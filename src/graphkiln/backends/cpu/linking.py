@@ -66,7 +66,7 @@ def _runs(graph: Graph, templates: Sequence[Template], context: Context) -> list
         run.append(template)
         dense = context.homes[result].layout == Affine(0, dense_strides(result.shape))
         alone = readers[result] == 1 and result not in elsewhere
-        if stream and dense and alone and not sizes.at_most(result.size, 0):
+        if stream and stream.row_length and dense and alone and not sizes.at_most(result.size, 0):
             open_runs[result] = run
     return runs
 

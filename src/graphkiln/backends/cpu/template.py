@@ -50,11 +50,11 @@ class Region:
 class Stream:
     """How a template can be a link in a chain: row k is `row_length` adjacent result elements.
 
-    `source` is the operand that rows are made from, if it can come in bands too, and
-    `weight_bytes` is what each band reads besides.
+    A template whose rows differ in length can only end a chain. `source` is the operand that rows
+    are made from, if it can come in bands too, and `weight_bytes` is what each band reads besides.
     """
 
-    row_length: Size
+    row_length: Size | None
     source: Tensor | None
     weight_bytes: int
 

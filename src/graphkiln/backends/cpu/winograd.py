@@ -88,9 +88,11 @@ class Winograd(Template):
         self.cycles = blocking.cycles * context.threads
         self.flops = 2 * points * self.channels * estimate(filters)
         self.title = self.titled(self.channels, filters, at=(self.height, self.width))
-        if self.lines.can_stream and (batch == 1 or self.height % tile == 0):
+        if self.lines.can_stream:
+            even = batch == 1 or self.height % tile == 0
             source = self.strided(op.image)[0] if self.is_dense(op.image) else None
-            self.stream = Stream(tile * self.width * filters, source, problem.weight_bytes)
+            length = tile * self.width * filters if even else None
+            self.stream = Stream(length, source, problem.weight_bytes)
 
     def arithmetic(self, rows: int) -> float:
         return banded_cycles(self.problem, self.context.target, self.panels.vectors, rows)

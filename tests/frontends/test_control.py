@@ -100,7 +100,7 @@ def test_while_loop_inside_a_loop():
         loop_node(
             ",start,square",
             "end,trail",
-            halve + [node("Neg", "k", "seen")],
+            [*halve, node("Neg", "k", "seen")],
             {"k": COUNT},
             "more,half,seen",
             "j",

@@ -56,10 +56,13 @@ def random_resize(generator):
     if mode == "cubic":
         keywords["cubic_coeff_a"] = float(generator.choice([-0.5, -0.75]))
         keywords["exclude_outside"] = int(generator.integers(2))
-    # A symmetric scaling has a tie at its centre, which ONNX Runtime leaves to rounding errors.
-    tied = mode == "nearest" and "half_pixel_symmetric" in keywords.values()
-    if generator.random() < 0.5 or tied:
-        return sized(x, *generator.integers(1, 20, 2).tolist(), **keywords)
+    sizes = generator.integers(1, 20, 2).tolist()
+    if mode == "nearest" and "half_pixel_symmetric" in keywords.values():
+        # ONNX Runtime leaves this mode's ties to rounding errors. With sizes, it is "half_pixel".
+        same = sized(x, *sizes, **keywords | {"coordinate_transformation_mode": "half_pixel"})
+        return sized(x, *sizes, oracle=gives(*same.expected()), **keywords)
+    if generator.random() < 0.5:
+        return sized(x, *sizes, **keywords)
     return scaled(x, *generator.choice([0.3, 0.5, 0.75, 1, 1.5, 1.7, 2, 3], 2), **keywords)
 
 

@@ -78,6 +78,16 @@ def test_branches_of_different_ranks_are_refused():
         import_model(model_of(nodes, "y", flag=FLAG))
 
 
+def test_the_size_that_decides_a_rank_is_named():
+    nodes = [
+        node("Shape", "x", "rows", end=1),
+        node("Equal", "rows,one", "single"),
+        if_node("single", "y", [node("Squeeze", "x,axis0", "a")], [node("Identity", "x", "b")]),
+    ]
+    with pytest.raises(UnsupportedError, match="depends on 'n', which `shapes` can fix"):
+        import_model(model_of(nodes, "y"))
+
+
 def test_loop_whose_carried_tensor_grows():
     body = [
         node("Tanh", "v", "t"),
@@ -201,7 +211,7 @@ def test_open_axis_split_and_mapped():
         [node("Concat", "item,item", "twice", axis=0)], {"item": FLOATS}, {"twice": FLOATS}
     )
     nodes = [
-        node("SplitToSequence", "x", "rows", keepdims=0),
+        node("SplitToSequence", "x,one", "rows", keepdims=0),
         node("ConcatFromSequence", "rows", "a", axis=1, new_axis=1),
         node("SplitToSequence", "x,count", "chunks"),
         node("SequenceAt", "chunks,last", "b"),
@@ -209,6 +219,18 @@ def test_open_axis_split_and_mapped():
         node("ConcatFromSequence", "doubled", "c", axis=0),
     ]
     check_model(model_of(nodes, "a,b,c", count=COUNT), *counts(1, 3, 9), *counts(2, x=random(7, 3)))
+
+
+def test_parts_of_length_one_keep_that_length():
+    nodes = [
+        node("Shape", "x", "rows", end=1),
+        node("Expand", "one,rows", "ones"),
+        node("SplitToSequence", "x,ones", "parts"),
+        node("SequenceAt", "parts,count", "y"),
+    ]
+    model = model_of(nodes, "y", count=COUNT)
+    check_model(model, *counts(2, -1))
+    assert import_model(model).graph.outputs[0].shape == (1, 3)
 
 
 @pytest.mark.parametrize("growing", [False, True])

@@ -9,9 +9,10 @@ from dataclasses import dataclass, replace
 from typing import TypeAlias
 
 from graphkiln.errors import InputError, UnsupportedError
-from graphkiln.ir import build, expr, known, sizes
+from graphkiln.ir import build, expr, known, scope, sizes
 from graphkiln.ir.dtypes import INT64, DType
 from graphkiln.ir.expr import Expr
+from graphkiln.ir.primitives import Map
 from graphkiln.ir.sizes import Shape, Size
 from graphkiln.ir.tensor import Tensor, apply, constant, tabulate
 from graphkiln.ops import views
@@ -159,6 +160,10 @@ def cut(x: Tensor, axis: int, lengths: Tensor) -> TensorSequence:
     if isinstance(lengths.size, int):
         return Listed(tuple(views.split(x, axis, read_sizes(lengths))), x.dtype)
     extent = x.shape[axis]
+    # PyTorch's exporter splits by a vector of ones, and then uses the parts in shapes.
+    if isinstance(lengths.op, Map) and expr.as_size(lengths.op.body) == 1:
+        scope.require_equal(lengths.size, extent, "the parts must add up to the axis")
+        return unstack(views.unsqueeze(x, [axis + 1]), axis)
     require_all(apply("le", 0, lengths), "a part cannot have a negative length")
     total = reduce("add", lengths, axes=[0], keepdims=False)
     require_all(apply("eq", total, extent), "the parts must add up to ", extent)

@@ -11,6 +11,7 @@ from graphkiln.frontends.onnx.registry import Subgraph, converts
 from graphkiln.frontends.onnx.values import Value, kind_of
 from graphkiln.ir import control, dtypes, known, sizes
 from graphkiln.ir.dtypes import BOOL, INT64
+from graphkiln.ir.sizes import Symbol
 from graphkiln.ir.tensor import Tensor, apply, constant
 from graphkiln.ops import sequences
 from graphkiln.ops.sequences import Listed, Padded
@@ -52,6 +53,15 @@ def if_(condition: Tensor, *, then_branch: Subgraph, else_branch: Subgraph) -> l
             failed_then = choice.current is then_branch
             ops.require_all(apply("not", condition) if failed_then else condition, str(error))
             return else_branch() if failed_then else then_branch()
+        except UnsupportedError as error:
+            deciding = sizes.free_of().union(
+                *(x.free for x in known.known_elements(condition) or ())
+            )
+            names = sorted(repr(x.name) for x in deciding if isinstance(x, Symbol) and not x.serial)
+            if not names:
+                raise
+            advice = f"The branch depends on {' and '.join(names)}, which `shapes` can fix"
+            raise UnsupportedError(f"{error}. {advice}") from None
 
 
 class _Choice:

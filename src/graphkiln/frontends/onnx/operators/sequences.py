@@ -5,7 +5,7 @@ from graphkiln.errors import InputError
 from graphkiln.frontends.onnx.arguments import dtype_of, scalar_argument, size_argument
 from graphkiln.frontends.onnx.registry import converts
 from graphkiln.frontends.onnx.values import Absent, Value
-from graphkiln.ir import scope, sizes
+from graphkiln.ir import known, scope, sizes
 from graphkiln.ir.dtypes import INT64
 from graphkiln.ir.tensor import Tensor, apply, constant
 from graphkiln.ops import sequences
@@ -49,7 +49,8 @@ def split(
     x: Tensor, split: Tensor | None = None, *, axis: int = 0, keepdims: int = 1
 ) -> TensorSequence:
     axis = ops.normalize_axis(axis, x.rank)
-    if split is None:
+    # The standard ignores `keepdims` beside a `split` of 1, but PyTorch and ONNX Runtime do not.
+    if split is None or (split.rank == 0 and known.known_sizes(split) == [1]):
         return sequences.unstack(ops.unsqueeze(x, [axis + 1]) if keepdims else x, axis)
     if split.rank != 0:
         return sequences.cut(x, axis, split.astype(INT64).reshape([split.size]))

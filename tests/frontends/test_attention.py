@@ -6,9 +6,10 @@ import pytest
 from graphkiln.frontends import import_model
 from graphkiln.ir.primitives import Attention
 from tests.frontends.variants import (
+    check_random_variants,
     check_refused,
     check_variants,
-    fixed_and_open,
+    fixed_and_rarely_open,
     gives,
     in_type,
     other_floats,
@@ -17,7 +18,7 @@ from tests.frontends.variants import (
     standard,
     variant,
 )
-from tests.onnx_models import (
+from tests.onnx_models import check_model, make_model, node, (
     random,
     reference,
 )
@@ -68,13 +69,12 @@ def random_attention(generator):
 
 
 @seeds
-@fixed_and_open
+@fixed_and_rarely_open
 def test_random_settings(seed, open_axes):
-    generator = np.random.default_rng([seed, open_axes])
-    check_variants([random_attention(generator) for _ in range(24)], open_axes)
+    check_random_variants(random_attention, seed, open_axes)
 
 
-@fixed_and_open
+@fixed_and_rarely_open
 def test_against_onnx_runtime(open_axes):
     same = partial(attention, opset=23, oracle=reference)
     check_variants(
@@ -87,6 +87,12 @@ def test_against_onnx_runtime(open_axes):
         ],
         open_axes,
     )
+
+
+def test_one_model_serves_every_length():
+    inputs = {name: (np.float32, ["batch", heads, "n", 8]) for name, heads in [("q", 4), ("k", 2)]}
+    model = make_model([node("Attention", "q,k,k", "y", is_causal=1)], inputs, ["y"], opset=23)
+    check_model(model, *({"q": random(2, 4, n, 8), "k": random(2, 2, n, 8)} for n in (1, 5, 70)))
 
 
 def test_edges():
@@ -112,7 +118,7 @@ def test_shared_keys_are_not_copied():
     assert [op.key, op.value] == graph.inputs[1:]
 
 
-@fixed_and_open
+@fixed_and_rarely_open
 @pytest.mark.parametrize("interleaved", [0, 1])
 def test_rotary_embedding(interleaved, open_axes):
     turn = partial(rotary, interleaved=interleaved)

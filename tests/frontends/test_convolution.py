@@ -6,9 +6,10 @@ import pytest
 from graphkiln.frontends import import_model
 from graphkiln.ir.primitives import Conv
 from tests.frontends.variants import (
+    check_random_variants,
     check_refused,
     check_variants,
-    fixed_and_open,
+    fixed_and_rarely_open,
     gives,
     in_type,
     other_floats,
@@ -59,11 +60,10 @@ def random_convolution(generator, transposed):
 
 
 @seeds
-@fixed_and_open
+@fixed_and_rarely_open
 @pytest.mark.parametrize("transposed", [False, True], ids=["plain", "transposed"])
 def test_random_convolutions(transposed, seed, open_axes):
-    generator = np.random.default_rng([seed, open_axes])
-    check_variants([random_convolution(generator, transposed) for _ in range(24)], open_axes)
+    check_random_variants(partial(random_convolution, transposed=transposed), seed, open_axes)
 
 
 def test_edges():

@@ -5,7 +5,7 @@ import numpy as np
 from tests.frontends.variants import (
     check_refused,
     check_variants,
-    fixed_and_open,
+    fixed_and_rarely_open,
     gives,
     refusals,
     variant,
@@ -40,7 +40,7 @@ def headed(x, heads=4):
     return x.reshape(*x.shape[:2], heads, -1)
 
 
-@fixed_and_open
+@fixed_and_rarely_open
 def test_attention(open_axes):
     masks = [
         None,
@@ -70,7 +70,7 @@ def test_attention(open_axes):
     )
 
 
-@fixed_and_open
+@fixed_and_rarely_open
 def test_multi_head_attention(open_axes):
     cross, own = (
         partial(multi_head, X, KEYS, VALUES),
@@ -123,7 +123,7 @@ def test_packed_operands_mean_the_same():
     )
 
 
-@fixed_and_open
+@fixed_and_rarely_open
 def test_rotary_embedding(open_axes):
     rotary, positions = partial(fused, "RotaryEmbedding"), np.array([[0, 1, 2], [9, 4, 4]])
     check_variants(
@@ -148,7 +148,7 @@ def grouped(queries, ends, *optional, past=None, packed=False, total=None, **key
     return fused("GroupQueryAttention", *operands, *cache, *counts, *optional, **usual | keywords)
 
 
-@fixed_and_open
+@fixed_and_rarely_open
 def test_group_query_attention(open_axes):
     tables = COSINES, SINES
     check_variants(

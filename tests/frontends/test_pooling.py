@@ -1,9 +1,10 @@
 import numpy as np
 
 from tests.frontends.variants import (
+    check_random_variants,
     check_refused,
     check_variants,
-    fixed_and_open,
+    fixed_and_rarely_open,
     gives,
     in_type,
     other_floats,
@@ -62,13 +63,12 @@ def random_pooling(generator):
 
 
 @seeds
-@fixed_and_open
+@fixed_and_rarely_open
 def test_random_windows(seed, open_axes):
-    generator = np.random.default_rng([seed, open_axes])
-    check_variants([random_pooling(generator) for _ in range(32)], open_axes)
+    check_random_variants(random_pooling, seed, open_axes)
 
 
-@fixed_and_open
+@fixed_and_rarely_open
 def test_edges(open_axes):
     window = {"kernel_shape": [3, 3], "strides": [2, 2]}
     overhanging = {**window, "ceil_mode": 1, "count_include_pad": 1}
@@ -110,7 +110,7 @@ def test_one_model_serves_every_size():
     check_model(model, *({"x": random(2, 3, h, w)} for h, w in [(1, 2), (4, 5), (9, 6)]))
 
 
-@fixed_and_open
+@fixed_and_rarely_open
 def test_global_pooling(open_axes):
     images = [X, X[..., 0], random(2, 3, 2, 3, 4)]
     variants = [
@@ -143,7 +143,7 @@ def test_other_float_types_round_once(dtype):
     check_variants(in_type(dtype, each) for each in (*variants, variant("GlobalAveragePool", X)))
 
 
-@fixed_and_open
+@fixed_and_rarely_open
 def test_unpooling(open_axes):
     window = {"kernel_shape": [2, 2], "strides": [2, 2]}
     even = variant("MaxPool", X[:, :, :6], outputs=2, **window).expected()

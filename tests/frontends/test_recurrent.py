@@ -8,7 +8,7 @@ from graphkiln.ir.primitives import Loop, Matmul
 from tests.frontends.variants import (
     check_refused,
     check_variants,
-    fixed_and_open,
+    fixed_and_rarely_open,
     gives,
     in_type,
     other_floats,
@@ -49,7 +49,7 @@ def layer(name, *given, direction="forward", layout=0, steps=STEPS, lengths=None
 
 
 @every_layer
-@fixed_and_open
+@fixed_and_rarely_open
 def test_directions_and_optional_inputs(name, open_axes):
     everything = partial(layer, name, "bias", "state", "peepholes")
     check_variants(

@@ -6,9 +6,10 @@ import pytest
 
 from graphkiln import InputError
 from tests.frontends.variants import (
+    check_random_variants,
     check_refused,
     check_variants,
-    fixed_and_open,
+    fixed_and_rarely_open,
     gives,
     in_type,
     other_floats,
@@ -67,10 +68,9 @@ def random_resize(generator):
 
 
 @seeds
-@fixed_and_open
+@fixed_and_rarely_open
 def test_random_settings(seed, open_axes):
-    generator = np.random.default_rng([seed, open_axes])
-    check_variants([random_resize(generator) for _ in range(32)], open_axes)
+    check_random_variants(random_resize, seed, open_axes)
 
 
 def test_symmetric_scaling_keeps_the_centre():
@@ -88,7 +88,7 @@ def test_nearest_by_whole_factors():
     )
 
 
-@fixed_and_open
+@fixed_and_rarely_open
 def test_axes_ranks_and_aspect_ratios(open_axes):
     resize = partial(variant, "Resize", mode="linear", oracle=standard)
     check_variants(
@@ -116,7 +116,7 @@ def test_axes_ranks_and_aspect_ratios(open_axes):
     )
 
 
-@fixed_and_open
+@fixed_and_rarely_open
 def test_crops(open_axes):
     crop = partial(
         variant,

@@ -7,7 +7,7 @@ import pytest
 from tests.frontends.variants import (
     check_refused,
     check_variants,
-    fixed_and_open,
+    fixed_and_rarely_open,
     gives,
     in_type,
     other_floats,
@@ -15,7 +15,7 @@ from tests.frontends.variants import (
     standard,
     variant,
 )
-from tests.onnx_models import (
+from tests.onnx_models import check_model, (
     random,
 )
 
@@ -27,7 +27,7 @@ IMAGES = np.array([0, 1, 1, 0, 1])
 BORDERS = ["zeros", "border", "reflection"]
 
 
-@fixed_and_open
+@fixed_and_rarely_open
 def test_grid_sample(open_axes):
     settings = itertools.product(["nearest", "linear", "cubic"], BORDERS, (0, 1))
     check_variants(
@@ -66,7 +66,7 @@ def test_grid_sample_edges():
     )
 
 
-@fixed_and_open
+@fixed_and_rarely_open
 def test_affine_grid(open_axes):
     grid = partial(variant, "AffineGrid", open_axes=[0] * open_axes)
     variants = [grid(random(2, 2, 3), [2, 1, 1, 3], oracle=standard)]
@@ -76,7 +76,7 @@ def test_affine_grid(open_axes):
     check_variants(variants)
 
 
-@fixed_and_open
+@fixed_and_rarely_open
 def test_roi_align(open_axes):
     align = partial(variant, "RoiAlign", X, output_height=2, output_width=3)
     settings = itertools.product(["avg", "max"], (0, 2), ["half_pixel", "output_half_pixel"])
@@ -100,7 +100,7 @@ def test_roi_align(open_axes):
     )
 
 
-@fixed_and_open
+@fixed_and_rarely_open
 def test_roi_max_pool(open_axes):
     rois = np.column_stack([IMAGES, BOXES]).astype(np.float32)
     check_variants(
@@ -112,7 +112,7 @@ def test_roi_max_pool(open_axes):
     )
 
 
-@fixed_and_open
+@fixed_and_rarely_open
 def test_deformable_convolution(open_axes):
     deformed = partial(variant, "DeformConv", X, constant=[1])
     window = {"strides": [2, 1], "dilations": [1, 2], "pads": [1, 0, 2, 1]}
@@ -151,6 +151,11 @@ def test_whole_offsets_shift_the_convolution(rank):
             )
         ]
     )
+
+
+def test_one_model_serves_any_number_of_boxes():
+    model, feeds = variant("RoiAlign", X, BOXES, IMAGES, output_width=2).built(open_axes=True)
+    check_model(model, feeds, {"x0": random(1, 3, 9, 4), "x1": BOXES[:1], "x2": IMAGES[:1]})
 
 
 @other_floats

@@ -18,6 +18,10 @@ BFLOAT16 = np.dtype(ml_dtypes.bfloat16)
 SPECIAL = np.array([np.nan, np.inf, -np.inf, 0.0, -0.0, 1.0, -1.0, 100.0, -100.0], np.float32)
 
 fixed_and_open = pytest.mark.parametrize("open_axes", [False, True], ids=["fixed", "open"])
+# For families whose general code is slow to compile. Each also has one model that is always open.
+fixed_and_rarely_open = pytest.mark.parametrize(
+    "open_axes", [False, pytest.param(True, marks=pytest.mark.full)], ids=["fixed", "open"]
+)
 other_floats = pytest.mark.parametrize("dtype", [np.dtype("f2"), BFLOAT16, np.dtype("f8")], ids=str)
 # A sweep of random variants: one seed in every run, and more in the full one.
 seeds = pytest.mark.parametrize(
@@ -113,6 +117,12 @@ def check_variants(variants, open_axes=False):
                 except AssertionError as error:
                     wrong.append(f"{each}: {error}")
     assert not wrong, "\n\n".join(wrong)
+
+
+def check_random_variants(draw, seed, open_axes):
+    """`draw` makes one variant from a random generator."""
+    generator = np.random.default_rng([seed, open_axes])
+    check_variants([draw(generator) for _ in range(32 if seed else 10)], open_axes)
 
 
 def check_refused(each, message, open_axes=False):

@@ -18,7 +18,10 @@ from tests.frontends.variants import (
     standard,
     variant,
 )
-from tests.onnx_models import check_model, make_model, node, (
+from tests.onnx_models import (
+    check_model,
+    make_model,
+    node,
     random,
     reference,
 )

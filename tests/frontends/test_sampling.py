@@ -15,7 +15,8 @@ from tests.frontends.variants import (
     standard,
     variant,
 )
-from tests.onnx_models import check_model, (
+from tests.onnx_models import (
+    check_model,
     random,
 )
 

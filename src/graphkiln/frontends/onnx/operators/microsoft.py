@@ -38,7 +38,7 @@ def _activated(x: Tensor, activation: str, attributes: Mapping[str, Any]) -> Ten
     (result,) = converter(
         [x], {k: attributes[k] for k in names if attributes.get(k) is not None}, 1
     )
-    assert result is not None
+    assert isinstance(result, Tensor)
     return result
 
 

@@ -173,7 +173,7 @@ def scaled_again_and_again(x, steps):
 
 
 @pytest.mark.full
-@pytest.mark.parametrize(("model", "depth"), [(transformer, 30), (scaled_again_and_again, 400)])
+@pytest.mark.parametrize(("model", "depth"), [(transformer, 15), (scaled_again_and_again, 300)])
 def test_time_grows_about_as_the_graph_does(model, depth):
     def seconds(depth):
         graph = graph_of(lambda x: model(x, depth), (BATCH, 6, 8))

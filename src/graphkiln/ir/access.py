@@ -2,7 +2,7 @@
 
 from graphkiln.ir import expr
 from graphkiln.ir.addressing import Affine, affine, dense_strides, flatten
-from graphkiln.ir.expr import Expr, Fold, Guarded, Load
+from graphkiln.ir.expr import Expr, Fold, Guarded, Load, Lookup
 from graphkiln.ir.primitives import Map
 from graphkiln.ir.tensor import Tensor
 
@@ -20,6 +20,11 @@ def strided_view(tensor: Tensor, layout: Affine | None = None) -> Affine | None:
         return None
     layout = layout or Affine(0, dense_strides(load.tensor.shape))
     return affine(layout.at(load.indices), tensor.indices)
+
+
+def checked_lookups(body: Expr) -> set[Lookup]:
+    """A bad index must stay an error, even along an axis that a broadcast ignores."""
+    return {x for node in expr.walk(body) for x in node.lookups if x.node is not None}
 
 
 def has_fold(body: Expr) -> bool:

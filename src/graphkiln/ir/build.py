@@ -46,7 +46,7 @@ def clamped_index(value: Expr, extent: Size) -> Size:
 
 
 def bind_sizes(values: Tensor, low: int = 0, high: int = sizes.MAX_AXIS) -> list[Symbol]:
-    """Symbols for the elements of a small integer tensor. A value out of bounds is an InputError."""
+    """Symbols for a small integer tensor's elements. A value out of bounds is an InputError."""
     assert isinstance(values.size, int)
     source = values.astype(INT64)
     low, high = max(low, _INT64_RANGE[0]), min(high, _INT64_RANGE[1])
@@ -99,7 +99,7 @@ def scatter(
     combine: Combine | None = None,
     when: Callable[..., Expr] | None = None,
 ) -> Tensor:
-    """Each function takes the indices of `extents`. Positions are only computed where `when` holds."""
+    """Each function takes the indices of `extents`. Positions are computed only if `when` holds."""
     point = indices_of(extents)
     op = primitives.Scatter(
         base,

@@ -19,7 +19,7 @@ def format_graph(graph: Graph) -> str:
 
 
 class Printer:
-    """Names tensors, computed sizes and reductions' variables in the order in which it meets them."""
+    """Names tensors, computed sizes and reductions' variables in the order that it meets them."""
 
     def __init__(self) -> None:
         self.tensors: dict[Tensor, str] = {}
@@ -85,7 +85,7 @@ class Printer:
         return self.atoms.get(atom, repr(atom))
 
     def body(self, root: Expr) -> str:
-        """A value that is used twice is named once, so the text stays as small as the expression."""
+        """A value that is used twice is named once, so the text is as small as the expression."""
         nodes = list(expr.walk(root))
         variables = (v for node in nodes if isinstance(node, Fold) for v in node.variables)
         self.atoms.update((v, f"r{k}") for k, v in enumerate(dict.fromkeys(variables)))

@@ -104,7 +104,7 @@ def element(tensor: Tensor, indices: Sequence[Size]) -> Expr:
     folds = [node for node in expr.walk(tensor.op.body) if isinstance(node, Fold)]
     if not folds:
         return substitute(tensor.op.body, values)
-    # The reductions move into the scope of other variables, so theirs get this tensor's own numbers.
+    # The reductions move into the scope of other variables, so theirs get numbers of their own.
     for variable in (v for node in folds for v in node.variables):
         if variable.number < 2 * FIRST_FOLD_VARIABLE:
             number = variable.number + (tensor.serial + 1) * FIRST_FOLD_VARIABLE

@@ -357,8 +357,9 @@ def floordiv(a: Size, b: Size) -> Size:
     quotient, rest = _split(a, b)
     if rest == 0 or within(rest, b):
         return quotient
-    if isinstance(rest, Div):
-        return quotient + floordiv(rest.a, rest.b * b)
+    offset = terms_of(rest).get((), 0)
+    if isinstance(inner := rest - offset, Div) and (offset == 0 or interval(inner.b)[0] > 0):
+        return quotient + floordiv(inner.a + offset * inner.b, inner.b * b)
     if isinstance(rest, Mod) and (times := exact_quotient(rest.b, b)) is not None:
         return quotient + mod(floordiv(rest.a, b), times)
     if common := _common_factor(rest, b):

@@ -14,7 +14,7 @@ from graphkiln.ir import sizes
 from graphkiln.ir.access import has_fold, reads_in_step, strided_view
 from graphkiln.ir.addressing import loop_variables
 from graphkiln.ir.estimate import Estimate
-from graphkiln.ir.expr import Expr, Fold, Guarded, Load
+from graphkiln.ir.expr import Expr, Fold, Guarded, Load, Lookup
 from graphkiln.ir.graph import Graph
 from graphkiln.ir.primitives import HEAVY, Map
 from graphkiln.ir.rewrite import element, replace_loads
@@ -149,6 +149,10 @@ class _Fusion:
             return "it ends an epilogue"
         if tensor in self.needed_whole:
             return "an output or a template needs all of it"
+        ignored = [k for k, i in enumerate(tensor.indices) if i not in tensor.op.body.free]
+        atoms = (x for site in sites for k in ignored for x in sizes.atoms(site.indices[k]))
+        if any(isinstance(atom, Lookup) and atom.node is not None for atom in atoms):
+            return "an index into it must be checked"
         roots = {site.root for site in sites}
         if any(len(self.members[root]) + len(sites) > _MOST_INLINED for root in roots):
             return "its reader's kernel is large enough"

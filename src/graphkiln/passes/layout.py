@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from graphkiln.ir import build, expr, scope, sizes
-from graphkiln.ir.access import viewed
+from graphkiln.ir.access import checked_lookups, viewed
 from graphkiln.ir.addressing import indices_of
 from graphkiln.ir.estimate import Estimate
 from graphkiln.ir.expr import Expr, Load
@@ -36,8 +36,10 @@ def assign_layouts(graph: Graph, estimate: Estimate) -> None:
 
 
 def _through_view(node: Expr) -> Expr:
-    is_view = isinstance(node, Load) and viewed(node.tensor)
-    return element(node.tensor, node.indices) if isinstance(node, Load) and is_view else node
+    if not isinstance(node, Load) or not viewed(node.tensor):
+        return node
+    inner = element(node.tensor, node.indices)
+    return inner if checked_lookups(node) <= checked_lookups(inner) else node
 
 
 def _source_if_identical(tensor: Tensor) -> Tensor:

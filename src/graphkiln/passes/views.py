@@ -5,9 +5,9 @@ import itertools
 from collections import Counter
 from collections.abc import Sequence
 
-from graphkiln.ir import expr, sizes
-from graphkiln.ir.access import viewed
-from graphkiln.ir.expr import Const, Expr, Load, Lookup, SizeValue
+from graphkiln.ir import sizes
+from graphkiln.ir.access import checked_lookups, viewed
+from graphkiln.ir.expr import Const, Expr, Load, SizeValue
 from graphkiln.ir.graph import Graph
 from graphkiln.ir.primitives import Concat, Map
 from graphkiln.ir.rewrite import Rewriter, element
@@ -67,7 +67,9 @@ class _Composer:
                 inner = self._in_piece(node, op)
             else:
                 inner = element(node.tensor, node.indices)
-            if inner is None or _is_unwieldy(inner) or not _checks(node) <= _checks(inner):
+            if inner is None or _is_unwieldy(inner):
+                break
+            if not checked_lookups(node) <= checked_lookups(inner):
                 break
             node = inner
         return node
@@ -86,11 +88,6 @@ class _Composer:
 
 def _is_unwieldy(node: Expr) -> bool:
     return sum(1 for size in node.sizes for _ in sizes.atoms(size)) > _MOST_ATOMS
-
-
-def _checks(node: Expr) -> set[Lookup]:
-    """A bad index must stay an error, even along an axis that a broadcast ignores."""
-    return {x for inner in expr.walk(node) for x in inner.lookups if x.node is not None}
 
 
 def _flatten_concats(graph: Graph) -> None:

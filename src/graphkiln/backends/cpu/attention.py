@@ -1,7 +1,7 @@
 """Attention that never stores its score matrix.
 
-Queries run across the lanes. Keys and values are then the left operands of both products, and are
-read where they lie; a row's maximum and sum are plain vector operations. Keys come a block at a
+Queries run across the lanes. Keys and values are then the left operands of both products, so they
+need no transposing, and a row's maximum and sum are plain vector operations. Keys come a block at a
 time, and what has been summed is rescaled whenever a maximum grows.
 """
 
@@ -14,10 +14,10 @@ import numpy as np
 from graphkiln.backends.cpu import tiles
 from graphkiln.backends.cpu.context import Context
 from graphkiln.backends.cpu.costs import units_per_tile
-from graphkiln.backends.cpu.template import Epilogue, Region, Template, aligned
+from graphkiln.backends.cpu.template import ALIGNMENT, Epilogue, Region, Template, aligned
 from graphkiln.backends.cpu.tiles import Terms, Tile
 from graphkiln.backends.cpu.transposes import Span, rearrange
-from graphkiln.backends.cpu.unit import Function, vector_type
+from graphkiln.backends.cpu.unit import Function, element_type, vector_type
 from graphkiln.backends.cpu.values import Values, literal
 from graphkiln.ir import expr, primitives, sizes
 from graphkiln.ir.addressing import affine, indices_of, unflatten
@@ -25,6 +25,7 @@ from graphkiln.ir.dtypes import FLOAT32, short_name
 from graphkiln.ir.expr import Guarded
 from graphkiln.ir.rewrite import bind, substitute
 from graphkiln.ir.sizes import Size
+from graphkiln.ir.tensor import Tensor
 from graphkiln.plan.groups import Group
 
 _SOFTMAX_CYCLES = 10
@@ -40,7 +41,7 @@ class _Blocking:
 
 
 class Attention(Template):
-    """A row is one panel of queries of one head."""
+    """A row is one head, and a column is one panel of its queries."""
 
     name = "attention"
 
@@ -60,11 +61,13 @@ class Attention(Template):
         candidates = [_Blocking(x, self._block(x, share)) for x in widths for share in (2, 1, 4)]
         self.blocking = self.choose((*op.score_shape, self.depth, self.value_depth), candidates)
         self.width = self.blocking.vectors * context.lanes
-        self.panels = sizes.ceildiv(self.queries, self.width)
-        self.rows = batch * heads * self.panels
-        self.cycles = self._cycles(self.blocking.vectors) * estimate(batch * heads)
-        rows = max(estimate(self.rows), 1)
-        self.tile_rows = units_per_tile(rows, self.cycles / rows, context.threads)
+        self.rows, self.columns = batch * heads, sizes.ceildiv(self.queries, self.width)
+        head_cycles = self._cycles(self.blocking.vectors)
+        self.cycles = head_cycles * estimate(self.rows)
+        panels = max(estimate(self.columns), 1)
+        self.tile_rows = units_per_tile(estimate(self.rows), head_cycles, context.threads)
+        self.tile_columns = units_per_tile(panels, head_cycles / panels, 1)
+        self.value_stride = sizes.ceildiv(self.value_depth, context.lanes) * context.lanes
         self.flops = 2 * estimate(sizes.product(op.score_shape) * (self.depth + self.value_depth))
         self.title = self.titled(heads, self.queries, self.keys, self.depth)
 
@@ -92,12 +95,19 @@ class Attention(Template):
         granule = math.lcm(height, 2)
         return -(-keys // (-(-keys // most) * granule)) * granule
 
-    def scratch_rows(self) -> list[Size]:
-        """Of the transposed queries, the scores, the transposed result, and the rows' factors."""
-        return [self.depth, self.blocking.keys, self.value_depth, 1]
+    def scratch_parts(self) -> dict[str, Size]:
+        """In bytes. `values` is a head's, side by side, and `copied` counts how many are there."""
+        counts = {
+            "queries": self.depth * self.width,
+            "scores": self.blocking.keys * self.width,
+            "sums": self.value_depth * self.width,
+            "factors": self.width,
+            "values": self.keys * self.value_stride,
+        }
+        return {"copied": ALIGNMENT} | {x: n * self.dtype.itemsize for x, n in counts.items()}
 
     def scratch_bytes(self, most_rows: Size) -> Size:
-        return aligned(sizes.total(self.scratch_rows()) * self.width * self.dtype.itemsize)
+        return aligned(sizes.total(self.scratch_parts().values()))
 
     def _kinds(self) -> list[int]:
         """The widths of panel that get code, in vectors, widest first."""
@@ -109,12 +119,17 @@ class Attention(Template):
 
     def emit(self, code: Function, region: Region) -> None:
         with code.loop("row", *region.rows) as row:
-            image, head, panel = unflatten(row, (*self.op.score_shape[:2], self.panels))
+            image, head = unflatten(row, self.op.score_shape[:2])
             code.define(self.at[0], "batch", image)
             code.define(self.at[1], "head", head)
-            start = code.let("first_query", panel * self.width)
-            stop = code.let("stop", sizes.minimum(start + self.width, self.queries))
-            _PanelWriter(self, code, Span(self.at[2], start, stop)).emit(self._kinds())
+            code.line("int64_t *copied = (int64_t *)scratch;")
+            code.line(
+                f"if (!staged || {code.size(region.rows[1] - region.rows[0])} > 1) *copied = 0;"
+            )
+            with code.loop("panel", *region.columns) as panel:
+                start = code.let("first_query", panel * self.width)
+                stop = code.let("stop", sizes.minimum(start + self.width, self.queries))
+                _PanelWriter(self, code, Span(self.at[2], start, stop)).emit(self._kinds())
 
     def visible_keys(self, last_query: Size) -> Size:
         """How many keys a causal mask leaves to the queries up to this one."""
@@ -135,12 +150,12 @@ class _PanelWriter:
         self.values, self.dtype, self.lanes = Values(code), template.dtype, code.context.lanes
         self.name = short_name(self.dtype)
         buffers = []
-        offset: Size = 0
-        hints = ("queries", "scores", "sums", "factors")
-        for hint, rows in zip(hints, template.scratch_rows(), strict=True):
+        parts = template.scratch_parts()
+        for hint, offset in zip(
+            list(parts)[1:], itertools.accumulate(parts.values()), strict=False
+        ):
             buffers.append(code.local_buffer(hint, self.dtype, f"scratch + {code.size(offset)}"))
-            offset += rows * template.width * self.dtype.itemsize
-        self.turned, self.scores, self.sums, self.factors = buffers
+        self.turned, self.scores, self.sums, self.factors, self.copy = buffers
 
     def emit(self, kinds: list[int]) -> None:
         code, template, values, queries = self.code, self.template, self.values, self.queries
@@ -183,6 +198,7 @@ class _PanelWriter:
             count = code.let("keys", sizes.minimum(visible - first, template.blocking.keys), 1)
             self._multiply_keys(template.tile(vectors), first, count)
             self._softmax(vectors, first, count)
+            self._copy_values(first + count)
             self._multiply_values(template.tile(vectors), first, count)
         with code.loop("v", 0, vectors, unroll=True) as v:
             factor, zero = f"splat_{name}(1) / total[{v}]", f"splat_{name}(0)"
@@ -192,19 +208,36 @@ class _PanelWriter:
                 factor = f"{code.size(template.keys)} ? {factor} : {zero}"
             code.line(f"store_{name}({code.pointer(self.factors)} + {v} * GK_LANES, {factor});")
 
+    def _row(self, operand: Tensor, key: Size) -> str:
+        source, layout = self.template.strided(operand)
+        pointer = self.code.pointer(self.code.context.buffer(source))
+        return f"{pointer} + {self.code.size(layout.at((*self.template.at[:2], key, 0)))}"
+
     def _multiply_keys(self, tile: Tile, first: Size, count: Size) -> None:
         code, template, width = self.code, self.template, tile.vectors * self.lanes
-        source, layout = template.strided(template.op.key)
-        pointer = code.pointer(code.context.buffer(source), "keys")
+        op, strides = template.op, template.strided(template.op.key)[1].strides
         with code.loop("key", 0, count, tile.height) as row:
 
             def left(r: Size) -> str:
                 # The last tile repeats its last key, rather than needing code of its own.
-                key = first + sizes.minimum(row + r, count - 1)
-                return f"{pointer} + {code.size(layout.at((*template.at[:2], key, 0)))}"
+                return self._row(op.key, first + sizes.minimum(row + r, count - 1))
 
-            terms = [Terms(template.depth, layout.strides[3])]
-            sums = tiles.multiply(code, self.dtype, tile, left, terms, code.pointer(self.turned))
+            # A head's rows lie too far apart for the processor to see where they go on.
+            wanted = [(self._row(op.key, first + row + tile.height), strides[2])] * (
+                strides[3] == 1
+            )
+            if (steps := template.strided(op.value)[1].strides)[3] == 1:
+                fresh = f"*copied <= {code.size(first)}"
+                address = (
+                    f"{fresh} ? {self._row(op.value, first + row)} : {code.pointer(self.sums)}"
+                )
+                start = code.declare(f"const {element_type(self.dtype)} *", "coming", address)
+                wanted.append((start, code.let("step", f"{fresh} ? {code.size(steps[2])} : 0")))
+            sums = tiles.multiply(
+                *(code, self.dtype, tile, left, [Terms(template.depth, strides[3])]),
+                code.pointer(self.turned),
+                prefetch=tiles.prefetch_rows(code, wanted, self.dtype),
+            )
             to = f"{code.pointer(self.scores)} + {code.size(row * width)}"
             tiles.spill(code, self.dtype, tile, sums, to, width)
 
@@ -243,23 +276,39 @@ class _PanelWriter:
             weight = code.declare(vector_type(self.dtype), "weight", weight)
             code.line(f"store_{name}({at(row, v)}, {weight}), total[{v}] += {weight};")
 
+    def _copy_values(self, stop: Size) -> None:
+        """Where they lie, one feature of all the keys would crowd a few sets of the cache."""
+        code, template, values = self.code, self.template, self.values
+        key, feature = template.at[3], Span.whole(template.feature)
+        value = template.operand(template.op.value, (*template.at[:2], key, feature.variable))
+        place = self.copy.at(key * template.value_stride + feature.variable)
+        with code.loop("key", code.let("done", "*copied"), stop) as position:
+            code.define(key, "at", position)
+            values.sweep(
+                feature.variable,
+                "feature",
+                0,
+                feature.stop,
+                lambda: values.store(place, values.value(value)),
+            )
+        code.line(f"*copied = gk_max(*copied, {code.size(stop)});")
+
     def _multiply_values(self, most: Tile, first: Size, count: Size) -> None:
         code, template, width = self.code, self.template, most.vectors * self.lanes
-        source, layout = template.strided(template.op.value)
-        pointer = code.pointer(code.context.buffer(source), "values")
 
         def tile_at(row: Size, height: int) -> None:
             tile = Tile(height, most.vectors)
             place = f"{code.pointer(self.sums)} + {code.size(row * width)}"
 
             def left(r: Size) -> str:
-                return f"{pointer} + {code.size(layout.at((*template.at[:2], first, row + r)))}"
+                offset = first * template.value_stride + row + r
+                return f"{code.pointer(self.copy)} + {code.size(offset)}"
 
             def start(r: Size, v: Size) -> str:
                 offset = code.size(r * width + v * self.lanes)
                 return f"load_{self.name}({place} + {offset}) * decay[{v}]"
 
-            terms, scores = [Terms(count, layout.strides[2])], code.pointer(self.scores)
+            terms, scores = [Terms(count, template.value_stride)], code.pointer(self.scores)
             sums = tiles.multiply(code, self.dtype, tile, left, terms, scores, start=start)
             tiles.spill(code, self.dtype, tile, sums, place, width)
 

@@ -258,7 +258,7 @@ class _PanelWriter:
         typical = max(-(-rows * problem.row_height // self.tile.height), 1)
         following = f"{panel} + {self.code.size(terms * self.width)}"
         row_bytes = self.width * self.dtype.itemsize
-        return tiles.start_prefetch(self.code, following, row_bytes, passes, typical)
+        return tiles.prefetch_panel(self.code, following, row_bytes, passes, typical)
 
     def _finish_in_registers(self, row: Size, tile: Tile, sums: str) -> None:
         code, operands, epilogue = self.code, self.product.operands, self.product.epilogue

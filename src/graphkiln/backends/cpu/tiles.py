@@ -7,6 +7,7 @@ panel: for each term of the sum, the tile's columns side by side.
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from typing import TypeAlias
 
 from graphkiln.backends.cpu.unit import Function, element_type, vector_type
 from graphkiln.ir import sizes
@@ -38,13 +39,8 @@ class Terms:
     stride: Size
 
 
-@dataclass(frozen=True)
-class Prefetch:
-    """C variables that walk through weights that are needed later, `lines` steps a term."""
-
-    pointer: str
-    step: str
-    lines: float
+# Writes the prefetches of one turn of the innermost loop, given its first term and how many it has.
+Prefetch: TypeAlias = Callable[[Size, int], None]
 
 
 def tallest(target: Target, dtype: DType, vectors: int) -> Tile:
@@ -128,17 +124,34 @@ def over_rows(
             then(row, code.symbol(height_name, 1))
 
 
-def start_prefetch(
+def prefetch_panel(
     code: Function, address: str, row_bytes: int, passes: Size, typical_passes: int
 ) -> Prefetch:
     """Spread the fetching of a panel over all the `passes` that are made through the one before."""
-    lines = row_bytes / CACHE_LINE / typical_passes
-    step = f"gk_min({CACHE_LINE * typical_passes} / ({code.size(passes)}) + 1, {CACHE_LINE})"
-    return Prefetch(
-        code.declare("const char *", "ahead", f"(const char *)({address})"),
-        code.declare("int64_t", "ahead_step", step),
-        lines,
-    )
+    pointer = code.declare("const char *", "ahead", f"(const char *)({address})")
+    term_bytes = code.let("ahead_bytes", sizes.ceildiv(row_bytes, passes))
+
+    def emit(first: Size, terms: int) -> None:
+        count = -(-row_bytes * terms // (typical_passes * CACHE_LINE))
+        step = sizes.minimum(sizes.ceildiv(term_bytes * terms, count), CACHE_LINE)
+        for _ in range(count):
+            code.line(f"GK_PREFETCH({pointer}), {pointer} += {code.size(step)};")
+
+    return emit
+
+
+def prefetch_rows(code: Function, addresses: Sequence[tuple[str, Size]], dtype: DType) -> Prefetch:
+    """Fetch as many terms as the tile has, of a tile's worth of rows, from each (start, stride)."""
+    in_line = CACHE_LINE // dtype.itemsize
+
+    def emit(first: Size, terms: int) -> None:
+        for extra in range(-(-terms * _MOST_ROWS // in_line)):
+            turn = first * _MOST_ROWS // in_line + extra
+            for start, stride in addresses:
+                offset = turn % _MOST_ROWS * stride + turn // _MOST_ROWS * in_line
+                code.line(f"GK_PREFETCH({start} + {code.size(offset)});")
+
+    return emit
 
 
 @contextmanager
@@ -184,7 +197,7 @@ def multiply(
             offset += nest.enter_context(code.loop("k", 0, loop.extent, unroll=False)) * loop.stride
         first = nest.enter_context(code.loop("k", 0, last.extent, unrolled, unroll=False))
         if prefetch:
-            _emit_prefetch(code, prefetch, unrolled)
+            prefetch(first, unrolled)
         offset += (
             first + nest.enter_context(code.loop("u", 0, unrolled, unroll=True))
         ) * last.stride
@@ -204,16 +217,6 @@ def _unrolling(extent: Size, tile: Tile) -> int:
         return extent
     most = max(min(_MOST_UNROLLED_FMAS // (tile.height * tile.vectors), 4), 2)
     return next(count for count in (4, 2, 1) if count <= most and extent % count == 0)
-
-
-def _emit_prefetch(code: Function, prefetch: Prefetch, terms: int) -> None:
-    wanted = prefetch.lines * terms
-    count = max(int(wanted + 0.99), 1)
-    # Fewer lines than instructions: each step is shorter, and some ask for the same line again.
-    share = max(round(256 * wanted / count + 0.49), 1)
-    step = prefetch.step if share >= 256 else f"({prefetch.step} * {share} + 255) >> 8"
-    for _ in range(count):
-        code.line(f"GK_PREFETCH({prefetch.pointer}), {prefetch.pointer} += {step};")
 
 
 def spill(code: Function, dtype: DType, tile: Tile, sums: str, to: str, row_stride: Size) -> None:

@@ -177,7 +177,7 @@ class Winograd(Template):
             weights = f"{panel} + {code.size(point * self.channels * width)}"
             ahead = f"{weights} + {self.channels * width}"
             passes = tiles.tile_count(count, most)
-            prefetch = tiles.start_prefetch(code, ahead, width * 4, passes, typical)
+            prefetch = tiles.prefetch_panel(code, ahead, width * 4, passes, typical)
 
             def tile_at(row: Size, height: int) -> None:
                 def left(r: Size) -> str:

@@ -8,7 +8,7 @@ from onnx import ModelProto
 
 from graphkiln.errors import UnsupportedError
 from graphkiln.frontends.interface import ImportedModel, Shapes
-from graphkiln.frontends.onnx.files import parse_model, read_model
+from graphkiln.frontends.onnx.files import LocatedModel, parse_model, read_model
 from graphkiln.frontends.onnx.model import import_onnx
 
 __all__ = ["ImportedModel", "import_model"]
@@ -30,6 +30,8 @@ def import_model(
         model = parse_model(bytes(source), "the model")
     elif isinstance(source, ModelProto):
         model = source
+    elif isinstance(source, LocatedModel):
+        model, path = source.model, source.path
     else:
         kind = f"{type(source).__module__}.{type(source).__qualname__}".removeprefix("builtins.")
         raise UnsupportedError(

@@ -2,13 +2,14 @@
 
 from collections.abc import Sequence
 
-from graphkiln.errors import InputError, UnsupportedError
+from graphkiln.errors import InputError
 from graphkiln.ir import build, dtypes, expr, scope, sizes
 from graphkiln.ir.addressing import dense_strides
 from graphkiln.ir.dtypes import BOOL, INT64
 from graphkiln.ir.expr import Combine, Expr
 from graphkiln.ir.sizes import Shape, Size
 from graphkiln.ir.tensor import Tensor, apply, tabulate
+from graphkiln.ir.undecided import undecided
 from graphkiln.ops.creation import full
 from graphkiln.ops.views import normalize_axes, normalize_axis, replaced, stack
 
@@ -82,7 +83,7 @@ def _slices_shape(x: Tensor, indices: Tensor, batch_rank: int) -> Shape:
         raise InputError(f"indices of shape {indices.shape} cannot have {batch_rank} batch axes")
     depth = indices.shape[-1]
     if not isinstance(depth, int):
-        raise UnsupportedError(f"the indices' last axis needs a fixed size, not {depth}")
+        raise undecided(f"the indices' last axis needs a fixed size, not {depth}", depth)
     if batch_rank + depth > x.rank:
         raise InputError(f"{depth} coordinates are too many for the shape {x.shape}")
     for a, b in zip(x.shape[:batch_rank], indices.shape, strict=False):

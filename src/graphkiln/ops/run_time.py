@@ -3,11 +3,11 @@
 from collections.abc import Sequence
 from functools import reduce
 
-from graphkiln.errors import UnsupportedError
 from graphkiln.ir import build, known, scope, sizes
 from graphkiln.ir.dtypes import INT64
 from graphkiln.ir.sizes import Shape, Size
 from graphkiln.ir.tensor import Tensor, tabulate
+from graphkiln.ir.undecided import undecided
 from graphkiln.ops.views import narrow
 
 
@@ -16,9 +16,10 @@ def read_sizes(tensor: Tensor, low: int = 0, high: int = sizes.MAX_AXIS) -> list
     if (found := known.known_sizes(tensor.astype(INT64))) is not None:
         return found
     if not isinstance(tensor.size, int):
-        raise UnsupportedError(
+        raise undecided(
             f"a list of sizes has the open length {tensor.size}, which would leave a rank open. "
-            "Fix that size with `shapes`"
+            "Fix that size with `shapes`",
+            tensor.size,
         )
     if (array := known.known_array(tensor)) is not None:
         return [int(value) for value in array.flat]

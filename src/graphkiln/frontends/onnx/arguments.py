@@ -12,6 +12,7 @@ from graphkiln.ir import dtypes, known, sizes
 from graphkiln.ir.dtypes import DType
 from graphkiln.ir.sizes import Size
 from graphkiln.ir.tensor import Tensor
+from graphkiln.ir.undecided import undecided
 from graphkiln.ops.small_types import SMALL_TYPES
 
 T = TypeVar("T")
@@ -29,9 +30,10 @@ def size_argument(tensor: Tensor, what: str) -> Size:
 def array_argument(tensor: Tensor, what: str) -> np.ndarray[Any, Any]:
     array = known.known_array(tensor)
     if array is None:
-        raise UnsupportedError(
+        raise undecided(
             f"'{what}' must be known at compile time, but depends on the model's inputs. "
-            "Make it a constant, or fix the sizes that it comes from with `shapes`"
+            "Make it a constant, or fix the sizes that it comes from with `shapes`",
+            tensor,
         )
     return array
 

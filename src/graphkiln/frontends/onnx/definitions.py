@@ -147,28 +147,28 @@ class Definitions:
         operator = f"{domain}.{node.op_type}" if domain else node.op_type
         return f"{operator} (opset {self.opsets.get(domain, 'not declared')})"
 
-    def _unsupported(self, nodes: Iterable[NodeProto]) -> Iterator[tuple[str, str]]:
+    def unsupported(self, nodes: Iterable[NodeProto]) -> Iterator[tuple[str, str]]:
         """The description and name of every node that has no definition, nested ones too."""
         for node in nodes:
             found = self.find(node)
             if isinstance(found, FunctionProto):
                 inner, _ = needed(found.node, found.output, found.input)
-                for operator, name in self.inside(found)._unsupported(inner):
+                for operator, name in self.inside(found).unsupported(inner):
                     yield operator, f"{name_of(node)}/{name}"
             elif found is None or self._lacks_parts(found):
                 yield self.describe(node), name_of(node)
             for graph in subgraphs(node):
                 inner, _ = needed(graph.node, [x.name for x in graph.output], ())
-                yield from self._unsupported(inner)
+                yield from self.unsupported(inner)
 
     def _lacks_parts(self, found: Converter | StandardFunction) -> bool:
         body = found.fixed_body() if isinstance(found, StandardFunction) else None
-        return body is not None and any(self.inside(body)._unsupported(body.node))
+        return body is not None and any(self.inside(body).unsupported(body.node))
 
     def require_supported(self, nodes: Iterable[NodeProto]) -> None:
         """Name every unsupported operator at once."""
         names: dict[str, list[str]] = {}
-        for operator, name in self._unsupported(nodes):
+        for operator, name in self.unsupported(nodes):
             names.setdefault(operator, []).append(name)
         if not names:
             return

@@ -1,5 +1,6 @@
 """Read an ONNX file, and say what it is when it is something else."""
 
+from dataclasses import dataclass
 from pathlib import Path
 
 from google.protobuf.message import DecodeError  # type: ignore[import-untyped, unused-ignore]
@@ -18,6 +19,14 @@ _OTHER_FORMATS = {
     ".keras": "a Keras model",
     ".h5": "a Keras model",
 }
+
+
+@dataclass(frozen=True)
+class LocatedModel:
+    """A model in memory, with the path beside which its external data lies."""
+
+    model: ModelProto
+    path: Path | None
 
 
 def read_model(path: Path) -> ModelProto:

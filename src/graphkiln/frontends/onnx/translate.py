@@ -81,7 +81,8 @@ class Translator:
                 results = list(map(_settled, self._apply(self._resolved(node), inputs, name)))
             self._define(node, results)
         except GraphkilnError as error:
-            raise type(error)(f"{where}: {error}") from None
+            error.args = (f"{where}: {error}",)
+            raise
         except (ValueError, LookupError, TypeError, ArithmeticError) as error:
             # Converters unpack shapes and attributes as the standard describes them.
             given = ", ".join(f"{x.dtype}{list(x.shape)}" for x in inputs if isinstance(x, Tensor))

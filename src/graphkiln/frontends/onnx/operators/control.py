@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 
 from graphkiln import ops
-from graphkiln.errors import FormatError, InputError, UnsupportedError
+from graphkiln.errors import FormatError, InputError, UndecidedError, UnsupportedError
 from graphkiln.frontends.onnx import carried
 from graphkiln.frontends.onnx.arguments import scalar_argument
 from graphkiln.frontends.onnx.registry import Subgraph, converts
@@ -13,6 +13,7 @@ from graphkiln.ir import control, dtypes, known, sizes
 from graphkiln.ir.dtypes import BOOL, INT64
 from graphkiln.ir.sizes import Symbol
 from graphkiln.ir.tensor import Tensor, apply, constant
+from graphkiln.ir.undecided import undecided
 from graphkiln.ops import sequences
 from graphkiln.ops.sequences import Listed, Padded
 
@@ -53,15 +54,17 @@ def if_(condition: Tensor, *, then_branch: Subgraph, else_branch: Subgraph) -> l
             failed_then = choice.current is then_branch
             ops.require_all(apply("not", condition) if failed_then else condition, str(error))
             return else_branch() if failed_then else then_branch()
+        except UndecidedError:
+            raise
         except UnsupportedError as error:
             deciding = sizes.free_of().union(
                 *(x.free for x in known.known_elements(condition) or ())
             )
             names = sorted(repr(x.name) for x in deciding if isinstance(x, Symbol) and not x.serial)
             if not names:
-                raise
+                raise undecided(str(error), condition) from None
             advice = f"The branch depends on {' and '.join(names)}, which `shapes` can fix"
-            raise UnsupportedError(f"{error}. {advice}") from None
+            raise undecided(f"{error}. {advice}", condition) from None
 
 
 class _Choice:

@@ -1,5 +1,7 @@
 """The errors that a user can cause."""
 
+from collections.abc import Iterable
+
 
 class GraphkilnError(Exception):
     """Base of every error that a user can cause."""
@@ -23,3 +25,14 @@ class TargetError(GraphkilnError):
 
 class OptionError(GraphkilnError):
     """An option is unknown or has a value that it cannot take."""
+
+
+class UndecidedError(UnsupportedError):
+    """A rank or a setting would be known if these open sizes and these inputs' values were.
+
+    It is private: the adapters answer it by compiling for the inputs that they are given.
+    """
+
+    def __init__(self, message: str, sizes: Iterable[str] = (), values: Iterable[str] = ()) -> None:
+        super().__init__(message)
+        self.sizes, self.values = frozenset(sizes), frozenset(values)

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import typer
 
-from graphkiln.cli import compile, inspect, run
+from graphkiln.cli import check, compile, inspect, run
 from graphkiln.cli.display import complain
 from graphkiln.errors import GraphkilnError
 
@@ -19,6 +19,7 @@ app = typer.Typer(
 app.command("compile")(compile.command)
 app.command("run")(run.command)
 app.command("inspect")(inspect.command)
+app.command("check")(check.command)
 
 
 def main(arguments: Sequence[str] | None = None) -> None:

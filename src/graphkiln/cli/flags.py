@@ -7,6 +7,7 @@ from typing import Annotated, Any
 import typer
 
 from graphkiln import options
+from graphkiln.cli import generate
 from graphkiln.errors import OptionError
 
 Command = Callable[..., None]
@@ -34,6 +35,22 @@ Inputs = Annotated[
 Outputs = Annotated[
     str | None,
     typer.Option("--outputs", metavar="C,D", help="End at these tensors."),
+]
+InputFiles = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--input",
+        metavar="IN.npz|NAME=X.npy",
+        help="Input tensors. Repeatable. Those not given are generated; unless --shape sets "
+        f"it, an open size is {generate.DEFAULT_BATCH} on the first axis and "
+        f"{generate.DEFAULT_SIZE} elsewhere.",
+    ),
+]
+Seed = Annotated[
+    int,
+    typer.Option(
+        min=0, max=2**32 - 1, metavar="N", help="For generated inputs and random operators."
+    ),
 ]
 Json = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
 

@@ -46,11 +46,14 @@ class ModelRequest:
         with self.path.open("rb") as file:
             return file.read(len(MAGIC)) == MAGIC
 
-    def compile(self) -> Model:
+    def require_source(self) -> None:
         if self.is_compiled:
             raise FormatError(
                 f"'{self.path}' is already compiled. Give the model that it was built from."
             )
+
+    def compile(self) -> Model:
+        self.require_source()
         resolved = options.resolve("compile", self.settings)
         with progress_bar() as progress:
             from graphkiln.compiler import compile_model

@@ -21,25 +21,11 @@ def command(
     model: Annotated[
         Path, typer.Argument(metavar="MODEL", help="A .kiln or an ONNX file.", readable=False)
     ],
-    input_files: Annotated[
-        list[str] | None,
-        typer.Option(
-            "--input",
-            metavar="IN.npz|NAME=X.npy",
-            help="Input tensors. Repeatable. Those not given are generated; unless --shape sets "
-            f"it, an open size is {generate.DEFAULT_BATCH} on the first axis and "
-            f"{generate.DEFAULT_SIZE} elsewhere.",
-        ),
-    ] = None,
+    input_files: flags.InputFiles = None,
     output: Annotated[
         Path | None, typer.Option("--output", "-o", metavar="OUT.npz", help="Save the outputs.")
     ] = None,
-    seed: Annotated[
-        int,
-        typer.Option(
-            min=0, max=2**32 - 1, metavar="N", help="For generated inputs and random operators."
-        ),
-    ] = 0,
+    seed: flags.Seed = 0,
     shape: flags.Shapes = None,
     bucket: flags.Buckets = None,
     inputs: flags.Inputs = None,
@@ -63,7 +49,7 @@ def command(
             "seed": seed,
             "seconds": seconds,
             "inputs": [
-                _describe(spec.name, feeds[spec.name]) | {"generated": spec.name in generated}
+                describe_input(spec.name, feeds[spec.name], spec.name in generated)
                 for spec in loaded.inputs
             ],
             "outputs": [_describe(name, x) | _statistics(x) for name, x in results.items()],
@@ -72,6 +58,22 @@ def command(
     if output is not None:
         files.write_outputs(output, results)
     (print_json if as_json else _print_report)(report)
+
+
+def describe_input(name: str, array: Array, generated: bool) -> dict[str, Any]:
+    return _describe(name, array) | {"generated": generated}
+
+
+def print_inputs(inputs: list[dict[str, Any]], seed: int) -> None:
+    origin = {True: f"generated from seed {seed}", False: "given"}
+    print_table(
+        ["input", "dtype", "shape", "values"],
+        ([*_cells(tensor), origin[tensor["generated"]]] for tensor in inputs),
+    )
+
+
+def _cells(tensor: dict[str, Any]) -> list[str]:
+    return [tensor["name"], tensor["dtype"], shape_text(tensor["shape"])]
 
 
 def _describe(name: str, array: Array) -> dict[str, Any]:
@@ -88,20 +90,13 @@ def _statistics(array: Array) -> dict[str, Any]:
 
 
 def _print_report(report: dict[str, Any]) -> None:
-    def start(tensor: dict[str, Any]) -> list[str]:
-        return [tensor["name"], tensor["dtype"], shape_text(tensor["shape"])]
-
     def figures(tensor: dict[str, Any]) -> list[str]:
         return ["" if tensor[name] is None else f"{tensor[name]:.6g}" for name in _STATISTICS]
 
-    origin = {True: f"generated from seed {report['seed']}", False: "given"}
-    print_table(
-        ["input", "dtype", "shape", "values"],
-        ([*start(tensor), origin[tensor["generated"]]] for tensor in report["inputs"]),
-    )
+    print_inputs(report["inputs"], report["seed"])
     print_table(
         ["output", "dtype", "shape", *_STATISTICS, "not finite"],
-        ([*start(tensor), *figures(tensor), tensor["not_finite"]] for tensor in report["outputs"]),
+        ([*_cells(tensor), *figures(tensor), tensor["not_finite"]] for tensor in report["outputs"]),
         numeric=[*_STATISTICS, "not finite"],
     )
     say(f"Ran once on {report['target']} in {report['seconds'] * 1e3:.2f} ms, with no warm-up.")

@@ -1,0 +1,1 @@
+"""Whether a model compiles and is right, and where it is not."""

@@ -1,0 +1,69 @@
+"""How far a tensor is from its reference."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from graphkiln.runtime.feeds import Array
+
+# By the coarsest float in a model, which rounds many times on the way to an output.
+_TOLERANCES = {"bfloat16": 1e-1, "float16": 2e-2}
+_TOLERANCE = 1e-3
+# Larger values stand for minus infinity in a mask, and would hide every error beside them.
+_LARGEST_TYPICAL = 1e8
+# Runtimes approximate the tails of sigmoid and erf only to an absolute error.
+_FLOOR = 1e-3
+
+
+@dataclass(frozen=True)
+class Difference:
+    """`error` is the largest relative error, if the tensors are floats of one shape and type.
+
+    `count` of the `size` elements differ, and `detail` shows the worst of them.
+    """
+
+    name: str
+    agrees: bool
+    error: float | None
+    count: int
+    size: int
+    detail: str
+
+
+def default_tolerance(dtypes: Iterable[np.dtype[Any]]) -> float:
+    return max((_TOLERANCES.get(x.name, _TOLERANCE) for x in dtypes), default=_TOLERANCE)
+
+
+def compare(name: str, actual: Array, expected: Array, tolerance: float) -> Difference:
+    """Integers, infinities and NaN must match exactly."""
+    if (actual.shape, actual.dtype) != (expected.shape, expected.dtype):
+        detail = (
+            f"it is {actual.dtype}{list(actual.shape)}, "
+            f"but the reference is {expected.dtype}{list(expected.shape)}"
+        )
+        return Difference(name, False, None, expected.size, expected.size, detail)
+    largest = None
+    if "float" in expected.dtype.name:
+        errors = _relative_errors(actual.astype(np.float64), expected.astype(np.float64))
+        largest = float(errors[np.isfinite(errors)].max(initial=0))
+        wrong = errors > tolerance
+    else:
+        errors = wrong = np.asarray(actual != expected)
+    if not (count := int(wrong.sum())):
+        return Difference(name, True, largest, 0, expected.size, "")
+    at = tuple(map(int, np.unravel_index(errors.argmax(), errors.shape)))
+    detail = f"at {list(at)} it is {actual[at]!s}, but the reference is {expected[at]!s}"
+    return Difference(name, False, largest, count, expected.size, detail)
+
+
+def _relative_errors(actual: Array, expected: Array) -> Array:
+    """Against each value plus a typical one, since a sum that cancels keeps its terms' error."""
+    magnitudes = np.abs(expected)
+    with np.errstate(all="ignore"):
+        ordinary = magnitudes[magnitudes < _LARGEST_TYPICAL]
+        typical = ordinary.mean() if ordinary.size else 0.0
+        errors = np.abs(actual - expected) / (magnitudes + typical + _FLOOR)
+    same = (actual == expected) | (np.isnan(actual) & np.isnan(expected))
+    return np.where(same, 0.0, np.where(np.isnan(errors), np.inf, errors))

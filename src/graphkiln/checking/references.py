@@ -1,0 +1,104 @@
+"""What a compiled model is compared with: ONNX Runtime, or else the NumPy evaluator."""
+
+import importlib
+import os
+from collections.abc import Mapping, Sequence
+
+from onnx import ModelProto, ValueInfoProto, helper
+
+from graphkiln.errors import InputError
+from graphkiln.frontends import import_model
+from graphkiln.frontends.onnx.files import LocatedModel
+from graphkiln.frontends.onnx.order import needed
+from graphkiln.ir.evaluate import evaluate
+from graphkiln.runtime.feeds import Array
+
+
+class ReferenceFailedError(InputError):
+    """ONNX Runtime is absent, or cannot run the model on these inputs."""
+
+
+class Reference:
+    """Computes any tensors of a model from the feeds, which may be inner tensors too."""
+
+    name: str
+    version: str | None = None
+
+    def __init__(self, source: LocatedModel, feeds: Mapping[str, Array]) -> None:
+        self.source, self.feeds = source, feeds
+
+    def compute(self, names: Sequence[str]) -> dict[str, Array]:
+        raise NotImplementedError
+
+
+class Evaluator(Reference):
+    """Shares the front end with the compiler, so it checks only the passes and the native code."""
+
+    name = "evaluator"
+
+    def compute(self, names: Sequence[str]) -> dict[str, Array]:
+        shapes = {name: array.shape for name, array in self.feeds.items()}
+        model = import_model(self.source, shapes=shapes, inputs=list(shapes), outputs=names)
+        given = zip(model.input_names, model.graph.inputs, strict=True)
+        results = evaluate(model.graph, [self.feeds[name].view(x.dtype) for name, x in given])
+        typed = zip(names, results, model.output_dtypes, strict=True)
+        return {name: result.view(dtype) for name, result, dtype in typed}
+
+
+class OnnxRuntime(Reference):
+    """With its own rewrites off, so that it computes each node as the file has it."""
+
+    name = "onnxruntime"
+
+    def __init__(self, source: LocatedModel, feeds: Mapping[str, Array]) -> None:
+        super().__init__(source, feeds)
+        os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
+        try:
+            self._runtime = importlib.import_module("onnxruntime")
+        except ImportError:
+            raise ReferenceFailedError("ONNX Runtime is not installed") from None
+        self.version = self._runtime.__version__
+
+    def compute(self, names: Sequence[str]) -> dict[str, Array]:
+        options = self._runtime.SessionOptions()
+        options.graph_optimization_level = self._runtime.GraphOptimizationLevel.ORT_DISABLE_ALL
+        options.log_severity_level = 4
+        if self.source.path is not None:
+            options.add_session_config_entry(
+                "session.model_external_initializers_file_folder_path",
+                str(self.source.path.absolute().parent),
+            )
+        content = self._cut(names).SerializeToString()
+        try:
+            session = self._runtime.InferenceSession(content, options, ["CPUExecutionProvider"])
+            return dict(zip(names, session.run(list(names), dict(self.feeds)), strict=True))
+        # Its errors have no base class of their own.
+        except Exception as error:
+            reason = " ".join(str(error).split())
+            raise ReferenceFailedError(f"ONNX Runtime cannot run the model: {reason}") from None
+
+    def _cut(self, names: Sequence[str]) -> ModelProto:
+        whole = self.source.model
+        nodes, sources = needed(whole.graph.node, names, self.feeds)
+        kept = set(sources) - self.feeds.keys()
+        inputs = [
+            helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(x.dtype), x.shape)
+            for name, x in self.feeds.items()
+        ]
+        graph = helper.make_graph(
+            nodes,
+            "checked",
+            [*inputs, *(x for x in whole.graph.input if x.name in kept and whole.ir_version < 4)],
+            [ValueInfoProto(name=name) for name in names],
+            [x for x in whole.graph.initializer if x.name in kept],
+            sparse_initializer=[x for x in whole.graph.sparse_initializer if x.values.name in kept],
+        )
+        # Where the cut is at one of a node's outputs, the feed takes its place.
+        for node in graph.node:
+            node.output[:] = [f"{x} (replaced)" if x in self.feeds else x for x in node.output]
+        return helper.make_model(
+            graph,
+            ir_version=whole.ir_version,
+            opset_imports=whole.opset_import,
+            functions=whole.functions,
+        )

@@ -1,0 +1,153 @@
+"""`graphkiln check`."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import asdict
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from graphkiln import options
+from graphkiln.cli import files, flags, generate
+from graphkiln.cli.display import print_json, print_table, progress_bar, say
+from graphkiln.cli.models import ModelRequest
+from graphkiln.cli.run import describe_input, print_inputs
+from graphkiln.errors import InputError
+from graphkiln.runtime import TensorSpec
+from graphkiln.runtime.feeds import Array
+
+Report = dict[str, Any]
+
+_MOST_NAMED = 3
+
+
+@flags.with_option_flags
+def command(
+    model: Annotated[Path, typer.Argument(metavar="MODEL", help="An ONNX file.", readable=False)],
+    input_files: flags.InputFiles = None,
+    seed: flags.Seed = 0,
+    tolerance: Annotated[
+        float | None,
+        typer.Option(
+            metavar="X",
+            help="The largest relative error that agrees. [default: 0.001; more for 16-bit floats]",
+        ),
+    ] = None,
+    shape: flags.Shapes = None,
+    bucket: flags.Buckets = None,
+    inputs: flags.Inputs = None,
+    outputs: flags.Outputs = None,
+    as_json: flags.Json = False,
+    **option_flags: Any,
+) -> None:
+    """List all that is unsupported, or compare the compiled model with a reference."""
+    if tolerance is not None and not 0 <= tolerance < math.inf:
+        raise typer.BadParameter("it must be a number, 0 or more", param_hint="--tolerance")
+    request = ModelRequest.from_flags(model, shape, bucket, inputs, outputs, option_flags)
+    request.require_source()
+    given = files.read_inputs(input_files or ())
+    resolved = options.resolve("compile", request.settings)
+    fed: list[Report] = []
+
+    def feeds_for(specs: Sequence[TensorSpec]) -> dict[str, Array]:
+        feeds = given | generate.missing_inputs(specs, given, request.shapes, seed)
+        fed.extend(describe_input(x.name, feeds[x.name], x.name not in given) for x in specs)
+        return feeds
+
+    with progress_bar() as progress:
+        from graphkiln.checking.check import Refusal, Subject, check
+
+        subject = Subject(
+            model, resolved, request.shapes, request.buckets, request.inputs, request.outputs
+        )
+        try:
+            result = check(subject, feeds_for, tolerance, progress)
+        except InputError as error:
+            if made := [repr(x["name"]) for x in fed if x["generated"]]:
+                advice = (
+                    f"Generated from seed {seed}: {', '.join(made)}. Give real ones with --input."
+                )
+                raise InputError(f"{error}\n{advice}") from None
+            raise
+
+    report: Report
+    if isinstance(result, Refusal):
+        report = {"status": "refused", **asdict(result)}
+        (print_json if as_json else _print_refusal)(report)
+    else:
+        status = "agrees" if result.agrees else "differs"
+        report = {"status": status, "seed": seed, "inputs": fed, **asdict(result)}
+        (print_json if as_json else _print_comparison)(report)
+    if report["status"] != "agrees":
+        raise typer.Exit(1)
+
+
+def _some(names: Sequence[str]) -> str:
+    more = f" and {len(names) - _MOST_NAMED} more" if len(names) > _MOST_NAMED else ""
+    return ", ".join(names[:_MOST_NAMED]) + more
+
+
+def _print_refusal(report: Report) -> None:
+    if not report["obstacles"]:
+        for line in f"The model does not compile: {report['message']}".split("\n"):
+            say(line)
+        return
+    print_table(
+        ["unsupported", "count", "where", "why"],
+        ([x["what"], len(x["names"]), _some(x["names"]), x["reason"]] for x in report["obstacles"]),
+        numeric=["count"],
+    )
+    if unexamined := report["unexamined"]:
+        say(
+            f"{len(unexamined)} node(s) behind these were checked by their operator alone: "
+            f"{_some(unexamined)}."
+        )
+    say(
+        "The model does not compile. Export it without these, or cut them off with --inputs and "
+        "--outputs."
+    )
+
+
+def _print_comparison(report: Report) -> None:
+    print_inputs(report["inputs"], report["seed"])
+    print_table(
+        ["output", "relative error", "elements that differ"],
+        (
+            [x["name"], "" if x["error"] is None else f"{x['error']:.1e}", _share(x)]
+            for x in report["outputs"]
+        ),
+        numeric=["relative error", "elements that differ"],
+    )
+    reference = f"ONNX Runtime {report['reference_version']}"
+    if report["reference_note"]:
+        reference = "graphkiln's NumPy evaluator"
+        say(f"{report['reference_note'].rstrip('.')}.")
+        say("The evaluator shares graphkiln's reading of each operator, and cannot check that.")
+    verdict = "agrees with" if report["status"] == "agrees" else "differs from"
+    say(
+        f"On {report['target']}, the model {verdict} {reference} "
+        f"at a tolerance of {report['tolerance']:g}."
+    )
+    if culprit := report["first_difference"]:
+        _print_culprit(culprit)
+
+
+def _share(difference: Report) -> str:
+    return f"{difference['count']} of {difference['size']}"
+
+
+def _print_culprit(culprit: Report) -> None:
+    difference = culprit["difference"]
+    say(f"The first node that differs is '{culprit['node']}' ({culprit['operator']}).")
+    say(
+        f"In its output '{difference['name']}', {_share(difference)} elements differ: "
+        f"{difference['detail']}."
+    )
+    if culprit["only_when_fused"]:
+        say(
+            "The difference vanishes when every tensor is an output, so it comes from fusion or a "
+            "rewrite. Try --no-optimize."
+        )
+    if culprit["kernel_nodes"]:
+        say(f"Its kernel also computes {', '.join(culprit['kernel_nodes'])}.")

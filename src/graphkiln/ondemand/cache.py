@@ -1,0 +1,82 @@
+"""The cache of whole models: .kiln files, named by a hash of all that went into them."""
+
+import contextlib
+import functools
+import importlib.metadata
+import os
+import warnings
+from dataclasses import asdict, replace
+from pathlib import Path
+
+from graphkiln import runtime, targets
+from graphkiln.backends.cpu.cache import Cache, key_of
+from graphkiln.backends.cpu.compilers import find_compiler
+from graphkiln.errors import FormatError, OptionError
+from graphkiln.options import Options
+from graphkiln.runtime import Model
+
+_LIMIT_BYTES = 2 * 2**30
+
+
+class ModelCache(Cache):
+    """A folder of its own, so that one large model does not push out every kernel.
+
+    The cache only saves time, so failing to write to it is a warning.
+    """
+
+    @staticmethod
+    def default() -> "ModelCache":
+        return ModelCache(Cache.default().folder.with_name("models"), _LIMIT_BYTES)
+
+    def note(self, key: str, data: bytes) -> None:
+        """Stores a small entry for `get`, if it can: `store` reports a folder that is unusable."""
+        with contextlib.suppress(OptionError, OSError):
+            self.put(key, data)
+
+    def load(self, key: str, options: Options) -> Model | None:
+        """The mapped entry, or None if it is absent or damaged."""
+        path = self.folder / key
+        try:
+            model = runtime.load(
+                path, threads=options.threads, max_memory_bytes=options.max_memory_bytes
+            )
+        except FormatError:
+            return None
+        with contextlib.suppress(OSError):
+            os.utime(path)
+        return model
+
+    def store(self, key: str, model: Model) -> None:
+        # Trimming leaves three quarters of the limit, and would drop a larger entry with the rest.
+        if model.summary()["file_bytes"] > self.limit_bytes * 2 // 3:
+            reason = "It is too large. Compile it to a .kiln file, and open that."
+        else:
+            try:
+                with self._writing():
+                    model.save(self.folder / key)
+                    self._trim()
+                return
+            except (FormatError, OptionError) as error:
+                reason = f"The cause: {error}"
+        message = f"the model is not cached, so the next start will compile it again. {reason}"
+        warnings.warn(message, stacklevel=2)
+
+
+@functools.cache
+def code_digest() -> str:
+    """Covers graphkiln's version and source, and the onnx whose function bodies it inlines."""
+    package = Path(__file__).parent.parent
+    files = sorted(x for x in package.rglob("*") if x.suffix in (".py", ".c", ".h"))
+    parts = (part for x in files for part in (str(x.relative_to(package)).encode(), x.read_bytes()))
+    return key_of(importlib.metadata.version("onnx"), *parts)
+
+
+def options_digest(options: Options) -> str:
+    """Covers the options, the processors that their targets stand for, and the C compiler."""
+    parts = [repr(replace(options, max_memory_bytes=None, dump_dir=None))]
+    for target in targets.resolve_all(options.target):
+        described = asdict(target) | {"features": sorted(target.features)}
+        compiler = find_compiler(target.arch)
+        parts += [repr(described), compiler.identity]
+        parts += () if compiler.bundled else compiler.compile
+    return key_of(*parts)

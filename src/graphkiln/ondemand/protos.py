@@ -1,0 +1,132 @@
+"""The steps that need onnx: reading what a model declares, and rewriting it for one case."""
+
+from collections.abc import Iterable, Iterator
+
+import numpy as np
+from onnx import (
+    GraphProto,
+    ModelProto,
+    NodeProto,
+    TensorProto,
+    ValueInfoProto,
+    helper,
+    numpy_helper,
+)
+
+from graphkiln.errors import FormatError, UndecidedError
+from graphkiln.frontends import import_model
+from graphkiln.frontends.interface import named_axis
+from graphkiln.frontends.onnx.definitions import Definitions
+from graphkiln.frontends.onnx.files import LocatedModel, parse_model, read_model
+from graphkiln.frontends.onnx.order import initializers, needed, text
+from graphkiln.ondemand.cases import Case, Needs, general_case
+from graphkiln.ondemand.interface import About, Declared, Interface
+from graphkiln.ondemand.source import Source
+
+# Before this version every initializer had to be listed as an input, and none could be fed.
+_IR_WITH_DEFAULTS = 4
+
+
+def interface_of(source: Source) -> Interface:
+    model = _parsed(source)
+    graph, stored = model.graph, initializers(model.graph)
+    optional = [
+        x for x in graph.input if x.name in stored and model.ir_version >= _IR_WITH_DEFAULTS
+    ]
+    tensors = [*_tensors(graph), *_node_tensors(x for f in model.functions for x in f.node)]
+    tensors += [x.t for function in model.functions for x in function.attribute_proto]
+    files = {text(e.value) for x in tensors for e in x.external_data if e.key == "location"}
+    about = About(
+        {text(entry.key): text(entry.value) for entry in model.metadata_props},
+        producer_name=text(model.producer_name),
+        graph_name=text(graph.name),
+        graph_description=text(graph.doc_string),
+        domain=text(model.domain),
+        description=text(model.doc_string),
+        version=model.model_version,
+    )
+    return Interface(
+        tuple(_declared(x) for x in graph.input if x.name not in stored),
+        tuple(map(_declared, graph.output)),
+        about,
+        tuple(map(_declared, optional)),
+        sorted(files),
+    )
+
+
+def specialised(source: Source, case: Case) -> tuple[LocatedModel, dict[str, list[int | str]]]:
+    """The model and the `shapes` with which to compile it."""
+    model = _parsed(source)
+    graph, shapes, values = model.graph, dict(case.shapes), dict(case.values)
+    for position in reversed(range(len(graph.initializer))):
+        if text(graph.initializer[position].name) in shapes:
+            del graph.initializer[position]
+    for position in reversed(range(len(graph.sparse_initializer))):
+        if text(graph.sparse_initializer[position].values.name) in shapes:
+            del graph.sparse_initializer[position]
+    remaining = {}
+    for value in graph.input:
+        name = text(value.name)
+        if name in values:
+            dtype = helper.tensor_dtype_to_np_dtype(value.type.tensor_type.elem_type)
+            array = np.frombuffer(values[name], dtype).reshape(tuple(map(int, shapes[name])))
+            graph.initializer.append(numpy_helper.from_array(array, value.name))
+        elif name in shapes and value.type.HasField("tensor_type"):
+            remaining[value.name] = list(shapes[name])
+    return LocatedModel(model, source.path), remaining
+
+
+def require_importable(source: Source) -> None:
+    """Raises what the front end would, unless the first inputs may yet settle it."""
+    interface = interface_of(source)
+    if (case := general_case(interface, {})) is None:
+        model = _parsed(source)
+        nodes, _ = needed(model.graph.node, [x.name for x in model.graph.output], ())
+        Definitions.of(model).require_supported(nodes)
+        return
+    located, shapes = specialised(source, case)
+    try:
+        import_model(located, shapes=shapes)
+    except UndecidedError as refusal:
+        Needs().after(refusal, case)
+
+
+def _parsed(source: Source) -> ModelProto:
+    content = source.read()
+    try:
+        return parse_model(content, source.name)
+    except FormatError:
+        if source.path is not None:
+            # It knows other formats by their names.
+            read_model(source.path)
+        raise
+
+
+def _declared(value: ValueInfoProto) -> Declared:
+    name, tensor = text(value.name), value.type.tensor_type
+    if tensor.elem_type not in set(helper.get_all_tensor_dtypes()) - {TensorProto.STRING}:
+        return Declared(name, None, None)
+    shape = tuple(
+        x.dim_value
+        if x.HasField("dim_value") and x.dim_value >= 0
+        else text(x.dim_param)
+        if named_axis(text(x.dim_param))
+        else None
+        for x in tensor.shape.dim
+    )
+    dtype = helper.tensor_dtype_to_np_dtype(tensor.elem_type)
+    return Declared(name, dtype.name, shape if tensor.HasField("shape") else None)
+
+
+def _tensors(graph: GraphProto) -> Iterator[TensorProto]:
+    yield from graph.initializer
+    for sparse in graph.sparse_initializer:
+        yield from (sparse.values, sparse.indices)
+    yield from _node_tensors(graph.node)
+
+
+def _node_tensors(nodes: Iterable[NodeProto]) -> Iterator[TensorProto]:
+    for attribute in (x for node in nodes for x in node.attribute):
+        yield from (attribute.t, attribute.sparse_tensor.values, attribute.sparse_tensor.indices)
+        if attribute.HasField("g"):
+            yield from _tensors(attribute.g)

@@ -17,7 +17,7 @@ from graphkiln.ir.evaluate import evaluate
 from graphkiln.ir.verify import verify
 from graphkiln.ops.small_types import SMALL_TYPES
 
-ENGINE = os.environ.get("TEST_ENGINE", "evaluator")
+ENGINE = os.environ.get("TEST_ENGINE", "native")
 OPSET = 21
 
 

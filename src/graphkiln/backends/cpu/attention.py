@@ -29,6 +29,8 @@ from graphkiln.ir.tensor import Tensor
 from graphkiln.plan.groups import Group
 
 _SOFTMAX_CYCLES = 10
+# The softmax keeps a maximum and a sum in registers for each.
+_MOST_VECTORS = 4
 
 
 @dataclass(frozen=True)
@@ -57,7 +59,7 @@ class Attention(Template):
         self.score = context.lower(substitute(op.score, bind(indices_of(op.score_shape), self.at)))
         self.epilogue = Epilogue(group, context, (self.at[0], self.at[2], self.at[1], self.feature))
 
-        widths = sorted(range(tiles.MOST_VECTORS, 0, -1), key=self._cycles)
+        widths = sorted(range(_MOST_VECTORS, 0, -1), key=self._cycles)
         candidates = [_Blocking(x, self._block(x, share)) for x in widths for share in (2, 1, 4)]
         self.blocking = self.choose((*op.score_shape, self.depth, self.value_depth), candidates)
         self.width = self.blocking.vectors * context.lanes

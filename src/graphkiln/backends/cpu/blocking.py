@@ -9,7 +9,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cache
 
-from graphkiln.backends.cpu.costs import elapsed, evicted, units_per_tile
+from graphkiln.backends.cpu.costs import FAR_BYTES_PER_CYCLE, elapsed, evicted, units_per_tile
 from graphkiln.backends.cpu.template import Template
 from graphkiln.backends.cpu.tiles import MOST_VECTORS, rows_cycles, tallest
 from graphkiln.ir.dtypes import DType
@@ -61,8 +61,9 @@ def choose_blocking(template: Template, problem: Problem, structure: Iterable[ob
     context, key = template.context, template.weights_key
     candidates = _blockings(problem, context.target, context.threads, context.packings.get(key))
     blocking = template.choose(structure, candidates)
-    if key is not None:
-        context.packings[key] = blocking.vectors
+    if -(-problem.rows // blocking.rows) < context.threads:
+        context.split_by_columns.add(template.group.result)
+    template.packing[key] = blocking.vectors
     return blocking
 
 
@@ -118,8 +119,12 @@ def _estimate(problem: Problem, target: Target, threads: int, vectors: int, rows
     footprint = block_bytes + rows * problem.row_height * row_bytes
     again = max(passes - 1, 0) * evicted(problem.weight_bytes + footprint, target)
     far_bytes = problem.weight_bytes * (min(passes, 1) + again)
-    far_bytes += block_bytes * max(passes * in_group - own_blocks, 0) * evicted(footprint, target)
+    cycles = elapsed(arithmetic, far_bytes, (min(passes, 1) + again) / passes)
+    # Nothing prefetches the left operand.
+    far_bytes = (
+        block_bytes * max(passes * in_group - own_blocks, 0) * evicted(footprint, target) / 2
+    )
     if blocks < threads:
-        # The rows were written by all the threads, and their caches must hand them over.
-        far_bytes += block_bytes
-    return Blocking(vectors, rows, tile_panels, elapsed(arithmetic, far_bytes))
+        # Other threads wrote some of the rows, and their caches must hand them over.
+        far_bytes += block_bytes * (1 - blocks / threads)
+    return Blocking(vectors, rows, tile_panels, cycles + far_bytes / FAR_BYTES_PER_CYCLE)

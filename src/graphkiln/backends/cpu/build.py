@@ -11,7 +11,7 @@ from graphkiln.backends.cpu.chain import Chain
 from graphkiln.backends.cpu.context import Context
 from graphkiln.backends.cpu.driver import Listing
 from graphkiln.backends.cpu.entry import Case, write_entry
-from graphkiln.backends.cpu.kernels import CpuKernel, template_for, write_kernel
+from graphkiln.backends.cpu.kernels import CpuKernel, templates_for, write_kernel
 from graphkiln.backends.cpu.linking import link
 from graphkiln.backends.cpu.template import Template
 from graphkiln.backends.cpu.toolchain import Source
@@ -76,7 +76,9 @@ class Backend:
 
         def kernels_of(part: Graph) -> list[CpuKernel]:
             groups = find_groups(part, homes, epilogues=options.optimize)
-            templates = [template_for(group, context, options.optimize) for group in groups]
+            templates = templates_for(groups, context, options)
+            for template in templates:
+                packings.update((key, x) for key, x in template.packing.items() if key)
             units: Sequence[Template | Chain] = templates
             if options.optimize and options.buffer_optimize:
                 units = link(part, templates, context)

@@ -45,6 +45,8 @@ class Context:
     store_weights: Callable[[np.ndarray[Any, Any]], int]
     # How each node's weights were first packed. Buckets follow suit, and so share the bytes.
     packings: dict[Hashable, Any]
+    # The results that threads share out by columns rather than by rows.
+    split_by_columns: set[Tensor] = field(default_factory=set)
     _buffers: dict[Tensor, Buffer] = field(default_factory=dict)
     _offsets: dict[Tensor, int] = field(default_factory=dict)
 

@@ -20,6 +20,9 @@ from graphkiln.ir.addressing import Affine, address, unflatten
 from graphkiln.ir.sizes import Size
 from graphkiln.plan.groups import Group
 
+# From this many pixels on, tiles stay within a line, where their addresses need no division.
+_LONG_LINE = 24
+
 
 class Convolution(Product):
     name = "conv"
@@ -48,8 +51,14 @@ class Convolution(Product):
         self.rows = pixels if self.is_pointwise else batch * spatial[0]
         row_height = 1 if self.is_pointwise else sizes.product(spatial[1:])
         width = filters // op.groups
-        member, row, column = map(self.variable, (op.groups, pixels, width))
-        image, *at = unflatten(row, (batch, *spatial))
+        member, column = self.variable(op.groups), self.variable(width)
+        line: Size | None = None
+        if estimate(row_height) >= _LONG_LINE:
+            line, row = self.variable(self.rows), self.variable(row_height)
+            image, *at = (*self.lines.split(line), *unflatten(row, spatial[1:]))
+        else:
+            row = self.variable(pixels)
+            image, *at = unflatten(row, (batch, *spatial))
         corner = [position * stride for position, stride in zip(at, op.strides, strict=True)]
         self.address = self.layout.at((image, *corner, member * depth))
 
@@ -61,7 +70,7 @@ class Convolution(Product):
             grouped = weights.reshape(*weights.shape[:-1], op.groups, estimate(width))
             weights = np.transpose(grouped, (len(terms), *order, len(terms) + 1))
         operands = Operands(
-            *(member, row, column),
+            *(member, line, row, column),
             tuple(terms[k] for k in order),
             tuple(steps[k] for k in order),
             self.operand(op.weights, (*terms, member * width + column)),

@@ -5,7 +5,7 @@ from graphkiln.targets import Target
 # Short enough that threads finish together, and long enough that taking a tile costs nothing.
 TILE_CYCLES = 10_000
 # What one core draws from beyond its own caches.
-FAR_BYTES_PER_CYCLE = 5
+FAR_BYTES_PER_CYCLE = 4
 
 
 def units_per_tile(count: int, unit_cycles: float, threads: int) -> int:
@@ -21,7 +21,10 @@ def evicted(footprint: float, target: Target) -> float:
     return min(max(footprint / (0.6 * target.l2_bytes) - 1, 0), 1)
 
 
-def elapsed(arithmetic: float, far_bytes: float) -> float:
-    """Prefetching hides most of the shorter behind the longer."""
-    memory = far_bytes / FAR_BYTES_PER_CYCLE
-    return max(arithmetic, memory) + min(arithmetic, memory) / 3
+def elapsed(arithmetic: float, far_bytes: float, fetching: float = 1) -> float:
+    """Prefetching hides most of the shorter behind the longer.
+
+    `fetching` is the share of the arithmetic during which the bytes are read.
+    """
+    memory, covering = far_bytes / FAR_BYTES_PER_CYCLE, arithmetic * fetching
+    return arithmetic - covering + max(covering, memory) + min(covering, memory) / 4

@@ -50,10 +50,9 @@ class Depthwise(Template):
         self.title = self.titled(*op.weights.shape[:-2], self.channels, at=group.anchor.shape[1:-1])
 
         rows, columns = max(estimate(self.rows), 1), max(estimate(self.columns), 1)
-        # As the products before and after it do, so that each thread reads what it wrote.
-        by_rows = (
-            estimate(self.rows * self.width) >= estimate(self.channels) and rows >= context.threads
-        )
+        # As the kernel before it does, so that each thread reads what it wrote.
+        by_rows = self.strided(op.image)[0] not in context.split_by_columns
+        by_rows = by_rows and rows >= context.threads
         splits = ["rows", "channels"] if by_rows else ["channels", "rows"]
         if self.choose((*group.anchor.shape, *op.weights.shape[:-2]), splits) == "rows":
             self.tile_rows = units_per_tile(rows, self.cycles / rows, context.threads)
@@ -75,22 +74,26 @@ class Depthwise(Template):
         lanes = self.context.lanes
         stop = code.let("stop", sizes.minimum(region.columns[1] * lanes, self.channels))
         channels = (region.columns[0] * lanes, stop)
-        with code.loop("row", *region.rows) as row:
-            code.define(self.row, "at", row)
-            if (runs := self._fixed_runs()) is not None:
-                for start, end, count, checked in runs:
-                    with code.loop("pixel", start, end, count, unroll=False) as pixel:
-                        first = start if end - start == count else pixel
-                        self._tile(code, first, count, checked, channels)
-                return
-            name = code.fresh("pixel")
-            with code.block(f"for (int64_t {name} = 0; {name} < {code.size(self.width)};)"):
-                pixel = code.symbol(name)
-                holds = " && ".join(f"{code.size(x)} >= 0" for x in self._interior(pixel, _PIXELS))
-                for header, count in ((f"if ({holds})", _PIXELS), ("else", 1)):
-                    with code.block(header):
-                        self._tile(code, pixel, count, count == 1, channels)
-                        code.line(f"{name} += {count};")
+
+        def strip(first: Size, count: int, checked: bool) -> None:
+            # Downwards, so that the lines that two rows share are still in the nearest cache.
+            with code.loop("row", *region.rows, unroll=False) as row:
+                code.define(self.row, "at", row)
+                self._tile(code, first, count, checked, channels)
+
+        if (runs := self._fixed_runs()) is not None:
+            for start, end, count, checked in runs:
+                with code.loop("pixel", start, end, count, unroll=False) as pixel:
+                    strip(start if end - start == count else pixel, count, checked)
+            return
+        name = code.fresh("pixel")
+        with code.block(f"for (int64_t {name} = 0; {name} < {code.size(self.width)};)"):
+            pixel = code.symbol(name)
+            holds = " && ".join(f"{code.size(x)} >= 0" for x in self._interior(pixel, _PIXELS))
+            for header, count in ((f"if ({holds})", _PIXELS), ("else", 1)):
+                with code.block(header):
+                    strip(pixel, count, count == 1)
+                    code.line(f"{name} += {count};")
 
     def _source(self, axis: int, position: Size, tap: Size) -> Size:
         op = self.op

@@ -2,7 +2,7 @@
 
 import hashlib
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from graphkiln.backends.cpu.attention import Attention
 from graphkiln.backends.cpu.chain import Chain
@@ -18,9 +18,11 @@ from graphkiln.backends.cpu.unit import KERNEL_NAME, Argument, Function, Unit
 from graphkiln.backends.cpu.winograd import TILE_SIZES, Winograd, suits_winograd
 from graphkiln.ir import primitives, sizes
 from graphkiln.ir.sizes import Size, Symbol
+from graphkiln.options import Options
 from graphkiln.plan.groups import Group
 from graphkiln.plan.homes import byte_count
 from graphkiln.plan.model import Kernel
+from graphkiln.plan.overlap import thread_shares
 from graphkiln.runtime.manifest import KernelInfo
 
 _TEMPLATES: dict[type[primitives.Op], type[Template]] = {
@@ -47,7 +49,25 @@ class CpuKernel(Kernel):
     info: KernelInfo
 
 
-def template_for(group: Group, context: Context, optimize: bool) -> Template:
+def templates_for(groups: Sequence[Group], context: Context, options: Options) -> list[Template]:
+    """A small kernel among other branches is left to its share of the threads."""
+    templates = [_template(group, context, options.optimize) for group in groups]
+    if context.threads == 1 or options.streams == 1:
+        return templates
+    shares = thread_shares(groups, [x.cycles for x in templates], context.threads)
+    return [
+        _template(x.group, replace(context, threads=share), options.optimize)
+        if share < context.threads and not _is_large(x.cycles, context)
+        else x
+        for x, share in zip(templates, shares, strict=True)
+    ]
+
+
+def _is_large(cycles: float, context: Context) -> bool:
+    return cycles >= context.threads * _TILES_THAT_FILL * TILE_CYCLES
+
+
+def _template(group: Group, context: Context, optimize: bool) -> Template:
     op = group.anchor.op
     if not isinstance(op, primitives.Conv):
         return _TEMPLATES[type(op)](group, context)
@@ -59,7 +79,10 @@ def template_for(group: Group, context: Context, optimize: bool) -> Template:
     options = [direct, *(Winograd(group, context, tile) for tile in TILE_SIZES)]
     by_name = {x.name: x for x in sorted(options, key=lambda template: template.cycles)}
     choice = context.decisions.choose("operator", f"algorithm {direct.title}", list(by_name))
-    return by_name[context.packings.setdefault(("algorithm", direct.weights_key), choice.value)]
+    key = ("algorithm", direct.weights_key)
+    chosen = by_name[context.packings.get(key, choice.value)]
+    chosen.packing[key] = chosen.name
+    return chosen
 
 
 def write_kernel(source: Template | Chain, context: Context) -> CpuKernel:
@@ -100,7 +123,7 @@ def write_kernel(source: Template | Chain, context: Context) -> CpuKernel:
         symbols=frozenset[Symbol]().union(*(link.group.symbols for link in links)),
         scratch_bytes=scratch if tiles != 0 else 0,
         fills_pool=context.estimate(tiles) >= context.threads
-        and sum(x.cycles for x in links) >= context.threads * _TILES_THAT_FILL * TILE_CYCLES,
+        and _is_large(sum(x.cycles for x in links), context),
         function=function,
         text=text.replace(KERNEL_NAME, function),
         headers=frozenset(unit.headers),

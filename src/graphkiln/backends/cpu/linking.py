@@ -19,6 +19,8 @@ _MOST_LINKS = 6
 _CANDIDATES = 6
 _LAUNCH_CYCLES = 3000
 _CALL_CYCLES = 300
+# The share of a stored result that ends up in, or replaces lines of, another core's cache.
+_HANDED_OVER = 0.4
 # In a cycle, within the core's own cache.
 _MOVED_BYTES = 12
 
@@ -38,7 +40,7 @@ def link(graph: Graph, templates: Sequence[Template], context: Context) -> list[
     """Each chain stands where its last link stood."""
     placed: dict[Template, Template | Chain] = {}
     for run in _runs(graph, templates, context):
-        options = _options(run, context)
+        options = _options(run, min((x.context for x in run), key=lambda x: x.threads))
         position = 0
         while position < len(run):
             key = "chain " + " ".join(x.title for x in run[position : position + _MOST_LINKS])
@@ -115,9 +117,10 @@ def _extra_cycles(chain: Chain, context: Context) -> float:
         arithmetic += halo * own_bands * estimate(byte_count(link.group.result)) / _MOVED_BYTES
     weights = sum(link.stream.weight_bytes for link in links if link.stream)
     footprint = estimate(chain.scratch_bytes())
-    far_bytes = weights * (1 + (own_bands - 1) * evicted(weights + footprint, target))
+    passes = 1 + (own_bands - 1) * evicted(weights + footprint, target)
     for link in links[:-1]:
         stored = estimate(byte_count(link.group.result)) / threads
-        apart += stored * evicted(2 * stored, target) / FAR_BYTES_PER_CYCLE
+        far = max(evicted(2 * stored, target), _HANDED_OVER * (threads > 1))
+        apart += stored * far / FAR_BYTES_PER_CYCLE
         arithmetic += stored * evicted(footprint, target) / FAR_BYTES_PER_CYCLE
-    return elapsed(arithmetic, far_bytes) - apart
+    return elapsed(arithmetic, weights * passes, passes / own_bands) - apart

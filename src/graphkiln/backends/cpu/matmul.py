@@ -34,7 +34,7 @@ class Matmul(Product):
             weights = weights.reshape(context.estimate(sizes.product(batch)), *weights.shape[-2:])
         right = self.operand(op.right, (*in_batch, term, column))
         operands = Operands(
-            member, row, column, (term,), layout.strides[-1:], right, weights, (*at, column)
+            member, None, row, column, (term,), layout.strides[-1:], right, weights, (*at, column)
         )
         self.configure(operands, 1, op.left.size * op.left.dtype.itemsize)
         self.title = self.titled(self.rows, depth, shape[-1])

@@ -33,10 +33,12 @@ class Operands:
 
     `terms` are the sum's variables, outermost first, and `strides` the left operand's steps along
     them. `right` is one element by address. If it is known at compile time, `weights` holds all of
-    it as [groups, *terms, columns].
+    it as [groups, *terms, columns]. If there is a `line`, it counts the template's rows, and `row`
+    counts within one; otherwise `row` counts through them all.
     """
 
     group: Size
+    line: Size | None
     row: Size
     column: Size
     terms: Shape
@@ -172,6 +174,8 @@ class _PanelWriter:
         self.tile = tiles.tallest(code.context.target, self.dtype, vectors)
         self.width, self.start, self.stop = vectors * self.lanes, start, stop
         self.rows = (region.rows[0] * product.row_height, region.rows[1] * product.row_height)
+        # What to add to a tile's row to count it from the region's first.
+        self.rows_before = -self.rows[0]
         epilogue = product.epilogue
         self.in_registers = (
             not product.slice
@@ -197,7 +201,7 @@ class _PanelWriter:
                 [Terms(count, first.stride), *inner],
                 f"{panel} + {code.size(skipped)}",
                 done * first.stride,
-                lambda row: f"{partial} + {code.size((row - self.rows[0]) * self.width)}",
+                lambda row: f"{partial} + {code.size((row + self.rows_before) * self.width)}",
                 code.size(done),
                 f"if ({code.size(done + count)} == {code.size(first.extent)})",
             )
@@ -243,9 +247,16 @@ class _PanelWriter:
                 self._finish_from_memory(row, height, spilled(row))
 
         counts, scale = self.region.row_counts, product.row_height
-        known = [x * scale for x in counts] if counts and isinstance(scale, int) else None
         then = None if self.in_registers else finish
-        tiles.over_rows(code, self.rows, known, self.tile.height, tile_at, then)
+        if product.operands.line is None:
+            known = [x * scale for x in counts] if counts and isinstance(scale, int) else None
+            tiles.over_rows(code, self.rows, known, self.tile.height, tile_at, then)
+            return
+        with code.loop("line", *self.region.rows) as line:
+            code.define(product.operands.line, "at", line)
+            self.rows_before = (line - self.region.rows[0]) * scale
+            known = [scale] if isinstance(scale, int) else None
+            tiles.over_rows(code, (0, scale), known, self.tile.height, tile_at, then)
 
     def _prefetch(self, panel: str, terms: Size) -> tiles.Prefetch | None:
         product, context = self.product, self.code.context

@@ -5,9 +5,9 @@ of that grid, and a chain of kernels takes bands of rows.
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from graphkiln.backends.cpu.context import Context
 from graphkiln.backends.cpu.unit import Function
@@ -75,6 +75,7 @@ class Template(ABC):
     def __init__(self, group: Group, context: Context) -> None:
         self.group, self.context = group, context
         self.config, self.config_source = "", "default"
+        self.packing: dict[Hashable, Any] = {}
         self._variables = 0
 
     @abstractmethod

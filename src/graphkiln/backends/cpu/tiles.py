@@ -11,12 +11,12 @@ from typing import TypeAlias
 
 from graphkiln.backends.cpu.unit import Function, element_type, vector_type
 from graphkiln.ir import sizes
-from graphkiln.ir.dtypes import DType, short_name
+from graphkiln.ir.dtypes import FLOAT32, DType, short_name
 from graphkiln.ir.sizes import Size
 from graphkiln.targets import Target
 
 CACHE_LINE = 64
-MOST_VECTORS = 4
+MOST_VECTORS = 6
 # Rows that lie a multiple of 4 KiB apart share a set of the first-level cache, which has 8 ways.
 _MOST_ROWS = 8
 _MOST_UNROLLED_FMAS = 48
@@ -53,8 +53,10 @@ def tallest(target: Target, dtype: DType, vectors: int) -> Tile:
 def term_cycles(target: Target, height: int, vectors: int) -> float:
     # Two FMA ports with four cycles of latency need at least eight independent sums.
     arithmetic = max(height * vectors / (2 if target.has_fma else 1), 4)
-    loads = height + vectors * (1 + target.vector_bytes / CACHE_LINE)
-    return max(arithmetic, loads / 2) + loads / 12
+    # Loads cost nothing up to some share of the FMAs, which is lower when they are a line wide.
+    free = height * vectors * (0.4 if target.vector_bytes == CACHE_LINE else 0.7)
+    streaming = vectors * target.vector_bytes / CACHE_LINE / 8
+    return arithmetic + max(height + vectors - free, 0) / 2 + streaming
 
 
 def _next_height(left: int, most: int) -> int:
@@ -194,7 +196,9 @@ def multiply(
     with ExitStack() as nest:
         offset: Size = 0
         for loop in outer:
-            offset += nest.enter_context(code.loop("k", 0, loop.extent, unroll=False)) * loop.stride
+            fmas = loop.extent * last.extent * tile.height * tile.vectors
+            short = loop is outer[-1] and sizes.at_most(fmas, 3 * _MOST_UNROLLED_FMAS)
+            offset += nest.enter_context(code.loop("k", 0, loop.extent, unroll=short)) * loop.stride
         first = nest.enter_context(code.loop("k", 0, last.extent, unrolled, unroll=False))
         if prefetch:
             prefetch(first, unrolled)
@@ -204,9 +208,14 @@ def multiply(
         loaded = (f"load_{name}({right} + {k * lanes})" for k in range(tile.vectors))
         code.line(f"const {vector} columns[] = {{{', '.join(loaded)}}};")
         code.line(f"{right} += {tile.vectors * lanes};")
-        with each_sum(code, tile) as (r, v):
+        with code.loop("r", 0, tile.height, unroll=True) as r:
             element = f"broadcast_{name}({rows}[{r}] + {code.size(offset)})"
-            code.line(f"{sums}[{r}][{v}] = fma_{name}({element}, columns[{v}], {sums}[{r}][{v}]);")
+            element = code.declare(vector, "element", element)
+            with code.loop("v", 0, tile.vectors, unroll=True) as v:
+                total = f"{sums}[{r}][{v}]"
+                code.line(f"{total} = fma_{name}({element}, columns[{v}], {total});")
+                if dtype == FLOAT32:
+                    code.line(f"GK_SETTLE({total});")
     return sums
 
 

@@ -24,6 +24,14 @@
 /* Asks for a cache line that will be read soon, but not at once: it goes to the second level. */
 #define GK_PREFETCH(address) __builtin_prefetch(address, 0, 2)
 
+/* Has a sum updated here and now. Left to itself, the compiler may issue all the loads of a tile
+ * first, and then spill the sums to make room for them. */
+#ifdef __aarch64__
+#define GK_SETTLE(sum) __asm__ volatile("" : "+w"(sum))
+#else
+#define GK_SETTLE(sum) __asm__ volatile("" : "+v"(sum))
+#endif
+
 /* Moves bytes to a lower address. The ranges may overlap. */
 GK_INLINE void gk_move_down(char *to, const char *from, int64_t bytes) {
     if (bytes > 0) __builtin_memmove(to, from, bytes);

@@ -1,5 +1,6 @@
 """The whole pipeline, through `graphkiln.compile`."""
 
+import ml_dtypes
 import numpy as np
 import pytest
 
@@ -159,3 +160,12 @@ def test_a_size_beyond_all_memory_is_refused():
         with pytest.raises(InputError):
             model([1.0], shape)
     np.testing.assert_array_equal(model([1.0], [2, 1, 1]), [[[1]], [[2]]])
+
+
+def test_a_choice_between_a_value_and_bitwise_work_on_it():
+    """The bundled clang miscompiles this for AVX-512, unless the headers keep the two apart."""
+    nodes = [node("Cast", "x", "wide", to=1), node("Elu", "wide", "y")]
+    x = np.array([-3, -1, -0.5, 0, 1, 2], ml_dtypes.bfloat16)
+    found = graphkiln.compile(make_model(nodes, {"x": x}, ["y"]))(x)
+    wide = x.astype(np.float64)
+    assert_close(found, np.where(wide < 0, np.expm1(wide), wide))

@@ -11,11 +11,15 @@ from graphkiln.runtime.manifest import TensorSpec
 
 
 def input_specs(model: ImportedModel) -> tuple[TensorSpec, ...]:
-    return _specs(model.graph, model.input_names, model.input_dtypes, model.graph.inputs)
+    return _specs(
+        model.graph, model.input_names, model.input_dtypes, model.graph.inputs, model.input_dtypes
+    )
 
 
 def output_specs(model: ImportedModel, optimised: Graph) -> tuple[TensorSpec, ...]:
-    return _specs(optimised, model.output_names, model.output_dtypes, optimised.outputs)
+    return _specs(
+        optimised, model.output_names, model.output_dtypes, optimised.outputs, model.output_dtypes
+    )
 
 
 def open_size_names(specs: Sequence[TensorSpec]) -> tuple[str, ...]:

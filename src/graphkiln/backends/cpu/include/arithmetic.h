@@ -12,6 +12,16 @@
 /* where_S, for a condition that is a comparison of two vS. */
 #define GK_BLEND(S, condition, a, b) gk_blend_##S((v##S##_mask)(condition), a, b)
 
+/* clang 22 gets the truth table wrong when it folds a blend into the `vpternlog` before it (LLVM's
+ * pull request 209782 has the fix). This hides from it where a blend's operand comes from. */
+#if defined(__clang__) && GK_LANES == 16
+#define GK_CONCEAL(x)                                                 \
+    for (unsigned part = 0; part < sizeof(x) / sizeof(vi32); part++) \
+    __asm__("" : "+v"(((vi32 *)&(x))[part]))
+#else
+#define GK_CONCEAL(x) (void)0
+#endif
+
 /* A butterfly, so that every lane gets the same result from the same order of operations. */
 #define GK_PARTNER(lane, distance) (lane ^ distance)
 #define GK_FOLD(combine, x, distance) \
@@ -28,6 +38,8 @@
     GK_COMPARISON(lt, S, a < b)                                                          \
     GK_COMPARISON(le, S, a <= b)                                                         \
     GK_INLINE v##S gk_blend_##S(v##S##_mask mask, v##S a, v##S b) {                      \
+        GK_CONCEAL(a);                                                                   \
+        GK_CONCEAL(b);                                                                   \
         return (v##S)((mask & (v##S##_mask)a) | (~mask & (v##S##_mask)b));               \
     }                                                                                    \
     /* Testing the sign gets a blend even where clang cannot tell that it has a mask. */ \

@@ -25,6 +25,7 @@ benchmark: .venv/has-benchmarks
 
 docs: .venv/has-test
 	$(BIN)/python docs/generate_options.py
+	$(BIN)/python docs/generate_operators.py
 
 $(BIN)/pip:
 	$(PYTHON) -m venv .venv

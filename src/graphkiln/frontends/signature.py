@@ -11,15 +11,11 @@ from graphkiln.runtime.manifest import TensorSpec
 
 
 def input_specs(model: ImportedModel) -> tuple[TensorSpec, ...]:
-    return _specs(
-        model.graph, model.input_names, model.input_dtypes, model.graph.inputs, model.input_dtypes
-    )
+    return _specs(model.graph, model.input_names, model.input_dtypes, model.graph.inputs)
 
 
 def output_specs(model: ImportedModel, optimised: Graph) -> tuple[TensorSpec, ...]:
-    return _specs(
-        optimised, model.output_names, model.output_dtypes, optimised.outputs, model.output_dtypes
-    )
+    return _specs(optimised, model.output_names, model.output_dtypes, optimised.outputs)
 
 
 def open_size_names(specs: Sequence[TensorSpec]) -> tuple[str, ...]:

@@ -61,8 +61,6 @@ def choose_blocking(template: Template, problem: Problem, structure: Iterable[ob
     context, key = template.context, template.weights_key
     candidates = _blockings(problem, context.target, context.threads, context.packings.get(key))
     blocking = template.choose(structure, candidates)
-    if -(-problem.rows // blocking.rows) < context.threads:
-        context.split_by_columns.add(template.group.result)
     template.packing[key] = blocking.vectors
     return blocking
 

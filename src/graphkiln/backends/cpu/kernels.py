@@ -51,7 +51,11 @@ class CpuKernel(Kernel):
 
 def templates_for(groups: Sequence[Group], context: Context, options: Options) -> list[Template]:
     """A small kernel among other branches is left to its share of the threads."""
-    templates = [_template(group, context, options.optimize) for group in groups]
+    templates = []
+    for group in groups:
+        templates.append(template := _template(group, context, options.optimize))
+        if context.estimate(_blocks(template.rows, template.tile_rows)) < context.threads:
+            context.split_by_columns.add(group.result)
     if context.threads == 1 or options.streams == 1:
         return templates
     shares = thread_shares(groups, [x.cycles for x in templates], context.threads)

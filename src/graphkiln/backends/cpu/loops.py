@@ -77,7 +77,7 @@ class Loops(Template):
             for v in self.outer
         ]
         self.rows = sizes.product(self.extents)
-        self.name = "reduce" if folds else "map" if isinstance(self.body, Call) else "copy"
+        self.name = "reduce" if folds else "copy" if isinstance(self.body, Load) else "map"
         self.title = self.titled(*result.shape)
 
         shared = [fold for fold in folds if self.inner not in fold.free]

@@ -1,10 +1,12 @@
 """`graphkiln.onnxruntime` beside the real one, on the same calls."""
 
+import json
 import os
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import onnx
@@ -315,3 +317,30 @@ print(len(os.listdir("/proc/self/task")) - threads)
     racers = [subprocess.Popen(command, env=variables, stdout=subprocess.DEVNULL) for _ in range(2)]
     assert [racer.wait() for racer in racers] == [0, 0]
     assert subprocess.check_output(command, env=variables, text=True).split() == ["False", "0"]
+
+
+@pytest.mark.full
+def test_a_published_package_needs_only_its_import_swapped(tmp_path):
+    """Magika tells the types of files with a model that it ships in its wheel."""
+    install = [sys.executable, "-m", "pip", "install", "--quiet", "--no-deps", "--target"]
+    subprocess.run([*install, tmp_path, "magika==1.0.3"], check=True)
+    program = """
+import json, sys, magika
+results = magika.Magika().identify_paths(sys.argv[1:])
+labels, scores = [x.output.label for x in results], [x.score for x in results]
+print(json.dumps(["onnxruntime" in sys.modules, labels, scores]))
+"""
+    checkout = Path(__file__).parent.parent
+    files = [__file__, checkout / "pyproject.toml", checkout / "Makefile", checkout / "docs/cli.md"]
+
+    def identify():
+        command = [sys.executable, "-B", "-c", program, *files]
+        return json.loads(subprocess.check_output(command, cwd=tmp_path))
+
+    used_before, labels, scores = identify()
+    module = tmp_path / "magika" / "magika.py"
+    module.write_text(
+        module.read_text().replace("import onnxruntime", "import graphkiln.onnxruntime")
+    )
+    assert used_before
+    assert identify() == [False, labels, pytest.approx(scores, abs=1e-4)]

@@ -122,6 +122,9 @@ def _estimate(problem: Problem, target: Target, threads: int, vectors: int, rows
     far_bytes = (
         block_bytes * max(passes * in_group - own_blocks, 0) * evicted(footprint, target) / 2
     )
+    if problem.repeats > 1:
+        # Both sides of the products pass through scratch memory.
+        far_bytes += own_blocks * footprint * evicted(footprint, target)
     if blocks < threads:
         # Other threads wrote some of the rows, and their caches must hand them over.
         far_bytes += block_bytes * (1 - blocks / threads)

@@ -43,6 +43,7 @@ class Depthwise(Template):
         )
         self.at = unflatten(self.row, outer)
         self.epilogue = Epilogue(group, context, (*self.at, self.pixel, self.channel))
+        self.bias = self.epilogue.take_bias(self.channel)
         self.taps = [self.variable(extent) for extent in op.weights.shape[:-2]]
         self.columns = sizes.ceildiv(self.channels, context.lanes)
         self.flops = 2 * estimate(group.anchor.size * sizes.product(op.weights.shape[:-2]))
@@ -123,13 +124,14 @@ class Depthwise(Template):
     def _tile(
         self, code: Function, first: Size, count: int, checked: bool, channels: tuple[Size, Size]
     ) -> None:
-        values, name = Values(code), short_name(self.dtype)
+        values = Values(code)
 
         def vector() -> None:
             sums = code.fresh("sums")
             code.line(f"{vector_type(self.dtype)} {sums}[{count}];")
+            bias = values.value(self.bias)
             with code.loop("p", 0, count, unroll=True) as p:
-                code.line(f"{sums}[{p}] = splat_{name}(0);")
+                code.line(f"{sums}[{p}] = {bias};")
             self._accumulate(values, sums, first, count, checked)
             values.hoist(self.epilogue.body, [self.pixel])
             with code.loop("p", 0, count, unroll=self.epilogue.work <= _MOST_UNROLLED_WORK) as p:

@@ -1,7 +1,7 @@
 """What matmul and convolution share: register tiles over panels of the right operand."""
 
 from abc import abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any
@@ -14,7 +14,7 @@ from graphkiln.backends.cpu.panels import Panels
 from graphkiln.backends.cpu.template import Epilogue, Region, Template, aligned
 from graphkiln.backends.cpu.tiles import Terms, Tile
 from graphkiln.backends.cpu.transposes import Span, rearrange
-from graphkiln.backends.cpu.unit import Function, element_type
+from graphkiln.backends.cpu.unit import Function, element_type, vector_type
 from graphkiln.backends.cpu.values import Values
 from graphkiln.ir import sizes
 from graphkiln.ir.addressing import flatten
@@ -85,6 +85,13 @@ class Product(Template):
         self.cycles = blocking.cycles * context.threads
         self.flops = 2 * estimate(self.group.anchor.size * self.depth)
         self.slice = self._slice()
+        self.in_registers = (
+            not self.slice
+            and isinstance(columns, int)
+            and self.epilogue.work <= _MOST_INLINED_WORK
+            and not self.epilogue.is_scattered(operands.column)
+        )
+        self.bias = self.epilogue.take_bias(operands.column) if self.in_registers else None
 
     def arithmetic(self, rows: int) -> float:
         return banded_cycles(self.problem, self.context.target, self.panels.vectors, rows)
@@ -176,19 +183,12 @@ class _PanelWriter:
         self.rows = (region.rows[0] * product.row_height, region.rows[1] * product.row_height)
         # What to add to a tile's row to count it from the region's first.
         self.rows_before = -self.rows[0]
-        epilogue = product.epilogue
-        self.in_registers = (
-            not product.slice
-            and isinstance(stop - start, int)
-            and epilogue.work <= _MOST_INLINED_WORK
-            and not epilogue.is_scattered(product.operands.column)
-        )
 
     def emit(self, panel: str, partial_sums: str) -> None:
         code, product, c_type = self.code, self.product, element_type(self.dtype)
         if not product.slice:
             spilled = code.fresh("spilled")
-            if not self.in_registers:
+            if not product.in_registers:
                 code.line(f"_Alignas(64) {c_type} {spilled}[{self.tile.height * self.width}];")
             self._rows(product.loops, panel, 0, lambda row: spilled, "", "")
             return
@@ -230,14 +230,20 @@ class _PanelWriter:
                 at = f"{spilled(row)} + {code.size(r * self.width + v * self.lanes)}"
                 return f"{resumed} ? load_{name}({at}) : splat_{name}(0)"
 
-            tile = Tile(height, self.tile.vectors)
+            tile, first_value = Tile(height, self.tile.vectors), start if resumed else None
+            if product.bias is not None:
+                biases = code.fresh("biases")
+                code.line(f"{vector_type(self.dtype)} {biases}[{tile.vectors}];")
+                for vector in self._each_vector():
+                    code.line(f"{biases}[{vector}] = {self.values.value(product.bias)};")
+                first_value = lambda r, v: f"{biases}[{v}]"  # noqa: E731
             sums = tiles.multiply(
                 *(code, self.dtype, tile, left, loops, panel),
                 unroll_within=divisor,
-                start=start if resumed else None,
+                start=first_value,
                 prefetch=prefetch,
             )
-            if self.in_registers:
+            if product.in_registers:
                 self._finish_in_registers(row, tile, sums)
             else:
                 tiles.spill(code, self.dtype, tile, sums, spilled(row), self.width)
@@ -247,7 +253,7 @@ class _PanelWriter:
                 self._finish_from_memory(row, height, spilled(row))
 
         counts, scale = self.region.row_counts, product.row_height
-        then = None if self.in_registers else finish
+        then = None if product.in_registers else finish
         if product.operands.line is None:
             known = [x * scale for x in counts] if counts and isinstance(scale, int) else None
             tiles.over_rows(code, self.rows, known, self.tile.height, tile_at, then)
@@ -271,20 +277,24 @@ class _PanelWriter:
         row_bytes = self.width * self.dtype.itemsize
         return tiles.prefetch_panel(self.code, following, row_bytes, passes, typical)
 
-    def _finish_in_registers(self, row: Size, tile: Tile, sums: str) -> None:
-        code, operands, epilogue = self.code, self.product.operands, self.product.epilogue
-        for vector in range(tile.vectors):
+    def _each_vector(self) -> Iterator[int]:
+        """The caller's loop body is written within a block for each vector of the panel."""
+        column = self.product.operands.column
+        for vector in range(self.tile.vectors):
             first = self.start + vector * self.lanes
             valid = self.stop - first
-            mask = (
-                f"first_lanes({valid})" if isinstance(valid, int) and valid < self.lanes else None
-            )
-            with code.block(), self.values.across(operands.column, mask):
-                code.define(operands.column, "column", first)
-                self.values.hoist(epilogue.body, [operands.row])
-                with code.loop("r", 0, tile.height, unroll=True) as r:
-                    code.define(operands.row, "result_row", row + r)
-                    epilogue.finish(self.values, f"{sums}[{r}][{vector}]")
+            mask = None if sizes.at_most(self.lanes, valid) else f"first_lanes({valid})"
+            with self.code.block(), self.values.across(column, mask):
+                self.code.define(column, "column", first)
+                yield vector
+
+    def _finish_in_registers(self, row: Size, tile: Tile, sums: str) -> None:
+        code, operands, epilogue = self.code, self.product.operands, self.product.epilogue
+        for vector in self._each_vector():
+            self.values.hoist(epilogue.body, [operands.row])
+            with code.loop("r", 0, tile.height, unroll=True) as r:
+                code.define(operands.row, "result_row", row + r)
+                epilogue.finish(self.values, f"{sums}[{r}][{vector}]")
 
     def _finish_from_memory(self, row: Size, height: Size, spilled: str) -> None:
         code, operands = self.code, self.product.operands

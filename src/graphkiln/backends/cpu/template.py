@@ -16,9 +16,9 @@ from graphkiln.ir import expr, sizes
 from graphkiln.ir.access import strided_view, viewed
 from graphkiln.ir.addressing import Affine, flatten, unflatten
 from graphkiln.ir.dtypes import short_name
-from graphkiln.ir.expr import Expr, Load
+from graphkiln.ir.expr import Call, Expr, Load
 from graphkiln.ir.primitives import Map
-from graphkiln.ir.rewrite import element, replace_loads
+from graphkiln.ir.rewrite import Rewriter, element, replace_loads
 from graphkiln.ir.sizes import Size
 from graphkiln.ir.tensor import Tensor
 from graphkiln.plan.groups import Group
@@ -176,6 +176,17 @@ class Epilogue:
         self.work = context.estimate.work(self.body)
         self.cycles = (self.work + 1) / 2 * context.estimate(result.size) / context.lanes
         self._estimate = context.estimate
+
+    def take_bias(self, column: Size) -> Expr:
+        """Give what the sums can start from, so that the epilogue need not add it."""
+        readers = [node for node in expr.walk(self.body) if self.raw in node.children]
+        if len(readers) == 1 and isinstance(added := readers[0], Call) and added.name == "add":
+            bias = added.arguments[added.arguments[0] is self.raw]
+            if isinstance(bias, Load) and bias.indices == (column,):
+                rewriter = Rewriter(visit=lambda node: self.raw if node is added else node)
+                self.body = rewriter.expr(self.body)
+                return bias
+        return expr.const(0, self.raw.dtype)
 
     def is_scattered(self, variable: Size) -> bool:
         return any(scattered_accesses(x, variable, self._estimate) for x in (self.body, self.place))

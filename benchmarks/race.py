@@ -1,7 +1,9 @@
 """One case, raced: each engine in its own process, in alternating rounds."""
 
+import compileall
 import json
 import signal
+import statistics
 import subprocess
 import sys
 import tempfile
@@ -13,10 +15,13 @@ from typing import Any, Self
 
 import numpy as np
 
+import graphkiln
 from benchmarks.results import CaseResult, Measurement, Setup
 from benchmarks.suite import Workload
 
 _ROOT = Path(__file__).parent.parent
+# Besides the start of the process that is then raced.
+_STARTS = 2
 
 
 class EngineError(Exception):
@@ -76,8 +81,6 @@ def relative_error(found: Sequence[np.ndarray], expected: Sequence[np.ndarray]) 
 
 def _compile(workload: Workload, setup: Setup, scratch: Path) -> tuple[Path, float]:
     """Build the .kiln file as a user would, and time that."""
-    import graphkiln
-
     path = scratch / "model.kiln"
     start = time.perf_counter()
     options = {"use_banks": False, "threads": setup.threads, **setup.options}
@@ -108,10 +111,19 @@ def race(workload: Workload, setup: Setup) -> CaseResult:
         for file in workload.path.parent.glob(f"{workload.path.name}*"):
             file.read_bytes()
 
-        def start(engine: str) -> Contestant:
+        def contestant(engine: str) -> Contestant:
             model = kiln if engine == "graphkiln" else workload.path
-            return stack.enter_context(Contestant(engine, model, feeds, setup.threads))
+            return Contestant(engine, model, feeds, setup.threads)
 
+        def start(engine: str) -> Contestant:
+            return stack.enter_context(contestant(engine))
+
+        # pip does this for the peers when it installs them, but not for a checkout.
+        compileall.compile_dir(Path(graphkiln.__file__).parent, quiet=2)
+        starts: dict[str, list[float]] = {engine: [] for engine in setup.engines}
+        for engine in setup.engines * _STARTS:
+            with contestant(engine) as each:
+                starts[engine].append(each.first_result_seconds)
         contestants = {engine: start(engine) for engine in setup.engines}
         rounds = _alternate(list(contestants.values()), setup)
         peaks = {engine: each.ask("peak") for engine, each in contestants.items()}
@@ -121,7 +133,9 @@ def race(workload: Workload, setup: Setup) -> CaseResult:
                 round_seconds=tuple(rounds[engine]),
                 error=relative_error(each.outputs(scratch), expected),
                 peak_resident_bytes=peaks[engine],
-                first_result_seconds=each.first_result_seconds,
+                first_result_seconds=statistics.median(
+                    [*starts[engine], each.first_result_seconds]
+                ),
             )
             for engine, each in contestants.items()
         }

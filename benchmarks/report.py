@@ -73,7 +73,7 @@ def _footprint(results: Results) -> Sheet:
         for case in results.cases
     ]
     return Sheet(
-        "Peak resident memory, and time from process start to the first result",
+        "Peak resident memory, and the median time from process start to the first result",
         ["Case", *(f"{label(engine)}, {unit}" for unit in ("MB", "s") for engine in engines)],
         rows,
     )

@@ -31,7 +31,7 @@ def _time_calls(infer: Infer, feeds: dict[str, np.ndarray], seconds: float) -> l
     return times
 
 
-def _peak_resident_bytes() -> int:
+def peak_resident_bytes() -> int:
     # Unlike getrusage's figure, this one does not start from the parent's size at the fork.
     return int(re.findall(r"VmHWM:\s*(\d+) kB", Path("/proc/self/status").read_text())[0]) * 1024
 
@@ -53,7 +53,7 @@ def main(engine: str, model: str, feeds_path: str, threads: str) -> None:
             case ["time", seconds]:
                 reply = float(np.median(_time_calls(infer, feeds, seconds)))
             case ["peak"]:
-                reply = _peak_resident_bytes()
+                reply = peak_resident_bytes()
             case ["save", path]:
                 np.savez(path, *infer(feeds))
                 reply = None

@@ -12,6 +12,7 @@ from graphkiln.ir.tensor import Tensor
 from graphkiln.plan.arena import Lifetime, pack
 from graphkiln.plan.homes import Homes, byte_count
 from graphkiln.plan.model import Allocate, Bind, Control, Kernel, Plan, Release, Stage, Step
+from graphkiln.plan.order import Footprint, low_peak_order
 from graphkiln.plan.streams import assign_streams
 
 
@@ -131,7 +132,8 @@ class _GraphPlanner:
         results = tuple(x for x in following if isinstance(x.op, Result) and x.op.source is tensor)
         return Control(tensor, results, tuple(map(self.settings.plan, tensor.op.subgraphs)))
 
-    def _stage(self, kernels: Sequence[Kernel], shared: Container[Tensor]) -> Stage:
+    def _needs(self, kernels: Sequence[Kernel]) -> list[list[int]]:
+        """For each kernel, those among these whose results it reads."""
         position = {kernel.result: k for k, kernel in enumerate(kernels)}
         writers: dict[Tensor, list[int]] = {}
 
@@ -145,8 +147,20 @@ class _GraphPlanner:
         for tensor in self.tensors:
             if isinstance(tensor.op, Concat):
                 writers_of(tensor)
-        needs = [[k for x in kernel.reads for k in writers_of(x)] for kernel in kernels]
-        schedule = assign_streams(kernels, needs, self.settings.most_streams)
+        return [[k for x in kernel.reads for k in writers_of(x)] for kernel in kernels]
+
+    def _ordered(self, kernels: Sequence[Kernel], shared: Container[Tensor]) -> list[Kernel]:
+        written = {self.homes[kernel.result].owner for kernel in kernels}
+        sizes = {x: self.settings.estimate(byte_count(x)) for x in written if x not in shared}
+        footprints = []
+        for kernel, needs in zip(kernels, self._needs(kernels), strict=True):
+            owners = (self.homes[x].owner for x in (kernel.result, *kernel.reads))
+            footprints.append(Footprint(needs, frozenset(x for x in owners if x in sizes)))
+        return [kernels[position] for position in low_peak_order(footprints, sizes)]
+
+    def _stage(self, kernels: Sequence[Kernel], shared: Container[Tensor]) -> Stage:
+        kernels = self._ordered(kernels, shared)
+        schedule = assign_streams(kernels, self._needs(kernels), self.settings.most_streams)
         lifetimes: dict[Tensor, Lifetime] = {}
         for k, kernel in enumerate(kernels):
             owner = self.homes[kernel.result].owner

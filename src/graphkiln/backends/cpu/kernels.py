@@ -119,7 +119,8 @@ def write_kernel(source: Template | Chain, context: Context) -> CpuKernel:
     text, title = unit.text(), "+".join(link.title for link in links)
     name = "_".join(link.name for link in links)
     function = f"{name}_{hashlib.sha256(text.encode()).hexdigest()[:10]}"
-    moved = sum(context.estimate(byte_count(x)) for x in (*reads, result))
+    moved = context.estimate(byte_count(result))
+    moved += sum(x.bytes_read(y) for x in links for y in x.group.reads if y not in inner)
     return CpuKernel(
         result=result,
         reads=reads,

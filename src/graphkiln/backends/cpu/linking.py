@@ -1,7 +1,7 @@
 """Decides which kernels run as a chain, and in what bands."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 
 from graphkiln.backends.cpu.chain import Chain
@@ -39,8 +39,9 @@ class _Cut:
 def link(graph: Graph, templates: Sequence[Template], context: Context) -> list[Template | Chain]:
     """Each chain stands where its last link stood."""
     placed: dict[Template, Template | Chain] = {}
+    known: dict[Hashable, dict[int, float]] = {}
     for run in _runs(graph, templates, context):
-        options = _options(run, min((x.context for x in run), key=lambda x: x.threads))
+        options = _options(run, known)
         position = 0
         while position < len(run):
             key = "chain " + " ".join(x.title for x in run[position : position + _MOST_LINKS])
@@ -73,16 +74,21 @@ def _runs(graph: Graph, templates: Sequence[Template], context: Context) -> list
     return runs
 
 
-def _options(run: Sequence[Template], context: Context) -> list[list[_Cut]]:
+def _options(run: Sequence[Template], known: dict[Hashable, dict[int, float]]) -> list[list[_Cut]]:
     """For each position, the ways to go on from there, by the cycles up to the run's end."""
+    context = min((link.context for link in run), key=lambda x: x.threads)
     remaining = [0.0] * (len(run) + 1)
     options: list[list[_Cut]] = [[] for _ in run]
     for position in reversed(range(len(run))):
         costs = {_Cut(1, 0): remaining[position + 1]}
         for count in range(2, min(_MOST_LINKS, len(run) - position) + 1):
             links = run[position : position + count]
-            for band in _bands(links, context):
-                extra = _extra_cycles(Chain(links, band), context)
+            # Networks repeat their blocks.
+            key = tuple((x.title, x.cycles, x.rows) for x in links)
+            if key not in known:
+                chains = (Chain(links, band) for band in _bands(links, context))
+                known[key] = {chain.band: _extra_cycles(chain, context) for chain in chains}
+            for band, extra in known[key].items():
                 costs[_Cut(count, band)] = extra + remaining[position + count]
         best = sorted(costs, key=costs.__getitem__)[:_CANDIDATES]
         options[position] = list(dict.fromkeys((*best, _Cut(1, 0))))

@@ -17,6 +17,7 @@ from graphkiln.ir.expr import Call, Expr, Fold, Load
 from graphkiln.ir.primitives import Map
 from graphkiln.ir.rewrite import Rewriter, substitute
 from graphkiln.ir.sizes import Atom, Index, Size
+from graphkiln.ir.tensor import Tensor
 from graphkiln.plan.groups import Group
 
 _LONG_ROW = 4
@@ -106,6 +107,13 @@ class Loops(Template):
             if source is not None:
                 self.reach = Reach.of(self.body, context.buffer(source), self.outer)
             self.stream = Stream(length, source if self.reach else None, 0)
+
+    def bytes_read(self, operand: Tensor) -> int:
+        """Of a table, only as much as is looked up."""
+        loads = (x for x in self.group.result.op.loads if x.tensor is operand)
+        counts = (sizes.product(v.extent for v in x.free if isinstance(v, Index)) for x in loads)
+        reached = sum(map(self.context.estimate, counts)) * operand.dtype.itemsize
+        return min(reached, super().bytes_read(operand))
 
     def source_range(self, begin: Size, end: Size) -> tuple[Size, Size]:
         assert self.reach is not None

@@ -22,6 +22,7 @@ from graphkiln.ir.rewrite import Rewriter, element, replace_loads
 from graphkiln.ir.sizes import Size
 from graphkiln.ir.tensor import Tensor
 from graphkiln.plan.groups import Group
+from graphkiln.plan.homes import byte_count
 
 T = TypeVar("T")
 
@@ -95,6 +96,9 @@ class Template(ABC):
     def arithmetic(self, rows: int) -> float:
         """The cycles of the whole result in bands of so many rows, were all of it in the cache."""
         return self.cycles
+
+    def bytes_read(self, operand: Tensor) -> int:
+        return self.context.estimate(byte_count(operand))
 
     def reads_only_as_source(self) -> bool:
         """Whether `source_range` covers every reading of the stream's source."""

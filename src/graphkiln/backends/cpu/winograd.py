@@ -19,6 +19,7 @@ from graphkiln.backends.cpu.values import Values
 from graphkiln.ir import primitives, sizes
 from graphkiln.ir.dtypes import FLOAT32
 from graphkiln.ir.sizes import Size
+from graphkiln.ir.tensor import Tensor
 from graphkiln.plan.groups import Group
 
 _WEIGHT_TRANSFORMS = {
@@ -96,6 +97,10 @@ class Winograd(Template):
 
     def arithmetic(self, rows: int) -> float:
         return banded_cycles(self.problem, self.context.target, self.panels.vectors, rows)
+
+    def bytes_read(self, operand: Tensor) -> int:
+        is_weights = operand is self.op.weights
+        return self.problem.weight_bytes if is_weights else super().bytes_read(operand)
 
     def source_range(self, begin: Size, end: Size) -> tuple[Size, Size]:
         return self.lines.source_range(begin, end)

@@ -102,7 +102,8 @@ def loop(
         with scope.building() as body:
             iteration = graph_input("iteration", (), INT64)
             before = [_carried_input(x.dtype, n) for x, n in zip(carried, shapes, strict=True)]
-            proceed, after, collected = step(iteration, before)
+            with scope.iterating(iteration):
+                proceed, after, collected = step(iteration, before)
             body.outputs = [proceed.reshape(()), *after, *collected]
         for old, new in zip(before, after, strict=True):
             _require_alike(old, new, "a value that a loop carries")

@@ -16,9 +16,9 @@ from graphkiln.ir.sizes import Size, Symbol
 from graphkiln.ir.tensor import Tensor
 
 
-def evaluate(graph: Graph, feeds: Sequence[Array]) -> list[Array]:
+def evaluate(graph: Graph, feeds: Sequence[Array], seed: int = 0) -> list[Array]:
     """Run a graph. Its inputs' open sizes are taken from the feeds."""
-    evaluator = Evaluator()
+    evaluator = Evaluator(seed=seed)
     for tensor, feed in zip(graph.inputs, feeds, strict=True):
         for extent, actual in zip(tensor.shape, feed.shape, strict=True):
             if isinstance(extent, Symbol):
@@ -27,8 +27,8 @@ def evaluate(graph: Graph, feeds: Sequence[Array]) -> list[Array]:
 
 
 class Evaluator:
-    def __init__(self, symbols: Mapping[tuple[int, str], int] | None = None) -> None:
-        self.symbols = dict(symbols or {})
+    def __init__(self, symbols: Mapping[tuple[int, str], int] | None = None, seed: int = 0) -> None:
+        self.symbols, self.seed = dict(symbols or {}), seed
         self.values: dict[Tensor, Any] = {}
 
     def size(self, size: Size) -> int:
@@ -89,6 +89,8 @@ class Evaluator:
         match op:
             case p.Constant():
                 return op.array
+            case p.Seed():
+                return np.array(self.seed, np.uint64)
             case p.Map():
                 return self._grid(tensor.shape).full(op.body)
             case p.Concat():
@@ -110,7 +112,8 @@ class Evaluator:
                     return self.value(op.expand())
             case p.If():
                 branch = op.then if values[op.condition] else op.otherwise
-                return Evaluator(self.symbols).run(branch, [values[x] for x in op.arguments])
+                arguments = [values[x] for x in op.arguments]
+                return Evaluator(self.symbols, self.seed).run(branch, arguments)
             case p.Loop():
                 return self._loop(op)
             case p.Result():
@@ -168,7 +171,7 @@ class Evaluator:
         proceed, steps = self.values[op.condition], list[list[Array]]()
         while proceed and len(steps) < self.values[op.limit]:
             feeds = [np.array(len(steps), np.int64), *carried, *arguments]
-            proceed, *results = Evaluator(self.symbols).run(op.body, feeds)
+            proceed, *results = Evaluator(self.symbols, self.seed).run(op.body, feeds)
             carried = results[: len(carried)]
             steps.append(results[len(carried) :])
         return carried + [

@@ -71,6 +71,11 @@ class Input(Unique):
 
 
 @dataclass(frozen=True, eq=False)
+class Seed(Input):
+    """The run's seed, a uint64 scalar. Any graph may read it, and none lists it as an input."""
+
+
+@dataclass(frozen=True, eq=False)
 class Constant(Unique):
     array: np.ndarray[Any, Any]
 

@@ -6,20 +6,27 @@ Both are ambient, so that an operator stays a plain function from tensors to ten
 from __future__ import annotations
 
 import itertools
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import TypeVar
+from typing import TYPE_CHECKING, TypeVar
 
 from graphkiln.errors import InputError
 from graphkiln.ir import sizes
 from graphkiln.ir.graph import Check, Graph
 from graphkiln.ir.sizes import Size, Symbol
 
+if TYPE_CHECKING:
+    from graphkiln.ir.tensor import Tensor
+
 T = TypeVar("T")
 
 _graph: ContextVar[Graph] = ContextVar("graph")
 _nodes: ContextVar[tuple[str, ...]] = ContextVar("nodes", default=())
+_iterations: ContextVar[tuple[Tensor, ...]] = ContextVar("iterations", default=())
+# Lasts as long as the outermost graph is being built.
+_occurrences: ContextVar[Counter[tuple[str, ...]]] = ContextVar("occurrences")
 _serials = itertools.count(1)
 
 
@@ -35,8 +42,18 @@ def _setting(variable: ContextVar[T], value: T) -> Iterator[T]:
 @contextmanager
 def building(graph: Graph | None = None) -> Iterator[Graph]:
     """Checks and bindings made inside go to this graph, or to a new one."""
-    with _setting(_graph, graph or Graph()) as current:
+    with (
+        _setting(_graph, graph or Graph()) as current,
+        _setting(_occurrences, _occurrences.get(Counter())),
+    ):
         yield current
+
+
+@contextmanager
+def iterating(iteration: Tensor) -> Iterator[None]:
+    """What is made inside belongs to the body of a loop with this counter."""
+    with _setting(_iterations, (*_iterations.get(), iteration)):
+        yield
 
 
 @contextmanager
@@ -52,6 +69,18 @@ def current_graph() -> Graph:
 
 def current_nodes() -> tuple[str, ...]:
     return _nodes.get()
+
+
+def current_iterations() -> tuple[Tensor, ...]:
+    """The counters of the enclosing loops, outermost first."""
+    return _iterations.get()
+
+
+def occurrence() -> tuple[tuple[str, ...], int]:
+    """The current nodes, with a number that tells this call from others under the same names."""
+    counts, nodes = _occurrences.get(), current_nodes()
+    counts[nodes] += 1
+    return nodes, counts[nodes]
 
 
 def fresh_symbol(name: str, low: int = 0, high: int = sizes.MAX_AXIS) -> Symbol:

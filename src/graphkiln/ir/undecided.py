@@ -3,7 +3,7 @@
 from graphkiln.errors import UndecidedError, UnsupportedError
 from graphkiln.ir import known, scope
 from graphkiln.ir.graph import symbols_of, symbols_used
-from graphkiln.ir.primitives import Input
+from graphkiln.ir.primitives import Input, Seed
 from graphkiln.ir.sizes import Size, Symbol
 from graphkiln.ir.tensor import Tensor
 
@@ -29,6 +29,6 @@ def undecided(message: str, cause: Tensor | Size) -> UnsupportedError:
             stack += [x for element in elements for x in element.free if isinstance(x, Symbol)]
         else:
             stack += [*symbols_used(current), *current.op.operands]
-            if isinstance(current.op, Input):
+            if isinstance(current.op, Input) and not isinstance(current.op, Seed):
                 values.add(current.op.name)
     return UndecidedError(message, sizes, values) if sizes or values else UnsupportedError(message)

@@ -58,7 +58,7 @@ def _fault(tensor: Tensor, graph: Graph) -> str | None:
         if len(load.indices) != load.tensor.rank or load.dtype != load.tensor.dtype:
             return f"a load does not fit {load.tensor}"
     match op:
-        case p.Input() if tensor not in graph.inputs:
+        case p.Input() if tensor not in graph.inputs and not isinstance(op, p.Seed):
             return "it is not an input of this graph"
         case p.Constant() if (op.array.shape, op.array.dtype) != (tensor.shape, tensor.dtype):
             return "its array has another shape or type"

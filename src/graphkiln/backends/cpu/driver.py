@@ -10,7 +10,7 @@ from graphkiln.backends.cpu.kernels import CpuKernel
 from graphkiln.backends.cpu.unit import Argument, Weights
 from graphkiln.ir import sizes
 from graphkiln.ir.graph import Check, Graph, symbols_of
-from graphkiln.ir.primitives import If, Loop, Result
+from graphkiln.ir.primitives import If, Loop, Result, Seed
 from graphkiln.ir.sizes import Size, Symbol
 from graphkiln.ir.tensor import Tensor
 from graphkiln.plan.model import Allocate, Bind, Control, Plan, Release, Stage
@@ -111,6 +111,9 @@ class Driver(Code):
         return text
 
     def _plan(self, plan: Plan) -> None:
+        for tensor in plan.graph.tensors():
+            if isinstance(tensor.op, Seed):
+                self.line(f"{self._word(tensor)}.pointer = &call->seed;")
         for step in plan.steps:
             match step:
                 case Stage():

@@ -163,6 +163,27 @@ def test_depthwise_convolution(seed):
     assert any("depthwise" in name for name in kernel_names(model))
 
 
+@seeds(6, 60)
+def test_convolution_with_narrow_groups(seed):
+    draw = randomness.Random(seed)
+    width, window = draw.choice([2, 4, 8]), [draw.choice([1, 3, 3, 5]) for _ in range(2)]
+    check_convolution(draw, seed, width, width, draw.choice([2, 5, 13]), window)
+
+
+@seeds(6, 40)
+def test_long_reductions(seed):
+    draw = randomness.Random(seed)
+    shape, axes = draw.choice(
+        [((2, 45, 31, 70), (1, 2)), ((3001, 37), (0,)), ((3, 70001), (1,)), ((300, 301), (0, 1))]
+    )
+    operator, formula = draw.choice([("ReduceMean", np.mean), ("ReduceMax", np.max)])
+    declared = [None if seed % 3 == 0 and k in axes else n for k, n in enumerate(shape)]
+    nodes = [node(operator, "x,axes", "y", keepdims=0)]
+    source = make_model(nodes, {"x": (np.float32, declared)}, ["y"], {"axes": np.array(axes)})
+    x = random(*shape) + 1
+    assert_close(compile_variously(source, seed)(x), formula(x.astype(np.float64), axes))
+
+
 @seeds(12, 100)
 def test_winograd_convolution(seed):
     """The input is channels-last, as an image within a network is."""

@@ -1,4 +1,7 @@
-"""Convolution with one filter for each channel: channels across the lanes, a few pixels at once."""
+"""Convolution with groups narrower than a vector: channels across the lanes, a few pixels at once.
+
+Usually a group is one channel. Otherwise each of its channels in turn is spread over its lanes.
+"""
 
 import itertools
 from contextlib import ExitStack
@@ -22,8 +25,10 @@ _MOST_UNROLLED_WORK = 8
 _MOST_FIXED_TILES = 4
 
 
-def is_depthwise(op: primitives.Conv) -> bool:
-    return op.groups > 1 and op.weights.shape[-2:] == (1, op.groups)
+def is_depthwise(op: primitives.Conv, lanes: int) -> bool:
+    depth, filters = op.weights.shape[-2:]
+    narrow = depth in range(1, lanes) and lanes % depth == 0
+    return op.groups > 1 and narrow and filters == depth * op.groups
 
 
 class Depthwise(Template):
@@ -46,16 +51,16 @@ class Depthwise(Template):
         self.bias = self.epilogue.take_bias(self.channel)
         self.taps = [self.variable(extent) for extent in op.weights.shape[:-2]]
         self.columns = sizes.ceildiv(self.channels, context.lanes)
-        self.flops = 2 * estimate(group.anchor.size * sizes.product(op.weights.shape[:-2]))
+        self.flops = 2 * estimate(group.anchor.size * sizes.product(op.weights.shape[:-1]))
         self.cycles = self.flops / context.lanes / 3 + self.epilogue.cycles
-        self.title = self.titled(*op.weights.shape[:-2], self.channels, at=group.anchor.shape[1:-1])
+        self.title = self.titled(*op.weights.shape, at=group.anchor.shape[1:-1])
 
         rows, columns = max(estimate(self.rows), 1), max(estimate(self.columns), 1)
         # As the kernel before it does, so that each thread reads what it wrote.
         by_rows = self.strided(op.image)[0] not in context.split_by_columns
         by_rows = by_rows and rows >= context.threads
         splits = ["rows", "channels"] if by_rows else ["channels", "rows"]
-        if self.choose((*group.anchor.shape, *op.weights.shape[:-2]), splits) == "rows":
+        if self.choose((*group.anchor.shape, *op.weights.shape), splits) == "rows":
             self.tile_rows = units_per_tile(rows, self.cycles / rows, context.threads)
             self.tile_columns = columns
         else:
@@ -154,17 +159,27 @@ class Depthwise(Template):
                 nest.enter_context(code.over(tap, "tap", unroll=False))
                 source.append(self._source(axis, self.at[axis + 1], tap))
                 nest.enter_context(code.block(when_inside(source[-1], op.image.shape[axis + 1])))
-            # Pixel by pixel, so that each element stays in a register for only a few taps.
-            tap, short = self.taps[-1], sizes.at_most(op.weights.shape[-3], _MOST_UNROLLED_TAPS)
-            if not short:
-                nest.enter_context(code.over(tap, "tap", unroll=False))
-            p = nest.enter_context(code.loop("p", 0, count, unroll=True))
-            if short:
-                nest.enter_context(code.over(tap, "tap", unroll=True))
-            weight = values.value(self.operand(op.weights, (*self.taps, 0, self.channel)))
-            source.append(self._source(-1, first + p, tap))
-            nest.enter_context(code.block(when_inside(source[-1], op.image.shape[-2]) * checked))
-            element = values.value(self.operand(op.image, (self.at[0], *source, self.channel)))
-            code.line(
-                f"{sums}[{p}] = fma_{short_name(self.dtype)}({element}, {weight}, {sums}[{p}]);"
-            )
+            depth = self.context.estimate(op.weights.shape[-2])
+            for member in range(depth):
+                with ExitStack() as inner:
+                    p = self._pixels_and_taps(code, inner, count)
+                    at = (*self.taps, member, self.channel)
+                    weight = values.value(self.operand(op.weights, at))
+                    x = self._source(-1, first + p, self.taps[-1])
+                    inner.enter_context(code.block(when_inside(x, op.image.shape[-2]) * checked))
+                    at = (self.at[0], *source, x, self.channel)
+                    element = values.value(self.operand(op.image, at))
+                    if depth > 1:
+                        element = f"GK_SPREAD({element}, {depth}, {member})"
+                    total, fma = f"{sums}[{p}]", f"fma_{short_name(self.dtype)}"
+                    code.line(f"{total} = {fma}({element}, {weight}, {total});")
+
+    def _pixels_and_taps(self, code: Function, nest: ExitStack, count: int) -> Size:
+        """Pixel by pixel if the window is short, so that an element is soon done with."""
+        short = sizes.at_most(self.op.weights.shape[-3], _MOST_UNROLLED_TAPS)
+        if not short:
+            nest.enter_context(code.over(self.taps[-1], "tap", unroll=False))
+        pixel = nest.enter_context(code.loop("p", 0, count, unroll=True))
+        if short:
+            nest.enter_context(code.over(self.taps[-1], "tap", unroll=True))
+        return pixel

@@ -75,7 +75,7 @@ def _template(group: Group, context: Context, optimize: bool) -> Template:
     op = group.anchor.op
     if not isinstance(op, primitives.Conv):
         return _TEMPLATES[type(op)](group, context)
-    if is_depthwise(op):
+    if is_depthwise(op, context.lanes):
         return Depthwise(group, context)
     direct = Convolution(group, context)
     if not optimize or not suits_winograd(group, direct):

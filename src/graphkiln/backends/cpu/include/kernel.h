@@ -32,6 +32,11 @@
 #define GK_SETTLE(sum) __asm__ volatile("" : "+v"(sum))
 #endif
 
+/* Fills each group of `width` lanes with its lane `member`. */
+#define GK_SPREAD(v, width, member) \
+    __builtin_shufflevector(v, v, GK_EACH_LANE(GK_MEMBER, ((width) * GK_LANES + (member))))
+#define GK_MEMBER(lane, both) (lane - lane % (both / GK_LANES) + both % GK_LANES)
+
 /* Moves bytes to a lower address. The ranges may overlap. */
 GK_INLINE void gk_move_down(char *to, const char *from, int64_t bytes) {
     if (bytes > 0) __builtin_memmove(to, from, bytes);

@@ -56,6 +56,9 @@ def _fold_before(layer: Layer, uses: Uses) -> None:
     # After a map that nothing else reads, the scale costs no kernel of its own.
     if uses.opened(source) is not source or source.lookups or not isinstance(channels, int):
         return
+    # In `x * f(x)`, such as a swish, the other factor is no constant.
+    if source in expr.walk(*(x for x in factors if x is not source)):
+        return
     factor = replaced(body, {source: expr.const(1, source.dtype)})
     if (scale := per_channel(factor, operand.indices[-1], channels)) is None:
         return

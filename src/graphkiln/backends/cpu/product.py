@@ -25,6 +25,8 @@ from graphkiln.ir.sizes import Index, Shape, Size
 # An epilogue of up to this many instructions is written out for each sum, in registers.
 _MOST_INLINED_WORK = 8
 _PANEL_SHARE_OF_L2 = 5
+_FEW_PASSES = 10
+_SLICE_BYTES_FOR_A_PASS = 8192
 
 
 @dataclass(frozen=True)
@@ -97,10 +99,19 @@ class Product(Template):
         return banded_cycles(self.problem, self.context.target, self.panels.vectors, rows)
 
     def _slice(self) -> int | None:
-        """How much of the outermost loop to run at once, if a panel would crowd the cache."""
+        """How much of the outermost loop to run at once, if a whole panel is too much.
+
+        A slice must leave room in the cache. Weights are prefetched a slice ahead, so each thread
+        also fetches one slice in vain, which counts when there are few rows.
+        """
         extent, estimate = self.loops[0].extent, self.context.estimate
         panel_bytes = estimate(self.depth) * self.panels.width * self.dtype.itemsize
-        count = -(-panel_bytes * _PANEL_SHARE_OF_L2 // self.context.target.l2_bytes)
+        most = self.context.target.l2_bytes // _PANEL_SHARE_OF_L2
+        tile = tiles.tallest(self.context.target, self.dtype, self.panels.vectors)
+        passes = -(-self.problem.rows * self.problem.row_height // tile.height)
+        if 1 < passes <= _FEW_PASSES:
+            most = min(most, passes * _SLICE_BYTES_FOR_A_PASS)
+        count = -(-panel_bytes // most)
         if count < 2 or not isinstance(extent, int):
             return None
         granule = 4 if extent % 4 == 0 and len(self.loops) == 1 else 1
@@ -273,7 +284,10 @@ class _PanelWriter:
             return None
         passes = tiles.tile_count(self.rows[1] - self.rows[0], self.tile)
         typical = max(-(-rows * problem.row_height // self.tile.height), 1)
-        following = f"{panel} + {self.code.size(terms * self.width)}"
+        distance = terms * self.width
+        if typical == 1:
+            distance = _SLICE_BYTES_FOR_A_PASS // self.dtype.itemsize
+        following = f"{panel} + {self.code.size(distance)}"
         row_bytes = self.width * self.dtype.itemsize
         return tiles.prefetch_panel(self.code, following, row_bytes, passes, typical)
 

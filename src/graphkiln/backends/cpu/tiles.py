@@ -54,8 +54,9 @@ def term_cycles(target: Target, height: int, vectors: int) -> float:
     # Two FMA ports with four cycles of latency need at least eight independent sums.
     arithmetic = max(height * vectors / (2 if target.has_fma else 1), 4)
     # Loads cost nothing up to some share of the FMAs, which is lower when they are a line wide.
-    free = height * vectors * (0.4 if target.vector_bytes == CACHE_LINE else 0.7)
-    streaming = vectors * target.vector_bytes / CACHE_LINE / 8
+    free = height * vectors * (0.45 if target.vector_bytes == CACHE_LINE else 0.7)
+    # The panel comes from the second-level cache.
+    streaming = vectors * target.vector_bytes / CACHE_LINE / 3
     return arithmetic + max(height + vectors - free, 0) / 2 + streaming
 
 

@@ -59,7 +59,7 @@ def test_if_on_a_known_size_is_resolved():
     nodes = [
         node("Shape", "x", "width", start=1),
         node("Equal", "width,one", "thin"),
-        if_node("thin", "y", [node("RandomNormalLike", "x", "a")], [node("Neg", "x", "b")]),
+        if_node("thin", "y", [node("StringNormalizer", "x", "a")], [node("Neg", "x", "b")]),
     ]
     assert len(list(import_model(model_of(nodes, "y")).graph.nested())) == 1
 

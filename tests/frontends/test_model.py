@@ -109,20 +109,20 @@ def test_cuts_remove_unsupported_operators():
 
 
 def test_all_unsupported_operators_in_one_message():
-    branch = make_graph([node("RandomNormalLike", "c", "r", name="noise")], {}, ["r"])
+    branch = make_graph([node("StringNormalizer", "c", "r", name="tidy")], {}, ["r"])
     nodes = [
         node("Warp", "x", "a", domain="acme", name="first"),
         node("Warp", "a", "b", domain="acme", name="second"),
         node("Scaler", "b", "c", domain="ai.onnx.ml", name="scale"),
         node("If", "flag", "d", then_branch=branch, else_branch=branch),
-        node("Bernoulli", "d", "y", name="coin"),
+        node("ImageDecoder", "d", "y", name="decode"),
         node("Unused", "x", "dead", domain="acme"),
     ]
     with pytest.raises(UnsupportedError) as caught:
         import_model(make_model(nodes, {"x": X, "flag": np.array(True)}, ["y"]))
     assert [line.strip() for line in str(caught.value).splitlines() if line.startswith(" ")] == [
-        "Bernoulli (opset 21): 1 node, 'coin'",
-        "RandomNormalLike (opset 21): 2 nodes, such as 'noise'",
+        "ImageDecoder (opset 21): 1 node, 'decode'",
+        "StringNormalizer (opset 21): 2 nodes, such as 'tidy'",
         "acme.Warp (opset 1): 2 nodes, such as 'first'",
         "ai.onnx.ml.Scaler (opset 1): 1 node, 'scale'",
     ]

@@ -130,6 +130,12 @@ def test_storage_types_as_inputs_and_outputs():
         variant("BitCast", eight, to=17, oracle=gives(eight.view(FLOATS[0])), **newest),
         variant("BitCast", X, to=6, constant=[0], oracle=gives(X.view(np.int32)), **newest),
     ]
+    numbers = np.append(X, [-0.0, np.inf])
+    for source, target in (("f4", "i4"), ("f8", "u8"), ("f2", "i2"), ("f2", "bfloat16")):
+        given = numbers.astype(source)
+        for a, b in ((given, given.view(target)), (given.view(target), given)):
+            to = helper.np_dtype_to_tensor_dtype(b.dtype)
+            variants.append(variant("BitCast", a, to=to, oracle=gives(b), **newest))
     check_variants(variants)
 
 
@@ -138,7 +144,6 @@ def test_storage_types_as_inputs_and_outputs():
     (variant("QuantizeLinear", X, X), "block size of 0"),
     (variant("QuantizeLinear", X, SCALE, np.int8(0), output_dtype=2), "the zero point has"),
     (variant("BitCast", X, to=7, opset=26), "same number of bits"),
-    (variant("BitCast", X, to=6, opset=26), "reading the bits of float32"),
 )
 def test_refusals(bad, message):
     check_refused(bad, message)

@@ -178,7 +178,7 @@ def test_storage_types_are_moved():
     (variant("Pad", X, [0, 0, -5, 0, 0, 0]), "the size -1"),
     (variant("Pad", X, [1] * 6, mode="mirror"), "'mirror'"),
     (variant("Pad", random(0), [1, 1], mode="edge"), "not empty"),
-    (variant("Dropout", X, 0.5, np.array(True), constant=[2]), "training mode"),
+    (variant("Dropout", X, 1.0, np.array(True), constant=[2]), "less than 1"),
     (variant("DepthToSpace", random(1, 6, 2, 2), blocksize=2), "does not divide"),
     (variant("Col2Im", random(1, 4, 5), [3, 3], [2, 2]), "cover the image"),
 )

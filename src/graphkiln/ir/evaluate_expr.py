@@ -69,6 +69,8 @@ class Grid:
                 return FUNCTIONS[node.name].evaluate(*map(self.value, node.arguments))
             case Cast():
                 return dtypes.convert(self.value(node.value), node.dtype)
+            case expr.BitCast():
+                return self.value(node.value).view(node.dtype)
             case Guarded():
                 holds = np.asarray(True)
                 for condition in node.conditions:

@@ -149,6 +149,17 @@ class Cast(Expr):
         return (self.value,)
 
 
+class BitCast(Expr):
+    """A float's bits as the unsigned integer of its width, or the reverse."""
+
+    __match_args__ = ("value", "dtype")
+    value: Expr
+
+    @property
+    def children(self) -> tuple[Expr, ...]:
+        return (self.value,)
+
+
 class Guarded(Expr):
     """`value` where no condition is negative, else `otherwise`. Only that one is evaluated."""
 
@@ -334,6 +345,15 @@ def cast(value: Expr, dtype: DType) -> Expr:
         if small or dtype == INT64:
             return SizeValue(value.size, dtype)
     return Cast(value, dtype)
+
+
+def bit_cast(value: Expr, dtype: DType) -> Expr:
+    """The same bits in another type of the same width."""
+    if value.dtype == dtype:
+        return value
+    bits = np.dtype(f"u{dtype.itemsize}")
+    word = BitCast(value, bits) if dtypes.is_float(value.dtype) else value
+    return BitCast(cast(word, bits), dtype) if dtypes.is_float(dtype) else cast(word, dtype)
 
 
 def guarded(conditions: Sequence[Size], value: Expr, otherwise: Operand) -> Expr:

@@ -5,7 +5,18 @@ from collections import Counter
 from typing import Any
 
 from graphkiln.ir import dtypes, expr, sizes
-from graphkiln.ir.expr import Call, Cast, Const, Expr, Fold, Guarded, Load, Lookup, SizeValue
+from graphkiln.ir.expr import (
+    BitCast,
+    Call,
+    Cast,
+    Const,
+    Expr,
+    Fold,
+    Guarded,
+    Load,
+    Lookup,
+    SizeValue,
+)
 from graphkiln.ir.graph import Graph
 from graphkiln.ir.primitives import Constant, Map
 from graphkiln.ir.sizes import Atom, Size, Sym
@@ -114,6 +125,8 @@ class Printer:
                 return f"{node.name}({', '.join(inner)})"
             case Cast():
                 return f"{dtypes.short_name(node.dtype)}({inner[0]})"
+            case expr.BitCast():
+                return f"bits_as_{dtypes.short_name(node.dtype)}({inner[0]})"
             case Guarded():
                 holds = " and ".join(f"{self.size(c)} >= 0" for c in node.conditions)
                 return f"({inner[0]} if {holds} else {inner[1]})"

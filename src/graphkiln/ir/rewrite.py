@@ -6,7 +6,7 @@ from typing import Any
 
 from graphkiln.ir import expr, sizes
 from graphkiln.ir.addressing import rejoin
-from graphkiln.ir.expr import Call, Cast, Expr, Fold, Guarded, Load, Lookup, SizeValue
+from graphkiln.ir.expr import BitCast, Call, Cast, Expr, Fold, Guarded, Load, Lookup, SizeValue
 from graphkiln.ir.graph import Graph
 from graphkiln.ir.primitives import Constant, Input, Map, Op
 from graphkiln.ir.sizes import Atom, Index, Size, Sym, Symbol
@@ -64,6 +64,8 @@ class Rewriter:
             return node
         if isinstance(node, Cast):
             return expr.cast(children[0], node.dtype)
+        if isinstance(node, BitCast):
+            return expr.bit_cast(children[0], node.dtype)
         assert isinstance(node, Call)
         return expr.call(node.name, *children)
 

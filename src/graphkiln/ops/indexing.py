@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from graphkiln.errors import InputError
 from graphkiln.ir import build, dtypes, expr, scope, sizes
-from graphkiln.ir.addressing import dense_strides
+from graphkiln.ir.addressing import dense_strides, unflatten
 from graphkiln.ir.dtypes import BOOL, INT64
 from graphkiln.ir.expr import Combine, Expr
 from graphkiln.ir.sizes import Shape, Size
@@ -149,12 +149,24 @@ def reverse_sequences(x: Tensor, lengths: Tensor, batch_axis: int, time_axis: in
     return tabulate(x.shape, element)
 
 
+def _count_nonzero(x: Tensor) -> Size:
+    """Selections by one mask share a size, so what they give is known to fit together."""
+
+    def one(_: Sequence[Size], point: Sequence[Size]) -> expr.Expr:
+        return expr.cast(expr.cast(x[unflatten(point[0], x.shape)], BOOL), INT64)
+
+    total = build.reduce("add", (), [x.size], one)
+    for symbol, binding in scope.current_graph().bindings.items():
+        if (binding.tensor.op, binding.tensor.shape) == (total.op, ()):
+            return symbol
+    return build.bind_sizes(total, 0, int(min(sizes.interval(x.size)[1], sizes.MAX_AXIS)))[0]
+
+
 def flat_nonzero(x: Tensor) -> Tensor:
     """The row-major positions of the elements that are not zero."""
     chosen = x.astype(BOOL).reshape([x.size])
     ones = chosen.astype(INT64)
-    total = build.reduce("add", (), ones.shape, lambda _, point: ones[point])
-    (count,) = build.bind_sizes(total, 0, int(min(sizes.interval(x.size)[1], sizes.MAX_AXIS)))
+    count = _count_nonzero(x)
     running = build.scan("add", ones, 0)
     return build.scatter(
         full([count], 0, INT64),

@@ -8,7 +8,11 @@ from graphkiln.ir.dtypes import INT64
 from graphkiln.ir.sizes import Shape, Size
 from graphkiln.ir.tensor import Tensor, tabulate
 from graphkiln.ir.undecided import undecided
+from graphkiln.ops.creation import size_scalar
 from graphkiln.ops.views import narrow
+
+# Each broadcast doubles a size's formula, so one of more atoms than this gets a symbol instead.
+_LONGEST_FORMULA = 12
 
 
 def read_sizes(tensor: Tensor, low: int = 0, high: int = sizes.MAX_AXIS) -> list[Size]:
@@ -55,7 +59,10 @@ def _common(extents: Sequence[Size]) -> Size:
     if len(candidates) == 1:
         return candidates[0]
     # An empty axis beats one of size 1.
-    return reduce(sizes.maximum, candidates) * sizes.minimum(reduce(sizes.minimum, candidates), 1)
+    size = reduce(sizes.maximum, candidates) * sizes.minimum(reduce(sizes.minimum, candidates), 1)
+    if len(list(sizes.atoms(size))) <= _LONGEST_FORMULA:
+        return size
+    return build.bind_sizes(size_scalar(size))[0]
 
 
 def agreed_shapes(shapes: Sequence[Shape]) -> list[Shape]:

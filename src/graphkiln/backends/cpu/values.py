@@ -151,6 +151,8 @@ class Values:
             case Cast():
                 types = f"{short_name(node.value.dtype)}, {short_name(node.dtype)}"
                 return f"GK_CAST({types}, {self.value(node.value)})"
+            case expr.BitCast():
+                return self._bit_cast(node)
             case Guarded():
                 return self._guarded(node)
             case Fold() if self._varies(node):
@@ -158,6 +160,15 @@ class Values:
             case Fold():
                 return self._fold_across_lanes(node)
         raise AssertionError(f"{node} has no value here")
+
+    def _bit_cast(self, node: expr.BitCast) -> str:
+        value = self.value(node.value)
+        if node.dtype.itemsize > 2:
+            return f"({vector_type(node.dtype)})({value})"
+        # The 16-bit floats are float32 in registers.
+        if dtypes.is_float(node.dtype):
+            return f"gk_unpack_{short_name(node.dtype)}({value})"
+        return f"gk_pack_{short_name(node.value.dtype)}({value})"
 
     def _call(self, node: Call) -> str:
         name, arguments = node.name, list(node.arguments)

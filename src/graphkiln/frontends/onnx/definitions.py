@@ -17,8 +17,6 @@ from graphkiln.ops.sequences import Listed, Padded
 from graphkiln.ops.small_types import Coded
 
 OLDEST_OPSET = 7
-# Its body draws random numbers, which shows only once the types of its inputs are known.
-_UNSUPPORTED_FUNCTIONS = ("Bernoulli",)
 
 
 def _domain(name: str) -> str:
@@ -122,7 +120,7 @@ class Definitions:
                 return None
         if converter := find_converter(domain, node.op_type, opset):
             return converter
-        schema = None if node.op_type in _UNSUPPORTED_FUNCTIONS else self._schema_of(node)
+        schema = self._schema_of(node)
         if schema and (schema.has_function or schema.has_context_dependent_function):
             return StandardFunction(schema, opset)
         return None

@@ -3,12 +3,12 @@
 from dataclasses import replace
 from typing import Any
 
-from graphkiln.errors import InputError, UnsupportedError
+from graphkiln.errors import InputError
 from graphkiln.frontends.onnx.arguments import any_dtype_of, one_of
 from graphkiln.frontends.onnx.registry import Convert, adapts, converts
-from graphkiln.ir import dtypes, known
+from graphkiln.ir import expr, known
 from graphkiln.ir.dtypes import BOOL, UINT8, DType
-from graphkiln.ir.tensor import Tensor
+from graphkiln.ir.tensor import Tensor, elementwise
 from graphkiln.ops.small_types import (
     SMALL_TYPES,
     Coded,
@@ -69,7 +69,6 @@ def bit_cast(x: Tensor | Coded, *, to: int) -> Tensor | Coded:
         return x
     if dtype != BOOL and (array := known.known_array(bits)) is not None:
         return stored(array.view(dtype))
-    if dtypes.is_float(bits.dtype) or dtypes.is_float(dtype):
-        raise UnsupportedError(f"reading the bits of {x.dtype} as {dtype} is not supported")
-    result: Tensor = bits.astype(UINT8 if dtype in SMALL_TYPES else dtype)
+    computed = UINT8 if dtype in SMALL_TYPES else dtype
+    result = elementwise(lambda value: expr.bit_cast(value, computed), bits)
     return Coded(result, dtype) if dtype in SMALL_TYPES else result

@@ -3,9 +3,8 @@
 from collections.abc import Sequence
 
 from graphkiln import ops
-from graphkiln.errors import InputError, UnsupportedError
+from graphkiln.errors import InputError
 from graphkiln.frontends.onnx.arguments import (
-    array_argument,
     ints_argument,
     scalar_argument,
     sizes_argument,
@@ -13,7 +12,7 @@ from graphkiln.frontends.onnx.arguments import (
 from graphkiln.frontends.onnx.registry import converts
 from graphkiln.frontends.onnx.values import Value
 from graphkiln.ir import build, known, sizes
-from graphkiln.ir.dtypes import BOOL, INT64
+from graphkiln.ir.dtypes import INT64
 from graphkiln.ir.expr import Number
 from graphkiln.ir.sizes import MAX_AXIS, Size
 from graphkiln.ir.tensor import Tensor, apply
@@ -24,26 +23,6 @@ from graphkiln.ops.views import PadMode, require_shape
 @converts("Identity")
 def identity(x: Value) -> Value:
     return x
-
-
-@converts("Dropout", since=7)
-def dropout_with_numeric_mask(x: Tensor, *, ratio: float = 0.5) -> list[Tensor]:
-    return [x, ops.full(x.shape, 1, x.dtype)]
-
-
-@converts("Dropout", since=10)
-def dropout_with_attribute(x: Tensor, *, ratio: float = 0.5) -> list[Tensor]:
-    return dropout(x)
-
-
-@converts("Dropout", since=12)
-def dropout(
-    x: Tensor, ratio: Tensor | None = None, training_mode: Tensor | None = None, *, seed: int = 0
-) -> list[Tensor]:
-    training = training_mode is not None and array_argument(training_mode, "training_mode").any()
-    if training and (ratio is None or array_argument(ratio, "ratio").any()):
-        raise UnsupportedError("training mode is not supported. Export the model for inference")
-    return [x, ops.full(x.shape, True, BOOL)]
 
 
 @converts("Shape")

@@ -10,6 +10,7 @@ from graphkiln.decisions import Decisions
 from graphkiln.ir.dtypes import DType
 from graphkiln.ir.estimate import Estimate
 from graphkiln.ir.expr import Expr, Load
+from graphkiln.ir.graph import symbols_of
 from graphkiln.ir.primitives import Input
 from graphkiln.ir.rewrite import replace_loads
 from graphkiln.ir.sizes import Size
@@ -53,6 +54,10 @@ class Context:
     @property
     def lanes(self) -> int:
         return self.target.vector_bytes // 4
+
+    def least(self, size: Size) -> int:
+        """The size when every open size in it is 1."""
+        return Estimate({symbol.identity: 1 for symbol in symbols_of(size)})(size)
 
     def buffer(self, tensor: Tensor) -> Buffer:
         if tensor not in self._buffers:

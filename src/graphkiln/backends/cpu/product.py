@@ -26,6 +26,7 @@ from graphkiln.ir.sizes import Index, Shape, Size
 _MOST_INLINED_WORK = 8
 _PANEL_SHARE_OF_L2 = 5
 _FEW_PASSES = 10
+_RANGE_OF_SIZES = 8
 _SLICE_BYTES_FOR_A_PASS = 8192
 
 
@@ -283,6 +284,9 @@ class _PanelWriter:
         if product.operands.weights is None or (stay_cached and problem.rows > 8 * rows):
             return None
         passes = tiles.tile_count(self.rows[1] - self.rows[0], self.tile)
+        if not isinstance(product.rows, int):
+            # Prefetches matter most at the small end of an open size, and cost little at the other.
+            rows = min(rows, max(problem.rows // _RANGE_OF_SIZES, context.least(product.rows)))
         typical = max(-(-rows * problem.row_height // self.tile.height), 1)
         distance = terms * self.width
         if typical == 1:

@@ -5,18 +5,7 @@ from collections import Counter
 from typing import Any
 
 from graphkiln.ir import dtypes, expr, sizes
-from graphkiln.ir.expr import (
-    BitCast,
-    Call,
-    Cast,
-    Const,
-    Expr,
-    Fold,
-    Guarded,
-    Load,
-    Lookup,
-    SizeValue,
-)
+from graphkiln.ir.expr import Call, Cast, Const, Expr, Fold, Guarded, Load, Lookup, SizeValue
 from graphkiln.ir.graph import Graph
 from graphkiln.ir.primitives import Constant, Map
 from graphkiln.ir.sizes import Atom, Size, Sym

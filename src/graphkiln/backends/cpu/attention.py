@@ -238,7 +238,7 @@ class _PanelWriter:
             sums = tiles.multiply(
                 *(code, self.dtype, tile, left, [Terms(template.depth, strides[3])]),
                 code.pointer(self.turned),
-                prefetch=tiles.prefetch_rows(code, wanted, self.dtype),
+                prefetches=[tiles.prefetch_rows(code, wanted, self.dtype)],
             )
             to = f"{code.pointer(self.scores)} + {code.size(row * width)}"
             tiles.spill(code, self.dtype, tile, sums, to, width)

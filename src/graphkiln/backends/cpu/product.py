@@ -16,16 +16,18 @@ from graphkiln.backends.cpu.tiles import Terms, Tile
 from graphkiln.backends.cpu.transposes import Span, rearrange
 from graphkiln.backends.cpu.unit import Function, element_type, vector_type
 from graphkiln.backends.cpu.values import Values
-from graphkiln.ir import sizes
-from graphkiln.ir.addressing import flatten
+from graphkiln.ir import expr, sizes
+from graphkiln.ir.addressing import affine, flatten
 from graphkiln.ir.dtypes import short_name
 from graphkiln.ir.expr import Expr
 from graphkiln.ir.sizes import Index, Shape, Size
+from graphkiln.plan.homes import byte_count
 
 # An epilogue of up to this many instructions is written out for each sum, in registers.
 _MOST_INLINED_WORK = 8
 _PANEL_SHARE_OF_L2 = 5
 _FEW_PASSES = 10
+_SHORT_SUM = 384
 _RANGE_OF_SIZES = 8
 _SLICE_BYTES_FOR_A_PASS = 8192
 
@@ -253,7 +255,7 @@ class _PanelWriter:
                 *(code, self.dtype, tile, left, loops, panel),
                 unroll_within=divisor,
                 start=first_value,
-                prefetch=prefetch,
+                prefetches=[*prefetch, *self._prefetch_results(row + height)],
             )
             if product.in_registers:
                 self._finish_in_registers(row, tile, sums)
@@ -276,13 +278,13 @@ class _PanelWriter:
             known = [scale] if isinstance(scale, int) else None
             tiles.over_rows(code, (0, scale), known, self.tile.height, tile_at, then)
 
-    def _prefetch(self, panel: str, terms: Size) -> tiles.Prefetch | None:
+    def _prefetch(self, panel: str, terms: Size) -> list[tiles.Prefetch]:
         product, context = self.product, self.code.context
         problem = product.problem
         rows = min(context.estimate(self.region.most_rows), max(problem.rows, 1))
         stay_cached = problem.weight_bytes < context.target.l2_bytes / 4
         if product.operands.weights is None or (stay_cached and problem.rows > 8 * rows):
-            return None
+            return []
         passes = tiles.tile_count(self.rows[1] - self.rows[0], self.tile)
         if not isinstance(product.rows, int):
             # Prefetches matter most at the small end of an open size, and cost little at the other.
@@ -293,7 +295,24 @@ class _PanelWriter:
             distance = _SLICE_BYTES_FOR_A_PASS // self.dtype.itemsize
         following = f"{panel} + {self.code.size(distance)}"
         row_bytes = self.width * self.dtype.itemsize
-        return tiles.prefetch_panel(self.code, following, row_bytes, passes, typical)
+        return [tiles.prefetch_panel(self.code, following, row_bytes, passes, typical)]
+
+    def _prefetch_results(self, row: Size) -> list[tiles.Prefetch]:
+        """A short sum cannot hide the wait for a large result, or for a skip connection."""
+        code, product, context = self.code, self.product, self.code.context
+        operands, epilogue = product.operands, product.epilogue
+        own_bytes = context.estimate(byte_count(product.group.result)) / context.threads
+        short = len(product.loops) == 1 and sizes.at_most(product.depth, _SHORT_SUM)
+        if not short or own_bytes < context.target.l2_bytes / 2:
+            return []
+        places = []
+        for load in (epilogue.place, *expr.loads(epilogue.body)):
+            form = affine(load.indices[0], (operands.row, operands.column))
+            is_far = load.tensor not in code.names and load.dtype == self.dtype
+            if is_far and form and form.strides[0] != 0 and form.strides[1] == 1:
+                start = f"{code.pointer(load.tensor)} + {code.size(form.at((row, self.start)))}"
+                places.append((start, form.strides[0]))
+        return [tiles.prefetch_rows(code, places, self.dtype, self.width)]
 
     def _each_vector(self) -> Iterator[int]:
         """The caller's loop body is written within a block for each vector of the panel."""

@@ -143,15 +143,20 @@ def prefetch_panel(
     return emit
 
 
-def prefetch_rows(code: Function, addresses: Sequence[tuple[str, Size]], dtype: DType) -> Prefetch:
-    """Fetch as many terms as the tile has, of a tile's worth of rows, from each (start, stride)."""
+def prefetch_rows(
+    code: Function, addresses: Sequence[tuple[str, Size]], dtype: DType, length: int | None = None
+) -> Prefetch:
+    """Fetch a tile's worth of rows from each (start, stride): an element for each term of the sum,
+    but no more than `length`."""
     in_line = CACHE_LINE // dtype.itemsize
 
     def emit(first: Size, terms: int) -> None:
         for extra in range(-(-terms * _MOST_ROWS // in_line)):
             turn = first * _MOST_ROWS // in_line + extra
+            column = turn // _MOST_ROWS * in_line
+            column = column if length is None else sizes.minimum(column, length - 1)
             for start, stride in addresses:
-                offset = turn % _MOST_ROWS * stride + turn // _MOST_ROWS * in_line
+                offset = turn % _MOST_ROWS * stride + column
                 code.line(f"GK_PREFETCH({start} + {code.size(offset)});")
 
     return emit
@@ -176,7 +181,7 @@ def multiply(
     *,
     unroll_within: Size | None = None,
     start: Callable[[Size, Size], str] | None = None,
-    prefetch: Prefetch | None = None,
+    prefetches: Sequence[Prefetch] = (),
 ) -> str:
     """Write a tile's loops, and give the name of the array that holds the sums afterwards.
 
@@ -201,7 +206,7 @@ def multiply(
             short = loop is outer[-1] and sizes.at_most(fmas, 3 * _MOST_UNROLLED_FMAS)
             offset += nest.enter_context(code.loop("k", 0, loop.extent, unroll=short)) * loop.stride
         first = nest.enter_context(code.loop("k", 0, last.extent, unrolled, unroll=False))
-        if prefetch:
+        for prefetch in prefetches:
             prefetch(first, unrolled)
         offset += (
             first + nest.enter_context(code.loop("u", 0, unrolled, unroll=True))

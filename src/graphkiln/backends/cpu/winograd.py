@@ -190,7 +190,9 @@ class Winograd(Template):
                     return f"points + {code.size(position * self.point_stride)}"
 
                 tile, terms = tiles.Tile(height, vectors), [tiles.Terms(self.channels, 1)]
-                sums = tiles.multiply(code, FLOAT32, tile, left, terms, weights, prefetch=prefetch)
+                sums = tiles.multiply(
+                    code, FLOAT32, tile, left, terms, weights, prefetches=[prefetch]
+                )
                 to = f"products + {code.size((row * self.points + point) * width)}"
                 tiles.spill(code, FLOAT32, tile, sums, to, self.points * width)
 

@@ -50,8 +50,6 @@ is neither listed above nor defined by a function in the model.
 | An optional whose presence depends on data | |
 | `If` branches or `Loop` iterations of different ranks | Fix the deciding sizes with `shapes` |
 | A list of sizes or axes whose length is open | Fix its length with `shapes` |
-| `Dropout` in training mode, or whose mode is an input | Export the model for inference |
-| `BitCast` between a float of 16 bits or more and another type, except on constants | |
 | `Scan` of opset 8 with `sequence_lens` | Export with opset 9 or later |
 
 ## Types
@@ -84,12 +82,35 @@ names the node, as is an index out of range.
 | `DFT` and `STFT` of a fixed length | A fast transform in float64 |
 | The same, of an open or prime length | Quadratic time |
 
+## Random operators
+
+`RandomUniform`, `RandomNormal`, their `Like` forms, `Bernoulli`, `Multinomial` and `Dropout` in
+training mode draw from graphkiln's own [generator](numerics.md#random-numbers), so their values
+match another runtime's only in distribution.
+
+| Seed | Draws |
+|---|---|
+| None | New in every run, and different for every node |
+| `run(feeds, seed=n)` | The same in every run with that seed, and different for every node |
+| A node's `seed` attribute | The same in every run, and for all nodes with that seed |
+
+Each iteration of a `Loop` or `Scan` draws anew in all three cases, and the thread count never
+matters. ONNX Runtime differs for a `seed` attribute: its generator moves on from run to run.
+A `Dropout` ratio outside [0, 1) is an `InputError` in training mode.
+
 ## Conformance
 
-`python -m tests.node_cases` runs the node tests of the `onnx` package whose inputs and outputs are
-all numeric tensors, and prints how many are right and how many are refused. `make test` runs a
-fixed sample, and `make test-full` all of them. `tests/node_cases.py` lists, with reasons, the few
-whose tolerance is tighter than the rounding of their own arithmetic.
+`python -m tests.node_cases [PATTERN...]` runs, through `graphkiln.backend`, the node tests of the
+`onnx` package whose inputs and outputs are all numeric tensors. It counts those that are right and
+lists the rest. `make test` runs a fixed sample, and `make test-full` all of them.
+
+Two kinds are listed apart. Those with random outputs are checked for shape, type and possible
+values, and `tests/frontends/test_randomness.py` tests the distributions on larger samples. A few
+others have a tolerance tighter than the rounding of their own arithmetic; `tests/node_cases.py`
+gives the reasons.
+
+`make test-full` also compares whole models with ONNX Runtime, each at several sizes from one
+compile: a Piper voice, DistilGPT2 decoding with its key-value cache, and a bidirectional LSTM.
 
 ## Adding an operator
 

@@ -1,15 +1,21 @@
-"""The node tests that the onnx package ships. `python -m tests.node_cases` tallies them."""
+"""The node tests that the onnx package ships. `python -m tests.node_cases` tallies them.
+
+Its arguments, if any, are patterns: only the cases whose names match one of them are run.
+"""
 
 import functools
+import re
+import sys
 import warnings
-from collections import Counter
+from collections import defaultdict
 
 import numpy as np
 import onnx
 from onnx.backend.test.loader import load_model_tests
 
+import graphkiln.backend
 from graphkiln.errors import UnsupportedError
-from tests.onnx_models import assert_same, load
+from tests.onnx_models import assert_same
 
 # Cases whose tolerance is tighter than the rounding of the arithmetic that they prescribe.
 EXCEPTIONS = {
@@ -51,12 +57,28 @@ def _arrays(values):
     ]
 
 
+def is_random(case):
+    """Whether the expected outputs are one draw from a generator that the standard leaves open."""
+    return re.match(r"test_(bernoulli|training_dropout(?!_zero_ratio))", case.name) is not None
+
+
 def outcomes(case):
-    """Each output as graphkiln computes it, with the expected one."""
-    model, names = load(case.model), [x.name for x in case.model.graph.input]
+    """Each output as `graphkiln.backend` computes it, with the expected one."""
+    model = graphkiln.backend.prepare(case.model)
     for inputs, outputs in case.data_sets:
-        results = model(dict(zip(names, _arrays(inputs), strict=True)))
-        yield from zip(results, _arrays(outputs), strict=True)
+        yield from zip(model.run(list(inputs)), _arrays(outputs), strict=True)
+
+
+def _assert_possible(case, pairs):
+    """The cases are too small to show a distribution, which `test_randomness.py` tests instead."""
+    ((inputs, _),) = case.data_sets
+    x, *settings = _arrays(inputs)
+    hits = pairs[0][0] != 0
+    # Bernoulli gives 0 or 1. Dropout gives 0 or the scaled input, and then its mask.
+    possible = (hits * x / (1 - settings[0]) if settings else hits, hits)
+    for (result, expected), wanted in zip(pairs, possible, strict=False):
+        assert (result.shape, result.dtype) == (expected.shape, expected.dtype)
+        assert_same([result], [wanted.astype(expected.dtype)], case.rtol, case.atol)
 
 
 def refusal(case):
@@ -65,6 +87,9 @@ def refusal(case):
         pairs = list(outcomes(case))
     except UnsupportedError as error:
         return str(error)
+    if is_random(case):
+        _assert_possible(case, pairs)
+        return None
     for result, expected in pairs:
         # As in onnx's own runner: bfloat16 has too few bits for the cases' tolerance.
         rtol = max(case.rtol, 2**-6) if expected.dtype.name == "bfloat16" else case.rtol
@@ -72,17 +97,25 @@ def refusal(case):
     return None
 
 
-def main():
-    tally = Counter()
+def verdict(case):
+    try:
+        message = refusal(case)
+    except AssertionError:
+        return "off by rounding" if case.name in EXCEPTIONS else "wrong"
+    return "refused" if message else "random, and possible" if is_random(case) else "right"
+
+
+def main(patterns):
+    names = defaultdict(list)
     for case in filter(is_numeric, all_cases()):
-        try:
-            message = refusal(case)
-        except AssertionError:
-            tally["off by rounding" if case.name in EXCEPTIONS else f"wrong: {case.name}"] += 1
-        else:
-            tally["right" if message is None else "refused"] += 1
-    print(", ".join(f"{count} {outcome}" for outcome, count in tally.most_common()))
+        if re.search("|".join(patterns), case.name):
+            names[verdict(case)].append(case.name)
+    for outcome, found in sorted(names.items(), key=lambda item: -len(item[1])):
+        print(len(found), outcome)
+        for name in () if outcome == "right" else found:
+            print(f"  {name}")
+    return int("wrong" in names)
 
 
 if __name__ == "__main__":
-    main()
+    sys.exit(main(sys.argv[1:]))

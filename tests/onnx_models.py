@@ -125,14 +125,18 @@ def run(model, feeds, **arguments):
     return load(model, **arguments)(feeds)
 
 
-def reference(model, feeds):
-    """What ONNX Runtime gives, with its own rewrites off."""
+def reference_session(model):
+    """ONNX Runtime, with its own rewrites off."""
     options = onnxruntime.SessionOptions()
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     options.intra_op_num_threads = 1
     options.log_severity_level = 3
     source = model.SerializeToString() if isinstance(model, onnx.ModelProto) else str(model)
-    return onnxruntime.InferenceSession(source, options).run(None, feeds)
+    return onnxruntime.InferenceSession(source, options)
+
+
+def reference(model, feeds):
+    return reference_session(model).run(None, feeds)
 
 
 def assert_same(actual, expected, rtol=1e-4, atol=1e-5):

@@ -11,8 +11,8 @@ from tests.onnx_models import assert_same
 SHARDS = 40
 # All that may be refused, as the message names it.
 REFUSED = re.compile(
-    r"Bernoulli|RandomUniformLike|training_mode|ImageDecoder|TfIdfVectorizer|DequantizePacked"
-    r"|ai\.onnx\.ml\.|ai\.onnx\.preview\.training\.|reading the bits of|must keep one rank"
+    r"ImageDecoder|TfIdfVectorizer|DequantizePacked"
+    r"|ai\.onnx\.ml\.|ai\.onnx\.preview\.training\.|must keep one rank"
 )
 
 

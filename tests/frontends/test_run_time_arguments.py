@@ -108,3 +108,18 @@ def test_an_open_rank_is_refused(operator):
 )
 def test_refusals(bad, message):
     check_refused(bad, message)
+
+
+def test_selections_by_one_mask_share_a_size():
+    nodes = [node("NonZero", "x", "a"), node("NonZero", "x", "b"), node("Add", "a,b", "y")]
+    graph = import_model(make_model(nodes, {"x": random(3, 4)}, ["y"])).graph
+    assert (len(graph.bindings), graph.checks) == (1, [])
+
+
+def test_sizes_stay_short_through_a_chain_of_broadcasts():
+    nodes = [node("Compress", "x,keep0", "y0"), node("Compress", "x,keep1", "y1")]
+    nodes += [node("Sub", f"y{k - 1},y{k - 2}", f"y{k}") for k in range(2, 12)]
+    x, keep = np.arange(4, dtype=np.float32), np.array([True, False, True, True])
+    model = make_model(nodes, {"x": x, "keep0": keep, "keep1": keep}, ["y11"])
+    assert all(len(str(tensor.shape)) < 200 for tensor in import_model(model).graph.tensors())
+    check_model(model, *({"x": x, "keep0": keep, "keep1": other} for other in (keep[::-1], x == 1)))

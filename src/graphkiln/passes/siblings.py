@@ -89,7 +89,9 @@ def _costs_a_pass(result: Tensor, uses: Uses) -> bool:
             return reader in uses.pinned or any(
                 isinstance(x.op, Concat) for x in uses.users[reader]
             )
-        return isinstance(op, Concat) or (isinstance(op, Map) and not has_fold(op.body))
+        if isinstance(op, Map):
+            return not has_fold(op.body)
+        return isinstance(op, Concat) or bool(op.subgraphs)
 
     return result in uses.pinned or any(map(needs_its_own, uses.users[result]))
 

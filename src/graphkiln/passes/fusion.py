@@ -7,10 +7,10 @@ that reads it costs more than storing it.
 
 import heapq
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
-from graphkiln.ir import sizes
+from graphkiln.ir import expr, sizes
 from graphkiln.ir.access import has_fold, reads_in_step, strided_view
 from graphkiln.ir.addressing import loop_variables
 from graphkiln.ir.estimate import Estimate
@@ -18,7 +18,7 @@ from graphkiln.ir.expr import Expr, Fold, Guarded, Load, Lookup
 from graphkiln.ir.graph import Graph
 from graphkiln.ir.primitives import HEAVY, Map
 from graphkiln.ir.rewrite import element, replace_loads
-from graphkiln.ir.sizes import Index, Shape
+from graphkiln.ir.sizes import Index, Shape, Size
 from graphkiln.ir.tensor import Tensor
 
 # In vector instructions for each element. Within one kernel a row is still in cache for the second
@@ -29,6 +29,7 @@ _LAUNCH = 2000
 # These bound the size of a kernel's source, and so the C compiler's time.
 _MOST_INLINED = 96
 _MOST_IN_EPILOGUE = 32
+_LONGEST_INDEX = 1000
 
 
 @dataclass(frozen=True)
@@ -156,6 +157,9 @@ class _Fusion:
         roots = {site.root for site in sites}
         if any(len(self.members[root]) + len(sites) > _MOST_INLINED for root in roots):
             return "its reader's kernel is large enough"
+        own = max(_length(node.sizes) for node in expr.walk(tensor.op.body))
+        if any(own * _length(site.indices) > _LONGEST_INDEX for site in sites):
+            return "its indices would grow too long"
         count = max(self.estimate(tensor.size), 1)
         evaluations = sum(self.estimate(sizes.product(v.extent for v in s.loops)) for s in sites)
         if has_fold(tensor.op.body):
@@ -186,6 +190,10 @@ class _Fusion:
             total += self.estimate.work(op.body) - len(feeders)
             stack += feeders
         return total
+
+
+def _length(indices: Iterable[Size]) -> int:
+    return sum(1 for index in indices for _ in sizes.atoms(index))
 
 
 def _readings(

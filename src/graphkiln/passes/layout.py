@@ -18,6 +18,7 @@ from graphkiln.ir.primitives import Attention, Concat, Constant, Conv, Input, Ma
 from graphkiln.ir.rewrite import Rewriter, bind, element, replace_loads, substitute
 from graphkiln.ir.sizes import Atom, Size
 from graphkiln.ir.tensor import Tensor, constant, tabulate
+from graphkiln.passes.views import is_unwieldy
 
 _Turned = dict[tuple[Tensor, tuple[int, ...]], Tensor]
 
@@ -39,7 +40,8 @@ def _through_view(node: Expr) -> Expr:
     if not isinstance(node, Load) or not viewed(node.tensor):
         return node
     inner = element(node.tensor, node.indices)
-    return inner if checked_lookups(node) <= checked_lookups(inner) else node
+    keeps_checks = checked_lookups(node) <= checked_lookups(inner)
+    return inner if keeps_checks and not is_unwieldy(inner) else node
 
 
 def _source_if_identical(tensor: Tensor) -> Tensor:

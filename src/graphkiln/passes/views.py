@@ -67,7 +67,7 @@ class _Composer:
                 inner = self._in_piece(node, op)
             else:
                 inner = element(node.tensor, node.indices)
-            if inner is None or _is_unwieldy(inner):
+            if inner is None or is_unwieldy(inner):
                 break
             if not checked_lookups(node) <= checked_lookups(inner):
                 break
@@ -86,7 +86,7 @@ class _Composer:
         return piece[at] if sizes.within(at[op.axis], piece.shape[op.axis]) else None
 
 
-def _is_unwieldy(node: Expr) -> bool:
+def is_unwieldy(node: Expr) -> bool:
     return sum(1 for size in node.sizes for _ in sizes.atoms(size)) > _MOST_ATOMS
 
 

@@ -10,6 +10,9 @@ from graphkiln.ir.primitives import Concat
 from graphkiln.ir.tensor import Tensor
 from graphkiln.plan.groups import Group
 
+# In cycles. After a much longer kernel, a short one's end would round to its start.
+_LONGEST = 2.0**36
+
 
 def thread_shares(groups: Sequence[Group], cycles: Sequence[float], threads: int) -> list[int]:
     """Start every kernel as early as it can, and share the threads among those that overlap."""
@@ -24,7 +27,7 @@ def thread_shares(groups: Sequence[Group], cycles: Sequence[float], threads: int
     spans = []
     for group, length in zip(groups, cycles, strict=True):
         start = max(map(ready_at, group.reads), default=0)
-        ready[group.result] = start + max(length, 1)
+        ready[group.result] = start + min(max(length, 1), _LONGEST)
         spans.append((start, ready[group.result]))
     if not spans:
         return []

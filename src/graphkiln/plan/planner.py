@@ -15,6 +15,9 @@ from graphkiln.plan.model import Allocate, Bind, Control, Kernel, Plan, Release,
 from graphkiln.plan.order import Footprint, low_peak_order
 from graphkiln.plan.streams import assign_streams
 
+# Packing adds sizes in 64 bits. It holds at all sizes, so larger buffers may count as this large.
+_LARGEST_BUFFER = 2**44
+
 
 @dataclass(frozen=True)
 class Planner:
@@ -165,7 +168,7 @@ class _GraphPlanner:
         for k, kernel in enumerate(kernels):
             owner = self.homes[kernel.result].owner
             if owner not in shared:
-                typical = self.settings.estimate(byte_count(owner))
+                typical = min(self.settings.estimate(byte_count(owner)), _LARGEST_BUFFER)
                 lifetimes.setdefault(owner, Lifetime([owner], typical, [], [])).writers.append(k)
             for touched in (self.homes[x].owner for x in (kernel.result, *kernel.reads)):
                 if touched in lifetimes:

@@ -23,6 +23,7 @@ def assign_streams(
     kernels: Sequence[Kernel], needs: Sequence[Sequence[int]], most_streams: int
 ) -> Schedule:
     """`needs` gives, for each kernel, the earlier ones whose results it reads."""
+    most_streams = min(most_streams, len(kernels))
     finished = np.full((len(kernels), most_streams), -1, np.int64)
     tails: list[int] = []
     tasks: list[Task] = []

@@ -16,10 +16,11 @@ import numpy as np
 
 from graphkiln.errors import FormatError, GraphkilnError, InputError, TargetError
 from graphkiln.runtime import binding, feeds
-from graphkiln.runtime.container import ABI_VERSION, KilnFile
+from graphkiln.runtime.container import ABI_VERSION, ALIGNMENT, KilnFile
 from graphkiln.runtime.feeds import Array, Shape
 
 _REMEMBERED_SHAPES = 1024
+_ALIGNED_FROM_BYTES = 1 << 18
 
 # An array's data pointer follows its object header, as NumPy's C interface has always laid it out.
 # Reading it there takes a sixth of the time of `array.ctypes.data`.
@@ -36,6 +37,12 @@ class _Prepared(NamedTuple):
     allocations: tuple[tuple[Shape, np.dtype[Any]] | None, ...]
     output_bytes: int
     flags: int
+
+
+def _empty_aligned(shape: Shape, dtype: np.dtype[Any]) -> Array:
+    """NumPy aligns to 16 bytes, which would split every wide store across two cache lines."""
+    block = np.empty(math.prod(shape) * dtype.itemsize + ALIGNMENT, np.uint8)
+    return np.ndarray(shape, dtype, block.data, -block.ctypes.data % ALIGNMENT)
 
 
 def choose_variant(file: KilnFile) -> int:
@@ -125,6 +132,7 @@ class Engine:
         sizes, _, allocations, output_bytes, flags = prepared
 
         given = None if out is None else self._given_outputs(out, prepared, inputs)
+        empty = np.empty if output_bytes < _ALIGNED_FROM_BYTES else _empty_aligned
         outputs: list[Array | None] = []
         for position, allocation in enumerate(allocations):
             if allocation is None:
@@ -133,7 +141,7 @@ class Engine:
                 continue
             if given is None or (array := given[position]) is None:
                 try:
-                    array = np.empty(*allocation)
+                    array = empty(*allocation)
                 except (MemoryError, ValueError):
                     raise self._out_of_memory(output_bytes) from None
             outputs.append(array)
@@ -212,7 +220,10 @@ class Engine:
             if prepared.allocations[position] is not None:
                 continue
             if given is None or (array := given[position]) is None:
-                array = np.empty(shape, spec.dtype)
+                try:
+                    array = np.empty(shape, spec.dtype)
+                except (MemoryError, ValueError):
+                    raise self._out_of_memory(math.prod(shape) * spec.dtype.itemsize) from None
             feeds.check_out_shape(spec.name, array, shape)
             ctypes.memmove(array.ctypes.data, reply.outputs[position], array.nbytes)
             outputs[position] = array

@@ -1,7 +1,9 @@
 """Whole models at the edges of what the compiler handles, against ONNX Runtime."""
 
+import numpy as np
 import pytest
 
+import graphkiln
 from tests.onnx_models import check_model, make_model, node, random
 
 
@@ -11,3 +13,37 @@ def test_an_activation_that_multiplies_by_its_input_is_no_scale(activation, laye
     x = random(2, 4, 4)
     nodes = [node(activation, "x", "a"), node(layer, "a,w", "y")]
     check_model(make_model(nodes, {"x": x}, ["y"], {"w": random(*weights)}), {"x": x})
+
+
+def test_views_that_never_cancel_compile_in_bounded_time():
+    nodes = [node("Pad", f"x{k},pads", f"x{k + 1}", mode="reflect") for k in range(12)]
+    x = random(5)
+    check_model(make_model(nodes, {"x0": x}, ["x12"], {"pads": [1, 1]}), {"x0": x})
+
+
+def test_many_open_axes_whose_typical_sizes_overflow():
+    nodes = [
+        node("CumSum", "x,axis", "a"),
+        node("ReduceSum", "a", "b"),
+        node("CumSum", "b,axis", "y"),
+    ]
+    model = make_model(nodes, {"x": (np.float32, list("abcdefghij"))}, ["y"], {"axis": 0})
+    check_model(model, {"x": random(*[2] * 10)}, atol=1e-3)
+
+
+def test_an_empty_output_that_numpy_cannot_shape_is_refused():
+    inputs = {"x": random(1), "shape": (np.int64, [3])}
+    model = graphkiln.compile(make_model([node("Expand", "x,shape", "y")], inputs, ["y"]))
+    with pytest.raises(graphkiln.InputError, match="memory"):
+        model(random(1), [0, 2**31 - 1, 2**31 - 1])
+
+
+def test_any_number_of_streams():
+    model = make_model([node("Neg", "x", "y")], {"x": random(3)}, ["y"])
+    np.testing.assert_array_equal(graphkiln.compile(model, streams=10**12)(random(3)), -random(3))
+
+
+def test_buckets_must_be_a_mapping():
+    model = make_model([node("Neg", "x", "y")], {"x": (np.float32, ["n"])}, ["y"])
+    with pytest.raises(graphkiln.InputError, match="takes a mapping"):
+        graphkiln.compile(model, buckets=[32])

@@ -16,6 +16,8 @@ def bucket_sizes(
     buckets: Mapping[str, Sequence[int]], names: Sequence[str]
 ) -> list[dict[str, int]]:
     """Every combination of the sizes that the user asked for."""
+    if not isinstance(buckets, Mapping):
+        raise InputError("`buckets` takes a mapping, such as {'seq': [32, 128]}.")
     choices = {}
     for name, given in buckets.items():
         if name not in names:

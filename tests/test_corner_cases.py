@@ -47,3 +47,17 @@ def test_buckets_must_be_a_mapping():
     model = make_model([node("Neg", "x", "y")], {"x": (np.float32, ["n"])}, ["y"])
     with pytest.raises(graphkiln.InputError, match="takes a mapping"):
         graphkiln.compile(model, buckets=[32])
+
+
+def test_shifted_scores_read_no_query_outside_the_tensor():
+    nodes = [
+        node("MatMul", "q,k", "scores"),
+        node("Pad", "scores,pads", "shifted"),
+        node("Softmax", "shifted", "weights"),
+        node("MatMul", "weights,v", "y"),
+    ]
+    feeds = {"q": random(2, 6, 4), "k": random(2, 4, 6), "v": random(2, 6, 5)}
+    model = make_model(nodes, feeds, ["y"], {"pads": [0, 3, 0, 0, -3, 0]})
+    check_model(model, feeds)
+    kernels = graphkiln.compile(model).summary()["kernels"]
+    assert not any("attention" in kernel["name"] for kernel in kernels)

@@ -11,7 +11,7 @@ from graphkiln.ir import expr, sizes
 from graphkiln.ir.access import has_fold, strided_view, viewed
 from graphkiln.ir.addressing import flatten, indices_of, loop_variables, unflatten
 from graphkiln.ir.dtypes import is_float
-from graphkiln.ir.expr import Cast, Const, Expr, Load
+from graphkiln.ir.expr import Cast, Const, Expr, Guarded, Load
 from graphkiln.ir.graph import Graph
 from graphkiln.ir.primitives import Attention, Composite, Map, Matmul, raw_score
 from graphkiln.ir.rewrite import bind, substitute
@@ -101,6 +101,10 @@ def _match(weights: Tensor, uses: Uses) -> _Match | None:
     if traced is None:
         return None
     score, product = traced
+    # Under a guard, such as padding's, the indices may lie outside the queries and keys.
+    guarded = product in expr.loads(*(x for x in expr.walk(score) if isinstance(x, Guarded)))
+    if guarded and not all(map(sizes.within, product.indices, product.tensor.shape)):
+        return None
     matmul = product.tensor.op
     assert isinstance(matmul, Matmul)
     features = matmul.left.shape[-1]

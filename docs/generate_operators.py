@@ -98,6 +98,14 @@ Each iteration of a `Loop` or `Scan` draws anew in all three cases, and the thre
 matters. ONNX Runtime differs for a `seed` attribute: its generator moves on from run to run.
 A `Dropout` ratio outside [0, 1) is an `InputError` in training mode.
 
+## Big models
+
+External data is mapped, not read, and weights that the compiler rescales or merges go to a file in
+`TMPDIR`, which should be on disk. The compiled model itself is in memory until it is saved.
+Compiling a float32 transformer of 2.18 GB holds 1.04 times that at its peak, not counting mapped
+pages, which the kernel can drop (`pytest -s -m full tests/test_big_models.py`, on x86-64 Linux).
+Products store float16 and dequantised weights as float32, and memory follows that larger size.
+
 ## Conformance
 
 `python -m tests.node_cases [PATTERN...]` runs, through `graphkiln.backend`, the node tests of the

@@ -17,12 +17,15 @@ from tests.onnx_models import assert_same, make_model, node, random
 WIDTH, HIDDEN, LAYERS = 2048, 4096, 13
 
 # What the kernel cannot take back: anonymous pages, and the compiled model's file in memory.
-# The pages of the source's mapped file are cache, which the kernel drops as it needs to.
+# The pages of files mapped from disk are cache, which the kernel drops as it needs to.
 MEASURE = """
-import json, re, resource, sys, threading, time
+import json, re, sys, threading, time
 from contextlib import suppress
 from pathlib import Path
 import graphkiln
+
+def status(field):
+    return 1024 * int(re.search(field + r":\\s*(\\d+)", Path("/proc/self/status").read_text())[1])
 
 def held():
     files = {}
@@ -30,8 +33,7 @@ def held():
         with suppress(OSError):
             if "memfd:" in str(link.readlink()):
                 files[link.stat().st_ino] = link.stat().st_size
-    anonymous = re.search(r"RssAnon:\\s*(\\d+)", Path("/proc/self/status").read_text())
-    return 1024 * int(anonymous[1]) + sum(files.values())
+    return status("RssAnon") + sum(files.values())
 
 def watch():
     while True:
@@ -41,14 +43,13 @@ def watch():
 samples = []
 threading.Thread(target=watch, daemon=True).start()
 model = graphkiln.compile(sys.argv[1])
-resident = 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-print(json.dumps([max(*samples, held()), resident]))
+print(json.dumps([max(*samples, held()), status("VmHWM")]))
 model.save(sys.argv[2])
 """
 
 
 def write_model(folder, x):
-    """Transformer layers, whose three projections get merged. Gives their result in NumPy."""
+    """Transformer layers, whose weights get merged and rescaled. Gives their result in NumPy."""
     nodes, weights, generator = [], [], np.random.default_rng(0)
     with (folder / "weights.bin").open("wb") as file:
 
@@ -74,7 +75,8 @@ def write_model(folder, x):
                 node("Sigmoid", f"a{k}", f"gate{k}"),
                 node("Mul", f"gate{k},b{k}", f"gated{k}"),
                 node("MatMul", f"gated{k},down{k}", f"change{k}"),
-                node("Add", f"x{k},change{k}", f"x{k + 1}"),
+                node("Mul", f"change{k},gain{k}", f"scaled{k}"),
+                node("Add", f"x{k},scaled{k}", f"x{k + 1}"),
             ]
             rms = np.sqrt((x * x).mean(-1, keepdims=True) + 1e-5)
             normal = x / rms * weight(f"scale{k}", WIDTH)
@@ -82,7 +84,8 @@ def write_model(folder, x):
             scores = np.exp(query @ key.mT / WIDTH**0.5)
             h = scores / scores.sum(-1, keepdims=True) @ value @ weight(f"out{k}", WIDTH, WIDTH)
             a, b = (h @ weight(f"to_{part}{k}", WIDTH, HIDDEN) for part in "ab")
-            x = x + b / (1 + np.exp(-a)) @ weight(f"down{k}", HIDDEN, WIDTH)
+            change = b / (1 + np.exp(-a)) @ weight(f"down{k}", HIDDEN, WIDTH)
+            x = x + change * weight(f"gain{k}", WIDTH)
     model = make_model(nodes, {"x0": (np.float32, (1, "rows", WIDTH))}, [f"x{LAYERS}"], opset=23)
     model.graph.initializer.extend(weights)
     onnx.save(model, folder / "model.onnx")

@@ -87,7 +87,9 @@ def test_decoder_with_its_cache(tmp_path):
         ours, theirs = (decode(run, prompts, steps) for run in runs)
         for (fed, actual), (expected_fed, expected) in zip(ours, theirs, strict=True):
             np.testing.assert_array_equal(fed["input_ids"], expected_fed["input_ids"])
-            assert_same(actual, expected, atol=1e-4)
+            # Logits reach 100, and either runtime is up to 4e-4 away from float64, near 0 too.
+            assert_same(actual[:1], expected[:1], rtol=0, atol=1e-3)
+            assert_same(actual[1:], expected[1:], atol=1e-4)
 
 
 def export_lstm(path):

@@ -13,6 +13,7 @@ from graphkiln.passes.layout import assign_layouts
 from graphkiln.passes.reductions import split_reductions
 from graphkiln.passes.rewrites import rewrites
 from graphkiln.passes.sharpen import sharpen_sizes
+from graphkiln.passes.spill import spill_constants
 
 
 def run_passes(
@@ -34,4 +35,5 @@ def run_passes(
             with scope.building(part):
                 run(part)
         after_each(name, graph)
+    spill_constants(graph)
     return graph

@@ -21,6 +21,8 @@ class RandomGraph:
         self.is_open = seed % 3 == 0
         self.nodes, self.constants, self.inputs, self.shapes = [], {}, {}, {}
         shape = [draw.choice(SIZES) for _ in range(draw.randrange(1, 4))]
+        if math.prod(shape) * OPEN >= MOST_ELEMENTS:
+            shape.pop()
         self.input([OPEN, *shape] if self.is_open else shape)
         steps_of_kind = [self.unary, self.binary, self.binary, self.reduce, self.normalize]
         steps_of_kind += [self.transpose, self.reshape, self.slice, self.pad, self.concat]
@@ -107,8 +109,9 @@ class RandomGraph:
 
     def cumulate(self, name, shape):
         if shape:
-            axis = self.constant(np.int64(self.draw.randrange(len(shape))))
-            self.add("Tanh", [self.add("CumSum", [name, axis], shape)], shape)
+            axis = self.draw.randrange(len(shape))
+            sums = self.add("CumSum", [name, self.constant(np.int64(axis))], None)
+            self.add("Div", [sums, self.constant(np.float32(shape[axis]))], shape)
 
     def transpose(self, name, shape):
         if order := self.draw.sample(range(len(shape)), len(shape)):

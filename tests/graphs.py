@@ -83,6 +83,7 @@ class RandomGraph:
 
     def unary(self, name, shape):
         operators = ["Relu", "Tanh", "Sigmoid", "Erf", "Neg", "Abs", "Softplus", "Gelu", "Sin"]
+        operators += ["HardSwish", "Softsign", "Mish"]
         self.add(self.draw.choice(operators), [name], shape)
 
     def binary(self, name, shape):

@@ -61,3 +61,15 @@ def test_shifted_scores_read_no_query_outside_the_tensor():
     check_model(model, feeds)
     kernels = graphkiln.compile(model).summary()["kernels"]
     assert not any("attention" in kernel["name"] for kernel in kernels)
+
+
+def test_a_tensor_that_no_memory_holds_is_refused():
+    nodes = [node("Expand", "x,shape", "y", name="widen")]
+    model = make_model(nodes, {"x": random(1)}, ["y"], {"shape": [2**31 - 1] * 3})
+    with pytest.raises(graphkiln.UnsupportedError, match=r"'widen' .* no memory can hold"):
+        graphkiln.compile(model)
+
+
+def test_a_path_with_a_null_character_is_refused():
+    with pytest.raises(graphkiln.FormatError, match="is no path"):
+        graphkiln.compile("a\0.onnx")

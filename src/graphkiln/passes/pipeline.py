@@ -10,6 +10,7 @@ from graphkiln.ir.graph import Graph
 from graphkiln.passes.boundaries import isolate_results
 from graphkiln.passes.fusion import fuse
 from graphkiln.passes.layout import assign_layouts
+from graphkiln.passes.limits import refuse_vast_tensors
 from graphkiln.passes.reductions import split_reductions
 from graphkiln.passes.rewrites import rewrites
 from graphkiln.passes.sharpen import sharpen_sizes
@@ -29,6 +30,7 @@ def run_passes(
         ("reductions", partial(split_reductions, estimate=estimate)),
         *([("fusion", partial(fuse, estimate=estimate))] if optimize else []),
         ("boundaries", isolate_results),
+        ("limits", refuse_vast_tensors),
     ]
     for name, run in passes:
         for part in graph.nested():

@@ -31,6 +31,8 @@ class LocatedModel:
 
 def read_model(path: Path) -> ModelProto:
     """External data is left where it is."""
+    if "\0" in str(path):
+        raise FormatError(f"{str(path)!r:.60} is no path. Pass a model's contents as bytes")
     if path.is_dir():
         if (path / "saved_model.pb").exists():
             raise _other_format(path, "a TensorFlow SavedModel")

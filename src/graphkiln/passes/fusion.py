@@ -11,7 +11,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 from graphkiln.ir import expr, sizes
-from graphkiln.ir.access import has_fold, reads_in_step, strided_view
+from graphkiln.ir.access import has_fold, reads_in_step, strided_view, viewed
 from graphkiln.ir.addressing import loop_variables
 from graphkiln.ir.estimate import Estimate
 from graphkiln.ir.expr import Expr, Fold, Guarded, Load, Lookup
@@ -165,6 +165,8 @@ class _Fusion:
         if has_fold(tensor.op.body):
             if roots & self.epilogue_ends or any(site.guarded for site in sites):
                 return "a reduction cannot run in an epilogue or under a condition"
+            if any(_only_transposes(site) for site in sites):
+                return "its reduction is best done in its own layout"
             # With open sizes, a repetition that is typically once may be any number of times.
             repeated = any(set(site.loops) - loop_variables(*site.indices) for site in sites)
             if evaluations > count or repeated:
@@ -194,6 +196,12 @@ class _Fusion:
 
 def _length(indices: Iterable[Size]) -> int:
     return sum(1 for index in indices for _ in sizes.atoms(index))
+
+
+def _only_transposes(site: _Site) -> bool:
+    """Whether a site is in a view whose last axis is not the last of what it reads."""
+    last = [[i for i in indices if i != 0][-1:] for indices in (site.root.indices, site.indices)]
+    return viewed(site.root) is not None and not {*last[0]} <= loop_variables(*last[1])
 
 
 def _readings(

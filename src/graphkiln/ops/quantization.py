@@ -10,7 +10,7 @@ from graphkiln.ops.elementwise import clip
 from graphkiln.ops.precision import widened
 from graphkiln.ops.reductions import reduce
 from graphkiln.ops.small_types import Coded, encode, integer_range, is_whole
-from graphkiln.ops.views import normalize_axis, replaced
+from graphkiln.ops.views import normalize_axis, replaced, stack
 
 
 @dataclass(frozen=True)
@@ -72,3 +72,10 @@ def quantize_to_fit(x: Tensor) -> tuple[Tensor | Coded, Tensor, Tensor]:
     scale = apply("where", apply("eq", low, high), 1, (high - low) / 255)
     zero_point = apply("round", clip(-low / scale, 0, 255)).astype(UINT8)
     return to_codes(x / scale, zero_point, UINT8), scale, zero_point
+
+
+def unpack_fields(packed: Tensor, bits: int) -> Tensor:
+    """Spread out the numbers that lie several to a byte along the last axis, lowest bits first."""
+    fields = [apply("shr", packed, shift) for shift in range(0, 8, bits)]
+    unpacked = apply("and", stack(fields, packed.rank), (1 << bits) - 1)
+    return unpacked.reshape([*packed.shape[:-1], packed.shape[-1] * len(fields)])

@@ -1,0 +1,236 @@
+"""The operators that ONNX Runtime's quantisers leave in files."""
+
+from collections.abc import Sequence
+from functools import partial
+
+from graphkiln import ops
+from graphkiln.errors import FormatError, UnsupportedError
+from graphkiln.frontends.onnx.operators import linear, pooling, quantization
+from graphkiln.frontends.onnx.registry import converts
+from graphkiln.frontends.onnx.windows import AutoPad
+from graphkiln.ir import sizes
+from graphkiln.ir.dtypes import FLOAT32, UINT8, DType
+from graphkiln.ir.expr import Combine
+from graphkiln.ir.tensor import Tensor, apply
+from graphkiln.ops.quantization import (
+    Granularity,
+    centered,
+    dequantize,
+    quantize_to_fit,
+    to_codes,
+    unpack_fields,
+)
+from graphkiln.ops.views import narrow
+
+converts_quantized = partial(converts, domain="com.microsoft")
+
+converts_quantized("QuantizeLinear")(quantization.quantize_linear)
+converts_quantized("DequantizeLinear")(quantization.dequantize_linear)
+
+
+def _real(x: Tensor, scale: Tensor, zero_point: Tensor | None) -> Tensor:
+    return dequantize(x, scale.reshape(()), zero_point and zero_point.reshape(()))
+
+
+def _codes(x: Tensor, scale: Tensor, zero_point: Tensor | None, dtype: DType) -> Tensor:
+    codes = to_codes(x / scale.reshape(()), zero_point and zero_point.reshape(()), dtype)
+    assert isinstance(codes, Tensor)
+    return codes
+
+
+def _binary(
+    name: Combine,
+    a: Tensor,
+    a_scale: Tensor,
+    a_zero: Tensor | None,
+    b: Tensor,
+    b_scale: Tensor,
+    b_zero: Tensor | None,
+    scale: Tensor,
+    zero: Tensor | None = None,
+) -> Tensor:
+    result = ops.combine_all(name, [_real(a, a_scale, a_zero), _real(b, b_scale, b_zero)])
+    return _codes(result, scale, zero, a.dtype)
+
+
+converts_quantized("QLinearAdd")(partial(_binary, "add"))
+converts_quantized("QLinearMul")(partial(_binary, "mul"))
+
+
+@converts_quantized("QLinearSigmoid")
+def sigmoid(
+    x: Tensor, x_scale: Tensor, x_zero: Tensor | None, scale: Tensor, zero: Tensor | None = None
+) -> Tensor:
+    return _codes(apply("sigmoid", _real(x, x_scale, x_zero)), scale, zero, x.dtype)
+
+
+@converts_quantized("QLinearLeakyRelu")
+def leaky_relu(
+    x: Tensor,
+    x_scale: Tensor,
+    x_zero: Tensor | None,
+    scale: Tensor,
+    zero: Tensor | None = None,
+    *,
+    alpha: float = 0.01,
+) -> Tensor:
+    return _codes(ops.leaky_relu(_real(x, x_scale, x_zero), alpha), scale, zero, x.dtype)
+
+
+@converts_quantized("QLinearSoftmax")
+def softmax(
+    x: Tensor,
+    x_scale: Tensor,
+    x_zero: Tensor | None,
+    scale: Tensor,
+    zero: Tensor,
+    *,
+    opset: int,
+    axis: int = -1,
+) -> Tensor:
+    real = _real(x, x_scale, x_zero)
+    result = ops.softmax(real, axis) if opset >= 13 else ops.softmax(ops.flatten(real, axis), 1)
+    return _codes(result.reshape(x.shape), scale, zero, x.dtype)
+
+
+@converts_quantized("QLinearConcat")
+def concat(scale: Tensor, zero: Tensor, *inputs: Tensor, axis: int) -> Tensor:
+    triples = zip(inputs[::3], inputs[1::3], inputs[2::3], strict=True)
+    return ops.concat([_codes(_real(*x), scale, zero, zero.dtype) for x in triples], axis)
+
+
+def _channels_first(x: Tensor, channels_last: int) -> Tensor:
+    return ops.transpose(x, [0, -1, *range(1, x.rank - 1)]) if channels_last else x
+
+
+def _channels_back(x: Tensor, channels_last: int) -> Tensor:
+    return ops.transpose(x, [0, *range(2, x.rank), 1]) if channels_last else x
+
+
+@converts_quantized("QLinearGlobalAveragePool")
+def global_average_pool(
+    x: Tensor,
+    x_scale: Tensor,
+    x_zero: Tensor,
+    scale: Tensor,
+    zero: Tensor,
+    *,
+    channels_last: int = 0,
+) -> Tensor:
+    result = pooling.global_average_pool(_channels_first(_real(x, x_scale, x_zero), channels_last))
+    return _codes(_channels_back(result, channels_last), scale, zero, x.dtype)
+
+
+@converts_quantized("QLinearAveragePool")
+def average_pool(
+    x: Tensor,
+    x_scale: Tensor,
+    x_zero: Tensor | None,
+    scale: Tensor,
+    zero: Tensor | None = None,
+    *,
+    kernel_shape: Sequence[int],
+    strides: Sequence[int] = (),
+    pads: Sequence[int] = (),
+    auto_pad: AutoPad = "NOTSET",
+    ceil_mode: int = 0,
+    count_include_pad: int = 0,
+    channels_last: int = 0,
+) -> Tensor:
+    result = pooling.average_pool(
+        _channels_first(_real(x, x_scale, x_zero), channels_last),
+        kernel_shape=kernel_shape,
+        strides=strides,
+        pads=pads,
+        auto_pad=auto_pad,
+        ceil_mode=ceil_mode,
+        count_include_pad=count_include_pad,
+    )
+    return _codes(_channels_back(result, channels_last), scale, zero, x.dtype)
+
+
+@converts_quantized("QGemm")
+def gemm(
+    a: Tensor,
+    a_scale: Tensor,
+    a_zero: Tensor,
+    b: Tensor,
+    b_scale: Tensor,
+    b_zero: Tensor,
+    bias: Tensor | None = None,
+    scale: Tensor | None = None,
+    zero: Tensor | None = None,
+    *,
+    alpha: float = 1.0,
+    transA: int = 0,
+    transB: int = 0,
+) -> Tensor:
+    """Without a scale for it, the result is a float."""
+    right = centered(b, Granularity(0 if transB else 1).spread(b_zero, b))
+    sums = linear.gemm(centered(a, a_zero.reshape(())), right, bias, transA=transA, transB=transB)
+    result = sums.astype(FLOAT32) * (a_scale.reshape(()) * b_scale * alpha)
+    return result if scale is None else _codes(result, scale, zero, (zero or a).dtype)
+
+
+@converts_quantized("MatMulIntegerToFloat")
+def matmul_to_float(
+    a: Tensor,
+    b: Tensor,
+    a_scale: Tensor,
+    b_scale: Tensor,
+    a_zero: Tensor | None = None,
+    b_zero: Tensor | None = None,
+    bias: Tensor | None = None,
+) -> Tensor:
+    sums = quantization.matmul_integer(a, b, a_zero, b_zero).astype(FLOAT32)
+    result = sums * (a_scale.astype(FLOAT32) * b_scale.astype(FLOAT32))
+    return (result if bias is None else result + bias.astype(FLOAT32)).astype(a_scale.dtype)
+
+
+@converts_quantized("DynamicQuantizeMatMul")
+def dynamic_matmul(
+    a: Tensor, b: Tensor, b_scale: Tensor, b_zero: Tensor | None = None, bias: Tensor | None = None
+) -> Tensor:
+    codes, scale, zero = quantize_to_fit(a)
+    assert isinstance(codes, Tensor)
+    return matmul_to_float(codes, b, scale, b_scale, zero, b_zero, bias)
+
+
+@converts_quantized("MatMulNBits")
+def matmul_of_blocks(
+    a: Tensor,
+    b: Tensor,
+    scales: Tensor,
+    zeros: Tensor | None = None,
+    g_idx: Tensor | None = None,
+    bias: Tensor | None = None,
+    *,
+    K: int,
+    N: int,
+    block_size: int,
+    bits: int = 4,
+    accuracy_level: int = 0,
+) -> Tensor:
+    """`accuracy_level` permits a lower precision, and asks for none."""
+    if g_idx is not None or bits not in (2, 4, 8):
+        raise UnsupportedError("only 2, 4 or 8 bits without `g_idx` are supported")
+    blocks = sizes.ceildiv(K, block_size)
+
+    def rows(x: Tensor, length: sizes.Size, what: str) -> Tensor:
+        if x.size != N * length:
+            raise FormatError(f"its {what} have the shape {x.shape}, not {N} rows of {length}")
+        return x.reshape([N, length])
+
+    def fields(x: Tensor, length: sizes.Size, what: str) -> Tensor:
+        return unpack_fields(rows(x, sizes.ceildiv(length * bits, 8), what), bits)
+
+    spread = Granularity(1, block_size).spread
+    codes = narrow(fields(b, blocks * block_size, "weights"), 1, 0, K).astype(FLOAT32)
+    if zeros is None:
+        codes -= 1 << (bits - 1)
+    else:
+        unpack = fields if zeros.dtype == UINT8 else rows
+        offsets = narrow(unpack(zeros, blocks, "zero points"), 1, 0, blocks)
+        codes -= spread(offsets.astype(FLOAT32), codes)
+    weights = codes * spread(rows(scales, blocks, "scales").astype(FLOAT32), codes)
+    return ops.gemm(a.astype(FLOAT32), ops.transpose(weights), bias).astype(a.dtype)

@@ -53,7 +53,7 @@ CASES = {
         Case("vit", "vit", _image),
         Case("distilgpt2", "distilgpt2", partial(_tokens, 64)),
         Case("whisper", "whisper", partial(_floats, "input_features", (80, 3000))),
-        Case("towers", "towers", partial(_floats, "features", (12, 64)), in_suite=False),
+        Case("towers", "towers", partial(_floats, "features", (32, 64)), in_suite=False),
         Case("unet", "unet", partial(_floats, "pixel_values", (3, 128, 128)), in_suite=False),
         Case("densenet", "densenet", _image, in_suite=False),
         Case("one_operator", "one_operator", partial(_floats, "x", (16,)), in_suite=False),

@@ -1,6 +1,6 @@
 """The operators that ONNX Runtime's quantisers leave in files."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 
 from graphkiln import ops
@@ -38,23 +38,25 @@ def _codes(x: Tensor, scale: Tensor, zero_point: Tensor | None, dtype: DType) ->
     return codes
 
 
-def _binary(
-    name: Combine,
-    a: Tensor,
-    a_scale: Tensor,
-    a_zero: Tensor | None,
-    b: Tensor,
-    b_scale: Tensor,
-    b_zero: Tensor | None,
-    scale: Tensor,
-    zero: Tensor | None = None,
-) -> Tensor:
-    result = ops.combine_all(name, [_real(a, a_scale, a_zero), _real(b, b_scale, b_zero)])
-    return _codes(result, scale, zero, a.dtype)
+def _binary(name: Combine) -> Callable[..., Tensor]:
+    def convert(
+        a: Tensor,
+        a_scale: Tensor,
+        a_zero: Tensor | None,
+        b: Tensor,
+        b_scale: Tensor,
+        b_zero: Tensor | None,
+        scale: Tensor,
+        zero: Tensor | None = None,
+    ) -> Tensor:
+        result = apply(name, _real(a, a_scale, a_zero), _real(b, b_scale, b_zero))
+        return _codes(result, scale, zero, a.dtype)
+
+    return convert
 
 
-converts_quantized("QLinearAdd")(partial(_binary, "add"))
-converts_quantized("QLinearMul")(partial(_binary, "mul"))
+converts_quantized("QLinearAdd")(_binary("add"))
+converts_quantized("QLinearMul")(_binary("mul"))
 
 
 @converts_quantized("QLinearSigmoid")

@@ -10,7 +10,7 @@ import typer
 from rich.console import Console
 
 from benchmarks import chart, report
-from benchmarks.engines import ENGINES
+from benchmarks.engines import ENGINES, PEERS
 from benchmarks.race import EngineError, race
 from benchmarks.results import Machine, Results, Setup
 from benchmarks.suite import CASES, SUITE, prepare
@@ -36,7 +36,9 @@ def _settings(pairs: list[str]) -> dict[str, str]:
 @app.command()
 def main(
     cases: Annotated[str, typer.Option(help=f"suite, all, or of {', '.join(CASES)}.")] = "suite",
-    engines: Annotated[str, typer.Option(help="Separated by commas.")] = ",".join(ENGINES),
+    engines: Annotated[
+        str, typer.Option(help="Also baseline: graphkiln with fixed sizes and no --option.")
+    ] = ",".join(("graphkiln", *PEERS)),
     threads: Annotated[int | None, typer.Option(min=1, show_default="the usable cores")] = None,
     batch: Annotated[int, typer.Option(min=1)] = 1,
     rounds: Annotated[int, typer.Option(min=1, help="More narrow the intervals.")] = 7,

@@ -12,7 +12,12 @@ from benchmarks.report import label, milliseconds, provenance
 from benchmarks.results import Results
 
 _TITLE = "Time per call; shorter is better"
-_COLOURS = {"graphkiln": "#d9480f", "onnxruntime": "#4c78a8", "openvino": "#9aa5b1"}
+_COLOURS = {
+    "baseline": "#e0b48c",
+    "graphkiln": "#d9480f",
+    "onnxruntime": "#4c78a8",
+    "openvino": "#9aa5b1",
+}
 
 
 @dataclass(frozen=True)

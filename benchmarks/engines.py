@@ -44,6 +44,13 @@ def _openvino(path: str, shapes: Shapes, threads: int) -> Infer:
     return lambda feeds: request.infer(feeds, share_inputs=True, share_outputs=True).to_tuple()
 
 
-# The keys are also the names of the distributions, whose versions are recorded.
-ENGINES = {"graphkiln": _graphkiln, "onnxruntime": _onnxruntime, "openvino": _openvino}
 PEERS = ("onnxruntime", "openvino")
+# graphkiln with fixed sizes and its default options, to race against another build of itself.
+BASELINE = "baseline"
+# But for that one, the keys are the names of the distributions, whose versions are recorded.
+ENGINES = {
+    "graphkiln": _graphkiln,
+    BASELINE: _graphkiln,
+    "onnxruntime": _onnxruntime,
+    "openvino": _openvino,
+}

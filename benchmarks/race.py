@@ -10,14 +10,16 @@ import tempfile
 import time
 from collections.abc import Sequence
 from contextlib import ExitStack
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
 
 import graphkiln
+from benchmarks.engines import BASELINE, PEERS
 from benchmarks.results import CaseResult, Measurement, Setup
-from benchmarks.suite import Workload
+from benchmarks.suite import Workload, prepare
 
 _ROOT = Path(__file__).parent.parent
 # Besides the start of the process that is then raced.
@@ -79,14 +81,13 @@ def relative_error(found: Sequence[np.ndarray], expected: Sequence[np.ndarray]) 
     return float(np.max(errors)) if np.isfinite(errors).all() else float("inf")
 
 
-def _compile(workload: Workload, setup: Setup, scratch: Path) -> tuple[Path, float]:
+def _compile(workload: Workload, setup: Setup, path: Path) -> float:
     """Build the .kiln file as a user would, and time that."""
-    path = scratch / "model.kiln"
     start = time.perf_counter()
     options = {"use_banks": False, "threads": setup.threads, **setup.options}
     with graphkiln.compile(workload.path, shapes=workload.shapes, options=options) as model:
         model.save(path)
-    return path, time.perf_counter() - start
+    return time.perf_counter() - start
 
 
 def _alternate(contestants: Sequence[Contestant], setup: Setup) -> dict[str, list[float]]:
@@ -104,15 +105,18 @@ def race(workload: Workload, setup: Setup) -> CaseResult:
         scratch = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         feeds = scratch / "feeds.npz"
         np.savez(feeds, **workload.feeds)
-        kiln, compile_seconds = None, None
+        compile_seconds = None
         if "graphkiln" in setup.engines:
-            kiln, compile_seconds = _compile(workload, setup, scratch)
+            compile_seconds = _compile(workload, setup, scratch / "graphkiln.kiln")
+        if BASELINE in setup.engines:
+            fixed = prepare(workload.case.name, setup.batch) if setup.open_axes else workload
+            _compile(fixed, replace(setup, options={}), scratch / f"{BASELINE}.kiln")
         # The new .kiln file is in the page cache, so the peers start from there too.
         for file in workload.path.parent.glob(f"{workload.path.name}*"):
             file.read_bytes()
 
         def contestant(engine: str) -> Contestant:
-            model = kiln if engine == "graphkiln" else workload.path
+            model = workload.path if engine in PEERS else scratch / f"{engine}.kiln"
             return Contestant(engine, model, feeds, setup.threads)
 
         def start(engine: str) -> Contestant:

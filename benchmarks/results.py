@@ -11,7 +11,7 @@ from pathlib import Path
 
 import numpy as np
 
-from benchmarks.engines import PEERS
+from benchmarks.engines import BASELINE, PEERS
 
 MAX_ERROR = 1e-4
 FASTER_PEER = "faster peer"
@@ -45,7 +45,11 @@ class Machine:
         commit = subprocess.run(describe, cwd=Path(__file__).parent, capture_output=True, text=True)
         return Machine(
             ", ".join([processor, *(f"{name} {value}" for name, value in fields.items())]),
-            {name: importlib.metadata.version(name) for name in (*engines, "numpy")},
+            {
+                name: importlib.metadata.version(name)
+                for name in (*engines, "numpy")
+                if name != BASELINE
+            },
             commit.stdout.strip() or "unknown",
         )
 
@@ -122,7 +126,8 @@ class Results:
         if "graphkiln" not in self.setup.engines:
             return []
         peers = [engine for engine in self.setup.engines if engine in PEERS]
-        return [*peers, FASTER_PEER] if len(peers) > 1 else peers
+        itself = [BASELINE] * (BASELINE in self.setup.engines)
+        return [*itself, *peers, *[FASTER_PEER] * (len(peers) > 1)]
 
     def wrong_answers(self) -> list[str]:
         return [

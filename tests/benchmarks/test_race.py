@@ -29,7 +29,7 @@ def workload(tmp_path):
     return Workload(Case("encoder", None, models.feeds), tmp_path / "model.onnx", shapes, feeds)
 
 
-@pytest.mark.parametrize("engines", [("onnxruntime",), ("graphkiln",)])
+@pytest.mark.parametrize("engines", [("onnxruntime",), ("graphkiln",), ("baseline",)])
 def test_an_engine_is_timed_and_checked(workload, engines):
     result = race(workload, replace(SETUP, engines=engines))
     [measurement] = result.engines.values()

@@ -76,7 +76,7 @@ def test_is_compatible_counts_what_the_first_inputs_will_settle():
         return make_model([node(operator, "x", "y")], {"x": (np.float32, None)}, ["y"])
 
     open_rank, _ = operator_model("Reshape", random(6), np.array([2, 3]), open_axes=True)
-    training, _ = operator_model("Dropout", random(6), 0.5, np.array(True), constant=[2])
+    odd_setting, _ = operator_model("Relu", random(6), slope=2)
     assert all(map(backend.is_compatible, [models.encoder(), open_rank, unranked("Relu")]))
-    assert not any(map(backend.is_compatible, [training, unranked("Frobnicate"), b"junk"]))
+    assert not any(map(backend.is_compatible, [odd_setting, unranked("Frobnicate"), b"junk"]))
     assert not backend.is_compatible(models.encoder(), "CUDA")

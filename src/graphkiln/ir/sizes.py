@@ -433,7 +433,14 @@ def _nonnegative(size: Size, depth: int) -> bool:
         if isinstance(atom, Mod) and not _positive_divisor(atom):
             return False
         return _nonnegative(rest if rising else slope * (atom.operands[-1] - 1) + rest, depth - 1)
-    return False
+    return interval(transform(size, _counted_from_least))[0] >= 0
+
+
+def _counted_from_least(atom: Atom) -> Size:
+    """With w = w' + 1, the terms of h*w - h cancel, and the numeric bounds can settle it."""
+    if isinstance(atom, Symbol) and atom.low > 0:
+        return Symbol(repr(atom.key), 0, atom.high - atom.low) + atom.low
+    return atom
 
 
 def _positive_divisor(atom: Binary) -> bool:

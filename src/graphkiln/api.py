@@ -5,7 +5,6 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from graphkiln import runtime
-from graphkiln.errors import UnsupportedError
 from graphkiln.options import Settings, parse, require_load_options, resolve
 from graphkiln.runtime import Model
 
@@ -50,16 +49,17 @@ class Session:
         resolved = resolve(
             "compile", _global_settings, self._settings, parse(options, keyword_options)
         )
-        if example_inputs is not None:
-            raise UnsupportedError(
-                "`example_inputs` is for sources that must be traced, but graphkiln reads only "
-                "ONNX. Leave it out, and fix sizes with `shapes`."
-            )
         # Imported here, so that loading and running a model need nothing but NumPy.
         from graphkiln.compiler import compile_model
 
         return compile_model(
-            source, shapes=shapes, buckets=buckets, inputs=inputs, outputs=outputs, options=resolved
+            source,
+            example_inputs,
+            shapes=shapes,
+            buckets=buckets,
+            inputs=inputs,
+            outputs=outputs,
+            options=resolved,
         )
 
     def load(

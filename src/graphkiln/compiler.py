@@ -23,6 +23,7 @@ Progress = Callable[[str, int, int], None]
 
 def compile_model(
     source: object,
+    example_inputs: object = None,
     *,
     shapes: Mapping[str, Sequence[int | str]] | None = None,
     buckets: Mapping[str, Sequence[int]] | None = None,
@@ -37,7 +38,7 @@ def compile_model(
     decisions, dumps, writer = Decisions(advisers), Dumps(options.dump_dir), KilnWriter()
 
     report("Reading", 0, 1)
-    model = import_model(source, shapes=shapes, inputs=inputs, outputs=outputs)
+    model = import_model(source, example_inputs, shapes=shapes, inputs=inputs, outputs=outputs)
     takes = input_specs(model)
     open_sizes = open_size_names(takes)
     cases = [{}, *bucket_sizes(buckets or {}, open_sizes)]

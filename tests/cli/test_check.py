@@ -25,12 +25,12 @@ def plant(monkeypatch):
     original = compiler.import_model
 
     def install(when):
-        def faulty(source, **arguments):
+        def faulty(source, *rest, **arguments):
             model = onnx.ModelProto.FromString(source.model.SerializeToString())
             for each in model.graph.node:
                 if each.op_type == "Relu" and when(arguments["outputs"] or ()):
                     each.op_type = "Abs"
-            return original(LocatedModel(model, source.path), **arguments)
+            return original(LocatedModel(model, source.path), *rest, **arguments)
 
         monkeypatch.setattr(compiler, "import_model", faulty)
 

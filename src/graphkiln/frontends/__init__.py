@@ -7,6 +7,7 @@ from pathlib import Path
 from onnx import ModelProto
 
 from graphkiln.errors import UnsupportedError
+from graphkiln.frontends import tensorflow, torch
 from graphkiln.frontends.interface import ImportedModel, Shapes
 from graphkiln.frontends.onnx.files import LocatedModel, parse_model, read_model
 from graphkiln.frontends.onnx.model import import_onnx
@@ -16,12 +17,17 @@ __all__ = ["ImportedModel", "import_model"]
 
 def import_model(
     source: object,
+    example_inputs: object = None,
     *,
     shapes: Shapes | None = None,
     inputs: Sequence[str] | None = None,
     outputs: Sequence[str] | None = None,
 ) -> ImportedModel:
     """Read a model. The arguments mean what they mean to `graphkiln.compile`."""
+    shapes = {} if shapes is None else shapes
+    for framework in (torch, tensorflow):
+        if framework.recognises(source):
+            return framework.import_source(source, example_inputs, shapes, inputs, outputs)
     path = None
     if isinstance(source, str | os.PathLike):
         path = Path(source)
@@ -38,4 +44,9 @@ def import_model(
             f"cannot compile a source of type {kind}. Export it to ONNX, and pass the file's "
             "path, the onnx.ModelProto or its bytes"
         )
-    return import_onnx(model, path, {} if shapes is None else shapes, inputs, outputs)
+    if example_inputs is not None:
+        raise UnsupportedError(
+            "`example_inputs` is for sources that must be traced, and an ONNX model is not one. "
+            "Leave it out, and fix sizes with `shapes`."
+        )
+    return import_onnx(model, path, shapes, inputs, outputs)

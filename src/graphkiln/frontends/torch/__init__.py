@@ -1,0 +1,20 @@
+"""The PyTorch front end. Recognising a source does not import PyTorch."""
+
+from collections.abc import Sequence
+
+from graphkiln.errors import UnsupportedError
+from graphkiln.frontends.interface import ImportedModel, Shapes
+
+
+def recognises(source: object) -> bool:
+    return any(x.__module__.split(".")[0] == "torch" for x in type(source).__mro__)
+
+
+def import_source(
+    source: object,
+    example_inputs: object,
+    shapes: Shapes,
+    inputs: Sequence[str] | None,
+    outputs: Sequence[str] | None,
+) -> ImportedModel:
+    raise UnsupportedError("cannot compile a PyTorch model. Export it to ONNX")

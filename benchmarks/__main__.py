@@ -10,7 +10,7 @@ import typer
 from rich.console import Console
 
 from benchmarks import chart, report
-from benchmarks.engines import ENGINES, PEERS
+from benchmarks.engines import BASELINE, PEERS
 from benchmarks.race import EngineError, race
 from benchmarks.results import Machine, Results, Setup
 from benchmarks.suite import CASES, SUITE, prepare
@@ -59,7 +59,7 @@ def main(
     """Export the models that are missing, then race the engines on them and check the outputs."""
     names = _chosen(cases, CASES, suite=SUITE, all=CASES)
     setup = Setup(
-        engines=_chosen(engines, ENGINES),
+        engines=_chosen(engines, ("graphkiln", BASELINE, *PEERS)),
         threads=threads or usable_cores(),
         batch=batch,
         rounds=rounds,

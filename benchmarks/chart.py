@@ -14,6 +14,7 @@ from benchmarks.results import Results
 _TITLE = "Time per call; shorter is better"
 _COLOURS = {
     "baseline": "#e0b48c",
+    "float32": "#f0a878",
     "graphkiln": "#d9480f",
     "onnxruntime": "#4c78a8",
     "openvino": "#9aa5b1",

@@ -1,5 +1,6 @@
 """Each engine, set up to do its best."""
 
+import itertools
 import os
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -7,7 +8,8 @@ from typing import Any
 import numpy as np
 
 Infer = Callable[[dict[str, np.ndarray]], Sequence[np.ndarray]]
-Shapes = Mapping[str, Sequence[int]]
+# None if they change from call to call.
+Shapes = Mapping[str, Sequence[int]] | None
 
 
 def _graphkiln(path: str, shapes: Shapes, threads: int) -> Infer:
@@ -34,23 +36,30 @@ def _openvino(path: str, shapes: Shapes, threads: int) -> Infer:
 
     core = openvino.Core()
     model = core.read_model(path)
-    model.reshape({name: list(shape) for name, shape in shapes.items()})
+    if shapes:
+        model.reshape({name: list(shape) for name, shape in shapes.items()})
     settings: dict[str, Any] = {
         "PERFORMANCE_HINT": "LATENCY",
         "INFERENCE_PRECISION_HINT": "f32",
         "INFERENCE_NUM_THREADS": threads,
     }
-    request = core.compile_model(model, "CPU", settings).create_infer_request()
-    return lambda feeds: request.infer(feeds, share_inputs=True, share_outputs=True).to_tuple()
+    compiled = core.compile_model(model, "CPU", settings)
+    # With two requests, one's outputs can be the other's inputs without a copy.
+    requests = itertools.cycle([compiled.create_infer_request() for _ in range(1 if shapes else 2)])
+    shared = {"share_inputs": True, "share_outputs": True}
+    return lambda feeds: next(requests).infer(feeds, **shared).to_tuple()
 
 
 PEERS = ("onnxruntime", "openvino")
 # graphkiln with fixed sizes and its default options, to race against another build of itself.
 BASELINE = "baseline"
-# But for that one, the keys are the names of the distributions, whose versions are recorded.
+# graphkiln on the model from which a quantised case was made.
+FLOAT32 = "float32"
+# But for those two, the keys are the names of the distributions, whose versions are recorded.
 ENGINES = {
     "graphkiln": _graphkiln,
     BASELINE: _graphkiln,
+    FLOAT32: _graphkiln,
     "onnxruntime": _onnxruntime,
     "openvino": _openvino,
 }

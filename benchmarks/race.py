@@ -17,7 +17,7 @@ from typing import Any, Self
 import numpy as np
 
 import graphkiln
-from benchmarks.engines import BASELINE, PEERS
+from benchmarks.engines import BASELINE, FLOAT32, PEERS
 from benchmarks.results import CaseResult, Measurement, Setup
 from benchmarks.suite import Workload, prepare
 
@@ -27,24 +27,30 @@ _STARTS = 2
 
 
 class EngineError(Exception):
-    """An engine's process ended before it answered."""
+    """An engine could not run the model, or its process ended before it answered."""
 
 
 class Contestant:
     """A worker process that is stopped between requests, since idle engines spin on a core."""
 
-    def __init__(self, engine: str, model: Path, feeds: Path, threads: int) -> None:
+    def __init__(
+        self, engine: str, model: Path, feeds: Path, threads: int, tokens: int = 0
+    ) -> None:
         self.engine = engine
         self._command = [sys.executable, "-m", "benchmarks.worker", engine, model, feeds]
-        self._command.append(str(threads))
+        self._command += [str(threads), str(tokens)]
 
     def __enter__(self) -> Self:
         start = time.perf_counter()
         self._process = subprocess.Popen(
             self._command, cwd=_ROOT, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True
         )
-        self._reply()
+        reply = self._reply()
         self.first_result_seconds = time.perf_counter() - start
+        if isinstance(reply, dict):
+            self.__exit__()
+            cause = reply["error"].strip().rpartition("\n")[2]
+            raise EngineError(f"{self.engine} cannot run the model: {cause}")
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -99,39 +105,64 @@ def _alternate(contestants: Sequence[Contestant], setup: Setup) -> dict[str, lis
     return rounds
 
 
+def _prepare_files(workload: Workload, setup: Setup, scratch: Path) -> float | None:
+    """Write the feeds and the .kiln files, and give the seconds of graphkiln's compile."""
+    np.savez(scratch / "feeds.npz", **workload.feeds)
+    seconds = None
+    if "graphkiln" in setup.engines:
+        seconds = _compile(workload, setup, scratch / "graphkiln.kiln")
+    if BASELINE in setup.engines:
+        fixed = prepare(workload.case.name, setup.batch) if setup.open_axes else workload
+        _compile(fixed, replace(setup, options={}), scratch / f"{BASELINE}.kiln")
+    if FLOAT32 in setup.engines:
+        _compile(replace(workload, path=workload.original), setup, scratch / f"{FLOAT32}.kiln")
+    # The new .kiln file is in the page cache, so the peers start from there too.
+    for file in workload.path.parent.glob(f"{workload.path.name}*"):
+        file.read_bytes()
+    # pip does this for the peers when it installs them, but not for a checkout.
+    compileall.compile_dir(Path(graphkiln.__file__).parent, quiet=2)
+    return seconds
+
+
 def race(workload: Workload, setup: Setup) -> CaseResult:
-    """Time every engine on one case, and check its outputs against ONNX Runtime's."""
+    """Time every engine on one case, and check its outputs against ONNX Runtime's.
+
+    Those of a quantised case are checked against ONNX Runtime's on the float32 model.
+    """
+    case = workload.case
+    if workload.original and "graphkiln" in setup.engines:
+        setup = replace(setup, engines=(*setup.engines, FLOAT32))
     with ExitStack() as stack:
         scratch = Path(stack.enter_context(tempfile.TemporaryDirectory()))
-        feeds = scratch / "feeds.npz"
-        np.savez(feeds, **workload.feeds)
-        compile_seconds = None
-        if "graphkiln" in setup.engines:
-            compile_seconds = _compile(workload, setup, scratch / "graphkiln.kiln")
-        if BASELINE in setup.engines:
-            fixed = prepare(workload.case.name, setup.batch) if setup.open_axes else workload
-            _compile(fixed, replace(setup, options={}), scratch / f"{BASELINE}.kiln")
-        # The new .kiln file is in the page cache, so the peers start from there too.
-        for file in workload.path.parent.glob(f"{workload.path.name}*"):
-            file.read_bytes()
+        compile_seconds = _prepare_files(workload, setup, scratch)
 
-        def contestant(engine: str) -> Contestant:
-            model = workload.path if engine in PEERS else scratch / f"{engine}.kiln"
-            return Contestant(engine, model, feeds, setup.threads)
+        def contestant(engine: str, source: Path = workload.path) -> Contestant:
+            model = source if engine in PEERS else scratch / f"{engine}.kiln"
+            feeds = scratch / "feeds.npz"
+            return Contestant(engine, model, feeds, setup.threads, case.decoded_tokens)
 
-        def start(engine: str) -> Contestant:
-            return stack.enter_context(contestant(engine))
+        def reference(source: Path) -> list[np.ndarray]:
+            with contestant("onnxruntime", source) as each:
+                return each.outputs(scratch)
 
-        # pip does this for the peers when it installs them, but not for a checkout.
-        compileall.compile_dir(Path(graphkiln.__file__).parent, quiet=2)
         starts: dict[str, list[float]] = {engine: [] for engine in setup.engines}
-        for engine in setup.engines * _STARTS:
-            with contestant(engine) as each:
-                starts[engine].append(each.first_result_seconds)
-        contestants = {engine: start(engine) for engine in setup.engines}
+        absences = []
+        for _ in range(_STARTS):
+            for engine in list(starts):
+                try:
+                    with contestant(engine) as each:
+                        starts[engine].append(each.first_result_seconds)
+                except EngineError as error:
+                    if engine != "openvino" or len(starts) == 1:
+                        raise
+                    absences.append(str(error))
+                    del starts[engine]
+        contestants = {engine: stack.enter_context(contestant(engine)) for engine in starts}
         rounds = _alternate(list(contestants.values()), setup)
         peaks = {engine: each.ask("peak") for engine, each in contestants.items()}
-        expected = (contestants.get("onnxruntime") or start("onnxruntime")).outputs(scratch)
+        expected, rounding = reference(workload.original or workload.path), None
+        if workload.original:
+            rounding = relative_error(reference(workload.path), expected)
         measurements = {
             engine: Measurement(
                 round_seconds=tuple(rounds[engine]),
@@ -143,4 +174,6 @@ def race(workload: Workload, setup: Setup) -> CaseResult:
             )
             for engine, each in contestants.items()
         }
-    return CaseResult(workload.case.name, workload.case.in_suite, measurements, compile_seconds)
+    return CaseResult(
+        case.name, case.in_suite, measurements, compile_seconds, rounding, tuple(absences)
+    )

@@ -2,16 +2,18 @@
 
 import dataclasses
 import json
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from rich import box
 from rich.console import Console
 from rich.table import Table
 
-from benchmarks.results import CaseResult, Results, speedup
+from benchmarks.engines import FLOAT32
+from benchmarks.results import CaseResult, Measurement, Results, speedup
 
-LABELS = {"onnxruntime": "ONNX Runtime", "openvino": "OpenVINO"}
+LABELS = {"onnxruntime": "ONNX Runtime", "openvino": "OpenVINO", FLOAT32: "own float32"}
+_ABSENT = "-"
 
 
 @dataclass(frozen=True)
@@ -41,14 +43,20 @@ def provenance(results: Results) -> str:
 
 def _ratios(cases: Sequence[CaseResult], results: Results) -> list[str]:
     ratios = (speedup(cases, rival) for rival in results.rivals)
-    return [f"{ratio.value:.2f}x ({ratio.low:.2f}-{ratio.high:.2f})" for ratio in ratios]
+    return [f"{x.value:.2f}x ({x.low:.2f}-{x.high:.2f})" if x else _ABSENT for x in ratios]
+
+
+def _cells(
+    case: CaseResult, engines: Sequence[str], text: Callable[[Measurement], str]
+) -> list[str]:
+    return [text(case.engines[name]) if name in case.engines else _ABSENT for name in engines]
 
 
 def _speed(results: Results) -> Sheet:
-    engines = results.setup.engines
+    engines = results.engines
 
     def row(case: CaseResult) -> list[str]:
-        times = [milliseconds(case.engines[engine].seconds) for engine in engines]
+        times = _cells(case, engines, lambda x: milliseconds(x.seconds))
         return [case.name, *times, *_ratios([case], results)]
 
     rows = [row(case) for case in results.suite]
@@ -67,8 +75,8 @@ def _footprint(results: Results) -> Sheet:
     rows = [
         [
             case.name,
-            *(f"{case.engines[engine].peak_resident_bytes / 1e6:.0f}" for engine in engines),
-            *(f"{case.engines[engine].first_result_seconds:.2f}" for engine in engines),
+            *_cells(case, engines, lambda x: f"{x.peak_resident_bytes / 1e6:.0f}"),
+            *_cells(case, engines, lambda x: f"{x.first_result_seconds:.2f}"),
         ]
         for case in results.cases
     ]
@@ -79,17 +87,20 @@ def _footprint(results: Results) -> Sheet:
     )
 
 
-def _accuracy(results: Results) -> Sheet:
+def _accuracy(results: Results, *, quantized: bool) -> Sheet:
     engines = [engine for engine in results.setup.engines if engine != "onnxruntime"]
     compiled = "graphkiln" in engines
     cache = "the usual" if results.setup.warm_cache else "an empty"
     rows = [
-        [case.name, *(f"{case.engines[engine].error:.1e}" for engine in engines)]
+        [case.name, *_cells(case, engines, lambda x: f"{x.error:.{2 if quantized else 1}e}")]
+        + ([f"{case.quantized_error:.2e}"] if quantized else [])
         + ([f"{case.compile_seconds:.1f}"] if compiled else [])
         for case in results.cases
+        if quantized == (case.quantized_error is not None)
     ]
+    engines += ["onnxruntime"] * quantized
     return Sheet(
-        "Relative L2 error against ONNX Runtime"
+        f"Relative L2 error against {'the float32 answer' if quantized else 'ONNX Runtime'}"
         + (f", and graphkiln's compile time with {cache} cache" if compiled else ""),
         ["Case", *map(label, engines)] + (["compile, s"] if compiled else []),
         rows,
@@ -97,7 +108,13 @@ def _accuracy(results: Results) -> Sheet:
 
 
 def sheets(results: Results) -> list[Sheet]:
-    return [_speed(results), _footprint(results), _accuracy(results)]
+    accuracies = (_accuracy(results, quantized=quantized) for quantized in (False, True))
+    return [sheet for sheet in (_speed(results), _footprint(results), *accuracies) if sheet.rows]
+
+
+def _notes(results: Results) -> list[str]:
+    absences = (f"{case.name}: {text}" for case in results.cases for text in case.absences)
+    return [*absences, provenance(results)]
 
 
 def print_tables(results: Results, console: Console) -> None:
@@ -109,7 +126,7 @@ def print_tables(results: Results, console: Console) -> None:
             table.add_row(*row)
         console.print(sheet.title, style="bold")
         console.print(table)
-    console.print(provenance(results), style="dim")
+    console.print(*_notes(results), sep="\n", style="dim")
 
 
 def as_markdown(results: Results) -> str:
@@ -118,13 +135,13 @@ def as_markdown(results: Results) -> str:
         rule = ["---", *["--:"] * (len(sheet.header) - 1)]
         lines = (f"| {' | '.join(row)} |" for row in (sheet.header, rule, *sheet.rows))
         blocks += [f"{sheet.title}:", "\n".join(lines)]
-    return "\n\n".join([*blocks, provenance(results)]) + "\n"
+    return "\n\n".join([*blocks, *_notes(results)]) + "\n"
 
 
 def as_json(results: Results) -> str:
     def speedups(cases: Sequence[CaseResult]) -> dict[str, dict[str, float]]:
-        rivals = results.rivals if cases else []
-        return {rival: dataclasses.asdict(speedup(cases, rival)) for rival in rivals}
+        ratios = {rival: speedup(cases, rival) for rival in results.rivals}
+        return {rival: dataclasses.asdict(ratio) for rival, ratio in ratios.items() if ratio}
 
     data = dataclasses.asdict(results)
     for case, entry in zip(results.cases, data["cases"], strict=True):

@@ -1,6 +1,7 @@
 """What a run records, and the ratios that follow from it."""
 
 import importlib.metadata
+import math
 import platform
 import re
 import statistics
@@ -11,9 +12,12 @@ from pathlib import Path
 
 import numpy as np
 
-from benchmarks.engines import BASELINE, PEERS
+from benchmarks.engines import BASELINE, FLOAT32, PEERS
 
 MAX_ERROR = 1e-4
+# Two right implementations of a quantised model round a few values differently, and from there on
+# their errors are separate draws of the same noise.
+QUANTIZATION_SPREAD = 1.1
 FASTER_PEER = "faster peer"
 _RESAMPLES = 4000
 
@@ -70,16 +74,29 @@ class Measurement:
 
 @dataclass(frozen=True)
 class CaseResult:
+    """A quantised case's errors are from the float32 answer; ONNX Runtime's is `quantized_error`.
+
+    `absences` says why an engine that was asked for is not among `engines`.
+    """
+
     name: str
     in_suite: bool
     engines: Mapping[str, Measurement]
     compile_seconds: float | None
+    quantized_error: float | None = None
+    absences: tuple[str, ...] = ()
 
-    def rival(self, peer: str) -> Measurement:
+    def rival(self, peer: str) -> Measurement | None:
         if peer == FASTER_PEER:
             peers = (self.engines[name] for name in PEERS if name in self.engines)
             return min(peers, key=lambda measurement: measurement.seconds)
-        return self.engines[peer]
+        return self.engines.get(peer)
+
+    def allowed_error(self, engine: str) -> float:
+        if self.quantized_error is None or engine == FLOAT32:
+            return MAX_ERROR
+        # How a peer rounds is its own affair.
+        return math.inf if engine in PEERS else self.quantized_error * QUANTIZATION_SPREAD
 
 
 @dataclass(frozen=True)
@@ -91,12 +108,14 @@ class Ratio:
     high: float
 
 
-def speedup(cases: Sequence[CaseResult], peer: str) -> Ratio:
+def speedup(cases: Sequence[CaseResult], peer: str) -> Ratio | None:
     """The geometric mean, over cases, of the peer's median time over graphkiln's.
 
     The interval is a bootstrap that resamples whole rounds, so that the engines stay paired and
-    a slow spell of the machine counts against both.
+    a slow spell of the machine counts against both. None if the peer missed a case.
     """
+    if not cases or not all(case.rival(peer) for case in cases):
+        return None
     rng = np.random.default_rng(0)
     observed, resampled = [], []
     for case in cases:
@@ -121,12 +140,17 @@ class Results:
         return [case for case in self.cases if case.in_suite]
 
     @property
+    def engines(self) -> list[str]:
+        ran = (engine for case in self.cases for engine in case.engines)
+        return list(dict.fromkeys((*self.setup.engines, *ran)))
+
+    @property
     def rivals(self) -> list[str]:
         """Whom graphkiln can be compared with in this run."""
         if "graphkiln" not in self.setup.engines:
             return []
         peers = [engine for engine in self.setup.engines if engine in PEERS]
-        itself = [BASELINE] * (BASELINE in self.setup.engines)
+        itself = [engine for engine in (BASELINE, FLOAT32) if engine in self.engines]
         return [*itself, *peers, *[FASTER_PEER] * (len(peers) > 1)]
 
     def wrong_answers(self) -> list[str]:
@@ -134,5 +158,5 @@ class Results:
             f"{engine} on {case.name}: relative error {measurement.error:.1e}"
             for case in self.cases
             for engine, measurement in case.engines.items()
-            if measurement.error > MAX_ERROR
+            if measurement.error > case.allowed_error(engine)
         ]

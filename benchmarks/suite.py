@@ -4,19 +4,25 @@
 to fix and seeded inputs.
 """
 
-import tempfile
+import json
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
 import numpy as np
-import platformdirs
 
-Feeds = dict[str, np.ndarray]
+from benchmarks import decoding, sources
+from benchmarks.sources import Feeds
+
 Shapes = dict[str, tuple[int | str, ...]]
 
-MINILM = "Xenova/all-MiniLM-L6-v2"
+MINILM = ("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx")
+VOICE = ("rhasspy/piper-voices", "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx")
+# "The quick brown fox jumps over the lazy dog."
+_SPOKEN = "ðə kwˈɪk bɹˈaʊn fˈɑːks dʒˈʌmps ˌoʊvɚ ðə lˈeɪzi dˈɑːɡ."  # noqa: RUF001
+# "The capital of France is"
+PROMPT = (464, 3139, 286, 4881, 318)
 
 
 def _floats(name: str, shape: tuple[int, ...], batch: int) -> Feeds:
@@ -29,21 +35,40 @@ def _tokens(length: int, batch: int, *, with_types: bool = False) -> Feeds:
     return feeds | {"token_type_ids": np.zeros_like(ids)} if with_types else feeds
 
 
+def _phonemes(batch: int) -> Feeds:
+    """As Piper spells a sentence: between marks for start and end, with a blank after each."""
+    settings = json.loads(sources.published(VOICE[0], f"{VOICE[1]}.json").read_bytes())
+    ids = [settings["phoneme_id_map"][each][0] for each in "_".join(f"^{_SPOKEN}$")]
+    return {
+        "input": np.array([ids] * batch),
+        "input_lengths": np.full(batch, len(ids)),
+        "scales": np.array([0, 1, 0], np.float32),
+    }
+
+
+def _prompt(batch: int) -> Feeds:
+    return decoding.first_feeds([PROMPT] * batch)
+
+
 @dataclass(frozen=True)
 class Case:
-    """`model` names a builder in `benchmarks.models`; None is the published MiniLM file.
+    """`model` names an exporter, or is a published (repository, file).
 
-    A case with a `quantization` is that form of the float32 case which `model` names.
+    A case with a `quantization` is that form of the float32 case which `model` names. One with
+    `decoded_tokens` starts from its feeds, and runs the model once for each token.
     """
 
     name: str
-    model: str | None
+    model: str | tuple[str, str]
     feeds: Callable[[int], Feeds]
     in_suite: bool = True
     can_open_axes: bool = False
+    always_open: bool = False
     quantization: str | None = None
+    decoded_tokens: int = 0
 
 
+_open = partial(Case, in_suite=False, always_open=True)
 _image = partial(_floats, "pixel_values", (3, 224, 224))
 _sentence = partial(_tokens, 128, with_types=True)
 
@@ -52,8 +77,8 @@ CASES = {
     for case in (
         Case("resnet50", "resnet50", _image),
         Case("mobilenetv2", "mobilenetv2", _image),
-        Case("minilm128", None, _sentence, can_open_axes=True),
-        Case("minilm16", None, partial(_tokens, 16, with_types=True), can_open_axes=True),
+        Case("minilm128", MINILM, _sentence, can_open_axes=True),
+        Case("minilm16", MINILM, partial(_tokens, 16, with_types=True), can_open_axes=True),
         Case("distilbert", "distilbert", partial(_tokens, 128), can_open_axes=True),
         Case("vit", "vit", _image),
         Case("distilgpt2", "distilgpt2", partial(_tokens, 64)),
@@ -65,6 +90,11 @@ CASES = {
         Case("minilm_int8", "minilm128", _sentence, in_suite=False, quantization="dynamic"),
         Case("resnet50_int8", "resnet50", _image, in_suite=False, quantization="qdq"),
         Case("resnet50_qlinear", "resnet50", _image, in_suite=False, quantization="qlinear"),
+        _open("piper", VOICE, _phonemes),
+        # The size to which the model's own preprocessor brings a photograph of 480 by 640.
+        _open("detr", "detr", partial(_floats, "pixel_values", (3, 800, 1066))),
+        _open("distilgpt2_decode", "distilgpt2_decode", _prompt, decoded_tokens=32),
+        _open("bilstm", "bilstm", partial(_floats, "x", (100, 128))),
     )
 }
 SUITE = tuple(name for name, case in CASES.items() if case.in_suite)
@@ -84,17 +114,6 @@ class Workload:
     original: Path | None = None
 
 
-def _cached(name: str, write: Callable[[Path], None]) -> Path:
-    cache = platformdirs.user_cache_path("graphkiln-benchmarks", ensure_exists=True)
-    if not (cache / name).exists():
-        with tempfile.TemporaryDirectory(dir=cache) as scratch:
-            unfinished = Path(scratch, name)
-            unfinished.mkdir()
-            write(unfinished / "model.onnx")
-            unfinished.rename(cache / name)
-    return cache / name / "model.onnx"
-
-
 def prepare(name: str, batch: int = 1, *, open_axes: bool = False) -> Workload:
     """Fetch or export a case. `open_axes` leaves batch and length open where the case can."""
     case = CASES[name]
@@ -104,24 +123,16 @@ def prepare(name: str, batch: int = 1, *, open_axes: bool = False) -> Workload:
         input_name: ("batch", "sequence") if open_axes else array.shape
         for input_name, array in feeds.items()
     }
-    if case.model is None:
-        from huggingface_hub import hf_hub_download
-
-        return Workload(case, Path(hf_hub_download(MINILM, "onnx/model.onnx")), shapes, feeds)
-
-    folder = f"{name}-open" if open_axes else f"{name}-batch{batch}"
-    if case.quantization:
-        from benchmarks.quantized import quantize
-
+    original = None
+    if isinstance(case.model, tuple):
+        path = sources.published(*case.model)
+    elif case.always_open:
+        path = sources.exported_open(case.model)
+    elif case.quantization:
         original = prepare(case.model, batch).path
-        path = _cached(folder, partial(quantize, case.quantization, original, feeds))
-        return Workload(case, path, shapes, feeds, original)
-
-    def export(path: Path) -> None:
-        from benchmarks import models
-
+        path = sources.quantized(name, case.quantization, original, feeds)
+    else:
         # The exporter takes an axis of size one to be fixed.
         example = case.feeds(2) if open_axes else feeds
-        models.export(case.model, example, path, open_axes=open_axes)
-
-    return Workload(case, _cached(folder, export), shapes, feeds)
+        path = sources.exported(case.model, example, open_axes=open_axes)
+    return Workload(case, path, {} if case.always_open else shapes, feeds, original)

@@ -14,6 +14,7 @@ from pathlib import Path
 
 import numpy as np
 
+from benchmarks.decoding import whole_decoding
 from benchmarks.engines import ENGINES, Infer
 
 _PR_SET_PDEATHSIG = 1
@@ -36,7 +37,7 @@ def peak_resident_bytes() -> int:
     return int(re.findall(r"VmHWM:\s*(\d+) kB", Path("/proc/self/status").read_text())[0]) * 1024
 
 
-def main(engine: str, model: str, feeds_path: str, threads: str) -> None:
+def main(engine: str, model: str, feeds_path: str, threads: str, decoded_tokens: str) -> None:
     # A stopped process would never notice that its parent has gone.
     ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
     # Whatever an engine prints must not be taken for a reply.
@@ -44,8 +45,15 @@ def main(engine: str, model: str, feeds_path: str, threads: str) -> None:
     os.dup2(2, 1)
 
     feeds = dict(np.load(feeds_path))
-    infer = ENGINES[engine](model, {name: x.shape for name, x in feeds.items()}, int(threads))
-    infer(feeds)
+    steps = int(decoded_tokens)
+    shapes = None if steps else {name: x.shape for name, x in feeds.items()}
+    try:
+        infer = ENGINES[engine](model, shapes, int(threads))
+        infer = whole_decoding(infer, steps) if steps else infer
+        infer(feeds)
+    except Exception as error:
+        print(json.dumps({"error": str(error)}), file=replies)
+        return
     print(json.dumps("first result"), file=replies)
 
     for line in sys.stdin:

@@ -26,7 +26,7 @@ def workload(tmp_path):
     onnx.save(models.encoder(), tmp_path / "model.onnx")
     feeds = models.feeds()
     shapes = {name: array.shape for name, array in feeds.items()}
-    return Workload(Case("encoder", None, models.feeds), tmp_path / "model.onnx", shapes, feeds)
+    return Workload(Case("encoder", "", models.feeds), tmp_path / "model.onnx", shapes, feeds)
 
 
 @pytest.mark.parametrize("engines", [("onnxruntime",), ("graphkiln",), ("baseline",)])
@@ -40,10 +40,23 @@ def test_an_engine_is_timed_and_checked(workload, engines):
     assert (result.compile_seconds is not None) == ("graphkiln" in engines)
 
 
-def test_an_engine_that_dies_is_named(workload):
+def test_an_engine_that_fails_is_named(workload):
     workload.path.write_text("not a model")
-    with pytest.raises(EngineError, match="onnxruntime ended with status 1"):
+    with pytest.raises(EngineError, match=r"onnxruntime cannot run the model: .*INVALID_PROTOBUF"):
         race(workload, replace(SETUP, engines=("onnxruntime",)))
+
+
+def test_a_rounded_model_is_measured_from_its_original(workload, tmp_path):
+    model = onnx.load(workload.path)
+    for tensor in model.graph.initializer:
+        if (array := onnx.numpy_helper.to_array(tensor)).dtype == np.float32:
+            rounded = array.astype(np.float16).astype(np.float32)
+            tensor.CopyFrom(onnx.numpy_helper.from_array(rounded, tensor.name))
+    onnx.save(model, path := tmp_path / "rounded.onnx")
+    rounded = replace(workload, path=path, original=workload.path)
+    result = race(rounded, replace(SETUP, engines=("graphkiln",)))
+    assert result.engines["float32"].error < 1e-5 < result.quantized_error
+    assert result.engines["graphkiln"].error == pytest.approx(result.quantized_error, rel=0.05)
 
 
 def test_a_nan_or_a_wrong_shape_is_never_close():

@@ -1,4 +1,5 @@
 import json
+from dataclasses import replace
 from xml.etree import ElementTree
 
 import numpy as np
@@ -54,6 +55,23 @@ def test_the_interval_usually_holds_the_true_ratio():
 
 def test_wrong_answers_are_listed():
     assert RESULTS.wrong_answers()[0] == "graphkiln on extra: relative error 1.0e-03"
+
+
+@pytest.mark.parametrize(("theirs", "wrong"), [(0.02, []), (0.015, ["graphkiln"])])
+def test_a_quantised_case_is_held_to_onnx_runtimes_distance(theirs, wrong):
+    quantized = replace(case("q", [1], [2], [3], error=0.02), quantized_error=theirs)
+    results = replace(RESULTS, cases=(quantized,))
+    assert [line.split()[0] for line in results.wrong_answers()] == wrong
+    assert f"| q | 2.00e-02 | 2.00e-02 | {theirs:.2e} |" in report.as_markdown(results)
+
+
+def test_a_peer_that_cannot_run_a_case_is_reported():
+    missed = replace(case("c", [0.001], [0.002]), absences=("openvino cannot run the model",))
+    results = replace(RESULTS, cases=(*RESULTS.cases, missed))
+    page = report.as_markdown(results)
+    assert "| c | 1.00 | 2.00 | - | 2.00x (2.00-2.00) | - | 2.00x (2.00-2.00) |" in page
+    assert "c: openvino cannot run the model" in page
+    assert "openvino" not in json.loads(report.as_json(results))["suite_speedup"]
 
 
 def test_markdown_has_the_figures_and_where_they_came_from():

@@ -45,3 +45,18 @@ def test_a_question_is_asked_once_and_recorded():
     question = Question("subgraph", "chain", ("True", "False"))
     assert bank.heard == [question]
     assert decisions.asked == {question: Answer("False", "bank")}
+
+
+def test_only_a_choice_that_is_applied_is_traced_to_nodes():
+    decisions = Decisions([Table("bank", {"used": "(4, 24)", "dropped": "(4, 24)"})])
+    decisions.choose("operator", "dropped", TILES)
+    assert decisions.apply(decisions.choose("operator", "used", TILES), ["a", "b"]) == (4, 24)
+    decisions.apply(decisions.choose("operator", "unknown", TILES), ["c"])
+    assert [question.key for question in decisions.applied] == ["used", "unknown"]
+    assert decisions.sources() == {"a": "bank", "b": "bank"}
+
+
+def test_one_candidate_is_no_question():
+    decisions = Decisions()
+    assert decisions.apply(decisions.choose("operator", "matmul", TILES[:1]), ["a"]) == TILES[0]
+    assert decisions.asked == decisions.applied == {}

@@ -2,14 +2,27 @@
 
 A pass, the planner or a template offers its candidates, best guess first, under a key made from
 structure alone. Who answers (the defaults, a bank, a tuner) is the compiler's business.
+
+A candidate's `str` is a word, or several of the form `name=value`. The tuner learns by the words.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Generic, Literal, Protocol, TypeVar
 
 T = TypeVar("T")
 Level = Literal["subgraph", "operator"]
+LEVELS: tuple[Level, ...] = ("subgraph", "operator")
+DEFAULT = "default"
+
+
+@dataclass(frozen=True, order=True)
+class Topic:
+    """What an answer is kept under. The asker raises `version` when old answers no longer hold."""
+
+    level: Level
+    key: str
+    version: int = 1
 
 
 @dataclass(frozen=True)
@@ -19,6 +32,11 @@ class Question:
     level: Level
     key: str
     candidates: tuple[str, ...]
+    version: int = 1
+
+    @property
+    def topic(self) -> Topic:
+        return Topic(self.level, self.key, self.version)
 
 
 @dataclass(frozen=True)
@@ -36,25 +54,51 @@ class Adviser(Protocol):
 class Choice(Generic[T]):
     value: T
     source: str
+    question: Question | None = field(default=None, compare=False)
 
 
 @dataclass
 class Decisions:
-    """Asks its advisers in order. The first answer that names a candidate counts."""
+    """Asks its advisers in order. The first answer that names a candidate counts.
+
+    Some questions are asked of a template that is then dropped. `applied` holds only those whose
+    answers shaped the code, each with the user's nodes where it did.
+    """
 
     advisers: Sequence[Adviser] = ()
     asked: dict[Question, Answer] = field(default_factory=dict)
+    applied: dict[Question, set[str]] = field(default_factory=dict)
 
-    def choose(self, level: Level, key: str, candidates: Sequence[T]) -> Choice[T]:
-        question = Question(level, key, tuple(map(str, candidates)))
+    def choose(
+        self, level: Level, key: str, candidates: Sequence[T], version: int = 1
+    ) -> Choice[T]:
+        question = Question(level, key, tuple(map(str, candidates)), version)
+        if len(set(question.candidates)) == 1:
+            return Choice(candidates[0], DEFAULT)
         if question not in self.asked:
             self.asked[question] = self._ask(question)
         answer = self.asked[question]
-        return Choice(candidates[question.candidates.index(answer.candidate)], answer.source)
+        position = question.candidates.index(answer.candidate)
+        return Choice(candidates[position], answer.source, question)
+
+    def apply(self, choice: Choice[T], nodes: Iterable[str]) -> T:
+        """Note that a choice shapes the kernels of these nodes, and give its value."""
+        if choice.question is not None:
+            self.applied.setdefault(choice.question, set()).update(nodes)
+        return choice.value
+
+    def sources(self) -> dict[str, str]:
+        """Who answered for each node, where that was not the best guess."""
+        return {
+            node: self.asked[question].source
+            for question, nodes in self.applied.items()
+            if self.asked[question].source != DEFAULT
+            for node in nodes
+        }
 
     def _ask(self, question: Question) -> Answer:
         for adviser in self.advisers:
             answer = adviser.answer(question)
             if answer is not None and answer.candidate in question.candidates:
                 return answer
-        return Answer(question.candidates[0], "default")
+        return Answer(question.candidates[0], DEFAULT)

@@ -29,7 +29,8 @@ class Target:
     `features` are those that generated code may use, named as in /proc/cpuinfo. `l1_bytes` and
     `l2_bytes` are one core's data caches; `l3_bytes` is the last level, which cores share, and
     equals `l2_bytes` where there is no third. `tune` is LLVM's name for the processor and affects
-    scheduling only.
+    scheduling only. `extensions` are instructions for 8-bit products. A file needs them only if
+    one of its kernels uses them.
     """
 
     name: str
@@ -42,6 +43,7 @@ class Target:
     l2_bytes: int = 256 * KIB
     l3_bytes: int = 8 * MIB
     tune: str | None = None
+    extensions: frozenset[str] = frozenset()
 
 
 _SSE4 = frozenset({"ssse3", "sse4_1", "sse4_2", "popcnt"})
@@ -57,10 +59,14 @@ LEVELS = (
     Target("x86-64-v4", "x86_64", _AVX512, 64, 32, has_fma=True, l2_bytes=MIB, l3_bytes=16 * MIB),
     Target("aarch64", "aarch64", frozenset({"asimd"}), 16, 32, has_fma=True, l3_bytes=2 * MIB),
 )
+_EXTENSIONS = frozenset({"avx_vnni", "avx512_vnni", "asimddp"})
 _PORTABLE = ("x86-64-v2", "x86-64-v3", "x86-64-v4")
 
 # The cores of Jetson and Raspberry Pi boards that archspec does not list, by their LLVM names.
-_BOARD_CORES = ("cortex-a53", "cortex-a55", "cortex-a57", "cortex-a76", "cortex-a78ae", "carmel")
+_BOARD_CORES = {
+    **dict.fromkeys(("cortex-a53", "cortex-a57", "carmel"), frozenset[str]()),
+    **dict.fromkeys(("cortex-a55", "cortex-a76", "cortex-a78ae"), frozenset({"asimddp"})),
+}
 
 # L1, L2 and L3 in KiB, where they differ from the level's. archspec knows no cache sizes.
 _CACHES_KIB = {
@@ -89,7 +95,8 @@ def resolve(name: str) -> Target:
         if level.name == spelling:
             return level
     if spelling in _BOARD_CORES:
-        return replace(resolve("aarch64"), name=spelling, tune=spelling)
+        extensions = _BOARD_CORES[spelling]
+        return replace(resolve("aarch64"), name=spelling, tune=spelling, extensions=extensions)
     if spelling in _processors():
         return _describe(spelling, _processors()[spelling])
     if spelling.partition(":")[0] == "cuda":
@@ -174,7 +181,7 @@ def _highest_level(subject: str, arch: str, features: Set[str]) -> Target:
             f"{subject} lacks {', '.join(sorted(levels[0].features - features))}. "
             f"The lowest target that graphkiln writes code for is {levels[0].name}."
         )
-    return supported[-1]
+    return replace(supported[-1], extensions=_EXTENSIONS.intersection(features))
 
 
 def _llvm_name(cpu: Any) -> str | None:

@@ -59,7 +59,8 @@ class Backend:
         listing = Listing()
         entry = write_entry(cases, open_sizes, list(kernels), listing)
         sources = [*self._files(kernels.values()), Source("model.c", entry, optimize=False)]
-        return self._describe(cases[0], open_sizes, listing), sources
+        features = self.target.features.union(*(x.extensions for x in kernels.values()))
+        return self._describe(cases[0], features, listing), sources
 
     def _case(self, specialisation: Specialisation, packings: dict[Hashable, Any]) -> Case:
         graph, options = specialisation.graph, self.options
@@ -105,7 +106,7 @@ class Backend:
         lines += [f'#include "{header}"' for header in ("kernel.h", *headers)]
         return Source(f"{kernels[-1].function}.c", "\n".join(lines) + f"\n\n{body}\n")
 
-    def _describe(self, case: Case, open_sizes: Sequence[str], listing: Listing) -> Variant:
+    def _describe(self, case: Case, features: frozenset[str], listing: Listing) -> Variant:
         estimate, stages = case.context.estimate, list(case.plan.stages())
         scratch = [
             self.options.threads * max(estimate(x.kernel.scratch_bytes) for x in stage.tasks)
@@ -125,7 +126,7 @@ class Backend:
         return Variant(
             target=self.target.name,
             arch=self.target.arch,
-            features=self.target.features,
+            features=features,
             kernels=tuple(listing.kernels),
             checks=tuple(listing.checks),
             arena_bytes=most(stage.arena_bytes for stage in stages),

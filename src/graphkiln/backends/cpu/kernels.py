@@ -44,6 +44,7 @@ class CpuKernel(Kernel):
     function: str
     text: str
     headers: frozenset[str]
+    extensions: frozenset[str]
     arguments: tuple[Argument, ...]
     tiles: Size
     info: KernelInfo
@@ -54,7 +55,7 @@ def templates_for(groups: Sequence[Group], context: Context, options: Options) -
     templates = []
     for group in groups:
         templates.append(template := _template(group, context, options.optimize))
-        if context.estimate(_blocks(template.rows, template.tile_rows)) < context.threads:
+        if context.estimate(sizes.ceildiv(template.rows, template.tile_rows)) < context.threads:
             context.split_by_columns.add(group.result)
     if context.threads == 1 or options.streams == 1:
         return templates
@@ -98,7 +99,7 @@ def write_kernel(source: Template | Chain, context: Context) -> CpuKernel:
     if isinstance(source, Chain):
         tiles, scratch = source.bands, source.scratch_bytes()
     else:
-        tiles = _blocks(source.rows, source.tile_rows) * _blocks(
+        tiles = sizes.ceildiv(source.rows, source.tile_rows) * sizes.ceildiv(
             source.columns, source.tile_columns
         )
         scratch = source.scratch_bytes(_most_rows(source))
@@ -132,6 +133,7 @@ def write_kernel(source: Template | Chain, context: Context) -> CpuKernel:
         function=function,
         text=text.replace(KERNEL_NAME, function),
         headers=frozenset(unit.headers),
+        extensions=frozenset(unit.extensions),
         arguments=tuple(unit.arguments),
         tiles=tiles,
         info=_describe(source, links, title, moved),
@@ -155,14 +157,10 @@ def _describe(
     )
 
 
-def _blocks(count: Size, most: Size) -> Size:
-    return sizes.ceildiv(count, most)
-
-
 def _most_rows(template: Template) -> Size:
     rows = template.rows
     if isinstance(rows, int):
-        return sizes.ceildiv(rows, _blocks(rows, template.tile_rows))
+        return sizes.ceildiv(rows, sizes.ceildiv(rows, template.tile_rows))
     return sizes.minimum(rows, template.tile_rows)
 
 
@@ -176,8 +174,8 @@ def _region(code: Function, template: Template, tile: Size) -> Region:
         return code.let(f"{hint}_begin", ends[0]), code.let(f"{hint}_end", ends[1], 1)
 
     rows, columns = template.rows, template.columns
-    down = code.let("row_blocks", _blocks(rows, template.tile_rows), 1)
-    across = code.let("column_blocks", _blocks(columns, template.tile_columns), 1)
+    down = code.let("row_blocks", sizes.ceildiv(rows, template.tile_rows), 1)
+    across = code.let("column_blocks", sizes.ceildiv(columns, template.tile_columns), 1)
     row = code.let("row_block", tile // across)
     same = f"work->previous / {code.size(across)} == {code.size(row)}"
     code.line(f"const int staged = work->previous >= 0 && {same};")

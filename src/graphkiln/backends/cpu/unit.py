@@ -41,6 +41,7 @@ class Unit:
         self.context = context
         self.arguments: list[Argument] = []
         self.headers: set[str] = set()
+        self.extensions: set[str] = set()
         self._functions: list[str] = []
 
     def include(self, header: str) -> None:

@@ -109,13 +109,22 @@ Products store float16 and dequantised weights as float32, and memory follows th
 ## Conformance
 
 `python -m tests.node_cases [PATTERN...]` runs, through `graphkiln.backend`, the node tests of the
-`onnx` package whose inputs and outputs are all numeric tensors. It counts those that are right and
-lists the rest. `make test` runs a fixed sample, and `make test-full` all of them.
+`onnx` package whose inputs and outputs are all numeric tensors, each at its own tolerance.
+`make test` runs a fixed sample, and `make test-full` all of them. Of the 2,173 in onnx 1.24,
+97.6% are right:
 
-Two kinds are listed apart. Those with random outputs are checked for shape, type and possible
-values, and `tests/frontends/test_randomness.py` tests the distributions on larger samples. A few
-others have a tolerance tighter than the rounding of their own arithmetic; `tests/node_cases.py`
-gives the reasons.
+| Cases | Verdict | Which |
+|---|---|---|
+| 2,107 | Right | |
+| 4 | Right, though ONNX's evaluator misses them | `Range` as its function body |
+| 10 | Random, and right in distribution | `Bernoulli`, and `Dropout` in training mode |
+| 18 | Off by rounding, as ONNX's evaluator is | `LogSoftmax` as its function body |
+| 2 | Off by the rounding in their expected values | An inverse `DFT` |
+| 32 | Refused by name | The operators and domains under [Refused](#refused) |
+
+A random case is checked for shape, type, possible values and each element's frequency in 20,000
+draws. `LogSoftmax`'s body rounds 1 + tiny to 1 before its logarithm; the operator itself is right.
+The `DFT` cases expect 1.9e-7, give or take 1e-7, where the answer is 0, and agree with float64.
 
 `make test-full` also compares whole models with ONNX Runtime, each at several sizes from one
 compile: a Piper voice, DistilGPT2 decoding with its key-value cache, and a bidirectional LSTM.

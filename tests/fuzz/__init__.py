@@ -1,0 +1,1 @@
+"""The differential fuzzer. docs/testing.md describes the method."""

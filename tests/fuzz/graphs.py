@@ -1,0 +1,115 @@
+"""A seed in, a random graph out."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from graphkiln import targets
+from tests.fuzz.case import Case, Setting, reads
+from tests.fuzz.sketch import DTYPES, FLOATS, MOST_ELEMENTS, Sketch, is_fixed, most
+from tests.fuzz.steps import (
+    control,
+    elementwise,
+    images,
+    indexing,
+    products,
+    quantised,
+    reductions,
+    views,
+)
+
+# Each graph leaves most families out, so that the others meet more often. With each: its chance
+# to take part, and how many times its steps are listed.
+_FAMILIES = [
+    (elementwise, 0.85, 1),
+    (views, 0.8, 1),
+    (reductions, 0.5, 1),
+    (products, 0.35, 1),
+    (images, 0.3, 2),
+    (indexing, 0.3, 1),
+    (quantised, 0.15, 2),
+    (control, 0.15, 1),
+]
+
+
+def draw_case(seed):
+    g = Sketch(seed)
+    families = [(x, times) for x, chance, times in _FAMILIES if g.chance(chance)]
+    families = families or [(elementwise, 1)]
+    g.steps = [step for family, times in families for step in family.STEPS * times]
+    g.run_count = g.choice([2, 2, 3])
+    for_layers = any(x in (images, products, quantised) for x, _ in families)
+    while not g.nodes:
+        dtype = g.choice(FLOATS if for_layers else DTYPES)
+        g.values = [g.input(_first_shape(g, for_layers), dtype)]
+        g.grow(g.randint(2, 8))
+
+    read = {name for node in g.nodes for name in reads(node)}
+    made = {name for node in g.nodes for name in node.output}
+    outputs = [x.name for x in g.values if x.name in made and (x.name not in read or g.chance(0.1))]
+    case = Case(
+        nodes=g.nodes,
+        outputs=outputs,
+        feeds=[{x.name: x.runs[k] for x in g.inputs} for k in range(g.run_count)],
+        constants={name: x.runs[0] for name, x in g.known.items() if name[0] == "c"},
+        shapes={x.name: declared(x.shape) for x in g.inputs if not is_fixed(*x.shape)},
+        setting=_setting(g),
+    )
+    return pruned(case)
+
+
+def declared(shape):
+    """Open axes share a name where they have the same sizes in every run."""
+    return [n if is_fixed(n) else "n" + "_".join(map(str, n)) for n in shape]
+
+
+def pruned(case):
+    """Without what the outputs do not need."""
+    needed, nodes = set(case.outputs), []
+    for node in reversed(case.nodes):
+        if needed.intersection(node.output):
+            nodes.insert(0, node)
+            needed.update(reads(node))
+
+    def kept(items):
+        return {name: x for name, x in items.items() if name in needed}
+
+    return replace(
+        case,
+        nodes=nodes,
+        feeds=list(map(kept, case.feeds)),
+        constants=kept(case.constants),
+        shapes=kept(case.shapes),
+    )
+
+
+def _first_shape(g, for_layers):
+    """Three runs mean open sizes."""
+    while True:
+        rank = g.choice([2, 3, 3, 4, 4, 4, 5] if for_layers else [0, 1, 1, 2, 2, 2, 3, 3, 4, 5])
+        shape = [g.size() for _ in range(rank)]
+        if for_layers and rank > 2:
+            shape[0] = g.choice([1, 1, 2, 3])
+        elif rank and g.chance(0.1):
+            shape[g.randrange(rank)] = g.choice([130, 257, 1000, 5000])
+        if g.run_count == 3:
+            for axis in g.sample(range(rank), min(rank, g.choice([1, 1, 2]))):
+                shape[axis] = (g.randint(5, 9), g.choice([0, 1, 1, 1, 2, 4]), g.randint(10, 70))
+        if np.prod([most(n) for n in shape]) <= MOST_ELEMENTS // 3:
+            return shape
+
+
+def _setting(g):
+    native = targets.resolve("native")
+    levels = [x for x in targets.LEVELS if x.arch == native.arch and x.features <= native.features]
+    names = ["native"] * 4 + [x.name for x in levels]
+    names += ["x86-64-v3"] * 2 * ("x86-64-v3" in names)
+    # One draw whatever the length, so that the rest does not depend on what this machine runs.
+    target = names[int(g.random() * len(names))]
+    return Setting(
+        target=target,
+        threads=g.choice([1, 2, 2, 3, 5]),
+        small_caches=g.chance(0.4),
+        choices=g.randrange(1000) if g.chance(0.6) else None,
+        reuse_memory=g.chance(0.9),
+    )

@@ -1,0 +1,127 @@
+"""The forms that quantisers write, with scales that suit the data."""
+
+import math
+
+import numpy as np
+
+from tests.fuzz.sketch import SIZES, is_fixed, least, need
+from tests.fuzz.steps.images import filters, image, window
+
+_BYTES = [np.uint8, np.int8]
+
+
+def _grid(g, reach, dtype=None):
+    """A scale and a zero point, which clip a little now and then."""
+    dtype = dtype or g.choice(_BYTES)
+    low = np.iinfo(dtype).min
+    zero = low + g.choice([128, 128, 0, g.randrange(256)])
+    scale = max(reach, 0.01) / g.uniform(100, 200)
+    return g.constant(scale, np.float32), g.constant(zero, dtype)
+
+
+def _quantised(g, x):
+    x = g.cast(x, np.float32)
+    grid = _grid(g, np.abs(x.numbers).max(initial=0))
+    return g.add("QuantizeLinear", x, *grid), *grid
+
+
+def _weights(g, shape, axis, depth, per_axis=True):
+    """Codes over the whole range, with one grid or one for each slice along the axis."""
+    dtype, each = g.choice([np.int8, *_BYTES]), [shape[axis]] * (per_axis and g.chance(0.5))
+    low = int(np.iinfo(dtype).min)
+    codes = g.weight(shape, dtype, span=(low, low + 256))
+    scales = g.array(each, np.float32, span=(0.5, 1.5)) / np.float32(74 * math.sqrt(depth))
+    zeros = np.full(each, low + g.choice([128, 128, g.randint(100, 156)]))
+    if len(shape) == 2 and g.chance(0.2):
+        zeros = zeros + g.array(each, np.int64)
+    return codes, g.constant(scales), g.constant(zeros, dtype)
+
+
+def _matrix(g, x):
+    need(x.rank > 1 and is_fixed(depth := x.shape[-1]) and all(map(least, x.shape)))
+    return _weights(g, [depth, g.choice(SIZES)], 1, depth)
+
+
+def _filters(g, x, **how):
+    attributes = window(g, x)
+    shape = filters(g, x, attributes)
+    return _weights(g, shape, 0, math.prod(shape[1:]), **how), attributes
+
+
+def _bias(g, weights):
+    return g.weight(weights[0].shape[:1], np.int32, span=(-3000, 3000)) if g.chance(0.7) else None
+
+
+def round_trip(g, x):
+    return g.add("DequantizeLinear", *_quantised(g, x))
+
+
+def _finish(g, y):
+    y = g.add("Relu", y) if g.chance(0.3) else y
+    return round_trip(g, y) if g.chance(0.8) else y
+
+
+def qdq_matmul(g, x):
+    weights = g.add("DequantizeLinear", *_matrix(g, x), axis=1)
+    y = g.add("MatMul", round_trip(g, x) if g.chance(0.9) else g.cast(x, np.float32), weights)
+    _finish(g, g.add("Add", y, g.weight(y.shape[-1:], np.float32)) if g.chance(0.4) else y)
+
+
+def qdq_conv(g, x):
+    codes, scale, zero = _quantised(g, image(g, x))
+    for _ in range(g.choice([1, 1, 2])):
+        weights, attributes = _filters(g, codes)
+        if bias := _bias(g, weights):
+            both = g.constant(scale.runs[0] * weights[1].runs[0])
+            bias = g.add("DequantizeLinear", bias, both, axis=0)
+        x = g.add("DequantizeLinear", codes, scale, zero)
+        y = g.add("Conv", x, g.add("DequantizeLinear", *weights, axis=0), bias, **attributes)
+        if y.shape == x.shape and g.chance(0.5):
+            y = g.add("Add", round_trip(g, y), x)
+        codes, scale, zero = _quantised(g, g.add("Relu", y) if g.chance(0.3) else y)
+    if g.chance(0.8):
+        g.add("DequantizeLinear", codes, scale, zero)
+
+
+def operator_form(g, x):
+    is_conv = g.chance(0.6)
+    codes, *grid = _quantised(g, image(g, x) if is_conv else x)
+    result = _grid(g, 128 * float(grid[0].runs[0]), codes.dtype)
+    if is_conv:
+        weights, attributes = _filters(g, codes)
+        y = g.add("QLinearConv", codes, *grid, *weights, *result, _bias(g, weights), **attributes)
+    else:
+        y = g.add("QLinearMatMul", codes, *grid, *_matrix(g, x), *result)
+    if g.chance(0.7):
+        g.add("DequantizeLinear", y, *result)
+
+
+def dynamic_form(g, x):
+    is_conv = g.chance(0.3)
+    x = g.cast(image(g, x) if is_conv else x, np.float32)
+    need(all(run.any() for run in x.runs))
+    codes, scale, zero = g.add("DynamicQuantizeLinear", x, results=3)
+    for _ in range(g.choice([1, 1, 3])):
+        if is_conv:
+            (weights, scales, zeros), attributes = _filters(g, x, per_axis=False)
+            sums = g.add("ConvInteger", codes, weights, zero, zeros, **attributes)
+        else:
+            weights, scales, zeros = _matrix(g, x)
+            sums = g.add("MatMulInteger", codes, weights, zero, zeros)
+        y = g.add("Mul", g.cast(sums, np.float32), g.add("Mul", scale, scales))
+        if g.chance(0.5):
+            g.add("Add", y, g.partner(y, stretch=False))
+
+
+def product_of_codes(g, x):
+    """Both operands are computed, as in quantised attention."""
+    need(x.rank > 1 and all(map(least, x.shape)))
+    other = g.like([*x.shape[:-2], x.shape[-1], g.choice(SIZES)], np.float32)
+    left, right = _quantised(g, x), _quantised(g, other)
+    if g.chance(0.5):
+        g.add("MatMulInteger", left[0], right[0], left[2], right[2])
+    else:
+        _finish(g, g.add("MatMul", *(g.add("DequantizeLinear", *each) for each in (left, right))))
+
+
+STEPS = [qdq_conv, operator_form, dynamic_form, qdq_matmul] * 2 + [round_trip, product_of_codes]

@@ -1,0 +1,130 @@
+"""Runs one case in every way, and says where the ways first part."""
+
+import traceback
+from dataclasses import dataclass, replace
+from unittest import mock
+
+import numpy as np
+
+from graphkiln import GraphkilnError, InputError, targets
+from graphkiln.backends.cpu import build, toolchain
+from graphkiln.compiler import compile_model
+from graphkiln.frontends import import_model
+from graphkiln.ir.dtypes import is_float
+from graphkiln.ir.verify import verify
+from graphkiln.options import Options
+from tests.backends.cpu.machines import Arbitrary
+from tests.fuzz.reference import run_graph
+from tests.fuzz.rounding import Expectation
+
+_MOST_MEMORY = 2**28
+# With these, how far an infinity or a NaN spreads depends on rewrites that the manual allows.
+_REGROUPED = {"Conv", "ConvTranspose", "MatMul", "Gemm", "Einsum", "Attention", "Erf"}
+
+
+@dataclass(frozen=True)
+class Finding:
+    """Shrinking keeps `kind` as it is."""
+
+    kind: str
+    detail: str
+
+    def __str__(self):
+        return f"{self.kind}: {self.detail}"
+
+
+class _DifferenceError(Exception):
+    pass
+
+
+def examine(case):
+    """The first finding, if any. Raises UnfitError if the reference refuses the case."""
+    references = run_graph(case)
+    stage = "evaluator"
+    try:
+        graph = import_model(case.model).graph
+        verify(graph)
+        expectations = [Expectation(graph, list(feeds.values())) for feeds in case.feeds]
+        stage = "reference"
+        for expectation, run in zip(expectations, references, strict=True):
+            _compare(case, expectation, run)
+        for optimize in (False, True):
+            stage = "optimised" if optimize else "unoptimised"
+            with _compiled(case, optimize) as model:
+                results = [model.run(feeds) for feeds in case.feeds]
+                for expectation, found in zip(expectations, results, strict=True):
+                    _compare(case, expectation, found)
+                stage += " on bad values"
+                _try_bad_values(case, graph, model, results[0])
+    except _DifferenceError as difference:
+        return Finding(f"{stage} differs", str(difference))
+    except Exception as error:
+        detail = str(error) if isinstance(error, GraphkilnError) else traceback.format_exc(-4)
+        return Finding(f"{stage} raises {type(error).__name__}", detail)
+    return None
+
+
+def _compare(case, expectation, results):
+    for position, name in enumerate(case.outputs):
+        if difference := expectation.difference(position, results[name]):
+            raise _DifferenceError(f"{name!r}: {difference}")
+
+
+def _compiled(case, optimize):
+    setting = case.setting
+    target = targets.resolve(setting.target)
+    if setting.small_caches:
+        target = replace(target, l1_bytes=4096, l2_bytes=16384)
+    options = Options(
+        threads=setting.threads,
+        optimize=optimize,
+        reuse_memory=setting.reuse_memory,
+        max_memory_bytes=_MOST_MEMORY,
+    )
+    advisers = [] if setting.choices is None else [Arbitrary(setting.choices, ())]
+    # One file, as the C compiler's start is most of a small kernel's cost. Without its optimiser
+    # it is several times quicker, and gives a second reading of the C besides.
+    with (
+        mock.patch.object(targets, "resolve_all", return_value=(target,)),
+        mock.patch.object(build, "_CHARACTERS_IN_A_FILE", 10**9),
+        mock.patch.object(toolchain, "_FLAGS", toolchain._FLAGS + ("-O0",) * (not optimize)),
+    ):
+        return compile_model(case.model, options=options, advisers=advisers)
+
+
+def _try_bad_values(case, graph, model, usual):
+    """Each gives the defined result or an InputError, and the model runs as before afterwards."""
+    generator = np.random.default_rng(0)
+    for share in (0.05, 0.5):
+        feeds = {name: _spoiled(x, share, generator) for name, x in case.feeds[0].items()}
+        try:
+            found = model.run(feeds)
+        except InputError as error:
+            if "memory" in str(error) or not _expectation(graph, feeds):
+                continue
+            raise
+        # The evaluator may refuse alone: a check goes with the dead code that it guards.
+        if case.operators.isdisjoint(_REGROUPED) and (expectation := _expectation(graph, feeds)):
+            _compare(case, expectation, found)
+    for name, again in model.run(case.feeds[0]).items():
+        if again.tobytes() != usual[name].tobytes():
+            raise _DifferenceError(f"{name!r} is not what it was in the first run")
+
+
+def _expectation(graph, feeds):
+    try:
+        return Expectation(graph, list(feeds.values()))
+    except InputError:
+        return None
+
+
+def _spoiled(array, share, generator):
+    if array.dtype == bool:
+        return array
+    if is_float(array.dtype):
+        bad = [np.nan, np.inf, -np.inf, 0]
+    else:
+        limits = np.iinfo(array.dtype)
+        bad = [limits.min, limits.max, 0, -1 if limits.min else 1]
+    chosen = generator.choice(np.array(bad, array.dtype), array.shape)
+    return np.where(generator.random(array.shape) < share, chosen, array).astype(array.dtype)

@@ -1,9 +1,13 @@
+import gc
 import itertools
+import weakref
 
+import numpy as np
 import pytest
 
-from graphkiln.ir import sizes
+from graphkiln.ir import expr, sizes
 from graphkiln.ir.sizes import Index, Symbol
+from graphkiln.ir.tensor import constant
 from tests.ir.random_sizes import COLUMN, LANE, ROW, Formulas, M, N, value_of
 
 SEEDS = [*range(8), *(pytest.param(seed, marks=pytest.mark.full) for seed in range(8, 200))]
@@ -89,3 +93,13 @@ def test_the_usual_bounds_are_proved(low, high):
 def test_a_symbol_keeps_its_identity_under_other_bounds():
     assert Symbol("n", 1, 9) != N
     assert Symbol("n", 1, 9).identity == N.identity != Symbol("n", serial=3).identity
+
+
+def test_remembered_answers_keep_no_tensor_alive():
+    positions = constant(np.arange(3))
+    size = expr.lookup(positions[LANE % 3], N, None) * 4 + 1
+    assert sizes.at_most(size // 2, N * 4)
+    alive = weakref.ref(positions)
+    del positions, size
+    gc.collect()
+    assert alive() is None

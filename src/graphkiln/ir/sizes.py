@@ -9,15 +9,34 @@ gives 0.
 from __future__ import annotations
 
 import math
+import operator
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from functools import cached_property, reduce
-from typing import Any, TypeAlias
+from functools import cached_property, lru_cache, reduce, wraps
+from typing import Any, TypeAlias, TypeVar, cast
 
 Monomial: TypeAlias = "tuple[Atom, ...]"
 Interval: TypeAlias = tuple[float, float]
 
 MAX_AXIS = 2**31 - 1
 _PROOF_DEPTH = 12
+_MOST_REMEMBERED = 8192
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+def _remembered(function: F) -> F:
+    """A network asks the same few questions about its sizes in every layer and every pass."""
+    recall = lru_cache(_MOST_REMEMBERED, typed=True)(function)
+
+    @wraps(function)
+    def answer(*sizes: Size) -> Any:
+        for size in sizes:
+            if isinstance(size, Sym) and size.reads_data:
+                # Remembering it would keep its tensors alive, and the weights behind them.
+                return function(*sizes)
+        return recall(*sizes)
+
+    return cast(F, answer)
 
 
 class Sym:
@@ -37,17 +56,10 @@ class Sym:
         return self is other or (isinstance(other, Sym) and self.key == other.key)
 
     def __add__(self, other: Size) -> Size:
-        return total((self, other)) if isinstance(other, int | Sym) else NotImplemented
+        return _add(self, other) if isinstance(other, int | Sym) else NotImplemented
 
     def __mul__(self, other: Size) -> Size:
-        if not isinstance(other, int | Sym):
-            return NotImplemented
-        terms: dict[Monomial, int] = {}
-        for left, a in self.terms.items():
-            for right, b in terms_of(other).items():
-                monomial = tuple(sorted(left + right, key=key_of))
-                terms[monomial] = terms.get(monomial, 0) + a * b
-        return from_terms(terms)
+        return _multiply(self, other) if isinstance(other, int | Sym) else NotImplemented
 
     __radd__ = __add__
     __rmul__ = __mul__
@@ -86,6 +98,11 @@ class Sym:
     def free(self) -> frozenset[Atom]:
         """The symbols and indices that this size depends on."""
         return frozenset().union(*(atom.free for atom in factors(self)))
+
+    @cached_property
+    def reads_data(self) -> bool:
+        """Whether some part of it is an index that comes from a tensor."""
+        return any(isinstance(atom, Ranged) and not isinstance(atom, Index) for atom in atoms(self))
 
 
 Size: TypeAlias = int | Sym
@@ -273,25 +290,38 @@ def _interval_product(a: Interval, b: Interval) -> Interval:
     return min(corners), max(corners)
 
 
+@_remembered
 def index(number: int, extent: Size) -> Size:
     return 0 if extent == 1 else Index(number, extent)
 
 
-def total(sizes: Iterable[Size]) -> Size:
-    terms: dict[Monomial, int] = {}
-    for size in sizes:
-        for monomial, coefficient in terms_of(size).items():
-            terms[monomial] = terms.get(monomial, 0) + coefficient
+@_remembered
+def _add(a: Size, b: Size) -> Size:
+    terms = dict(terms_of(a))
+    for monomial, coefficient in terms_of(b).items():
+        terms[monomial] = terms.get(monomial, 0) + coefficient
     return from_terms(terms)
 
 
+@_remembered
+def _multiply(a: Size, b: Size) -> Size:
+    terms: dict[Monomial, int] = {}
+    for left, x in terms_of(a).items():
+        for right, y in terms_of(b).items():
+            monomial = tuple(sorted(left + right, key=key_of))
+            terms[monomial] = terms.get(monomial, 0) + x * y
+    return from_terms(terms)
+
+
+def total(sizes: Iterable[Size]) -> Size:
+    return sum(sizes)
+
+
 def product(sizes: Iterable[Size]) -> Size:
-    result: Size = 1
-    for size in sizes:
-        result = result * size
-    return result
+    return reduce(operator.mul, sizes, 1)
 
 
+@_remembered
 def _split(a: Size, divisor: Size) -> tuple[Size, Size]:
     """Write `a` as `quotient * divisor + rest`, moving over the terms that divide exactly."""
     if len(terms_of(divisor)) != 1:
@@ -347,6 +377,7 @@ def _common_factor(a: Size, divisor: Size) -> tuple[Size, Size, Size] | None:
     return None
 
 
+@_remembered
 def floordiv(a: Size, b: Size) -> Size:
     if b == 0 or a == 0:
         return 0
@@ -369,6 +400,7 @@ def floordiv(a: Size, b: Size) -> Size:
     return quotient + (int(low) if low == high else result)
 
 
+@_remembered
 def mod(a: Size, b: Size) -> Size:
     if b == 0 or a == 0:
         return 0
@@ -391,10 +423,12 @@ def ceildiv(a: Size, b: Size) -> Size:
     return floordiv(a + b - 1, b)
 
 
+@_remembered
 def minimum(a: Size, b: Size) -> Size:
     return a if at_most(a, b) else b if at_most(b, a) else Min(*sorted((a, b), key=key_of))
 
 
+@_remembered
 def maximum(a: Size, b: Size) -> Size:
     return b if at_most(a, b) else a if at_most(b, a) else Max(*sorted((a, b), key=key_of))
 
@@ -404,11 +438,13 @@ def at_most(a: Size, b: Size) -> bool:
     return _nonnegative(b - a, _PROOF_DEPTH)
 
 
+@_remembered
 def within(a: Size, extent: Size) -> bool:
     """Whether `0 <= a < extent` can be proved."""
     return at_most(a + 1, extent) and at_most(0, a)
 
 
+@_remembered
 def _nonnegative(size: Size, depth: int) -> bool:
     """Replace one atom at a time by its worst case, until the numeric bounds settle it."""
     low, high = interval(size)
@@ -451,7 +487,7 @@ def _positive_divisor(atom: Binary) -> bool:
 def transform(size: Size, replace: Callable[[Atom], Size]) -> Size:
     """Rebuild a size from what `replace` gives for each of its top-level atoms."""
     images = {atom: replace(atom) for atom in factors(size)}
-    if all(image is atom for atom, image in images.items()):
+    if all(image == atom for atom, image in images.items()):
         return size
     return total(product((c, *map(images.__getitem__, m))) for m, c in terms_of(size).items())
 

@@ -12,8 +12,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from graphkiln.backends.cpu import tiles
-from graphkiln.backends.cpu.context import Context
+from graphkiln.backends.cpu.context import Buffer, Context
 from graphkiln.backends.cpu.costs import units_per_tile
+from graphkiln.backends.cpu.lone_query import attend_alone
 from graphkiln.backends.cpu.template import ALIGNMENT, Epilogue, Region, Template, aligned
 from graphkiln.backends.cpu.tiles import Terms, Tile
 from graphkiln.backends.cpu.transposes import Span, rearrange
@@ -31,6 +32,7 @@ from graphkiln.plan.groups import Group
 _SOFTMAX_CYCLES = 10
 # The softmax keeps a maximum and a sum in registers for each.
 _MOST_VECTORS = 4
+_MANY_QUERIES = 128
 
 
 @dataclass(frozen=True)
@@ -59,12 +61,15 @@ class Attention(Template):
         self.score = context.lower(substitute(op.score, bind(indices_of(op.score_shape), self.at)))
         self.epilogue = Epilogue(group, context, (self.at[0], self.at[2], self.at[1], self.feature))
 
-        widths = sorted(range(_MOST_VECTORS, 0, -1), key=self._cycles)
+        queries = estimate(self.queries)
+        # An open number of queries gets narrower panels too, so the widest must suit many.
+        many = self.queries if isinstance(self.queries, int) else max(queries, _MANY_QUERIES)
+        widths = sorted(range(_MOST_VECTORS, 0, -1), key=lambda x: self._cycles(x, many))
         candidates = [_Blocking(x, self._block(x, share)) for x in widths for share in (2, 1, 4)]
         self.blocking = self.choose((*op.score_shape, self.depth, self.value_depth), candidates)
         self.width = self.blocking.vectors * context.lanes
         self.rows, self.columns = batch * heads, sizes.ceildiv(self.queries, self.width)
-        head_cycles = self._cycles(self.blocking.vectors)
+        head_cycles = self._cycles(self.blocking.vectors, queries)
         self.cycles = head_cycles * estimate(self.rows)
         panels = max(estimate(self.columns), 1)
         self.tile_rows = units_per_tile(estimate(self.rows), head_cycles, context.threads)
@@ -76,7 +81,7 @@ class Attention(Template):
     def tile(self, vectors: int) -> Tile:
         return tiles.tallest(self.context.target, self.dtype, vectors)
 
-    def _cycles(self, vectors: int) -> float:
+    def _cycles(self, vectors: int, queries: int) -> float:
         """Of one head."""
         target, estimate = self.context.target, self.context.estimate
 
@@ -87,7 +92,7 @@ class Attention(Template):
             values = tiles.rows_cycles(target, tile, estimate(self.value_depth)) * keys
             return scores + values + count * keys * _SOFTMAX_CYCLES
 
-        whole, rest = divmod(-(-estimate(self.queries) // self.context.lanes), vectors)
+        whole, rest = divmod(-(-queries // self.context.lanes), vectors)
         return whole * panel(vectors) + (panel(rest) if rest else 0) + vectors
 
     def _block(self, vectors: int, share_of_l1: int) -> int:
@@ -124,6 +129,13 @@ class Attention(Template):
             image, head = unflatten(row, self.op.score_shape[:2])
             code.define(self.at[0], "batch", image)
             code.define(self.at[1], "head", head)
+            if self._may_be_alone():
+                with code.block(f"if ({code.size(self.queries)} == 1)"):
+                    buffers = self.buffers(code)
+                    attend_alone(self, code, buffers["values"], buffers["sums"])
+                    code.line("continue;")
+                if self.queries == 1:
+                    return
             code.line("int64_t *copied = (int64_t *)scratch;")
             code.line(
                 f"if (!staged || {code.size(region.rows[1] - region.rows[0])} > 1) *copied = 0;"
@@ -132,6 +144,21 @@ class Attention(Template):
                 start = code.let("first_query", panel * self.width)
                 stop = code.let("stop", sizes.minimum(start + self.width, self.queries))
                 _PanelWriter(self, code, Span(self.at[2], start, stop)).emit(self._kinds())
+
+    def _may_be_alone(self) -> bool:
+        """Whether to write the code for one query, which needs the features side by side."""
+        steps = [self.strided(x)[1].strides[3] for x in (self.op.key, self.op.value)]
+        # Where every key is a query too, one query is no work either way.
+        return steps == [1, 1] and self.queries != self.keys and not sizes.at_most(2, self.queries)
+
+    def buffers(self, code: Function) -> dict[str, Buffer]:
+        parts = self.scratch_parts()
+        return {
+            hint: code.local_buffer(hint, self.dtype, f"scratch + {code.size(offset)}")
+            for hint, offset in zip(
+                list(parts)[1:], itertools.accumulate(parts.values()), strict=False
+            )
+        }
 
     def visible_keys(self, last_query: Size) -> Size:
         """How many keys a causal mask leaves to the queries up to this one."""
@@ -151,12 +178,7 @@ class _PanelWriter:
         self.template, self.code, self.queries = template, code, queries
         self.values, self.dtype, self.lanes = Values(code), template.dtype, code.context.lanes
         self.name = short_name(self.dtype)
-        buffers = []
-        parts = template.scratch_parts()
-        for hint, offset in zip(
-            list(parts)[1:], itertools.accumulate(parts.values()), strict=False
-        ):
-            buffers.append(code.local_buffer(hint, self.dtype, f"scratch + {code.size(offset)}"))
+        buffers = template.buffers(code).values()
         self.turned, self.scores, self.sums, self.factors, self.copy = buffers
 
     def emit(self, kinds: list[int]) -> None:

@@ -1,0 +1,68 @@
+"""Attention for a single query, as in each step of decoding.
+
+One query would leave all but one lane empty, so the features run across the lanes instead.
+"""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from graphkiln.backends.cpu.context import Buffer
+from graphkiln.backends.cpu.unit import Function
+from graphkiln.backends.cpu.values import Values
+from graphkiln.ir import expr, primitives, sizes
+from graphkiln.ir.expr import Expr, Load
+from graphkiln.ir.sizes import Size
+
+if TYPE_CHECKING:
+    from graphkiln.backends.cpu.attention import Attention
+
+
+def attend_alone(template: Attention, code: Function, weights: Buffer, sums: Buffer) -> None:
+    """`weights` has room for every key, and `sums` for every feature."""
+    op, dtype, values = template.op, template.dtype, Values(code)
+    *head, query, key = template.at
+    term, feature = template.term, template.feature
+
+    def store_along(variable: Size, stop: Size, place: Load, body: Expr) -> None:
+        values.sweep(variable, "column", 0, stop, lambda: values.store(place, values.value(body)))
+
+    def computed(hint: str, body: Expr) -> Expr:
+        code.names[result := expr.Placeholder(hint, dtype)] = values.value(body)
+        return result
+
+    code.define(query, "query", 0)
+    # Always a variable: without a loop around it, a load would be reused after a store.
+    visible = code.let("visible", code.size(sizes.maximum(template.visible_keys(0), 0)))
+    product = template.operand(op.query, (*head, 0, term))
+    product *= template.operand(op.key, (*head, key, term))
+    with code.loop("key", 0, visible) as position:
+        code.define(key, "at", position)
+        code.names[primitives.raw_score(dtype)] = values.value(expr.fold("add", [term], product))
+        values.store(weights.at(key), values.value(template.score))
+
+    seen = template.variable(visible)
+    weight = weights.at(seen)
+    # Not minus infinity, so that a hidden score gives exp(-inf) and never exp(inf - inf).
+    lowest = float(np.finfo(dtype).min)
+    peak = computed("peak", expr.call("max", expr.fold("max", [seen], weight), lowest))
+    store_along(seen, visible, weight, expr.call("exp", weight - peak))
+    total = computed("total", expr.fold("add", [seen], weight))
+
+    value, partial = template.operand(op.value, (*head, key, feature)), sums.at(feature)
+    store_along(feature, template.value_depth, partial, expr.const(0, dtype))
+    with code.loop("key", 0, visible) as position:
+        code.define(key, "at", position)
+        share = computed("share", weights.at(key))
+        store_along(feature, template.value_depth, partial, partial + share * value)
+
+    result = partial / total
+    if op.zero_nan_rows:
+        result = expr.where(expr.call("lt", 0, total), result, 0)
+    result = expr.guarded([template.keys - 1], result, 0)
+    values.sweep(
+        *(feature, "column", 0, template.value_depth),
+        lambda: template.epilogue.finish(values, values.value(result)),
+    )

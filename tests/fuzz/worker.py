@@ -1,6 +1,7 @@
 """A child process that serves many calls, so that a crash or a hang is a finding like any other."""
 
 import faulthandler
+import gc
 import os
 import signal
 import subprocess
@@ -90,4 +91,5 @@ if __name__ == "__main__":
     else:
         faulthandler.enable(all_threads=False)
     faulthandler.register(signal.SIGTERM, all_threads=False, chain=True)
+    gc.freeze()
     _serve(Connection(int(sys.argv[1])))

@@ -4,14 +4,11 @@ A graph thus gets its values while it is drawn, and a node for whose types ONNX 
 kernel can go to the reference implementation of the `onnx` package instead.
 """
 
-import math
-
 import numpy as np
 import onnx
 import onnxruntime
 from ml_dtypes import bfloat16
 from onnx.reference import ReferenceEvaluator
-from onnx.reference.op_run import OpRun
 from onnxruntime.capi.onnxruntime_pybind11_state import NotImplemented as NoKernel
 
 from tests.fuzz.case import OPSET, bodies, reads
@@ -20,6 +17,8 @@ from tests.onnx_models import make_model
 _HALVES = (np.float16, bfloat16)
 _BFLOAT16 = onnx.TensorProto.BFLOAT16
 _INTEGER_PRODUCTS = {"ConvInteger", "MatMulInteger", "QLinearConv", "QLinearMatMul"}
+# In float64, the references compute these in float32 or with its constants.
+ROUGH = {"Elu", "Erf", "Gelu", "HardSigmoid", "HardSwish", "LeakyRelu", "Selu", "Shrink"}
 _OPTIONS = onnxruntime.SessionOptions()
 _OPTIONS.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
 _OPTIONS.intra_op_num_threads = 1
@@ -28,13 +27,6 @@ _OPTIONS.log_severity_level = 4
 
 class UnfitError(Exception):
     """These operands do not suit the operator, so another step has to be drawn."""
-
-
-class Erf(OpRun):
-    """The package's own has only the precision of float32."""
-
-    def _run(self, x):
-        return (np.vectorize(math.erf, otypes=[x.dtype])(x),)
 
 
 def run_node(node, operands):
@@ -93,4 +85,4 @@ def _runner(model):
     except NoKernel:
         if bodies(node):
             raise
-        return ReferenceEvaluator(model, new_ops=[Erf])
+        return ReferenceEvaluator(model)

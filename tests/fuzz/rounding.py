@@ -27,10 +27,13 @@ _PRODUCTS = primitives.Matmul | primitives.Conv | primitives.Attention
 
 
 class Expectation:
-    """The evaluator's results for some feeds, and the samples that have been needed so far."""
+    """The evaluator's results for some feeds, and the samples that have been needed so far.
 
-    def __init__(self, graph, feeds):
-        self._graph, self._feeds = graph, feeds
+    With `rough`, float64 is trusted no further than float32.
+    """
+
+    def __init__(self, graph, feeds, rough=False):
+        self._graph, self._feeds, self._rough = graph, feeds, rough
         self.results = evaluate(graph, feeds)
         self._samples = []
 
@@ -72,7 +75,7 @@ class Expectation:
             if tensor.op.subgraphs or not is_float(tensor.dtype) or not np.size(value):
                 return value
             operands = [evaluator.values[x] for x in tensor.op.operands]
-            noise = _noise(tensor, np.asarray(value), operands)
+            noise = _noise(tensor, np.asarray(value), operands, self._rough)
             if noise is None:
                 return value
             noise = noise * generator.uniform(-1, 1, np.shape(value))
@@ -118,7 +121,7 @@ def _typical(array):
     return float(np.sqrt(np.mean(_magnitudes(array) ** 2))) if array.size else 0.0
 
 
-def _noise(tensor, value, operands):
+def _noise(tensor, value, operands, rough):
     """The most that an implementation may be off in each element, or None if it must be exact."""
     op, size = tensor.op, _magnitudes(value)
     if isinstance(op, _PRODUCTS):
@@ -146,7 +149,7 @@ def _noise(tensor, value, operands):
             size = size + max((_typical(x) for x in operands if is_float(x.dtype)), default=0)
     else:
         return None
-    limits = ml_dtypes.finfo(value.dtype)
+    limits = ml_dtypes.finfo(np.float32 if rough and value.itemsize == 8 else value.dtype)
     floor = float(limits.smallest_subnormal) * (value.dtype == np.float16)
     return size * float(limits.eps) * _ULPS[value.itemsize] + floor
 

@@ -9,7 +9,7 @@ import subprocess
 from pathlib import Path
 from unittest import mock
 
-from graphkiln.backends.cpu import entry
+from graphkiln.backends.cpu import entry, toolchain
 from graphkiln.backends.cpu.driver import Driver
 from graphkiln.runtime.writer import KilnWriter
 
@@ -23,10 +23,7 @@ def environment():
     version = hashlib.sha256(_GUARDS.read_bytes()).hexdigest()[:16]
     command = ["gcc", "-fsanitize=address,undefined", "-fno-sanitize-recover=all"]
     # A call for each access compiles much sooner than a check in line.
-    command += [
-        "--param=asan-instrumentation-with-call-threshold=0",
-        "-fno-sanitize=pointer-overflow",
-    ]
+    command += ["--param=asan-instrumentation-with-call-threshold=0"]
     command += ["-include", str(_GUARDS), f"-DGUARDS_{version}"]
     # The sanitizer must find the C++ library when it starts, or ONNX Runtime cannot throw.
     libraries = (
@@ -77,3 +74,5 @@ def install():
 
     mock.patch.object(KilnWriter, "add_weight", add_and_measure).start()
     mock.patch.object(entry, "Driver", _GuardedDriver).start()
+    # The optimiser would take five times as long, and drop accesses that ought to be checked.
+    mock.patch.object(toolchain, "_FLAGS", (*toolchain._FLAGS, "-O0")).start()

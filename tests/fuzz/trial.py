@@ -6,15 +6,14 @@ from unittest import mock
 
 import numpy as np
 
-from graphkiln import GraphkilnError, InputError, targets
+from graphkiln import GraphkilnError, InputError, compiler, targets
 from graphkiln.backends.cpu import build, toolchain
-from graphkiln.compiler import compile_model
 from graphkiln.frontends import import_model
 from graphkiln.ir.dtypes import is_float
 from graphkiln.ir.verify import verify
 from graphkiln.options import Options
 from tests.backends.cpu.machines import Arbitrary
-from tests.fuzz.reference import run_graph
+from tests.fuzz.reference import ROUGH, run_graph
 from tests.fuzz.rounding import Expectation
 
 _MOST_MEMORY = 2**28
@@ -46,7 +45,10 @@ def examine(case):
         verify(graph)
         expectations = [Expectation(graph, list(feeds.values())) for feeds in case.feeds]
         stage = "reference"
-        for expectation, run in zip(expectations, references, strict=True):
+        outside = expectations
+        if case.operators & ROUGH:
+            outside = [Expectation(graph, list(x.values()), rough=True) for x in case.feeds]
+        for expectation, run in zip(outside, references, strict=True):
             _compare(case, expectation, run)
         for optimize in (False, True):
             stage = "optimised" if optimize else "unoptimised"
@@ -82,14 +84,21 @@ def _compiled(case, optimize):
         max_memory_bytes=_MOST_MEMORY,
     )
     advisers = [] if setting.choices is None else [Arbitrary(setting.choices, ())]
-    # One file, as the C compiler's start is most of a small kernel's cost. Without its optimiser
-    # it is several times quicker, and gives a second reading of the C besides.
+
+    def build_library(sources, target, progress):
+        # Starting the C compiler is most of a small kernel's cost, so there is only one file.
+        whole = toolchain.Source("model.c", "\n".join(x.text for x in sources))
+        # Without its optimiser it is several times quicker, and reads the C in a second way.
+        flags = toolchain._FLAGS + ("-O0",) * (not optimize)
+        with mock.patch.object(toolchain, "_FLAGS", flags):
+            return toolchain.build_library([whole], target, progress)
+
     with (
         mock.patch.object(targets, "resolve_all", return_value=(target,)),
         mock.patch.object(build, "_CHARACTERS_IN_A_FILE", 10**9),
-        mock.patch.object(toolchain, "_FLAGS", toolchain._FLAGS + ("-O0",) * (not optimize)),
+        mock.patch.object(compiler, "build_library", build_library),
     ):
-        return compile_model(case.model, options=options, advisers=advisers)
+        return compiler.compile_model(case.model, options=options, advisers=advisers)
 
 
 def _try_bad_values(case, graph, model, usual):

@@ -1,0 +1,136 @@
+"""A sample of the campaign, and proof that the fuzzer sees what it is meant to."""
+
+import os
+import signal
+import time
+
+import numpy as np
+import pytest
+from ml_dtypes import bfloat16
+from onnx.parser import parse_graph
+
+from graphkiln.frontends import import_model
+from tests.fuzz.__main__ import report
+from tests.fuzz.case import Case, Setting
+from tests.fuzz.graphs import draw_case
+from tests.fuzz.planted import examine_with_planted, examine_with_wrong_tanh
+from tests.fuzz.rounding import Expectation
+from tests.fuzz.shrink import shrink
+from tests.fuzz.trial import examine
+from tests.fuzz.worker import Worker
+from tests.onnx_models import node, random
+
+
+@pytest.fixture(scope="module")
+def worker():
+    with Worker() as started:
+        yield started
+
+
+@pytest.fixture(scope="module")
+def sanitized():
+    with Worker(sanitize=True) as started:
+        yield started
+
+
+def batches(quick, full, size):
+    """Ranges of seeds: a worker takes a second to start."""
+    return pytest.mark.parametrize(
+        "seeds",
+        [
+            pytest.param(range(k, k + size), id=str(k), marks=[pytest.mark.full] * (k >= quick))
+            for k in range(0, full, size)
+        ],
+    )
+
+
+@batches(60, 460, size=20)
+def test_random_graphs(worker, seeds):
+    assert not (text := "\n".join(filter(None, (report(worker, x) for x in seeds)))), text
+
+
+@batches(5, 65, size=5)
+def test_random_graphs_under_the_sanitizers(sanitized, seeds):
+    assert not (text := "\n".join(filter(None, (report(sanitized, x) for x in seeds)))), text
+
+
+# Unoptimised, its two inner tensors lie in the arena, and the sort has scratch memory.
+SORTED = Case(
+    nodes=[node("Mul", "x,w", "a"), node("TopK", "a,k", "y,where")],
+    outputs=["y"],
+    feeds=[{"x": random(3, 19)}],
+    constants={"w": random(19), "k": np.array([5])},
+)
+_BYTE = "(void)((volatile char *)"
+
+
+@pytest.mark.parametrize(
+    ("pattern", "replacement"),
+    [
+        (r"(gk_f32 \*const (result\w*) = .*;)", rf"\1 if (work->slots[3]) {_BYTE}\2)[-1];"),
+        (r"(gk_f32 \*const (constant\w*) = .*;)", rf"\1 {_BYTE}\2)[19 * 4];"),
+        (r"(gk_keyed \*items = .*;)", rf"\1 {_BYTE}items)[2 * 19 * sizeof *items + 64];"),
+    ],
+    ids=["before a result", "behind weights", "behind scratch"],
+)
+def test_a_planted_stray_read_is_caught(sanitized, pattern, replacement):
+    finding = sanitized.call(examine_with_planted, SORTED, pattern, replacement)
+    assert "AddressSanitizer" in finding.detail
+
+
+@pytest.mark.parametrize("target", ["native", "x86-64-v3"][: 1 + (os.uname().machine == "x86_64")])
+def test_a_planted_overrun_of_one_element_in_the_arena_is_caught(sanitized, worker, target):
+    """The masked store at a row's end writes one lane too many, which changes no result."""
+    case = Case(
+        nodes=[node("Neg", "x", "a"), node("ReduceMax", "a", "y")],
+        outputs=["y"],
+        feeds=[{"x": random(19)}],
+        setting=Setting(target),
+    )
+    plant = (r"(store_masked_f32\(.*), \w+\);", r"\1, first_lanes(4));")
+    assert worker.call(examine_with_planted, case, *plant) is None
+    assert sanitized.call(examine, case) is None
+    finding = sanitized.call(examine_with_planted, case, *plant)
+    assert "use-after-poison" in finding.detail
+    assert "WRITE of size 4" in finding.detail
+
+
+def test_a_failure_shrinks_to_its_node(worker):
+    operators = ["Neg", "Softmax", "Tanh", "Exp", "Transpose"]
+    case = Case(
+        nodes=[node(x, f"t{k}", f"t{k + 1}") for k, x in enumerate(operators)],
+        outputs=["t5", "t1"],
+        feeds=[{"t0": random(n, 6, seed=1)} for n in (4, 9)],
+        shapes={"t0": ["n", 6]},
+        setting=Setting(threads=2, choices=1),
+    )
+    finding = worker.call(examine_with_wrong_tanh, case)
+    small, _ = shrink(worker, case, finding, examine_with_wrong_tanh)
+    assert str(small) == str(Case([case.nodes[2]], ["t3"], [{"t2": random(4, 6)}]))
+
+
+def test_a_case_is_read_back_from_its_text():
+    names = {x.__name__: x for x in (Case, Setting, bfloat16, node, parse_graph, random)}
+    cases = [draw_case(seed) for seed in range(40)]
+    assert any("Loop" in case.operators for case in cases)
+    for case in cases:
+        if sum(x.size for x in (*case.feeds[0].values(), *case.constants.values())) < 3000:
+            again = eval(str(case), {"np": np, **names})
+            assert str(again) == str(case)
+            assert again.model.graph.initializer == case.model.graph.initializer
+
+
+def test_a_crash_and_a_hang_are_findings(worker):
+    assert worker.call(signal.raise_signal, signal.SIGSEGV).kind == "crash"
+    assert worker.call(time.sleep, 60, patience=1).kind == "hang"
+    assert worker.call(abs, -1) == 1
+
+
+def test_only_the_elements_at_a_step_may_jump():
+    x = np.array([0.3, 0.25, 0.7, 0.123], np.float32)
+    nodes = [node("Mul", "x,ten", "a"), node("Floor", "a", "y")]
+    case = Case(nodes, ["y"], [{"x": x}], {"ten": np.float32(10)})
+    expectation = Expectation(import_model(case.model).graph, [x])
+    assert expectation.difference(0, np.array([2, 2, 6, 1], np.float32)) is None
+    assert "at [1]" in expectation.difference(0, np.array([3, 3, 7, 1], np.float32))
+    assert "at [3]" in expectation.difference(0, np.array([3, 2, 7, 1.0001], np.float32))

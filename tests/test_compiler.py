@@ -8,7 +8,7 @@ import graphkiln
 from graphkiln import InputError
 from tests.backends.cpu.machines import assert_close, compile_variously, kernel_names
 from tests.backends.cpu.test_templates import seeds
-from tests.graphs import RandomGraph
+from tests.fuzz.smooth import RandomGraph
 from tests.onnx_models import assert_same, make_graph, make_model, node, random, reference
 
 

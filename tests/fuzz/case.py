@@ -13,13 +13,17 @@ OPSET = 23
 
 @dataclass(frozen=True)
 class Setting:
-    """`choices` seeds arbitrary answers to every tunable choice; None takes the best guesses."""
+    """`choices` seeds arbitrary answers to every tunable choice; None takes the best guesses.
+
+    With `buckets`, the open sizes of the first feeds get specialised code.
+    """
 
     target: str = "native"
     threads: int = 1
     small_caches: bool = False
     choices: int | None = None
     reuse_memory: bool = True
+    buckets: bool = False
 
     def __repr__(self):
         changed = (x.name for x in fields(self) if getattr(self, x.name) != x.default)
@@ -111,4 +115,5 @@ def _attribute_text(value):
 def _node_text(node):
     parts = [repr(x) for x in (node.op_type, ",".join(node.input), ",".join(node.output))]
     parts += [f"{x.name}={_attribute_text(helper.get_attribute_value(x))}" for x in node.attribute]
+    parts += [f"domain={node.domain!r}"] * bool(node.domain)
     return f"node({', '.join(parts)})"

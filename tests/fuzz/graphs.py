@@ -41,9 +41,13 @@ def draw_case(seed):
     for_layers = any(x in (images, products, quantised) for x, _ in families)
     while not g.nodes:
         dtype = g.choice(FLOATS if for_layers else DTYPES)
-        g.values = [g.input(_first_shape(g, for_layers), dtype)]
+        g.values = [g.input(first_shape(g, for_layers), dtype)]
         g.grow(g.randint(2, 8))
+    return finished(g)
 
+
+def finished(g):
+    """The outputs are the tensors that nothing reads, and a few that something does."""
     read = {name for node in g.nodes for name in reads(node)}
     made = {name for node in g.nodes for name in node.output}
     outputs = [x.name for x in g.values if x.name in made and (x.name not in read or g.chance(0.1))]
@@ -83,7 +87,7 @@ def pruned(case):
     )
 
 
-def _first_shape(g, for_layers):
+def first_shape(g, for_layers):
     """Three runs mean open sizes."""
     while True:
         rank = g.choice([2, 3, 3, 4, 4, 4, 5] if for_layers else [0, 1, 1, 2, 2, 2, 3, 3, 4, 5])
@@ -112,4 +116,5 @@ def _setting(g):
         small_caches=g.chance(0.4),
         choices=g.randrange(1000) if g.chance(0.6) else None,
         reuse_memory=g.chance(0.9),
+        buckets=g.chance(0.15),
     )

@@ -74,7 +74,8 @@ class Expectation:
             value = compute(evaluator, tensor)
             if tensor.op.subgraphs or not is_float(tensor.dtype) or not np.size(value):
                 return value
-            operands = [evaluator.values[x] for x in tensor.op.operands]
+            read = tensor.op.direct_operands if isinstance(tensor.op, _PRODUCTS) else None
+            operands = [evaluator.values[x] for x in read or tensor.op.operands]
             noise = _noise(tensor, np.asarray(value), operands, self._rough)
             if noise is None:
                 return value

@@ -67,7 +67,7 @@ _BYTE = "(void)((volatile char *)"
 @pytest.mark.parametrize(
     ("pattern", "replacement"),
     [
-        (r"(gk_f32 \*const (result\w*) = .*;)", rf"\1 if (work->slots[3]) {_BYTE}\2)[-1];"),
+        (r"(gk_f32 \*const (result\w*) = .*;)", rf"\1 {_BYTE}\2)[-1];"),
         (r"(gk_f32 \*const (constant\w*) = .*;)", rf"\1 {_BYTE}\2)[19 * 4];"),
         (r"(gk_keyed \*items = .*;)", rf"\1 {_BYTE}items)[2 * 19 * sizeof *items + 64];"),
     ],

@@ -83,6 +83,12 @@ def _compiled(case, optimize):
         reuse_memory=setting.reuse_memory,
         max_memory_bytes=_MOST_MEMORY,
     )
+    buckets = {
+        name: [size]
+        for x, shape in case.shapes.items()
+        for name, size in zip(shape, case.feeds[0][x].shape, strict=True)
+        if isinstance(name, str) and size and setting.buckets and optimize
+    }
     advisers = [] if setting.choices is None else [Arbitrary(setting.choices, ())]
 
     def build_library(sources, target, progress):
@@ -98,7 +104,9 @@ def _compiled(case, optimize):
         mock.patch.object(build, "_CHARACTERS_IN_A_FILE", 10**9),
         mock.patch.object(compiler, "build_library", build_library),
     ):
-        return compiler.compile_model(case.model, options=options, advisers=advisers)
+        return compiler.compile_model(
+            case.model, buckets=buckets, options=options, advisers=advisers
+        )
 
 
 def _try_bad_values(case, graph, model, usual):

@@ -3,6 +3,9 @@ import math
 import numpy as np
 
 from tests.fuzz.sketch import SIZES, is_fixed, least, need
+from tests.fuzz.steps.reductions import channel_norm
+
+_COORDINATES = ["half_pixel", "asymmetric", "pytorch_half_pixel", "half_pixel_symmetric"]
 
 
 def image(g, x):
@@ -47,7 +50,12 @@ def conv(g, x):
     x = g.floating(image(g, x))
     if g.chance(0.15):
         x = g.add("Pad", x, [g.randrange(2) * (k % x.rank > 1) for k in range(2 * x.rank)])
-    _convolve(g, x, window(g, x))
+    attributes = window(g, x)
+    if max(attributes["dilations"]) == 1 and g.chance(0.1):
+        attributes |= {"pads": None, "auto_pad": g.choice(["SAME_UPPER", "SAME_LOWER"])}
+    y = _convolve(g, channel_norm(g, x) if g.chance(0.1) else x, attributes)
+    if g.chance(0.2):
+        channel_norm(g, y)
 
 
 def conv_block(g, x):
@@ -100,7 +108,7 @@ def resize(g, x):
         None,
         g.constant([1, 1, *factors], np.float32),
         mode=mode,
-        coordinate_transformation_mode=g.choice(["half_pixel", "asymmetric"]),
+        coordinate_transformation_mode=g.choice(_COORDINATES[: 2 if mode == "nearest" else 4]),
         nearest_mode=rounding if mode == "nearest" else None,
     )
 

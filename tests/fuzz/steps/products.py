@@ -113,4 +113,29 @@ def attention(g, x):
     g.add("Attention", query, key, value, mask, is_causal=g.randrange(2))
 
 
-STEPS = [matmul] * 4 + [spelled_attention] * 2 + [matmul_of_two, gemm, einsum, siblings, attention]
+def recurrent(g, x):
+    need(x.rank == 3 and is_fixed(depth := x.shape[2]) and all(map(least, x.shape)))
+    x, (operator, gates) = g.cast(x, np.float32), g.choice([("LSTM", 4), ("GRU", 3), ("RNN", 1)])
+    direction, width = g.choice(["forward", "reverse", "bidirectional"]), g.choice(SIZES)
+    rows = [1 + (direction == "bidirectional"), gates * width]
+    weights = [_operand(g, [*rows, n], x.dtype, 4 * n) for n in (depth, width)]
+    bias = g.weight([rows[0], 2 * rows[1]], x.dtype) if g.chance(0.6) else None
+    lengths = g.weight([x.shape[1]], np.int32, span=(1, least(x.shape[0]) + 1))
+    state = g.weight([rows[0], x.shape[1], width], x.dtype)
+    optional = [y if g.chance(0.3) else None for y in (lengths, state)]
+    g.add(
+        operator,
+        *(x, *weights, bias, *optional),
+        direction=direction,
+        hidden_size=width,
+        linear_before_reset=g.randrange(2) if operator == "GRU" else None,
+        results=g.randint(1, 2 + (operator == "LSTM")),
+    )
+
+
+STEPS = (
+    [recurrent]
+    + [matmul] * 4
+    + [spelled_attention] * 2
+    + [matmul_of_two, gemm, einsum, siblings, attention]
+)

@@ -124,4 +124,26 @@ def product_of_codes(g, x):
         _finish(g, g.add("MatMul", *(g.add("DequantizeLinear", *each) for each in (left, right))))
 
 
-STEPS = [qdq_conv, operator_form, dynamic_form, qdq_matmul] * 2 + [round_trip, product_of_codes]
+def sum_of_codes(g, x):
+    need(all(map(least, x.shape)))
+    codes, *grid = _quantised(g, x)
+    other = g.cast(g.partner(x, stretch=False), np.float32)
+    grids = [_grid(g, reach, codes.dtype) for reach in (3, 128 * float(grid[0].runs[0]) + 3)]
+    other = g.add("QuantizeLinear", other, *grids[0])
+    operator = g.choice(["QLinearAdd", "QLinearMul"])
+    y = g.add(operator, codes, *grid, other, *grids[0], *grids[1], domain="com.microsoft")
+    g.add("DequantizeLinear", y, *grids[1])
+
+
+def four_bit_weights(g, x):
+    need(x.rank > 1 and is_fixed(depth := x.shape[-1]) and all(map(least, x.shape)))
+    columns, block = g.choice(SIZES), g.choice([16, 32])
+    blocks = -(-depth // block)
+    codes = g.constant(g.array([columns, blocks, block // 2], np.uint8, span=(0, 256)))
+    scales = g.constant(g.array([columns * blocks], np.float32, scale=0.2 / math.sqrt(depth)))
+    sizes = {"K": depth, "N": columns, "bits": 4, "block_size": block}
+    g.add("MatMulNBits", g.cast(x, np.float32), codes, scales, **sizes, domain="com.microsoft")
+
+
+STEPS = [sum_of_codes, four_bit_weights]
+STEPS += [qdq_conv, operator_form, dynamic_form, qdq_matmul] * 2 + [round_trip, product_of_codes]

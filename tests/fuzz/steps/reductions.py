@@ -77,7 +77,7 @@ def channel_norm(g, x):
         need(x.rank > 2 and x.dtype != np.float64)
     if kind == "Group":
         groups = g.choice([n for n in range(1, channels + 1) if channels % n == 0])
-    g.add(f"{kind}Normalization", x, *weights, epsilon=2**-7, num_groups=groups)
+    return g.add(f"{kind}Normalization", x, *weights, epsilon=2**-7, num_groups=groups)
 
 
 STEPS = [reduce] * 4 + [softmax] * 2

@@ -127,5 +127,5 @@ def filled(g, x):
     )
 
 
-STEPS = [transpose, reshape, cut, concat] * 3 + [change_rank, pad] * 2
+STEPS = [transpose, reshape, cut, concat] * 4 + [change_rank, pad] * 2
 STEPS += [reshape_by_shape, split, expand, tile, blocks, triangle, positions, filled]

@@ -100,6 +100,14 @@ class Sym:
         return frozenset().union(*(atom.free for atom in factors(self)))
 
     @cached_property
+    def symbols(self) -> frozenset[Symbol]:
+        return frozenset(atom for atom in self.free if isinstance(atom, Symbol))
+
+    @cached_property
+    def factors(self) -> tuple[Atom, ...]:
+        return tuple(dict.fromkeys(atom for monomial in self.terms for atom in monomial))
+
+    @cached_property
     def reads_data(self) -> bool:
         """Whether some part of it is an index that comes from a tensor."""
         return any(isinstance(atom, Ranged) and not isinstance(atom, Index) for atom in atoms(self))
@@ -263,9 +271,9 @@ def format_terms(size: Size, name: Callable[[Atom], str]) -> str:
     return text or "0"
 
 
-def factors(size: Size) -> list[Atom]:
+def factors(size: Size) -> tuple[Atom, ...]:
     """The atoms at the top level of a size, each once."""
-    return list(dict.fromkeys(atom for monomial in terms_of(size) for atom in monomial))
+    return size.factors if isinstance(size, Sym) else ()
 
 
 def atoms(size: Size) -> Iterator[Atom]:

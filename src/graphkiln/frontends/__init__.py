@@ -25,9 +25,10 @@ def import_model(
 ) -> ImportedModel:
     """Read a model. The arguments mean what they mean to `graphkiln.compile`."""
     shapes = {} if shapes is None else shapes
-    for framework in (torch, tensorflow):
-        if framework.recognises(source):
-            return framework.import_source(source, example_inputs, shapes, inputs, outputs)
+    if torch.recognises(source):
+        return torch.import_source(source, example_inputs, shapes, inputs, outputs)
+    if tensorflow.recognises(source):
+        return tensorflow.import_source(source, example_inputs, shapes, inputs, outputs)
     path = None
     if isinstance(source, str | os.PathLike):
         path = Path(source)

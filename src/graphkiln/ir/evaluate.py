@@ -102,9 +102,12 @@ class Evaluator:
             case p.Scatter():
                 return self._scatter(op)
             case p.Matmul():
-                return np.matmul(values[op.left], values[op.right]).astype(tensor.dtype)
+                left, right = (np.asarray(values[x], tensor.dtype) for x in (op.left, op.right))
+                return np.matmul(left, right).astype(tensor.dtype)
+            case p.CodedMatmul():
+                return np.matmul(values[op.left], op.right.decoded())
             case p.Conv():
-                return self._conv(op, self.shape(tensor.shape))
+                return self._conv(op, self.shape(tensor.shape), tensor.dtype)
             case p.Attention():
                 return self._attention(op)
             case p.Composite():
@@ -134,8 +137,11 @@ class Evaluator:
             )
         return result
 
-    def _conv(self, op: p.Conv, shape: tuple[int, ...]) -> Array:
-        image, weights = self.values[op.image], self.values[op.weights]
+    def _conv(self, op: p.Conv, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
+        image, weights = (
+            self.values[op.image].astype(dtype) - dtype.type(op.zero),
+            self.values[op.weights],
+        )
         wide = np.float64 if image.dtype.kind not in "iu" else image.dtype
         result = np.zeros((*shape[:-1], op.groups, shape[-1] // op.groups), wide)
         for tap in np.ndindex(weights.shape[:-2]):

@@ -17,6 +17,7 @@ from graphkiln.ir.expr import Combine, Expr
 from graphkiln.ir.sizes import Shape, Sym, Symbol
 
 if TYPE_CHECKING:
+    from graphkiln.ir.coded import CodedMatrix
     from graphkiln.ir.graph import Graph
     from graphkiln.ir.tensor import Tensor
 
@@ -129,10 +130,21 @@ class Scatter(Op):
 
 @dataclass(frozen=True)
 class Matmul(Op):
-    """[*batch, M, K] times [*batch, K, N], or times one [K, N] matrix for the whole batch."""
+    """[*batch, M, K] times [*batch, K, N], or times one [K, N] matrix for the whole batch.
+
+    Operands and result have one type, or else uint8 times one constant int8 matrix gives int32.
+    """
 
     left: Tensor
     right: Tensor
+
+
+@dataclass(frozen=True)
+class CodedMatmul(Op):
+    """[*batch, M, K] times weights that are too large to store at full width."""
+
+    left: Tensor
+    right: CodedMatrix
 
 
 @dataclass(frozen=True)
@@ -140,6 +152,7 @@ class Conv(Op):
     """Channels-last: [N, *spatial, C] with [*window, C / groups, F] gives [N, *spatial', F].
 
     `padding` holds the zeros before each spatial axis; those after it follow from the result.
+    The types are as for `Matmul`. `zero` is subtracted from a uint8 image, before it is padded.
     """
 
     image: Tensor
@@ -148,6 +161,7 @@ class Conv(Op):
     dilations: tuple[int, ...]
     padding: Shape
     groups: int
+    zero: int = 0
 
 
 @dataclass(frozen=True)
@@ -171,7 +185,7 @@ class Attention(Op):
 
 
 # The operations that back ends write templates for, and that take an epilogue.
-HEAVY = (Matmul, Conv, Attention)
+HEAVY = (Matmul, CodedMatmul, Conv, Attention)
 
 
 def raw_score(dtype: np.dtype[Any]) -> Expr:

@@ -3,14 +3,16 @@
 from dataclasses import dataclass
 
 from graphkiln.errors import InputError
-from graphkiln.ir import dtypes, scope, sizes
+from graphkiln.ir import dtypes, expr, scope, sizes
 from graphkiln.ir.dtypes import INT32, UINT8, DType
+from graphkiln.ir.expr import Expr
+from graphkiln.ir.sizes import Size
 from graphkiln.ir.tensor import Tensor, apply, tabulate
 from graphkiln.ops.elementwise import clip
 from graphkiln.ops.precision import widened
 from graphkiln.ops.reductions import reduce
 from graphkiln.ops.small_types import Coded, encode, integer_range, is_whole
-from graphkiln.ops.views import normalize_axis, replaced, stack
+from graphkiln.ops.views import normalize_axis, replaced
 
 
 @dataclass(frozen=True)
@@ -76,6 +78,10 @@ def quantize_to_fit(x: Tensor) -> tuple[Tensor | Coded, Tensor, Tensor]:
 
 def unpack_fields(packed: Tensor, bits: int) -> Tensor:
     """Spread out the numbers that lie several to a byte along the last axis, lowest bits first."""
-    fields = [apply("shr", packed, shift) for shift in range(0, 8, bits)]
-    unpacked = apply("and", stack(fields, packed.rank), (1 << bits) - 1)
-    return unpacked.reshape([*packed.shape[:-1], packed.shape[-1] * len(fields)])
+    count = 8 // bits
+
+    def field(*at: Size) -> Expr:
+        byte = expr.cast(packed[*at[:-1], at[-1] // count], INT32)
+        return expr.call("and", expr.call("shr", byte, at[-1] % count * bits), (1 << bits) - 1)
+
+    return tabulate([*packed.shape[:-1], packed.shape[-1] * count], field)

@@ -36,7 +36,7 @@ def fold_constants(graph: Graph) -> None:
         evaluator = Evaluator()
         for tensor, whole in reversed(_worth_folding(graph, order).items()):
             try:
-                array = _as_view(tensor)
+                array = constant_view(tensor)
                 array = np.asarray(evaluator.value(tensor)) if array is None else array
             except InputError:
                 continue
@@ -86,7 +86,7 @@ def _counted(node: Expr) -> Expr:
     return expr.size_value(first + address(node.indices, steps), node.dtype)
 
 
-def _as_view(tensor: Tensor) -> Array | None:
+def constant_view(tensor: Tensor) -> Array | None:
     """A slice or a transpose of weights shares their memory, whatever their own strides."""
     load = viewed(tensor)
     if load is None or (array := load.tensor.value) is None or tensor.size == 0:
@@ -132,23 +132,25 @@ def _worth_folding(graph: Graph, order: list[Tensor]) -> dict[Tensor, bool]:
 
 
 def _support(order: list[Tensor]) -> dict[Tensor, int]:
-    """For each tensor that could be computed now, how many stored elements it comes from."""
+    """For each tensor that could be computed now, how many stored bytes it comes from."""
     support: dict[Tensor, int] = {}
     for tensor in order:
         op = tensor.op
         if isinstance(op, p.Constant):
-            support[tensor] = op.array.size
+            support[tensor] = op.array.nbytes
         elif isinstance(op, p.Unique) or not all(x in support for x in op.operands):
             continue
         elif not symbols_used(tensor):
             count = sum(support[x] for x in op.operands)
-            if math.prod(_extents(tensor)) <= max(_HUGE, _GROWTH * count):
-                support[tensor] = min(count, math.prod(_extents(tensor)))
+            elements = math.prod(_extents(tensor))
+            if elements <= max(_HUGE, _GROWTH * count):
+                support[tensor] = min(count, elements * tensor.dtype.itemsize)
     return support
 
 
 def _fits(tensor: Tensor, support: int) -> bool:
-    return math.prod(_varying_extents(tensor)) <= max(_SMALL, _GROWTH * support)
+    count = math.prod(_varying_extents(tensor))
+    return count <= _SMALL or count * tensor.dtype.itemsize <= _GROWTH * support
 
 
 def _extents(tensor: Tensor) -> tuple[int, ...]:

@@ -14,11 +14,11 @@ from graphkiln.ir.addressing import indices_of
 from graphkiln.ir.estimate import Estimate
 from graphkiln.ir.expr import Expr, Load
 from graphkiln.ir.graph import Graph
-from graphkiln.ir.primitives import Attention, Concat, Constant, Conv, Input, Map, Matmul
+from graphkiln.ir.primitives import HEAVY, Attention, Concat, Constant, Input, Map
 from graphkiln.ir.rewrite import Rewriter, bind, element, replace_loads, substitute
 from graphkiln.ir.sizes import Atom, Size
 from graphkiln.ir.tensor import Tensor, constant, tabulate
-from graphkiln.passes.views import is_unwieldy
+from graphkiln.passes.views import is_unwieldy, uncopied
 
 _Turned = dict[tuple[Tensor, tuple[int, ...]], Tensor]
 
@@ -44,16 +44,10 @@ def _through_view(node: Expr) -> Expr:
     return inner if keeps_checks and not is_unwieldy(inner) else node
 
 
-def _source_if_identical(tensor: Tensor) -> Tensor:
-    load = viewed(tensor)
-    same = load and load.tensor.shape == tensor.shape and load.indices == tensor.indices
-    return load.tensor if load and same else tensor
-
-
 def _look_through_views(tensor: Tensor) -> None:
-    takes_views = isinstance(tensor.op, Map | Concat | Conv | Matmul | Attention)
+    takes_views = isinstance(tensor.op, (Map, Concat, *HEAVY))
     if takes_views and any(viewed(operand) for operand in tensor.op.operands):
-        direct = {x: _source_if_identical(x) for x in tensor.op.direct_operands}
+        direct = {x: uncopied(x) for x in tensor.op.direct_operands}
         tensor.op = Rewriter(visit=_through_view, tensors=direct).op(tensor.op)
 
 
@@ -123,5 +117,5 @@ def _reorder_concat(tensor: Tensor, op: Concat, estimate: Estimate) -> None:
     pieces = [piece.transpose(order) for piece in op.pieces]
     for piece in pieces:
         _look_through_views(piece)
-    stored = build.concat([_source_if_identical(piece) for piece in pieces], order.index(op.axis))
+    stored = build.concat([uncopied(piece) for piece in pieces], order.index(op.axis))
     tensor.op = Map(stored[[tensor.indices[axis] for axis in order]])

@@ -14,7 +14,7 @@ from graphkiln.ir.addressing import affine, indices_of, loop_variables
 from graphkiln.ir.estimate import Estimate
 from graphkiln.ir.expr import Expr, Load
 from graphkiln.ir.graph import Graph, symbols_of
-from graphkiln.ir.primitives import Attention, Concat, Conv, Map, Matmul, Op
+from graphkiln.ir.primitives import HEAVY, Attention, CodedMatmul, Concat, Conv, Map, Matmul, Op
 from graphkiln.ir.rewrite import Rewriter, bind, substitute
 from graphkiln.ir.sizes import Shape, Size
 from graphkiln.ir.tensor import Tensor, tabulate
@@ -74,7 +74,7 @@ def _symbols(box: _Box) -> frozenset[sizes.Symbol]:
 def _box_to_compute(tensor: Tensor, users: list[Tensor]) -> _Box | None:
     """What the users read, widened to what the operation can compute on its own."""
     op = tensor.op
-    if not isinstance(op, Map | Matmul | Conv | Attention | Concat):
+    if not isinstance(op, (Map, Concat, *HEAVY)):
         return None
     # A bad index stays an error, even where its result is never read.
     if any(x.node is not None for node in expr.walk(*op.expressions) for x in node.lookups):
@@ -90,8 +90,17 @@ def _box_to_compute(tensor: Tensor, users: list[Tensor]) -> _Box | None:
     if not boxes:
         return None
     box = list(map(_hull, zip(*boxes, strict=True), tensor.shape))
+    # Constant weights must stay constants.
+    if (
+        isinstance(op, Matmul | Conv)
+        and op.direct_operands[1].value is not None
+        and _symbols(box[-1:])
+    ):
+        box[-1] = _whole(tensor.shape[-1])
     if isinstance(op, Concat):
         box[op.axis] = _whole(tensor.shape[op.axis])
+    elif isinstance(op, CodedMatmul):
+        box[-1] = _whole(tensor.shape[-1])
     elif isinstance(op, Conv):
         if op.groups > 1 or not isinstance(box[-1].count, int):
             box[-1] = _whole(tensor.shape[-1])
@@ -176,6 +185,8 @@ def _restricted(tensor: Tensor, box: _Box) -> Op:
         case Matmul():
             batch = cut[: op.right.rank - 2]
             return Matmul(_part(op.left, *cut[:-1], None), _part(op.right, *batch, None, cut[-1]))
+        case CodedMatmul():
+            return replace(op, left=_part(op.left, *cut[:-1], None))
         case Attention():
             b, rows, h, features = cut
             keys = _whole(op.score_shape[3])

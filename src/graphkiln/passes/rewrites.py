@@ -12,6 +12,7 @@ from graphkiln.passes.constants import fold_constants
 from graphkiln.passes.linear import merge_linear_maps
 from graphkiln.passes.narrow import narrow
 from graphkiln.passes.patterns import recognise_patterns
+from graphkiln.passes.quantized import keep_narrow
 from graphkiln.passes.scales import fold_padding, fold_scales
 from graphkiln.passes.siblings import merge_siblings
 from graphkiln.passes.subexpressions import merge_common
@@ -37,6 +38,7 @@ def rewrites(decisions: Decisions, optimize: bool) -> list[tuple[str, Callable[[
             ("views", compose_views),
         ]
     return [
+        ("quantized", keep_narrow),
         ("tidy", tidy),
         ("patterns", recognise_patterns),
         ("attention", recognise_attention),

@@ -21,7 +21,10 @@ _MOST_ATOMS = 200
 
 def as_tensor(shape: Sequence[Size], body: Expr) -> Tensor:
     """The map with this body, or the tensor that it would only copy."""
-    tensor = Tensor(Map(body), shape, body.dtype)
+    return uncopied(Tensor(Map(body), shape, body.dtype))
+
+
+def uncopied(tensor: Tensor) -> Tensor:
     return _copied(tensor) or tensor
 
 

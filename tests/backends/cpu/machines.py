@@ -16,6 +16,8 @@ from graphkiln.options import Options
 
 NATIVE = targets.resolve("native")
 RUNNABLE = [x for x in targets.LEVELS if x.arch == NATIVE.arch and x.features <= NATIVE.features]
+# The highest level comes first without the machine's 8-bit instructions, and then with them.
+RUNNABLE.append(replace(RUNNABLE[-1], extensions=NATIVE.extensions))
 
 
 class Arbitrary:

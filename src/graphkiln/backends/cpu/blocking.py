@@ -10,9 +10,9 @@ from dataclasses import dataclass
 from functools import cache
 
 from graphkiln.backends.cpu.costs import FAR_BYTES_PER_CYCLE, elapsed, evicted, units_per_tile
+from graphkiln.backends.cpu.multipliers import Multiplier
 from graphkiln.backends.cpu.template import Template
 from graphkiln.backends.cpu.tiles import MOST_VECTORS, rows_cycles, tallest
-from graphkiln.ir.dtypes import DType
 from graphkiln.targets import Target
 
 _CANDIDATES = 12
@@ -25,11 +25,12 @@ _TILE_TERMS = 4
 class Problem:
     """`groups` times `repeats` products. Each of `rows` stands for `row_height` of a matrix's rows.
 
-    The cycles are those of a whole problem besides its products: `staging` is spent on the left
-    operand by each thread that needs it, and `packing` on the right one for each block of rows.
+    `depth` counts the multiplier's steps. The cycles are those of a whole problem besides its
+    products: `staging` is spent on the left operand by each thread that needs it, and `packing` on
+    the right one for each block of rows.
     """
 
-    dtype: DType
+    multiplier: Multiplier
     rows: int
     row_height: int
     depth: int
@@ -40,10 +41,13 @@ class Problem:
     repeats: int = 1
     staging_cycles: float = 0
     packing_cycles: float = 0
+    # The size of the stored weights, over that of their panels.
+    compression: float = 1
 
     @property
     def weight_bytes(self) -> int:
-        return self.groups * self.repeats * self.depth * self.columns * self.dtype.itemsize
+        count = self.groups * self.repeats * self.depth * self.columns
+        return int(count * self.multiplier.panel.itemsize * self.compression)
 
 
 @dataclass(frozen=True)
@@ -86,11 +90,12 @@ def _blockings(
 def block_cycles(problem: Problem, target: Target, vectors: int, rows: int) -> float:
     """Of all panels over one block of rows, without the staging."""
     height, share = rows * problem.row_height, rows / max(problem.rows, 1)
+    multiplier = problem.multiplier
     whole, rest = divmod(max(-(-problem.columns * 4 // target.vector_bytes), 1), vectors)
-    per_term = whole * rows_cycles(target, tallest(target, problem.dtype, vectors), height)
-    per_term += rows_cycles(target, tallest(target, problem.dtype, rest), height) if rest else 0
+    per_term = whole * rows_cycles(target, tallest(target, multiplier, vectors), height)
+    per_term += rows_cycles(target, tallest(target, multiplier, rest), height) if rest else 0
     products = problem.groups * problem.repeats * per_term * (problem.depth + _TILE_TERMS)
-    return products + problem.finishing_cycles * share + problem.packing_cycles
+    return products * multiplier.cost + problem.finishing_cycles * share + problem.packing_cycles
 
 
 def banded_cycles(problem: Problem, target: Target, vectors: int, rows: int) -> float:
@@ -113,7 +118,7 @@ def _estimate(problem: Problem, target: Target, threads: int, vectors: int, rows
     arithmetic = own_tiles * tile_cycles + own_blocks * problem.staging_cycles / blocks + waiting
 
     block_bytes, passes = problem.left_bytes / blocks, own_tiles / tiles_in_block
-    row_bytes = problem.repeats * width * problem.dtype.itemsize
+    row_bytes = problem.repeats * width * problem.multiplier.sums.itemsize
     footprint = block_bytes + rows * problem.row_height * row_bytes
     again = max(passes - 1, 0) * evicted(problem.weight_bytes + footprint, target)
     far_bytes = problem.weight_bytes * (min(passes, 1) + again)

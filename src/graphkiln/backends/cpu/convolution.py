@@ -1,7 +1,8 @@
 """Direct convolution of any rank, as a product whose rows are pixels.
 
 An image that needs no padding is read where it lies. Otherwise the lines that a region needs are
-first copied, padded, into scratch memory, so that the register tile never meets an edge.
+first copied, padded, into scratch memory, so that the register tile never meets an edge. So are
+bytes that the tile cannot take as they lie.
 """
 
 from collections.abc import Callable
@@ -44,6 +45,16 @@ class Convolution(Product):
         # The axes within a line keep their order, so that the copy moves whole vectors.
         inner = range(1, len(self.padded))
         self.order = sorted(inner, key=lambda k: -abs(estimate(layout.strides[k + 1])))
+        multiplier = self.multiplier
+        if multiplier.terms > 1:
+            whole_steps = layout.strides[-1] == 1 and depth % multiplier.terms == 0
+            self.is_staged |= not whole_steps or multiplier.left != op.image.dtype
+            # A step's terms lie along the innermost axis, where there should be enough of them.
+            last, channels = self.order[-1], len(window)
+            if last != channels and (
+                op.dilations[last] > 1 or not sizes.at_most(depth, window[last])
+            ):
+                self.order = [*(k for k in self.order if k != channels), channels]
         self.layout = self._staged_layout() if self.is_staged else layout
 
         self.is_pointwise = not self.is_staged and {*window, *op.strides} == {1}
@@ -73,15 +84,17 @@ class Convolution(Product):
             *(member, line, row, column),
             tuple(terms[k] for k in order),
             tuple(steps[k] for k in order),
-            self.operand(op.weights, (*terms, member * width + column)),
-            weights,
+            self.operand(op.weights, (*terms, member * width + column))
+            if weights is None
+            else weights,
             (image, *at, member * width + column),
+            op.zero,
         )
         read = min(
             estimate(op.image.size), estimate(pixels * sizes.product(window) * depth) * op.groups
         )
         staging = 3 * read / context.lanes if self.is_staged else 0
-        self.configure(operands, row_height, read * op.image.dtype.itemsize, staging)
+        self.configure(operands, row_height, read * multiplier.left.itemsize, staging)
         self.title = self.titled(*window, depth, filters, at=spatial)
         if self.lines.can_stream:
             source = self.image if self.is_dense(op.image) else None
@@ -100,7 +113,7 @@ class Convolution(Product):
         lines = self.lines
         between = sizes.maximum(lines.reach - lines.stride, 0)
         count = (most_rows - 1) * lines.stride + lines.reach + lines.crossings(most_rows) * between
-        return count * self.layout.strides[1] * self.dtype.itemsize
+        return count * self.layout.strides[1] * self.multiplier.left.itemsize
 
     def left_rows(self, code: Function, region: Region, scratch: str) -> Callable[[], str]:
         if self.is_staged:
@@ -119,14 +132,16 @@ class Convolution(Product):
 
         first = code.let("first_line", top_of(region.rows[0]))
         stop = code.let("last_line", top_of(region.rows[1] - 1) + lines.reach)
-        skipped = code.size(first * self.layout.strides[1] * self.dtype.itemsize)
-        band = code.local_buffer("band", self.dtype, f"{scratch} - ({skipped})")
+        dtype = self.multiplier.left
+        skipped = code.size(first * self.layout.strides[1] * dtype.itemsize)
+        band = code.local_buffer("band", dtype, f"{scratch} - ({skipped})")
         line = self.variable(lines.batch * self.padded[0])
         image, top = unflatten(line, (lines.batch, self.padded[0]))
         at = [top, *map(self.variable, self.padded[1:])]
         source = [x - before for x, before in zip(at, (*op.padding, 0), strict=True)]
         inside = expr.inside(source, op.image.shape[1:])
-        body = expr.guarded(inside, self.operand(op.image, (image, *source)), 0)
+        body = expr.guarded(inside, self.operand(op.image, (image, *source)), op.zero)
+        body = self.multiplier.staged(body)
         place = band.at(address((line, *at[1:]), self.layout.strides[1:]))
         *outer, last = [k for k in self.order if at[k] != 0] or self.order
         with (

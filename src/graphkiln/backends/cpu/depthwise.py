@@ -12,16 +12,19 @@ from graphkiln.backends.cpu.lines import Lines
 from graphkiln.backends.cpu.template import Epilogue, Region, Stream, Template
 from graphkiln.backends.cpu.unit import Function, vector_type
 from graphkiln.backends.cpu.values import Values
-from graphkiln.ir import primitives, sizes
+from graphkiln.ir import expr, primitives, sizes
 from graphkiln.ir.addressing import unflatten
-from graphkiln.ir.dtypes import short_name
-from graphkiln.ir.sizes import Size
+from graphkiln.ir.dtypes import FLOAT32, UINT8, short_name
+from graphkiln.ir.expr import Expr
+from graphkiln.ir.sizes import Shape, Size
+from graphkiln.ir.tensor import Tensor
 from graphkiln.plan.groups import Group
 
 # As many sums as keep both FMA ports busy.
 _PIXELS = 8
 _MOST_UNROLLED_TAPS = 9
-_MOST_UNROLLED_WORK = 8
+# So many products of two bytes add up exactly in float32, whose FMA is quicker than the integers'.
+_MOST_EXACT_TERMS = 2**24 // (255 * 128)
 _MOST_FIXED_TILES = 4
 
 
@@ -48,10 +51,14 @@ class Depthwise(Template):
         )
         self.at = unflatten(self.row, outer)
         self.epilogue = Epilogue(group, context, (*self.at, self.pixel, self.channel))
-        self.bias = self.epilogue.take_bias(self.channel)
+        terms = sizes.product(op.weights.shape[:-1])
+        if op.image.dtype == UINT8 and sizes.at_most(terms, _MOST_EXACT_TERMS):
+            self.dtype, self.bias = FLOAT32, expr.const(0, FLOAT32)
+        else:
+            self.bias = self.epilogue.take_bias(self.channel)
         self.taps = [self.variable(extent) for extent in op.weights.shape[:-2]]
         self.columns = sizes.ceildiv(self.channels, context.lanes)
-        self.flops = 2 * estimate(group.anchor.size * sizes.product(op.weights.shape[:-1]))
+        self.flops = 2 * estimate(group.anchor.size * terms)
         self.cycles = self.flops / context.lanes / 3 + self.epilogue.cycles
         self.title = self.titled(*op.weights.shape, at=group.anchor.shape[1:-1])
 
@@ -139,9 +146,12 @@ class Depthwise(Template):
                 code.line(f"{sums}[{p}] = {bias};")
             self._accumulate(values, sums, first, count, checked)
             values.hoist(self.epilogue.body, [self.pixel])
-            with code.loop("p", 0, count, unroll=self.epilogue.work <= _MOST_UNROLLED_WORK) as p:
+            with code.loop("p", 0, count, unroll=self.epilogue.is_short) as p:
                 code.define(self.pixel, "at", first + p)
-                self.epilogue.finish(values, f"{sums}[{p}]")
+                total, wanted = f"{sums}[{p}]", self.group.anchor.dtype
+                if self.dtype != wanted:
+                    total = f"GK_CONVERT({total}, {vector_type(wanted)})"
+                self.epilogue.finish(values, total)
 
         values.sweep(self.channel, "channel", *channels, vector)
 
@@ -164,15 +174,18 @@ class Depthwise(Template):
                 with ExitStack() as inner:
                     p = self._pixels_and_taps(code, inner, count)
                     at = (*self.taps, member, self.channel)
-                    weight = values.value(self.operand(op.weights, at))
+                    weight = values.value(self._factor(op.weights, at))
                     x = self._source(-1, first + p, self.taps[-1])
                     inner.enter_context(code.block(when_inside(x, op.image.shape[-2]) * checked))
                     at = (self.at[0], *source, x, self.channel)
-                    element = values.value(self.operand(op.image, at))
+                    element = values.value(self._factor(op.image, at) - op.zero)
                     if depth > 1:
                         element = f"GK_SPREAD({element}, {depth}, {member})"
                     total, fma = f"{sums}[{p}]", f"fma_{short_name(self.dtype)}"
                     code.line(f"{total} = {fma}({element}, {weight}, {total});")
+
+    def _factor(self, operand: Tensor, at: Shape) -> Expr:
+        return expr.cast(self.operand(operand, at), self.dtype)
 
     def _pixels_and_taps(self, code: Function, nest: ExitStack, count: int) -> Size:
         """Pixel by pixel if the window is short, so that an element is soon done with."""

@@ -28,6 +28,7 @@ from graphkiln.runtime.manifest import KernelInfo
 _TEMPLATES: dict[type[primitives.Op], type[Template]] = {
     primitives.Map: Loops,
     primitives.Matmul: Matmul,
+    primitives.CodedMatmul: Matmul,
     primitives.Attention: Attention,
     primitives.Scan: Scan,
     primitives.Sort: Sort,

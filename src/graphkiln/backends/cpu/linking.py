@@ -76,15 +76,15 @@ def _runs(graph: Graph, templates: Sequence[Template], context: Context) -> list
 
 def _options(run: Sequence[Template], known: dict[Hashable, dict[int, float]]) -> list[list[_Cut]]:
     """For each position, the ways to go on from there, by the cycles up to the run's end."""
-    context = min((link.context for link in run), key=lambda x: x.threads)
     remaining = [0.0] * (len(run) + 1)
     options: list[list[_Cut]] = [[] for _ in run]
     for position in reversed(range(len(run))):
         costs = {_Cut(1, 0): remaining[position + 1]}
         for count in range(2, min(_MOST_LINKS, len(run) - position) + 1):
             links = run[position : position + count]
+            context = max((link.context for link in links), key=lambda x: x.threads)
             # Networks repeat their blocks.
-            key = tuple((x.title, x.cycles, x.rows) for x in links)
+            key = (context.threads, *((x.title, x.cycles, x.rows) for x in links))
             if key not in known:
                 chains = (Chain(links, band) for band in _bands(links, context))
                 known[key] = {chain.band: _extra_cycles(chain, context) for chain in chains}

@@ -10,6 +10,18 @@ from graphkiln.ir.sizes import Size
 
 
 @dataclass(frozen=True)
+class Slice:
+    """Some steps of a panel, at an address in C.
+
+    If they are, or come from, weights, those lie at `stored`, with `step_bytes` for each step.
+    """
+
+    address: str
+    stored: str | None = None
+    step_bytes: int = 0
+
+
+@dataclass(frozen=True)
 class Panels:
     """The last panel has only as many vectors as it needs, if the number of columns is known."""
 

@@ -1,34 +1,36 @@
 """What matmul and convolution share: register tiles over panels of the right operand."""
 
 from abc import abstractmethod
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from graphkiln.backends.cpu import tiles
 from graphkiln.backends.cpu.blocking import Problem, banded_cycles, choose_blocking
-from graphkiln.backends.cpu.panels import Panels
+from graphkiln.backends.cpu.context import Context
+from graphkiln.backends.cpu.decoder import Decoder
+from graphkiln.backends.cpu.multipliers import multiplier_for
+from graphkiln.backends.cpu.panel_writer import PanelWriter
+from graphkiln.backends.cpu.panels import Panels, Slice
 from graphkiln.backends.cpu.template import Epilogue, Region, Template, aligned
-from graphkiln.backends.cpu.tiles import Terms, Tile
+from graphkiln.backends.cpu.tiles import Terms
 from graphkiln.backends.cpu.transposes import Span, rearrange
-from graphkiln.backends.cpu.unit import Function, element_type, vector_type
+from graphkiln.backends.cpu.unit import Function
 from graphkiln.backends.cpu.values import Values
 from graphkiln.ir import expr, sizes
-from graphkiln.ir.addressing import affine, flatten
-from graphkiln.ir.dtypes import short_name
+from graphkiln.ir.addressing import flatten
+from graphkiln.ir.coded import CodedMatrix
 from graphkiln.ir.expr import Expr
 from graphkiln.ir.sizes import Index, Shape, Size
-from graphkiln.plan.homes import byte_count
+from graphkiln.ir.tensor import constant
+from graphkiln.plan.groups import Group
 
-# An epilogue of up to this many instructions is written out for each sum, in registers.
-_MOST_INLINED_WORK = 8
 _PANEL_SHARE_OF_L2 = 5
 _FEW_PASSES = 10
-_SHORT_SUM = 384
-_RANGE_OF_SIZES = 8
 _SLICE_BYTES_FOR_A_PASS = 8192
 
 
@@ -37,9 +39,10 @@ class Operands:
     """A product in terms of a template's own variables.
 
     `terms` are the sum's variables, outermost first, and `strides` the left operand's steps along
-    them. `right` is one element by address. If it is known at compile time, `weights` holds all of
-    it as [groups, *terms, columns]. If there is a `line`, it counts the template's rows, and `row`
-    counts within one; otherwise `row` counts through them all.
+    them. `right` is one element by address or, if it is known at compile time, all of it: coded, or
+    as an array of [groups, *terms, columns]. If there is a `line`, it counts the template's rows,
+    and `row` counts within one; otherwise `row` counts through them all. `zero` is the left
+    operand's code for nothing.
     """
 
     group: Size
@@ -48,9 +51,9 @@ class Operands:
     column: Size
     terms: Shape
     strides: Shape
-    right: Expr
-    weights: np.ndarray[Any, Any] | None
+    right: Expr | np.ndarray[Any, Any] | CodedMatrix
     result: Shape
+    zero: int = 0
 
 
 def extent_of(variable: Size) -> Size:
@@ -60,18 +63,33 @@ def extent_of(variable: Size) -> Size:
 class Product(Template):
     """A row is `row_height` rows of the matrices, and a column is one panel of one group."""
 
+    def __init__(self, group: Group, context: Context) -> None:
+        super().__init__(group, context)
+        left = group.anchor.op.direct_operands[0]
+        self.multiplier = multiplier_for(left.dtype, context.target)
+
     def configure(
         self, operands: Operands, row_height: Size, left_bytes: Size, staging_cycles: float = 0
     ) -> None:
         context, estimate = self.context, self.context.estimate
         self.operands, self.row_height, self.dtype = operands, row_height, self.group.anchor.dtype
         self.epilogue = Epilogue(self.group, context, operands.result)
-        self.loops = tiles.merged(map(Terms, map(extent_of, operands.terms), operands.strides))
+        self.terms = tiles.merged(map(Terms, map(extent_of, operands.terms), operands.strides))
+        *outer, last = self.terms
+        if (count := self.multiplier.terms) > 1:
+            if last.stride != 1 and last.extent != 1:
+                outer, last = self.terms.copy(), Terms(1, 1)
+                self.terms.append(last)
+            last = Terms(sizes.ceildiv(last.extent, count), count)
+        self.loops = [*outer, last]
         self.depth = sizes.product(loop.extent for loop in self.loops)
         groups, columns = extent_of(operands.group), extent_of(operands.column)
         right_vectors = estimate(groups * self.depth * columns) / context.lanes
+        right = operands.right
+        self.decoder = Decoder(right, context) if isinstance(right, CodedMatrix) else None
+        vector_cycles = self.decoder.cycles if self.decoder else 4 * isinstance(right, Expr)
         self.problem = problem = Problem(
-            self.dtype,
+            self.multiplier,
             rows=estimate(self.rows),
             row_height=estimate(row_height),
             depth=estimate(self.depth),
@@ -80,23 +98,48 @@ class Product(Template):
             left_bytes=estimate(left_bytes),
             finishing_cycles=self.epilogue.cycles,
             staging_cycles=staging_cycles,
-            packing_cycles=0 if operands.weights is not None else 4 * right_vectors,
+            packing_cycles=vector_cycles * right_vectors,
+            compression=self.decoder.compression if self.decoder else 1,
         )
-        structure = (self.rows, row_height, groups, self.depth, columns)
+        structure = (
+            self.rows,
+            row_height,
+            groups,
+            self.depth,
+            columns,
+            *["coded"] * bool(self.decoder),
+        )
         blocking = choose_blocking(self, problem, structure)
         self.panels = Panels(columns, blocking.vectors, context.lanes)
         self.columns, self.tile_columns = groups * self.panels.count, blocking.panels
         self.tile_rows = self.rows_for_any_size(blocking.rows, problem.rows, problem.left_bytes)
         self.cycles = blocking.cycles * context.threads
-        self.flops = 2 * estimate(self.group.anchor.size * self.depth)
+        self.flops = 2 * estimate(
+            self.group.anchor.size * sizes.product(x.extent for x in self.terms)
+        )
         self.slice = self._slice()
         self.in_registers = (
             not self.slice
             and isinstance(columns, int)
-            and self.epilogue.work <= _MOST_INLINED_WORK
+            and self.epilogue.is_short
             and not self.epilogue.is_scattered(operands.column)
         )
-        self.bias = self.epilogue.take_bias(operands.column) if self.in_registers else None
+        self.bias: Expr | None = None
+        if self.multiplier.terms > 1:
+            self.bias = self.epilogue.take_bias(operands.column) + self._correction()
+        elif self.in_registers:
+            self.bias = self.epilogue.take_bias(operands.column)
+
+    def _correction(self) -> Expr:
+        """What a sum lacks because the tile's codes for nothing are not 0."""
+        operands, excess = self.operands, self.operands.zero - self.multiplier.shift
+        if excess == 0:
+            return expr.const(0, self.dtype)
+        weights = operands.right
+        assert isinstance(weights, np.ndarray)
+        totals = weights.sum(tuple(range(1, weights.ndim - 1)), self.dtype)
+        table = self.context.buffer(constant(totals * -excess))
+        return table.at(operands.group * weights.shape[-1] + operands.column)
 
     def arithmetic(self, rows: int) -> float:
         return banded_cycles(self.problem, self.context.target, self.panels.vectors, rows)
@@ -108,16 +151,19 @@ class Product(Template):
         also fetches one slice in vain, which counts when there are few rows.
         """
         extent, estimate = self.loops[0].extent, self.context.estimate
-        panel_bytes = estimate(self.depth) * self.panels.width * self.dtype.itemsize
+        panel_bytes = estimate(self.depth) * self.panels.width * self.multiplier.panel.itemsize
         most = self.context.target.l2_bytes // _PANEL_SHARE_OF_L2
-        tile = tiles.tallest(self.context.target, self.dtype, self.panels.vectors)
+        tile = tiles.tallest(self.context.target, self.multiplier, self.panels.vectors)
         passes = -(-self.problem.rows * self.problem.row_height // tile.height)
         if 1 < passes <= _FEW_PASSES:
             most = min(most, passes * _SLICE_BYTES_FOR_A_PASS)
+        if self.decoder and passes <= _FEW_PASSES:
+            most = self.context.target.l1_bytes // 2
         count = -(-panel_bytes // most)
         if count < 2 or not isinstance(extent, int):
             return None
         granule = 4 if extent % 4 == 0 and len(self.loops) == 1 else 1
+        granule = self.decoder.run if self.decoder else granule
         return -(-extent // (count * granule)) * granule
 
     @abstractmethod
@@ -129,10 +175,14 @@ class Product(Template):
 
     def _scratch_parts(self, most_rows: Size) -> list[Size]:
         row_bytes = self.panels.width * self.dtype.itemsize
+        made = self.depth if isinstance(self.operands.right, Expr) else 0
+        if self.decoder:
+            made = self.slice or sizes.ceildiv(self.depth, self.decoder.run) * self.decoder.run
         return [
-            aligned(self.depth * row_bytes) if self.operands.weights is None else 0,
+            aligned(made * row_bytes),
             aligned(most_rows * self.row_height * row_bytes) if self.slice else 0,
-            aligned(self.staging_bytes(most_rows)),
+            # The last step of a row may reach beyond it, where it meets weights of 0.
+            aligned(self.staging_bytes(most_rows) + 4 * (self.multiplier.terms > 1)),
         ]
 
     def scratch_bytes(self, most_rows: Size) -> Size:
@@ -140,9 +190,9 @@ class Product(Template):
 
     def emit(self, code: Function, region: Region) -> None:
         operands, panels = self.operands, self.panels
-        packing, partial, _ = self._scratch_parts(region.most_rows)
-        left = self.left_rows(code, region, f"scratch + {code.size(packing + partial)}")
-        weights = None if operands.weights is None else code.packed(panels.pack(operands.weights))
+        packing, sums, _ = self._scratch_parts(region.most_rows)
+        left = self.left_rows(code, region, f"scratch + {code.size(packing + sums)}")
+        source = self._source(code)
         with code.loop("panel", *region.columns) as position:
             group, panel = 0, position  # type: Size, Size
             if operands.group != 0:
@@ -155,192 +205,46 @@ class Product(Template):
                     stop = start + count
                     if not isinstance(count, int):
                         stop = code.let("stop", sizes.minimum(start + panels.width, count))
-                    if weights:
-                        offset = (operands.group * panels.padded_columns + start) * self.depth
-                        address = f"{weights} + {code.size(offset)}"
-                    else:
-                        address = self._pack(code, vectors, Span(operands.column, start, stop))
-                    writer = _PanelWriter(self, code, region, left, vectors, start, stop)
-                    writer.emit(address, f"scratch + {code.size(packing)}")
+                    writer = PanelWriter(self, code, region, left, vectors, start, stop)
+                    slices = partial(source, Span(operands.column, start, stop), vectors)
+                    writer.emit(slices, f"scratch + {code.size(packing)}")
 
-    def _pack(self, code: Function, vectors: int, columns: Span) -> str:
+    def _source(self, code: Function) -> Callable[[Span, int, Size, Size], Slice]:
+        """Gives a panel's slice, by its columns and vectors and turns of the outermost loop."""
+        if self.decoder:
+            return self.decoder.source(code, self.panels)
+        if isinstance(self.operands.right, Expr):
+            return partial(self._rearranged, code, self.operands.right)
+        weights = self.operands.right
+        assert isinstance(weights, np.ndarray)
+        if self.multiplier.terms > 1:
+            extents = [self.context.estimate(x.extent) for x in self.terms]
+            weights = self.multiplier.grouped(weights.reshape(-1, *extents, weights.shape[-1]))
+        return partial(self._stored, code, code.packed(self.panels.pack(weights)))
+
+    def _before(self, vectors: int, turn: Size) -> Size:
+        return turn * sizes.product(x.extent for x in self.loops[1:]) * vectors * self.context.lanes
+
+    def _stored(
+        self, code: Function, weights: str, columns: Span, vectors: int, first: Size, count: Size
+    ) -> Slice:
+        panel = (self.operands.group * self.panels.padded_columns + columns.start) * self.depth
+        address = f"{weights} + {code.size(panel + self._before(vectors, first))}"
+        step_bytes = vectors * self.context.lanes * self.multiplier.panel.itemsize
+        return Slice(address, address, step_bytes)
+
+    def _rearranged(
+        self, code: Function, right: Expr, columns: Span, vectors: int, first: Size, count: Size
+    ) -> Slice:
+        """The whole panel is packed along with its first slice."""
         values, terms = Values(code), self.operands.terms
         packed = code.local_buffer("packed", self.dtype, "scratch")
         row = flatten(terms, [extent_of(term) for term in terms])
         offset = columns.variable - columns.start if columns.variable != 0 else 0
         place = packed.at(row * vectors * self.context.lanes + offset)
-        with ExitStack() as nest:
+        with code.block(f"if ({code.size(first)} == 0)" * (first != 0)), ExitStack() as nest:
             for term in terms[:-1]:
                 nest.enter_context(code.over(term, "term"))
             inner = Span.whole(terms[-1])
-            rearrange(values, self.operands.right, inner, columns, lambda x: values.store(place, x))
-        return code.pointer(packed)
-
-
-class _PanelWriter:
-    """Writes the loops over a region's rows for one panel."""
-
-    def __init__(
-        self,
-        product: Product,
-        code: Function,
-        region: Region,
-        left: Callable[[], str],
-        vectors: int,
-        start: Size,
-        stop: Size,
-    ) -> None:
-        self.product, self.code, self.region, self.left = product, code, region, left
-        self.values, self.dtype, self.lanes = Values(code), product.dtype, code.context.lanes
-        self.tile = tiles.tallest(code.context.target, self.dtype, vectors)
-        self.width, self.start, self.stop = vectors * self.lanes, start, stop
-        self.rows = (region.rows[0] * product.row_height, region.rows[1] * product.row_height)
-        # What to add to a tile's row to count it from the region's first.
-        self.rows_before = -self.rows[0]
-
-    def emit(self, panel: str, partial_sums: str) -> None:
-        code, product, c_type = self.code, self.product, element_type(self.dtype)
-        if not product.slice:
-            spilled = code.fresh("spilled")
-            if not product.in_registers:
-                code.line(f"_Alignas(64) {c_type} {spilled}[{self.tile.height * self.width}];")
-            self._rows(product.loops, panel, 0, lambda row: spilled, "", "")
-            return
-        first, *inner = product.loops
-        partial = code.declare(f"{c_type} *", "partial", f"({c_type} *)({partial_sums})")
-        with code.loop("slice", 0, first.extent, product.slice) as done:
-            count = code.let("terms", sizes.minimum(first.extent - done, product.slice))
-            skipped = done * sizes.product(loop.extent for loop in inner) * self.width
-            self._rows(
-                [Terms(count, first.stride), *inner],
-                f"{panel} + {code.size(skipped)}",
-                done * first.stride,
-                lambda row: f"{partial} + {code.size((row + self.rows_before) * self.width)}",
-                code.size(done),
-                f"if ({code.size(done + count)} == {code.size(first.extent)})",
-            )
-
-    def _rows(
-        self,
-        loops: Sequence[Terms],
-        panel: str,
-        offset: Size,
-        spilled: Callable[[Size], str],
-        resumed: str,
-        when_complete: str,
-    ) -> None:
-        code, product, name = self.code, self.product, short_name(self.dtype)
-        prefetch = self._prefetch(panel, sizes.product(loop.extent for loop in loops))
-        divisor = None
-        if product.slice and len(loops) == 1 and isinstance(product.loops[0].extent, int):
-            divisor = int(np.gcd(product.slice, product.loops[0].extent))
-
-        def tile_at(row: Size, height: int) -> None:
-            def left(r: Size) -> str:
-                code.define(product.operands.row, "left_row", row + r)
-                return f"{self.left()} + {code.size(offset)}"
-
-            def start(r: Size, v: Size) -> str:
-                at = f"{spilled(row)} + {code.size(r * self.width + v * self.lanes)}"
-                return f"{resumed} ? load_{name}({at}) : splat_{name}(0)"
-
-            tile, first_value = Tile(height, self.tile.vectors), start if resumed else None
-            if product.bias is not None:
-                biases = code.fresh("biases")
-                code.line(f"{vector_type(self.dtype)} {biases}[{tile.vectors}];")
-                for vector in self._each_vector():
-                    code.line(f"{biases}[{vector}] = {self.values.value(product.bias)};")
-                first_value = lambda r, v: f"{biases}[{v}]"  # noqa: E731
-            sums = tiles.multiply(
-                *(code, self.dtype, tile, left, loops, panel),
-                unroll_within=divisor,
-                start=first_value,
-                prefetches=[*prefetch, *self._prefetch_results(row + height)],
-            )
-            if product.in_registers:
-                self._finish_in_registers(row, tile, sums)
-            else:
-                tiles.spill(code, self.dtype, tile, sums, spilled(row), self.width)
-
-        def finish(row: Size, height: Size) -> None:
-            with code.block(when_complete):
-                self._finish_from_memory(row, height, spilled(row))
-
-        counts, scale = self.region.row_counts, product.row_height
-        then = None if product.in_registers else finish
-        if product.operands.line is None:
-            known = [x * scale for x in counts] if counts and isinstance(scale, int) else None
-            tiles.over_rows(code, self.rows, known, self.tile.height, tile_at, then)
-            return
-        with code.loop("line", *self.region.rows) as line:
-            code.define(product.operands.line, "at", line)
-            self.rows_before = (line - self.region.rows[0]) * scale
-            known = [scale] if isinstance(scale, int) else None
-            tiles.over_rows(code, (0, scale), known, self.tile.height, tile_at, then)
-
-    def _prefetch(self, panel: str, terms: Size) -> list[tiles.Prefetch]:
-        product, context = self.product, self.code.context
-        problem = product.problem
-        rows = min(context.estimate(self.region.most_rows), max(problem.rows, 1))
-        stay_cached = problem.weight_bytes < context.target.l2_bytes / 4
-        if product.operands.weights is None or (stay_cached and problem.rows > 8 * rows):
-            return []
-        passes = tiles.tile_count(self.rows[1] - self.rows[0], self.tile)
-        if not isinstance(product.rows, int):
-            # Prefetches matter most at the small end of an open size, and cost little at the other.
-            rows = min(rows, max(problem.rows // _RANGE_OF_SIZES, context.least(product.rows)))
-        typical = max(-(-rows * problem.row_height // self.tile.height), 1)
-        distance = terms * self.width
-        if typical == 1:
-            distance = _SLICE_BYTES_FOR_A_PASS // self.dtype.itemsize
-        following = f"{panel} + {self.code.size(distance)}"
-        row_bytes = self.width * self.dtype.itemsize
-        return [tiles.prefetch_panel(self.code, following, row_bytes, passes, typical)]
-
-    def _prefetch_results(self, row: Size) -> list[tiles.Prefetch]:
-        """A short sum cannot hide the wait for a large result, or for a skip connection."""
-        code, product, context = self.code, self.product, self.code.context
-        operands, epilogue = product.operands, product.epilogue
-        own_bytes = context.estimate(byte_count(product.group.result)) / context.threads
-        short = len(product.loops) == 1 and sizes.at_most(product.depth, _SHORT_SUM)
-        if not short or own_bytes < context.target.l2_bytes / 2:
-            return []
-        places = []
-        for load in (epilogue.place, *expr.loads(epilogue.body)):
-            form = affine(load.indices[0], (operands.row, operands.column))
-            is_far = load.tensor not in code.names and load.dtype == self.dtype
-            if is_far and form and form.strides[0] != 0 and form.strides[1] == 1:
-                start = f"{code.pointer(load.tensor)} + {code.size(form.at((row, self.start)))}"
-                places.append((start, form.strides[0]))
-        return [tiles.prefetch_rows(code, places, self.dtype, self.width)]
-
-    def _each_vector(self) -> Iterator[int]:
-        """The caller's loop body is written within a block for each vector of the panel."""
-        column = self.product.operands.column
-        for vector in range(self.tile.vectors):
-            first = self.start + vector * self.lanes
-            valid = self.stop - first
-            mask = None if sizes.at_most(self.lanes, valid) else f"first_lanes({valid})"
-            with self.code.block(), self.values.across(column, mask):
-                self.code.define(column, "column", first)
-                yield vector
-
-    def _finish_in_registers(self, row: Size, tile: Tile, sums: str) -> None:
-        code, operands, epilogue = self.code, self.product.operands, self.product.epilogue
-        for vector in self._each_vector():
-            self.values.hoist(epilogue.body, [operands.row])
-            with code.loop("r", 0, tile.height, unroll=True) as r:
-                code.define(operands.row, "result_row", row + r)
-                epilogue.finish(self.values, f"{sums}[{r}][{vector}]")
-
-    def _finish_from_memory(self, row: Size, height: Size, spilled: str) -> None:
-        code, operands = self.code, self.product.operands
-        with code.loop("r", 0, height, unroll=False) as r:
-            code.define(operands.row, "result_row", row + r)
-
-            def finish() -> None:
-                column = operands.column - self.start if operands.column != 0 else 0
-                at = f"{spilled} + {code.size(r * self.width + column)}"
-                self.product.epilogue.finish(self.values, f"load_{short_name(self.dtype)}({at})")
-
-            self.values.sweep(operands.column, "column", self.start, self.stop, finish)
+            rearrange(values, right, inner, columns, lambda x: values.store(place, x))
+        return Slice(f"{code.pointer(packed)} + {code.size(self._before(vectors, first))}")

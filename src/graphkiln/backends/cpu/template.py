@@ -15,11 +15,11 @@ from graphkiln.backends.cpu.values import Values, scattered_accesses
 from graphkiln.ir import expr, sizes
 from graphkiln.ir.access import strided_view, viewed
 from graphkiln.ir.addressing import Affine, flatten, unflatten
-from graphkiln.ir.dtypes import short_name
+from graphkiln.ir.dtypes import UINT8, is_float, short_name
 from graphkiln.ir.expr import Call, Expr, Load
-from graphkiln.ir.primitives import Map
+from graphkiln.ir.primitives import HEAVY, CodedMatmul, Map
 from graphkiln.ir.rewrite import Rewriter, element, replace_loads
-from graphkiln.ir.sizes import Size
+from graphkiln.ir.sizes import Size, Symbol
 from graphkiln.ir.tensor import Tensor
 from graphkiln.plan.groups import Group
 from graphkiln.plan.homes import byte_count
@@ -27,6 +27,8 @@ from graphkiln.plan.homes import byte_count
 T = TypeVar("T")
 
 ALIGNMENT = 64
+# An epilogue of up to this many instructions is written out for each sum, in registers.
+_SHORT_EPILOGUE = 8
 
 
 def aligned(byte_count: Size) -> Size:
@@ -120,12 +122,21 @@ class Template(ABC):
         def joined(parts: Sequence[Size]) -> str:
             return "x".join(str(x) if isinstance(x, int) else "N" for x in parts)
 
-        return f"{self.name}_{joined(extents) or 1}" + (f"_at_{joined(at)}" if at else "")
+        op, kind = self.group.anchor.op, ""
+        if isinstance(op, HEAVY):
+            kind = (
+                "_coded"
+                if isinstance(op, CodedMatmul)
+                else "_u8" * (op.direct_operands[0].dtype == UINT8)
+            )
+        return f"{self.name}{kind}_{joined(extents) or 1}" + (f"_at_{joined(at)}" if at else "")
 
     @property
     def weights_key(self) -> tuple[object, ...] | None:
         """What names this template's constant weights in every bucket."""
         anchor = self.group.anchor
+        if isinstance(anchor.op, CodedMatmul):
+            return self.name, anchor.nodes[-1:], anchor.op.right.shape
         weights = anchor.op.direct_operands[-1]
         return None if weights.value is None else (self.name, anchor.nodes[-1:], weights.shape)
 
@@ -136,7 +147,7 @@ class Template(ABC):
 
     def choose(self, structure: Iterable[object], candidates: Sequence[T]) -> T:
         """Put a choice to `decisions`, under a key that says nothing of names."""
-        dtype = short_name(self.group.anchor.dtype)
+        dtype = short_name(self.group.anchor.op.direct_operands[0].dtype)
         key = f"{self.name} {dtype} {' '.join(map(str, structure))}"
         choice = self.context.decisions.choose("operator", key, candidates)
         self.config, self.config_source = str(choice.value), choice.source
@@ -179,6 +190,7 @@ class Epilogue:
         self.place: Load = context.place(result, indices)
         self.work = context.estimate.work(self.body)
         self.cycles = (self.work + 1) / 2 * context.estimate(result.size) / context.lanes
+        self.is_short = self.work <= _SHORT_EPILOGUE
         self._estimate = context.estimate
 
     def take_bias(self, column: Size) -> Expr:
@@ -186,10 +198,11 @@ class Epilogue:
         readers = [node for node in expr.walk(self.body) if self.raw in node.children]
         if len(readers) == 1 and isinstance(added := readers[0], Call) and added.name == "add":
             bias = added.arguments[added.arguments[0] is self.raw]
-            if isinstance(bias, Load) and bias.indices == (column,):
+            per_column = all(isinstance(x, Symbol) or x == column for x in bias.free)
+            if per_column and self.raw not in expr.walk(bias):
                 rewriter = Rewriter(visit=lambda node: self.raw if node is added else node)
                 self.body = rewriter.expr(self.body)
-                return bias
+                return bias if is_float(bias.dtype) else bias + self.take_bias(column)
         return expr.const(0, self.raw.dtype)
 
     def is_scattered(self, variable: Size) -> bool:

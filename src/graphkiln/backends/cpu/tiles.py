@@ -9,6 +9,7 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import TypeAlias
 
+from graphkiln.backends.cpu.multipliers import Multiplier
 from graphkiln.backends.cpu.unit import Function, element_type, vector_type
 from graphkiln.ir import sizes
 from graphkiln.ir.dtypes import FLOAT32, DType, short_name
@@ -43,10 +44,15 @@ class Terms:
 Prefetch: TypeAlias = Callable[[Size, int], None]
 
 
-def tallest(target: Target, dtype: DType, vectors: int) -> Tile:
+def _multiplier(kind: Multiplier | DType) -> Multiplier:
+    return kind if isinstance(kind, Multiplier) else Multiplier.of(kind)
+
+
+def tallest(target: Target, kind: Multiplier | DType, vectors: int) -> Tile:
     """Besides the sums, registers hold a row of the panel, an element, and maybe a product."""
-    registers = target.vector_registers * 4 // max(dtype.itemsize, 4)
-    spare = vectors + 1 + (not target.has_fma)
+    multiplier = _multiplier(kind)
+    registers = target.vector_registers * 4 // max(multiplier.sums.itemsize, 4)
+    spare = vectors + 1 + max(multiplier.spare_registers, not target.has_fma)
     return Tile(max(min((registers - spare) // vectors, _MOST_ROWS), 1), vectors)
 
 
@@ -173,7 +179,7 @@ def each_sum(code: Function, tile: Tile) -> Iterator[tuple[Size, Size]]:
 
 def multiply(
     code: Function,
-    dtype: DType,
+    kind: Multiplier | DType,
     tile: Tile,
     left: Callable[[Size], str],
     loops: Sequence[Terms],
@@ -188,15 +194,20 @@ def multiply(
     `left` gives the address of a row's first term, and `start` a sum's first value. If the last
     loop's extent is a variable, `unroll_within` may be a number that divides it.
     """
+    multiplier = _multiplier(kind)
+    dtype = multiplier.sums
+    if multiplier.terms > 1:
+        code.unit.include("dots.h")
+        code.unit.extensions.update(filter(None, [multiplier.extension]))
     name, vector, lanes = short_name(dtype), vector_type(dtype), code.context.lanes
     sums, rows = code.fresh("sums"), code.fresh("left")
     code.line(f"{vector} {sums}[{tile.height}][{tile.vectors}];")
     with each_sum(code, tile) as (r, v):
         code.line(f"{sums}[{r}][{v}] = {start(r, v) if start else f'splat_{name}(0)'};")
-    code.line(f"const {element_type(dtype)} *{rows}[{tile.height}];")
+    code.line(f"const {element_type(multiplier.left)} *{rows}[{tile.height}];")
     with code.loop("r", 0, tile.height, unroll=True) as r:
         code.line(f"{rows}[{r}] = {left(r)};")
-    right = code.declare(f"const {element_type(dtype)} *", "right", panel)
+    right = code.declare(f"const {element_type(multiplier.panel)} *", "right", panel)
     *outer, last = loops
     unrolled = _unrolling(unroll_within or last.extent, tile)
     with ExitStack() as nest:
@@ -211,16 +222,16 @@ def multiply(
         offset += (
             first + nest.enter_context(code.loop("u", 0, unrolled, unroll=True))
         ) * last.stride
-        loaded = (f"load_{name}({right} + {k * lanes})" for k in range(tile.vectors))
+        loaded = (multiplier.load(f"{right} + {k * lanes}") for k in range(tile.vectors))
         code.line(f"const {vector} columns[] = {{{', '.join(loaded)}}};")
         code.line(f"{right} += {tile.vectors * lanes};")
         with code.loop("r", 0, tile.height, unroll=True) as r:
-            element = f"broadcast_{name}({rows}[{r}] + {code.size(offset)})"
+            element = multiplier.broadcast(f"{rows}[{r}] + {code.size(offset)}")
             element = code.declare(vector, "element", element)
             with code.loop("v", 0, tile.vectors, unroll=True) as v:
                 total = f"{sums}[{r}][{v}]"
-                code.line(f"{total} = fma_{name}({element}, columns[{v}], {total});")
-                if dtype == FLOAT32:
+                code.line(f"{total} = {multiplier.step(element, f'columns[{v}]', total)};")
+                if dtype == FLOAT32 or multiplier.terms > 1:
                     code.line(f"GK_SETTLE({total});")
     return sums
 

@@ -12,6 +12,7 @@ from graphkiln.backends.cpu import tiles
 from graphkiln.backends.cpu.blocking import Problem, banded_cycles, choose_blocking
 from graphkiln.backends.cpu.context import Context
 from graphkiln.backends.cpu.lines import Lines
+from graphkiln.backends.cpu.multipliers import Multiplier
 from graphkiln.backends.cpu.panels import Panels
 from graphkiln.backends.cpu.template import Epilogue, Region, Stream, Template, aligned
 from graphkiln.backends.cpu.unit import Function
@@ -30,7 +31,6 @@ TILE_SIZES = tuple(_WEIGHT_TRANSFORMS)
 # For each point of a vector of channels. Stores to the second-level cache dominate.
 _INPUT_CYCLES = 5
 _OUTPUT_CYCLES = 4
-_MOST_UNROLLED_WORK = 8
 
 
 def suits_winograd(group: Group, template: Template) -> bool:
@@ -69,7 +69,7 @@ class Winograd(Template):
 
         points = estimate(self.rows * self.across) * self.points
         self.problem = problem = Problem(
-            FLOAT32,
+            Multiplier.of(FLOAT32),
             rows=estimate(self.rows),
             row_height=estimate(self.across),
             depth=self.channels,
@@ -208,9 +208,7 @@ class Winograd(Template):
         stop: Size,
     ) -> None:
         values, width, column = Values(code), vectors * self.context.lanes, self.at[3]
-        unroll = self.epilogue.work <= _MOST_UNROLLED_WORK and not self.epilogue.is_scattered(
-            column
-        )
+        unroll = self.epilogue.is_short and not self.epilogue.is_scattered(column)
         code.define(self.at[0], "image", corner[0])
 
         def inside(axis: int, offset: Size) -> str:

@@ -1,0 +1,104 @@
+"""8-bit products, on every instruction set that the machine has, against exact integers."""
+
+import numpy as np
+import pytest
+from onnx.reference import ReferenceEvaluator
+
+import graphkiln
+from tests.backends.cpu.machines import RUNNABLE, compile_variously, kernel_names
+from tests.onnx_models import make_model, node
+
+SEEDS = [
+    *range(2 * len(RUNNABLE)),
+    *(pytest.param(seed, marks=pytest.mark.full) for seed in range(100, 160)),
+]
+
+
+def codes(draw, dtype, *shape):
+    """Half of them lie at the ends of the range, where a narrow sum would saturate."""
+    low, high = np.iinfo(dtype).min, np.iinfo(dtype).max
+    ends = draw.choice([low, high], shape)
+    return np.where(draw.random(shape) < 0.5, ends, draw.integers(low, high, shape)).astype(dtype)
+
+
+def check(nodes, feeds, weights, seed, declared=None):
+    outputs = [name for each in nodes for name in each.output if name.startswith("y")]
+    source = make_model(nodes, feeds | (declared or {}), outputs, weights)
+    model = compile_variously(source, seed)
+    expected = ReferenceEvaluator(source).run(None, feeds)
+    for found, exact in zip(model.run(feeds).values(), expected, strict=True):
+        np.testing.assert_array_equal(found, exact, strict=True)
+    return kernel_names(model)
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_matmul(seed):
+    draw = np.random.default_rng(seed)
+    nodes, feeds, weights, declared = [], {}, {}, {}
+    for k in range(3):
+        rows, depth, columns = (draw.choice(x) for x in ([1, 7, 50], [1, 6, 64, 701], [1, 19, 130]))
+        left, right = draw.choice([np.uint8, np.int8], 2)
+        turned = k == 2
+        feeds[f"x{k}"] = codes(draw, left, 2, *((depth, rows) if turned else (rows, depth)))
+        declared[f"x{k}"] = (left, [f"n{k}" if k == 1 else 2, *feeds[f"x{k}"].shape[1:]])
+        (feeds if draw.random() < 0.5 else weights)[f"p{k}"] = codes(draw, left)
+        weights[f"w{k}"] = codes(draw, right, depth, columns)
+        symmetric = np.array(0 if right == np.int8 else 128, right)
+        weights[f"q{k}"] = codes(draw, right, columns) if draw.random() < 0.5 else symmetric
+        nodes += [
+            node("Transpose", f"x{k}", f"a{k}", perm=[0, 2, 1] if turned else [0, 1, 2]),
+            node("MatMulInteger", f"a{k},w{k},p{k},q{k}", f"y{k}"),
+        ]
+    assert any("matmul_u8" in name for name in check(nodes, feeds, weights, seed, declared))
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_convolution(seed):
+    draw = np.random.default_rng(seed)
+    nodes, feeds, weights = [], {}, {}
+    for k in range(3):
+        rank = draw.choice([1, 2, 2, 3])
+        groups, depth, width = [(1, 3, 20), (1, 8, 5), (2, 5, 3), (19, 1, 1), (3, 1, 2), (4, 2, 2)][
+            draw.integers(6)
+        ]
+        window = draw.choice([1, 2, 3], rank).tolist()
+        left, right = draw.choice([np.uint8, np.int8], 2)
+        image = codes(
+            draw, left, 2, *draw.choice([5, 6], rank - 1), draw.choice([7, 30]), groups * depth
+        )
+        last = draw.random() < 0.5
+        feeds[f"x{k}"] = image if last else np.moveaxis(image, -1, 1)
+        (feeds if draw.random() < 0.3 else weights)[f"p{k}"] = codes(draw, left)
+        weights[f"w{k}"] = codes(draw, right, groups * width, depth, *window)
+        weights[f"q{k}"] = codes(draw, right) if draw.random() < 0.5 else np.array(0, right)
+        order = [0, rank + 1, *range(1, rank + 1)] if last else range(rank + 2)
+        geometry = {
+            name: draw.choice([1, 1, 2], rank).tolist() for name in ("strides", "dilations")
+        }
+        geometry["pads"] = (draw.integers(0, 3, 2 * rank) * draw.integers(2)).tolist()
+        nodes += [
+            node("Transpose", f"x{k}", f"a{k}", perm=list(map(int, order))),
+            node("ConvInteger", f"a{k},w{k},p{k},q{k}", f"y{k}", group=groups, **geometry),
+        ]
+    assert any("_u8" in name for name in check(nodes, feeds, weights, seed))
+
+
+@pytest.mark.parametrize(
+    ("target", "needed"),
+    [
+        ("icelake", "avx512_vnni"),
+        ("alderlake", "avx_vnni"),
+        ("neoverse_n1", "asimddp"),
+        ("zen3", None),
+    ],
+)
+def test_a_file_needs_only_the_instructions_that_it_uses(target, needed):
+    def features(operator, left, right):
+        weights = {"w": np.arange(64).reshape(8, 8).astype(right)}
+        source = make_model([node(operator, "x,w", "y")], {"x": (left, [4, 8])}, ["y"], weights)
+        return set(graphkiln.compile(source, target=target).summary()["features"])
+
+    extra = features("MatMulInteger", np.uint8, np.int8) - features(
+        "MatMul", np.float32, np.float32
+    )
+    assert extra == {needed} - {None}

@@ -32,11 +32,18 @@ _FAMILIES = [
 ]
 
 
-def draw_case(seed):
+FAMILY_NAMES = {x.__name__.rpartition(".")[2]: x for x, *_ in _FAMILIES}
+
+
+def draw_case(seed, focus=None):
+    """`focus` names a family that gets about half of the steps."""
     g = Sketch(seed)
     families = [(x, times) for x, chance, times in _FAMILIES if g.chance(chance)]
     families = families or [(elementwise, 1)]
     g.steps = [step for family, times in families for step in family.STEPS * times]
+    if focus:
+        families.append((family := FAMILY_NAMES[focus], 1))
+        g.steps += g.choices(family.STEPS, k=len(g.steps))
     g.run_count = g.choice([2, 2, 3])
     for_layers = any(x in (images, products, quantised) for x, _ in families)
     while not g.nodes:

@@ -39,7 +39,9 @@ def activation(g, x):
 
 def unary(g, x):
     if x.is_float:
-        g.add(g.choice(_OTHERS + _STEPPED), x)
+        operator = g.choice(_OTHERS + _STEPPED)
+        need(operator != "Shrink" or x.dtype != np.float64)  # ONNX Runtime rounds it to float32.
+        g.add(operator, x)
     elif x.dtype == bool:
         g.add("Not", x)
     else:

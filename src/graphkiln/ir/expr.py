@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Any, Literal, Self, TypeAlias
 import numpy as np
 
 from graphkiln.errors import InputError, UnsupportedError
-from graphkiln.ir import dtypes, sizes
+from graphkiln.ir import dtypes, scope, sizes
 from graphkiln.ir.dtypes import BOOL, INT32, INT64, DType
 from graphkiln.ir.functions import FUNCTIONS
 from graphkiln.ir.sizes import Atom, Index, Shape, Size, Sym
@@ -309,12 +309,11 @@ def _on_sizes(name: str, x: Expr, y: Expr) -> Expr | None:
     if name in ("eq", "ne"):
         decided = a == b or sizes.at_most(a + 1, b) or sizes.at_most(b + 1, a)
         return const((a == b) == (name == "eq"), BOOL) if decided else None
-    natural = sizes.at_most(0, a) and sizes.at_most(0, b)
     if name in ("add", "sub", "mul"):
         result = a + b if name == "add" else a - b if name == "sub" else a * b
     elif name in ("max", "min"):
         result = sizes.maximum(a, b) if name == "max" else sizes.minimum(a, b)
-    elif name in ("div", "mod", "fmod") and natural:
+    elif name in ("div", "mod", "fmod") and scope.is_natural(a) and sizes.at_most(0, b):
         result = sizes.floordiv(a, b) if name == "div" else sizes.mod(a, b)
     else:
         return None

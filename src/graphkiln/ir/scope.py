@@ -88,6 +88,14 @@ def fresh_symbol(name: str, low: int = 0, high: int = sizes.MAX_AXIS) -> Symbol:
     return Symbol(name, low, high, next(_serials))
 
 
+def is_natural(size: Size) -> bool:
+    """Whether a size is never negative in a run that passes the current graph's checks."""
+    checks = graph.checks if (graph := _graph.get(None)) else []
+    free = sizes.free_of(size)
+    related = (x.high - x.low for x in checks if sizes.free_of(x.high, x.low) <= free)
+    return sizes.at_most(0, size) or any(sizes.at_most(slack, size) for slack in related)
+
+
 def _record(low: Size, high: Size, equal: bool, message: tuple[str | Size, ...]) -> None:
     if sizes.at_most(high + 1, low) or (equal and sizes.at_most(low + 1, high)):
         raise InputError("".join(map(str, message)))

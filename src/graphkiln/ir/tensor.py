@@ -139,11 +139,20 @@ def tabulate(shape: Sequence[Size], element: Callable[..., Expr]) -> Tensor:
     return Tensor(Map(body), shape, body.dtype)
 
 
+def stretches(extent: Size, to: Size) -> bool:
+    """Whether an axis is repeated to meet another. That of `x[-1:]` is, unless it is empty."""
+    if isinstance(extent, Sym) and sizes.at_most(extent, 1) and not sizes.at_most(to, 1):
+        scope.require_at_most(1, extent, "an empty axis cannot be broadcast")
+        return True
+    return extent == 1
+
+
 def broadcast_shape(*shapes: Sequence[Size]) -> Shape:
     """NumPy's rule. Only an axis that is known to be 1 stretches; open sizes must be equal."""
     result: list[Size] = []
     for axis in range(-max(map(len, shapes), default=0), 0):
         extents = [shape[axis] for shape in shapes if len(shape) >= -axis and shape[axis] != 1]
+        extents = [x for x in extents if not any(stretches(x, other) for other in extents)]
         if len({extent for extent in extents if isinstance(extent, int)}) > 1:
             listed = " and ".join(str(tuple(shape)) for shape in shapes)
             raise InputError(f"the shapes {listed} do not broadcast")
@@ -155,7 +164,8 @@ def broadcast_shape(*shapes: Sequence[Size]) -> Shape:
 
 
 def broadcast_load(tensor: Tensor, indices: Sequence[Size]) -> Expr:
-    return tensor[indices[len(indices) - tensor.rank :]]
+    axes = zip(indices[len(indices) - tensor.rank :], tensor.shape, strict=True)
+    return tensor[[0 if sizes.at_most(extent, 1) else i for i, extent in axes]]
 
 
 def elementwise(function: Callable[..., Expr], *operands: TensorLike) -> Tensor:

@@ -8,7 +8,7 @@ from graphkiln.errors import InputError, UnsupportedError
 from graphkiln.ir import build, expr, scope, sizes
 from graphkiln.ir.expr import Expr, Number
 from graphkiln.ir.sizes import Shape, Size
-from graphkiln.ir.tensor import Tensor, broadcast_load, broadcast_shape, tabulate
+from graphkiln.ir.tensor import Tensor, broadcast_load, broadcast_shape, stretches, tabulate
 
 PadMode = Literal["constant", "edge", "reflect", "wrap"]
 
@@ -100,7 +100,7 @@ def broadcast_to(x: Tensor, shape: Sequence[Size]) -> Tensor:
     if x.rank > len(shape):
         raise InputError(f"the shape {x.shape} does not broadcast to {tuple(shape)}")
     for have, want in zip(x.shape[::-1], shape[::-1], strict=False):
-        if have != 1:
+        if not stretches(have, want):
             scope.require_equal(have, want, "only an axis of size 1 can be broadcast")
     return x if x.shape == tuple(shape) else tabulate(shape, lambda *at: broadcast_load(x, at))
 

@@ -11,6 +11,7 @@ from graphkiln.ir.sizes import Size, Symbol
 
 _TYPICAL_BATCH = 1
 _TYPICAL_LENGTH = 128
+_TYPICAL_SIDE = 512
 
 
 @dataclass(frozen=True)
@@ -21,13 +22,20 @@ class Estimate:
 
     @staticmethod
     def of(graph: Graph) -> "Estimate":
-        """An open first axis is taken for a batch, and any other open size for a length."""
+        """An open first axis is taken for a batch, and any other open size for a length.
+
+        An image's sides are longer, since networks halve them several times.
+        """
         typical: dict[tuple[int, str], int] = {}
         for tensor in graph.inputs:
+            inner = tensor.shape[1:]
+            fixed = [extent for extent in inner if isinstance(extent, int)]
+            is_image = len(inner) == 3 and len(fixed) == 1 and fixed[0] in (1, 3)
+            length = _TYPICAL_SIDE if is_image else _TYPICAL_LENGTH
             for axis, extent in enumerate(tensor.shape):
                 if isinstance(extent, Symbol):
                     is_batch = axis == 0 and tensor.rank > 1
-                    guess = _TYPICAL_BATCH if is_batch else _TYPICAL_LENGTH
+                    guess = _TYPICAL_BATCH if is_batch else length
                     typical.setdefault(extent.identity, guess)
         return Estimate(typical)
 

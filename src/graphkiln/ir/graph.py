@@ -61,9 +61,9 @@ class Graph:
 
     def dependencies(self, tensor: Tensor) -> list[Tensor]:
         """What must exist before a tensor can: its operands, and whatever binds its sizes."""
-        if not self.bindings:
+        if not self.bindings or self.bindings.keys().isdisjoint(used := symbols_used(tensor)):
             return list(tensor.op.operands)
-        binders = self.sources(symbols_used(tensor))
+        binders = self.sources(used)
         return [*tensor.op.operands, *(x for x in binders if x is not tensor)]
 
     def roots(self) -> list[Tensor]:
@@ -114,9 +114,11 @@ class Graph:
 
 
 def symbols_of(*parts: Size) -> frozenset[Symbol]:
-    return frozenset(atom for atom in sizes.free_of(*parts) if isinstance(atom, Symbol))
+    return frozenset().union(*[part.symbols for part in parts if isinstance(part, Sym)])
 
 
 def symbols_used(tensor: Tensor) -> frozenset[Symbol]:
-    inner = (subgraph.outer_symbols() for subgraph in tensor.op.subgraphs)
-    return symbols_of(*tensor.shape).union(tensor.op.own_symbols, *inner)
+    used = symbols_of(*tensor.shape) | tensor.op.own_symbols
+    for subgraph in tensor.op.subgraphs:
+        used |= subgraph.outer_symbols()
+    return used

@@ -28,7 +28,8 @@ def assign_layouts(graph: Graph, estimate: Estimate) -> None:
     for tensor in graph.tensors():
         with scope.origin(*tensor.nodes):
             _look_through_views(tensor)
-            if isinstance(tensor.op, Concat):
+            # An output's order is given, so reordering it would only add a copy.
+            if isinstance(tensor.op, Concat) and tensor not in graph.outputs:
                 _reorder_concat(tensor, tensor.op, estimate)
             elif isinstance(tensor.op, Map) and viewed(tensor) is None:
                 _reorder_map(tensor, tensor.op, estimate)

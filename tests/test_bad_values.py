@@ -125,7 +125,7 @@ def test_a_huge_size_from_a_float(each):
 @pytest.mark.parametrize("shape", [(2**20, 1), (2**20, 2**20, 0)], ids=str)
 def test_sizes_that_are_too_large_only_together(shape):
     trial = Trial(variant("ConstantOfShape", data(*shape)))
-    trial.assert_refused(2**31 - 1, "this run needs")
+    trial.assert_refused(2**31 - 1, "this run needs .* node 'ConstantOfShape:")
 
 
 def test_bounds_beyond_an_axis_have_defined_results():
@@ -149,3 +149,13 @@ def test_coordinates_far_outside_an_image(each):
     for value in (np.nan, np.inf, -np.inf, 1e30, -1e30, 3e9):
         assert trial.run(trial.spoiled(value))[0].shape == trial.answer[0].shape
         trial.assert_still_runs()
+
+
+def test_an_integer_range_is_exact():
+    trial = Trial(variant("Range", *data(0, 5, 1)))
+    for bounds in [(0, 2**60 + 1, 2**60), (LOWEST, HIGHEST, 2**62), (HIGHEST, LOWEST, LOWEST)]:
+        assert trial.model(*bounds).tolist() == list(range(*bounds))
+    for bounds in [(LOWEST, 5, 1), (LOWEST, HIGHEST, 1), (5, 0, 0), (0, 0, 0)]:
+        with pytest.raises(InputError, match="node 'Range:"):
+            trial.model(*bounds)
+    Trial(variant("Range", 0.0, np.float32(5), 1.0)).assert_refused(np.nan)

@@ -245,6 +245,11 @@ class Engine:
 
     def _out_of_memory(self, wanted: int) -> InputError:
         needs = f"at least {wanted:,} bytes" if 0 < wanted < 2**62 else "too much memory"
+        sizing = list(dict.fromkeys(node for check in self.variant.checks for node in check.nodes))
+        if sizing:
+            named = ", ".join(f"node '{node}'" for node in sizing[:3])
+            more = f" and {len(sizing) - 3} more" if len(sizing) > 3 else ""
+            needs += f" (with sizes computed for {named}{more})"
         if 0 < wanted <= self._memory_limit:
             return InputError(
                 f"this run needs {needs}, which the system refuses. Use smaller inputs."

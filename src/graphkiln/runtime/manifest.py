@@ -32,11 +32,13 @@ class TensorSpec:
 class CheckText:
     """The message of a check in native code, with gaps between `parts` for its values.
 
-    `inputs` are the inputs whose shapes are to blame, if any.
+    `inputs` are the inputs whose shapes are to blame, if any. A check on a size from data has
+    the node that computes the size in `nodes`.
     """
 
     parts: tuple[str, ...]
     inputs: tuple[str, ...] = ()
+    nodes: tuple[str, ...] = ()
 
     def format(self, values: Sequence[int]) -> str:
         filled = (f"{value}{part}" for value, part in zip(values, self.parts[1:], strict=False))
@@ -199,7 +201,7 @@ _variant = record(
     arch=_text,
     features=lambda data: frozenset(_texts(data)),
     kernels=tuple_of(_kernel),
-    checks=tuple_of(record(CheckText, parts=_texts, inputs=_texts)),
+    checks=tuple_of(record(CheckText, parts=_texts, inputs=_texts, nodes=_texts)),
     arena_bytes=count,
     live_peak_bytes=count,
     unshared_bytes=count,

@@ -143,9 +143,10 @@ class Driver(Code):
     def _bind(self, graph: Graph, symbol: Symbol) -> None:
         binding, value = graph.bindings[symbol], self.outer_symbol(symbol)
         self.line(f"{value} = {self._element(binding.tensor, 'int64_t', binding.position)};")
-        blame = "".join(f" for node '{node}'" for node in binding.tensor.nodes[-1:])
+        nodes = tuple(binding.tensor.nodes[-1:])
+        blame = "".join(f" for node '{node}'" for node in nodes)
         allowed = f" was computed{blame}, but it must be from {symbol.low} to {symbol.high}"
-        number = self.listing.number(CheckText(("a size of ", allowed)))
+        number = self.listing.number(CheckText(("a size of ", allowed), nodes=nodes))
         holds = f"{integer(symbol.low)} <= {value} && {value} <= {integer(symbol.high)}"
         self.line(f"GK_REQUIRE({holds}, {number}, {value});")
 

@@ -15,7 +15,7 @@ from graphkiln.frontends.onnx.arguments import (
 )
 from graphkiln.frontends.onnx.registry import converts
 from graphkiln.ir import dtypes, expr, known
-from graphkiln.ir.dtypes import FLOAT32, FLOAT64, INT64
+from graphkiln.ir.dtypes import FLOAT32, FLOAT64, INT64, UINT64
 from graphkiln.ir.sizes import Size
 from graphkiln.ir.tensor import Tensor, apply, constant, tabulate
 from graphkiln.ops.small_types import Coded, stored
@@ -100,6 +100,21 @@ def range_(start: Tensor, limit: Tensor, delta: Tensor, *, stash_type: int = 1) 
     if dtypes.is_float(dtype):
         working = dtype_of(stash_type) if dtype.itemsize == 2 else dtype
     start, limit, delta = (x.astype(working) for x in (start, limit, delta))
-    steps = apply("ceil", (limit - start).astype(FLOAT64) / delta.astype(FLOAT64))
-    (length,) = sizes_argument(apply("max", steps, 0))
+    (length,) = sizes_argument(_steps(start, limit, delta))
     return (start + ops.arange(0, length, 1, working) * delta).astype(dtype)
+
+
+def _steps(start: Tensor, limit: Tensor, delta: Tensor) -> Tensor:
+    """A range's length. A step of 0, or a NaN, gives one that is refused as a size."""
+    endless = dtypes.highest(INT64)
+    if dtypes.is_float(delta.dtype):
+        steps = apply("ceil", (limit - start).astype(FLOAT64) / delta.astype(FLOAT64))
+        undefined = apply("or", apply("isnan", steps), apply("eq", delta, 0))
+        return apply("where", undefined, endless, apply("max", steps, 0).astype(INT64))
+    rising = apply("lt", 0, delta)
+    low, high = apply("where", rising, start, limit), apply("where", rising, limit, start)
+    # The distance between two int64 always fits in uint64.
+    more = (high - low - 1).astype(UINT64) / apply("abs", delta).astype(UINT64)
+    steps = apply("min", more, endless - 1).astype(INT64) + 1
+    steps = apply("where", apply("lt", low, high), steps, 0)
+    return apply("where", apply("eq", delta, 0), endless, steps)

@@ -1,9 +1,8 @@
 """The loops of a product over a region's rows, for one panel."""
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING
-
-import numpy as np
 
 from graphkiln.backends.cpu import tiles
 from graphkiln.backends.cpu.panels import Slice
@@ -20,6 +19,8 @@ from graphkiln.plan.homes import byte_count
 if TYPE_CHECKING:
     from graphkiln.backends.cpu.product import Product
 
+_FEW_ROWS = 4
+_PAGE = 4096
 _SHORT_SUM = 384
 _RANGE_OF_SIZES = 8
 _NEAR_PREFETCH_BYTES = 8192
@@ -80,7 +81,7 @@ class PanelWriter:
         prefetch = self._prefetch(panel, sizes.product(loop.extent for loop in loops))
         divisor = None
         if product.slice and len(loops) == 1 and isinstance(product.loops[0].extent, int):
-            divisor = int(np.gcd(product.slice, product.loops[0].extent))
+            divisor = math.gcd(product.slice, product.loops[0].extent)
 
         def tile_at(row: Size, height: int) -> None:
             def left(r: Size) -> str:
@@ -97,11 +98,14 @@ class PanelWriter:
                 code.line(f"{vector_type(self.dtype)} {biases}[{tile.vectors}];")
                 for vector in self._each_vector():
                     code.line(f"{biases}[{vector}] = {self.values.value(product.bias)};")
+            streams = self._streams(loops, panel, divisor, height)
+            prefetches = [*prefetch, *self._prefetch_results(row + height)] if streams == 1 else []
             sums = tiles.multiply(
                 *(code, product.multiplier, tile, left, loops, panel.address),
                 unroll_within=divisor,
                 start=start,
-                prefetches=[*prefetch, *self._prefetch_results(row + height)],
+                prefetches=prefetches,
+                streams=streams,
             )
             if product.in_registers:
                 self._finish_in_registers(row, tile, sums)
@@ -123,6 +127,20 @@ class PanelWriter:
             self.rows_before = (line - self.region.rows[0]) * scale
             known = [scale] if isinstance(scale, int) else None
             tiles.over_rows(code, (0, scale), known, self.tile.height, tile_at, then)
+
+    def _streams(
+        self, loops: Sequence[Terms], panel: Slice, divisor: int | None, height: int
+    ) -> int:
+        """A few rows wait for their weights. The processor's own prefetcher follows each page
+        apart, so it draws more from several at once, and costs nothing if they are in the cache."""
+        product, terms = self.product, divisor or loops[0].extent
+        few = height <= _FEW_ROWS and product.operands.line is None
+        if isinstance(rows := product.rows * product.row_height, int):
+            few = rows <= self.tile.height
+        if not few or panel.stored != panel.address or loops[1:] or not isinstance(terms, int):
+            return 1
+        pages = terms * panel.step_bytes // _PAGE
+        return math.gcd(terms, next((count for count in (8, 4, 2) if count <= pages), 1))
 
     def _prefetch(self, panel: Slice, terms: Size) -> list[tiles.Prefetch]:
         product, context = self.product, self.code.context

@@ -188,11 +188,13 @@ def multiply(
     unroll_within: Size | None = None,
     start: Callable[[Size, Size], str] | None = None,
     prefetches: Sequence[Prefetch] = (),
+    streams: int = 1,
 ) -> str:
     """Write a tile's loops, and give the name of the array that holds the sums afterwards.
 
     `left` gives the address of a row's first term, and `start` a sum's first value. If the last
-    loop's extent is a variable, `unroll_within` may be a number that divides it.
+    loop's extent is a variable, `unroll_within` may be a number that divides it. A single loop
+    can be cut into `streams` equal parts, which advance side by side.
     """
     multiplier = _multiplier(kind)
     dtype = multiplier.sums
@@ -209,22 +211,25 @@ def multiply(
         code.line(f"{rows}[{r}] = {left(r)};")
     right = code.declare(f"const {element_type(multiplier.panel)} *", "right", panel)
     *outer, last = loops
-    unrolled = _unrolling(unroll_within or last.extent, tile)
+    unrolled = _unrolling(unroll_within or last.extent, tile) if streams == 1 else 1
     with ExitStack() as nest:
         offset: Size = 0
         for loop in outer:
             fmas = loop.extent * last.extent * tile.height * tile.vectors
             short = loop is outer[-1] and sizes.at_most(fmas, 3 * _MOST_UNROLLED_FMAS)
             offset += nest.enter_context(code.loop("k", 0, loop.extent, unroll=short)) * loop.stride
-        first = nest.enter_context(code.loop("k", 0, last.extent, unrolled, unroll=False))
+        part = last.extent // streams
+        first = nest.enter_context(code.loop("k", 0, part, unrolled, unroll=False))
         for prefetch in prefetches:
             prefetch(first, unrolled)
-        offset += (
-            first + nest.enter_context(code.loop("u", 0, unrolled, unroll=True))
-        ) * last.stride
-        loaded = (multiplier.load(f"{right} + {k * lanes}") for k in range(tile.vectors))
-        code.line(f"const {vector} columns[] = {{{', '.join(loaded)}}};")
+        term = first + nest.enter_context(code.loop("u", 0, unrolled, unroll=True))
+        row = code.declare(f"const {element_type(multiplier.panel)} *", "panel_row", right)
         code.line(f"{right} += {tile.vectors * lanes};")
+        skipped = part * nest.enter_context(code.loop("part", 0, streams, unroll=True))
+        offset += (term + skipped) * last.stride
+        places = (code.size((skipped * tile.vectors + k) * lanes) for k in range(tile.vectors))
+        loaded = (multiplier.load(f"{row} + {place}") for place in places)
+        code.line(f"const {vector} columns[] = {{{', '.join(loaded)}}};")
         with code.loop("r", 0, tile.height, unroll=True) as r:
             element = multiplier.broadcast(f"{rows}[{r}] + {code.size(offset)}")
             element = code.declare(vector, "element", element)

@@ -64,7 +64,8 @@ def _pays(first: Layer, second: Layer, decisions: Decisions) -> bool:
         return False
     candidates = ("merged", "separate") if together <= apart else ("separate", "merged")
     key = f"consecutive {describe(first)} | {describe(second)}"
-    return decisions.choose("subgraph", key, candidates).value == "merged"
+    choice = decisions.choose("subgraph", key, candidates)
+    return decisions.apply(choice, (*first.product.nodes, *second.product.nodes)) == "merged"
 
 
 def _merged(first: Layer, second: Layer) -> Layer | None:

@@ -50,7 +50,9 @@ def merge_siblings(graph: Graph, decisions: Decisions) -> None:
                 candidates = ("separate", "merged") if costs_a_pass else ("merged", "separate")
                 name = f"siblings {' | '.join(describe(x.layer) for x in family)}"
                 name += " with epilogues" * costs_a_pass
-                if decisions.choose("subgraph", name, candidates).value == "merged":
+                choice = decisions.choose("subgraph", name, candidates)
+                nodes = (node for x in family for node in x.layer.product.nodes)
+                if decisions.apply(choice, nodes) == "merged":
                     _merge(family)
 
 

@@ -88,6 +88,8 @@ def _template(group: Group, context: Context, optimize: bool) -> Template:
     key = ("algorithm", direct.weights_key)
     chosen = by_name[context.packings.get(key, choice.value)]
     chosen.packing[key] = chosen.name
+    if chosen.name == choice.value:
+        chosen.choices.append(choice)
     return chosen
 
 
@@ -111,6 +113,9 @@ def write_kernel(source: Template | Chain, context: Context) -> CpuKernel:
         source.emit(code, _region(code, source, tile))
     unit.add(f"void {KERNEL_NAME}(gk_work *work, int64_t tile)", code)
 
+    for link in links:
+        for choice in link.choices:
+            context.decisions.apply(choice, link.group.nodes)
     inner = {link.group.result for link in links}
     reads = tuple(dict.fromkeys(x for link in links for x in link.group.reads if x not in inner))
     owners = [context.homes[x].owner for x in reads]
@@ -146,7 +151,7 @@ def _describe(
 ) -> KernelInfo:
     configs = [link.config for link in links if link.config]
     configs += [f"band={source.band}"] if isinstance(source, Chain) else []
-    origins = (link.config_source for link in links if link.config_source != "default")
+    origins = (x.source for link in links for x in link.choices if x.source != "default")
     return KernelInfo(
         name=title,
         nodes=tuple(dict.fromkeys(node for link in links for node in link.group.nodes)),

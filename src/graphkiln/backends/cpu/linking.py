@@ -45,9 +45,10 @@ def link(graph: Graph, templates: Sequence[Template], context: Context) -> list[
         position = 0
         while position < len(run):
             key = "chain " + " ".join(x.title for x in run[position : position + _MOST_LINKS])
-            cuts = options[position]
-            cut = context.decisions.choose("subgraph", key, cuts).value if cuts[1:] else cuts[0]
+            choice = context.decisions.choose("subgraph", key, options[position])
+            cut = choice.value
             links = run[position : position + cut.links]
+            links[0].choices.append(choice)
             placed[links[-1]] = Chain(links, cut.band) if cut.links > 1 else links[0]
             position += cut.links
     return [placed[template] for template in templates if template in placed]

@@ -12,6 +12,7 @@ from typing import Any, TypeVar
 from graphkiln.backends.cpu.context import Context
 from graphkiln.backends.cpu.unit import Function
 from graphkiln.backends.cpu.values import Values, scattered_accesses
+from graphkiln.decisions import Choice
 from graphkiln.ir import expr, sizes
 from graphkiln.ir.access import strided_view, viewed
 from graphkiln.ir.addressing import Affine, flatten, unflatten
@@ -64,6 +65,8 @@ class Stream:
 
 class Template(ABC):
     name: str
+    # Raise it when a change to the code makes the banks' records for this template worthless.
+    version = 1
     title: str
     rows: Size
     columns: Size = 1
@@ -77,7 +80,8 @@ class Template(ABC):
 
     def __init__(self, group: Group, context: Context) -> None:
         self.group, self.context = group, context
-        self.config, self.config_source = "", "default"
+        self.config = ""
+        self.choices: list[Choice[Any]] = []
         self.packing: dict[Hashable, Any] = {}
         self._variables = 0
 
@@ -148,9 +152,11 @@ class Template(ABC):
     def choose(self, structure: Iterable[object], candidates: Sequence[T]) -> T:
         """Put a choice to `decisions`, under a key that says nothing of names."""
         dtype = short_name(self.group.anchor.op.direct_operands[0].dtype)
-        key = f"{self.name} {dtype} {' '.join(map(str, structure))}"
-        choice = self.context.decisions.choose("operator", key, candidates)
-        self.config, self.config_source = str(choice.value), choice.source
+        parts = ("N" if isinstance(x, sizes.Sym) else str(x) for x in structure)
+        key = f"{self.name} {dtype} {' '.join(parts)}"
+        choice = self.context.decisions.choose("operator", key, candidates, self.version)
+        self.config = f"{self.config} {choice.value}".strip()
+        self.choices.append(choice)
         return choice.value
 
     def operand(self, tensor: Tensor, indices: Sequence[Size]) -> Expr:

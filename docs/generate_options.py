@@ -40,11 +40,13 @@ Every level also takes a mapping, `options={{"threads": 2}}`, which may use thes
 
 ## Environment
 
-An option set at any level beats its variable.
+An option set at any level beats its variable, with one exception: `TUNE_BANK_PATH` beats
+`op_bank_path`.
 
 | Variable | Meaning |
 |---|---|
 {variables}
+| `TUNE_BANK_PATH` | A folder for both banks; see [the lookup order](tuning.md#the-lookup-order) |
 | `GRAPHKILN_CACHE_DIR` | The folder of the build cache, in place of the user's cache directory |
 | `GRAPHKILN_CC` | A system C compiler, in place of the bundled one |
 """

@@ -2,14 +2,16 @@ import os
 import shutil
 import tempfile
 
-from graphkiln.options import TABLE
+from graphkiln.options import BANK_VARIABLE, TABLE
 
 
 def pytest_configure(config):
     """Runs before xdist starts its workers, which therefore inherit this environment."""
-    for option in TABLE.values():
-        if option.variable:
-            os.environ.pop(option.variable, None)
+    for variable in (BANK_VARIABLE, *(x.variable for x in TABLE.values() if x.variable)):
+        os.environ.pop(variable, None)
+    # The default banks lie there, and tests must neither read nor write the user's own.
+    data = os.environ["XDG_DATA_HOME"] = tempfile.mkdtemp(prefix="graphkiln-data-")
+    config.add_cleanup(lambda: shutil.rmtree(data))
     os.environ["ORT_DISABLE_TELEMETRY"] = "1"
     if "GRAPHKILN_CACHE_DIR" not in os.environ:
         cache = os.environ["GRAPHKILN_CACHE_DIR"] = tempfile.mkdtemp(prefix="graphkiln-tests-")

@@ -44,6 +44,8 @@ def test_the_narrowest_level_wins_and_all_beat_the_environment(monkeypatch, is_s
         ({"target": "zen3"}, {"target": ("zen3",)}),
         ({"target": ["zen3", "aarch64"]}, {"target": ("zen3", "aarch64")}),
         ({"dump_dir": "dump"}, {"dump_dir": Path("dump")}),
+        ({"dump_dir": "~/dump"}, {"dump_dir": Path.home() / "dump"}),
+        ({"dump_dir": "~no such user"}, {"dump_dir": Path("~no such user")}),
         ({"ge.bufferOptimize": False}, {"buffer_optimize": False}),
         ({"ge.op_bank_path": "a"}, {"op_bank_path": Path("a")}),
         ({"ge.mdl_bank_path": "b"}, {"mdl_bank_path": Path("b")}),
@@ -58,7 +60,7 @@ def test_spellings_and_values(given, expected):
     [
         *(("threads", value) for value in (0, -1, 2.5, True, "many", 2**63)),
         *(("target", value) for value in (3, [], [3])),
-        *(("dump_dir", value) for value in ("", 3)),
+        *(("dump_dir", value) for value in ("", 3, "a\0b")),
         ("optimize", "perhaps"),
         ("precision", "int8"),
     ],
@@ -93,20 +95,9 @@ def test_one_level_cannot_disagree_with_itself():
         parse({"ge.bufferOptimize": True}, {"buffer_optimize": False})
 
 
-@pytest.mark.parametrize(
-    "setting", [{"op_bank_path": "a"}, {"mdl_bank_path": "b"}, {"precision": "float16"}]
-)
-def test_compiling_refuses_what_it_cannot_honour(setting):
-    with pytest.raises(OptionError, match=next(iter(setting))):
-        resolve("compile", parse(setting, {}))
-
-
-def test_the_bank_variable_matters_only_where_a_bank_would_be_read(monkeypatch):
-    monkeypatch.setenv("TUNE_BANK_PATH", "bank")
-    with pytest.raises(OptionError, match="TUNE_BANK_PATH"):
-        resolve("compile")
-    assert not resolve("compile", {"use_banks": False}).use_banks
-    assert resolve("load").threads == usable_cores()
+def test_compiling_refuses_what_it_cannot_honour():
+    with pytest.raises(OptionError, match="precision"):
+        resolve("compile", parse({"precision": "float16"}, {}))
 
 
 def test_loading_refuses_an_option_that_comes_too_late():

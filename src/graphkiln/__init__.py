@@ -1,6 +1,6 @@
 """A neural-network graph compiler: an ONNX model in, one file of fast native code out."""
 
-from graphkiln.api import Session, compile, configure, load
+from graphkiln.api import Session, compile, configure, load, tune
 from graphkiln.errors import (
     FormatError,
     GraphkilnError,
@@ -26,4 +26,5 @@ __all__ = [
     "compile",
     "configure",
     "load",
+    "tune",
 ]

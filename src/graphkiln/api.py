@@ -1,12 +1,15 @@
-"""`compile`, `load`, and the three levels at which their options are set."""
+"""`compile`, `load`, `tune`, and the three levels at which their options are set."""
 
 import os
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from graphkiln import runtime
 from graphkiln.options import Settings, parse, require_load_options, resolve
 from graphkiln.runtime import Model
+
+if TYPE_CHECKING:
+    from graphkiln.tuning.result import Tuning
 
 _global_settings: dict[str, Any] = {}
 
@@ -62,6 +65,45 @@ class Session:
             options=resolved,
         )
 
+    def tune(
+        self,
+        source: Any,
+        example_inputs: Any = None,
+        *,
+        shapes: Mapping[str, Sequence[int | str]] | None = None,
+        buckets: Mapping[str, Sequence[int]] | None = None,
+        inputs: Sequence[str] | None = None,
+        outputs: Sequence[str] | None = None,
+        job: str = "all",
+        budget: float | str = 300,
+        feeds: Mapping[str, Any] | None = None,
+        options: Settings | None = None,
+        **keyword_options: Any,
+    ) -> "Tuning":
+        """Measure the alternatives on this machine, and keep the winners in the banks.
+
+        The result has the tuned `model`, and the seconds of a run `before` and `after`. Ctrl-C
+        writes what was found, and is then raised. The other arguments are those of `compile`.
+
+        Args:
+            job: "subgraph" for the choices across kernels, "operator" for those within one, or
+                "all".
+            budget: Seconds, or text such as "5m".
+            feeds: Inputs to time the model on. Those not given are generated.
+        """
+        resolved = resolve(
+            "compile", _global_settings, self._settings, parse(options, keyword_options)
+        )
+        from graphkiln.frontends import import_model
+        from graphkiln.tuning.tuner import Tuner
+
+        tuner = Tuner(resolved, job, budget)
+        model = import_model(source, example_inputs, shapes=shapes, inputs=inputs, outputs=outputs)
+        tuning = tuner.run(model, buckets or {}, {} if feeds is None else feeds)
+        if tuner.interrupted:
+            raise KeyboardInterrupt
+        return tuning
+
     def load(
         self,
         path: str | os.PathLike[str],
@@ -84,3 +126,4 @@ class Session:
 _default_session = Session()
 compile = _default_session.compile
 load = _default_session.load
+tune = _default_session.tune

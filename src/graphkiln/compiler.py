@@ -1,20 +1,23 @@
 """The pipeline: a source model in, a runnable one out."""
 
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 
 from graphkiln import targets
 from graphkiln.backends.cpu.build import Backend, Specialisation
 from graphkiln.backends.cpu.toolchain import build_library, build_runtime
-from graphkiln.decisions import Adviser, Decisions
-from graphkiln.frontends import import_model
+from graphkiln.banks.lookup import Knowledge, search_order
+from graphkiln.decisions import DEFAULT, Adviser, Decisions
+from graphkiln.frontends import ImportedModel, import_model
 from graphkiln.frontends.signature import input_specs, open_size_names, output_specs
 from graphkiln.options import Options
 from graphkiln.passes.buckets import bucket_sizes, specialise
 from graphkiln.passes.dumps import Dumps
 from graphkiln.passes.pipeline import run_passes
 from graphkiln.runtime import Model
-from graphkiln.runtime.manifest import Manifest
+from graphkiln.runtime.container import KilnFile
+from graphkiln.runtime.manifest import Manifest, Variant
 from graphkiln.runtime.writer import KilnWriter
 
 # Hears what is being done, how many of its steps are over, and how many it has.
@@ -33,37 +36,61 @@ def compile_model(
     progress: Progress | None = None,
     advisers: Sequence[Adviser] = (),
 ) -> Model:
+    """`advisers` are asked before the banks."""
     report = progress or (lambda *_: None)
-    chosen = targets.resolve_all(options.target)
-    decisions, dumps, writer = Decisions(advisers), Dumps(options.dump_dir), KilnWriter()
-
+    chosen, banks = targets.resolve_all(options.target), search_order(options)
+    advice = {x: [*advisers, Knowledge(banks, x.name, options.threads)] for x in chosen}
     report("Reading", 0, 1)
     model = import_model(source, example_inputs, shapes=shapes, inputs=inputs, outputs=outputs)
+    file, _ = build(model, buckets or {}, options, advice, report)
+    return Model(file, threads=options.threads, max_memory_bytes=options.max_memory_bytes)
+
+
+def build(
+    model: ImportedModel,
+    buckets: Mapping[str, Sequence[int]],
+    options: Options,
+    advice: Mapping[targets.Target, Sequence[Adviser]],
+    report: Progress = lambda *_: None,
+) -> tuple[KilnFile, list[Decisions]]:
+    """Use up a model to make a file for the targets in `advice`. Also gives what was decided."""
+    dumps, writer = Dumps(options.dump_dir), KilnWriter()
     takes = input_specs(model)
     open_sizes = open_size_names(takes)
-    cases = [{}, *bucket_sizes(buckets or {}, open_sizes)]
+    cases = [{}, *bucket_sizes(buckets, open_sizes)]
     graphs = [specialise(model.graph, sizes) for sizes in cases]
 
+    # The targets share the passes' work, and so the first that has an answer decides for all.
+    shared = Decisions([adviser for advisers in advice.values() for adviser in advisers])
     optimised = []
     for position, (sizes, graph) in enumerate(zip(cases, graphs, strict=True)):
         report("Optimising", position, len(cases))
         dump = dumps.of_passes(position, graph)
-        optimised.append(
-            Specialisation(sizes, run_passes(graph, decisions, options.optimize, dump))
-        )
+        optimised.append(Specialisation(sizes, run_passes(graph, shared, options.optimize, dump)))
 
-    variants, libraries = [], []
-    for target in chosen:
+    variants, libraries, decided = [], [], [shared]
+    for target, advisers in advice.items():
         report(f"Writing kernels for {target.name}", 0, 1)
+        decided.append(decisions := Decisions(advisers))
         backend = Backend(target, options, decisions, writer.add_weight)
         variant, sources = backend.generate(optimised, open_sizes)
         dumps.write_all(target.name, {x.name: x.text for x in sources})
-        variants.append(variant)
+        variants.append(_crediting(variant, shared.sources()))
         libraries.append(
             build_library(sources, target, partial(report, f"Compiling for {target.name}"))
         )
 
     gives = output_specs(model, optimised[0].graph)
     manifest = Manifest(takes, gives, open_sizes, model.metadata, tuple(variants))
-    file = writer.finish(manifest, libraries, {x.arch: build_runtime(x.arch) for x in chosen})
-    return Model(file, threads=options.threads, max_memory_bytes=options.max_memory_bytes)
+    runtimes: dict[str, bytes] = {x.arch: build_runtime(x.arch) for x in advice}
+    return writer.finish(manifest, libraries, runtimes), decided
+
+
+def _crediting(variant: Variant, sources: Mapping[str, str]) -> Variant:
+    """A kernel with no choice of its own from a bank may still owe its shape to one in a pass."""
+    kernels = []
+    for kernel in variant.kernels:
+        found = (sources[node] for node in kernel.nodes if node in sources)
+        source = next(found, DEFAULT) if kernel.config_source == DEFAULT else kernel.config_source
+        kernels.append(replace(kernel, config_source=source))
+    return replace(variant, kernels=tuple(kernels))

@@ -14,6 +14,9 @@ from graphkiln.targets import usable_cores
 Settings = Mapping[str, Any]
 Step = Literal["compile", "load"]
 
+# It sets no option: the two banks rank it differently, and one of them above its option.
+BANK_VARIABLE = "TUNE_BANK_PATH"
+
 
 def _switch(value: Any) -> bool:
     return {"true": True, "1": True, "false": False, "0": False}[str(value).lower()]
@@ -27,9 +30,11 @@ def _count(value: Any) -> int:
 
 
 def _folder(value: Any) -> Path:
-    if value == "":
+    text = os.fsdecode(value)
+    if not text or "\0" in text:
         raise ValueError(value)
-    return Path(value).expanduser()
+    # Unlike Path's, this leaves a name such as "~old" as it is when there is no such user.
+    return Path(os.path.expanduser(text))  # noqa: PTH111
 
 
 def _names(value: Any) -> tuple[str, ...]:
@@ -93,7 +98,8 @@ class Options:
     threads: int = _row(
         usable_cores,
         COUNT,
-        "How many threads run the model. Chosen at load; at compile time it only guides costs.",
+        "How many threads run the model. Chosen at load; at compile time it only guides costs "
+        "and bank lookups.",
         default_text="the usable cores",
         variable="GRAPHKILN_THREADS",
         at_load=True,
@@ -129,17 +135,18 @@ class Options:
     op_bank_path: Path | None = _row(
         None,
         FOLDER,
-        "The folder of the operator bank. Banks are not supported, so compiling refuses it.",
-        variable="TUNE_BANK_PATH",
+        "The folder of the operator bank, unless TUNE_BANK_PATH names one.",
+        default_text="in the user's data directory",
         alias="ge.op_bank_path",
     )
     mdl_bank_path: Path | None = _row(
         None,
         FOLDER,
-        "The folder of the subgraph bank. Banks are not supported, so compiling refuses it.",
+        "The folder of the subgraph bank, which applies while buffer_optimize is on.",
+        default_text="in the user's data directory",
         alias="ge.mdl_bank_path",
     )
-    use_banks: bool = _row(True, SWITCH, "Turn it off to ignore every bank and bank path.")
+    use_banks: bool = _row(True, SWITCH, "Turn it off to ignore every bank, the built-in ones too.")
     dump_dir: Path | None = _row(
         None, FOLDER, "Write the graph after each pass, and the generated source, to this folder."
     )
@@ -186,6 +193,11 @@ def resolve(step: Step, *levels: Settings) -> Options:
     return options
 
 
+def bank_variable() -> Path | None:
+    text = os.environ.get(BANK_VARIABLE)
+    return _folder(text) if text else None
+
+
 def require_load_options(settings: Settings) -> None:
     """Refuse settings that come too late for a model that is already compiled."""
     late = [n for n, value in settings.items() if value is not None and not TABLE[n].at_load]
@@ -219,10 +231,3 @@ def _refuse_unsupported(options: Options) -> None:
             f"option 'precision' is {options.precision!r}, but CPU targets compute only in the "
             "model's own dtypes. Leave it at 'original'."
         )
-    for name in ("op_bank_path", "mdl_bank_path"):
-        if options.use_banks and (path := getattr(options, name)):
-            variable = f" (or {TABLE[name].variable})" if TABLE[name].variable else ""
-            raise OptionError(
-                f"option {name!r}{variable} is set to '{path}', but tuning banks are not "
-                "supported. Leave it unset, or turn 'use_banks' off."
-            )

@@ -96,7 +96,7 @@ def test_names_stay_text_and_json_stays_valid(cli):
         (["-o", "absent/m.kiln"], "the folder 'absent' does not exist"),
         (["-o", "."], "it is a folder"),
         (["-o", "m.onnx"], "overwrite the model"),
-        (["-o", "m.kiln", "--op-bank-path", "bank"], "op_bank_path"),
+        (["-o", "m.kiln", "--op-bank-path", "m.onnx"], "op_bank_path"),
         (["-o", "m.kiln", "--precision", "float16"], "precision"),
         (["-o", "m.kiln", "--target", "zen33"], "zen3"),
         (["-o", "m.kiln", "--shape", "idz=1,2"], "idz"),

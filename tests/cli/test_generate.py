@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from graphkiln import InputError, TensorSpec
-from graphkiln.cli.generate import missing_inputs
+from graphkiln.checking.generate import missing_inputs
 
 SPECS = [
     TensorSpec("input_ids", np.dtype("int64"), ("batch", "seq")),

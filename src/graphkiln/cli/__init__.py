@@ -1,11 +1,12 @@
 """The `graphkiln` command. It translates and prints, nothing more."""
 
+import functools
 import warnings
 from collections.abc import Sequence
 
 import typer
 
-from graphkiln.cli import check, compile, inspect, run
+from graphkiln.cli import bank, check, compile, inspect, run, tune
 from graphkiln.cli.display import complain
 from graphkiln.errors import GraphkilnError
 
@@ -20,12 +21,16 @@ app.command("compile")(compile.command)
 app.command("run")(run.command)
 app.command("inspect")(inspect.command)
 app.command("check")(check.command)
+app.command("tune")(tune.command)
+app.add_typer(bank.app, name="bank")
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
     """Exit with 0 when done, 1 when refused or failed, and 2 on wrong usage."""
+    # A command that compiles several times would repeat itself.
+    warn_once = functools.cache(functools.partial(complain, "warning"))
     with warnings.catch_warnings():
-        warnings.showwarning = lambda message, *_, **__: complain("warning", str(message))
+        warnings.showwarning = lambda message, *_, **__: warn_once(str(message))
         try:
             app(arguments, prog_name="graphkiln")
         except (GraphkilnError, OSError, MemoryError) as error:

@@ -9,7 +9,8 @@ from typing import Annotated, Any
 import typer
 
 from graphkiln import options
-from graphkiln.cli import files, flags, generate
+from graphkiln.checking import generate
+from graphkiln.cli import files, flags
 from graphkiln.cli.display import print_json, print_table, progress_bar, say
 from graphkiln.cli.models import ModelRequest
 from graphkiln.cli.run import describe_input, print_inputs

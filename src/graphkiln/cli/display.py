@@ -26,12 +26,12 @@ def printable(text: str) -> str:
     return "".join(each if each.isprintable() else repr(each)[1:-1] for each in text)
 
 
-def shape_text(shape: Sequence[int | str]) -> str:
-    return f"({', '.join(map(str, shape))})"
-
-
 def bytes_text(count: int) -> str:
     return filesize.decimal(count)
+
+
+def time_text(seconds: float) -> str:
+    return f"{seconds * 1e3:.3f} ms" if seconds >= 1e-4 else f"{seconds * 1e6:.1f} us"
 
 
 def say(text: str) -> None:
@@ -74,3 +74,30 @@ def progress_bar() -> Iterator[Callable[[str, int, int], None]]:
         yield lambda phase, done, total: progress.update(
             task, description=printable(phase), completed=done, total=total
         )
+
+
+@contextmanager
+def countdown_bar() -> Iterator[Callable[[str, float, float, str], None]]:
+    """A callback that shows a phase, the seconds spent of so many, and a remark.
+
+    It draws only when called, since a thread of its own would disturb what is being timed.
+    """
+    console = _console(stderr=True)
+    text = (TextColumn(x, markup=False) for x in ("{task.description}", "{task.fields[status]}"))
+    with Progress(
+        *(next(text), BarColumn(), next(text)),
+        console=console,
+        auto_refresh=False,
+        transient=True,
+        disable=not console.is_terminal,
+    ) as progress:
+        task = progress.add_task("Starting", total=None, status="")
+
+        def show(phase: str, spent: float, total: float, remark: str) -> None:
+            minutes, seconds = divmod(round(max(total - spent, 0)), 60)
+            status = f"{minutes}:{seconds:02} left, {remark}"
+            progress.update(
+                task, description=phase, completed=spent, total=total, status=status, refresh=True
+            )
+
+        yield show

@@ -1,13 +1,13 @@
 """Flags that several commands share, among them one for each row of the option table."""
 
 import inspect
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Annotated, Any
 
 import typer
 
 from graphkiln import options
-from graphkiln.cli import generate
+from graphkiln.checking import generate
 from graphkiln.errors import OptionError
 
 Command = Callable[..., None]
@@ -63,10 +63,11 @@ _TYPES: dict[options.Kind, tuple[Any, str | None]] = {
 }
 
 
-def with_option_flags(command: Command) -> Command:
+def with_option_flags(command: Command, names: Iterable[str] = options.TABLE) -> Command:
     """Show typer one flag for each option, in place of the command's `**option_flags`."""
     *parameters, _ = inspect.signature(command).parameters.values()
-    for name, option in options.TABLE.items():
+    for name in names:
+        option = options.TABLE[name]
         value_type, metavar = _TYPES[option.kind]
         flag = typer.Option(
             metavar=metavar,

@@ -6,8 +6,9 @@ from typing import Annotated, Any
 
 import typer
 
+from graphkiln.checking.generate import shape_text
 from graphkiln.cli import flags
-from graphkiln.cli.display import bytes_text, print_json, print_table, say, shape_text
+from graphkiln.cli.display import bytes_text, print_json, print_table, say
 from graphkiln.runtime import read_summary
 
 Summary = Mapping[str, Any]

@@ -8,8 +8,10 @@ from typing import Annotated, Any
 import numpy as np
 import typer
 
-from graphkiln.cli import files, flags, generate
-from graphkiln.cli.display import print_json, print_table, say, shape_text
+from graphkiln.checking import generate
+from graphkiln.checking.generate import shape_text
+from graphkiln.cli import files, flags
+from graphkiln.cli.display import print_json, print_table, say
 from graphkiln.cli.models import ModelRequest
 from graphkiln.runtime.feeds import Array
 

@@ -4,13 +4,16 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from graphkiln.cli.display import shape_text
 from graphkiln.errors import InputError
 from graphkiln.runtime import TensorSpec
 from graphkiln.runtime.feeds import Array
 
 DEFAULT_BATCH = 1
 DEFAULT_SIZE = 32
+
+
+def shape_text(shape: Sequence[int | str]) -> str:
+    return f"({', '.join(map(str, shape))})"
 
 
 def missing_inputs(

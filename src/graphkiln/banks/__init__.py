@@ -1,0 +1,1 @@
+"""Knowledge banks: finding, reading and writing what the tuner has learnt."""

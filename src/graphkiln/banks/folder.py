@@ -1,0 +1,139 @@
+"""A bank on disk: a subfolder for each processor, and in it a file for each record.
+
+People who tune different models thus never touch one file, and damage costs one record. Readers
+need no lock, since a file appears whole, by a rename.
+"""
+
+import itertools
+import tempfile
+import warnings
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from filelock import FileLock
+
+from graphkiln.banks.records import Record, Subject, UnreadableError, parse_record
+from graphkiln.errors import FormatError, OptionError
+from graphkiln.runtime.atomic import write_atomically
+
+
+@dataclass(frozen=True)
+class Bank:
+    """`name` is what `inspect` shows as the source of a choice."""
+
+    folder: Path
+    name: str
+
+    @staticmethod
+    def at(folder: Path) -> "Bank":
+        return Bank(folder.absolute(), str(folder.absolute()))
+
+    def records(self, target: str | None = None) -> dict[Subject, Record]:
+        """Those of one processor, or of all. A file that cannot be read gets a warning."""
+        folders = [self.folder / target] if target else _entries(self.folder)
+        return best_of(record for x in folders for _, record in _read(x, warn=True))
+
+    def store(self, records: Iterable[Record], *, only_if_better: bool = False) -> int:
+        """Put records in the place of any on their subjects, and count those that were written."""
+        by_target: dict[str, list[Record]] = defaultdict(list)
+        for record in records:
+            by_target[record.subject.target].append(record)
+        try:
+            return sum(_store(self.folder / x, y, only_if_better) for x, y in by_target.items())
+        except OSError as error:
+            raise self._unwritable(error) from None
+
+    def require_writable(self, target: str = "") -> None:
+        """Create the folder, and refuse it now rather than after the work that fills it."""
+        try:
+            (self.folder / target).mkdir(parents=True, exist_ok=True)
+            tempfile.TemporaryFile(dir=self.folder / target).close()
+        except OSError as error:
+            raise self._unwritable(error) from None
+
+    def _unwritable(self, error: OSError) -> OptionError:
+        is_file = isinstance(error, FileExistsError | NotADirectoryError)
+        cause = "a file is in its way" if is_file else error.strerror
+        return OptionError(
+            f"cannot write to the bank '{self.folder}': {cause}. Choose another folder."
+        )
+
+
+def best_of(records: Iterable[Record]) -> dict[Subject, Record]:
+    return {x.subject: x for x in sorted(records, key=lambda x: (x.subject, x.standing))}
+
+
+def existing(folder: Path) -> Bank:
+    """A bank that the user named for its contents."""
+    if not folder.is_dir():
+        cause = "is a file" if folder.exists() else "does not exist"
+        raise FormatError(f"'{folder}' {cause}. A bank is a folder, with one for each processor.")
+    if any(folder.glob("operator-*.json")) or any(folder.glob("subgraph-*.json")):
+        raise FormatError(
+            f"'{folder}' is one processor's part of a bank. Name the folder above it."
+        )
+    return Bank.at(folder)
+
+
+def merge(sources: Sequence[Path], destination: Path) -> tuple[int, int]:
+    """Give how many subjects the sources have records on, and how many of those were written."""
+    banks, merged = [existing(folder) for folder in sources], Bank.at(destination)
+    merged.require_writable()
+    records = best_of(record for bank in banks for record in bank.records().values())
+    return len(records), merged.store(records.values(), only_if_better=True)
+
+
+def _entries(folder: Path) -> list[Path]:
+    """Without the hidden ones, which are those of editors, of git and of writers at work."""
+    try:
+        return sorted(x for x in folder.iterdir() if not x.name.startswith("."))
+    except (FileNotFoundError, NotADirectoryError):
+        return []
+    except OSError as error:
+        warnings.warn(f"the bank folder '{folder}' is skipped: {error.strerror}.", stacklevel=2)
+        return []
+
+
+def _read(folder: Path, *, warn: bool) -> Iterator[tuple[Path, Record]]:
+    for path in _entries(folder):
+        try:
+            if path.suffix == ".json" and path.is_file():
+                yield path, parse_record(path.read_bytes(), folder.name)
+        except FileNotFoundError:
+            continue
+        except (UnreadableError, OSError) as error:
+            if warn:
+                cause = error.strerror if isinstance(error, OSError) else error
+                warnings.warn(f"the bank file '{path}' is skipped: {cause}.", stacklevel=2)
+
+
+def _store(folder: Path, records: Iterable[Record], only_if_better: bool) -> int:
+    folder.mkdir(parents=True, exist_ok=True)
+    written = 0
+    with FileLock(folder / ".lock"):
+        # Under the lock, these can only be those of a writer that was killed.
+        for abandoned in folder.glob(".graphkiln-*.tmp"):
+            abandoned.unlink()
+        held: dict[Subject, dict[Path, Record]] = defaultdict(dict)
+        for path, record in _read(folder, warn=False):
+            held[record.subject][path] = record
+        for record in records:
+            old = held[record.subject]
+            best = best_of(old.values()).get(record.subject)
+            if best and (best == record or (only_if_better and best.standing >= record.standing)):
+                continue
+            path, *copies = old or [_free_name(folder, record.subject)]
+            write_atomically(path, record.to_bytes(), durable=True)
+            for copy in copies:
+                copy.unlink()
+            written += 1
+    return written
+
+
+def _free_name(folder: Path, subject: Subject) -> Path:
+    """The usual name may be that of a damaged file, which someone may still want to mend."""
+    endings = itertools.chain([""], (f"-{number}" for number in itertools.count(2)))
+    paths = (folder / f"{subject.file_stem}{ending}.json" for ending in endings)
+    return next(path for path in paths if not path.exists())

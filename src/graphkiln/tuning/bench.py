@@ -1,0 +1,206 @@
+"""Builds a model under given answers, and races two builds. All of it happens in workers."""
+
+import os
+import time
+import weakref
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass, field, replace
+from functools import cached_property, partial
+
+import numpy as np
+
+from graphkiln import compiler
+from graphkiln.checking.difference import compare, default_tolerance
+from graphkiln.decisions import Adviser, Answer, Level, Question, Topic
+from graphkiln.errors import OptionError
+from graphkiln.frontends import ImportedModel
+from graphkiln.options import Options
+from graphkiln.runtime import Model
+from graphkiln.runtime.container import KilnFile
+from graphkiln.runtime.feeds import Array
+from graphkiln.runtime.manifest import Variant
+from graphkiln.targets import Target, usable_cores
+from graphkiln.tuning.race import Times, race
+from graphkiln.tuning.worker import Worker, WorkerError
+from graphkiln.tuning.workloads import Workload
+
+Answers = Mapping[Topic, str]
+
+# A worker has hung when it takes this many times what is expected, and this much longer still.
+_PATIENCE = 10
+_GRACE_SECONDS = 10.0
+_UNLIMITED_SECONDS = 1e6
+# A build holds its weights several times over: rescaled, packed, written and handed over.
+_MEMORY_FOR_A_FILE_BYTE = 6
+
+
+@dataclass(frozen=True)
+class _Overlay:
+    """Answers exactly as a first bank with these records would, so what is timed is what ships."""
+
+    answers: Answers
+    sources: Mapping[Level, str]
+
+    def answer(self, question: Question) -> Answer | None:
+        candidate = self.answers.get(question.topic)
+        source = self.sources.get(question.level, "tuner")
+        return None if candidate is None else Answer(candidate, source)
+
+
+@dataclass(frozen=True)
+class Site:
+    """Where the answer on a topic shapes a build: what is on offer there, and what was taken."""
+
+    candidates: tuple[str, ...]
+    taken: str
+    nodes: frozenset[str]
+
+
+class _Storage:
+    """A file with no name, so that a tuner that is killed leaves nothing behind."""
+
+    def __init__(self) -> None:
+        self.descriptor = os.memfd_create("graphkiln-trial")
+        weakref.finalize(self, os.close, self.descriptor)
+
+
+@dataclass(frozen=True, eq=False)
+class Build:
+    """`taken` has every answer that was given on each topic, also where it shaped nothing."""
+
+    answers: Answers
+    variant: Variant
+    sites: Mapping[Topic, Site]
+    taken: Mapping[Topic, frozenset[str]]
+    storage: _Storage | None = None
+
+    def settled(self, topic: Topic) -> str | None:
+        """The record that would make this build again, if any: defaults may differ by place."""
+        taken = self.taken.get(topic, frozenset())
+        if self.answers.get(topic) in taken:
+            return self.answers[topic]
+        return next(iter(taken)) if len(taken) == 1 else None
+
+
+@dataclass
+class Bench:
+    """`tick` is called while a worker is waited for, and may raise."""
+
+    model: ImportedModel
+    buckets: Mapping[str, Sequence[int]]
+    options: Options
+    target: Target
+    banks: Adviser
+    sources: Mapping[Level, str]
+    tick: Callable[[], None]
+    workloads: Sequence[Workload] = ()
+    # How long the last builds took, and a run of every workload.
+    build_seconds: float = 0
+    run_seconds: float = 0
+    _expected: list[dict[str, Array]] = field(default_factory=list)
+    _longest_build: float = 0
+    _at_once: int = 1
+
+    def build(self, trials: Sequence[Answers], *, dump: bool = False) -> list[Build | WorkerError]:
+        built: list[Build | WorkerError] = []
+        for first in range(0, len(trials), at_once := self._at_once):
+            built += self._build_together(trials[first : first + at_once], dump)
+        return built
+
+    def load(self, build: Build) -> Model:
+        assert build.storage is not None
+        file, options = KilnFile(build.storage.descriptor, "the tuned model"), self.options
+        return Model(file, threads=options.threads, max_memory_bytes=options.max_memory_bytes)
+
+    def calibrate(self, build: Build, workloads: Sequence[Workload]) -> Times:
+        """Take a build's outputs for the right ones, and time it."""
+
+        def work() -> tuple[list[dict[str, Array]], Times]:
+            model = self.load(build)
+            outputs = [model.run(workload.feeds, seed=0) for workload in workloads]
+            return outputs, race([model], workloads, 2, 0.3, unobserved=True)[0]
+
+        with Worker(work, _UNLIMITED_SECONDS) as worker:
+            self._expected, times = worker.result(self.tick)
+        self.workloads, self.run_seconds = workloads, float(np.median(times.runs.sum(axis=1)))
+        return times
+
+    def race(
+        self, old: Build, new: Build, rounds: int, seconds: float, *, unobserved: bool = False
+    ) -> tuple[Times, Times]:
+        """Raises WorkerError if the new build crashes, hangs or gives a wrong answer."""
+
+        def work() -> list[Times]:
+            models = [self.load(old), self.load(new)]
+            self._check(models[1])
+            times = race(models, self.workloads, rounds, seconds, unobserved=unobserved)
+            # A fault may show only in memory that earlier runs have used.
+            self._check(models[1])
+            return times
+
+        limit = seconds + _PATIENCE * self.race_seconds(rounds) + _GRACE_SECONDS
+        with Worker(work, limit) as worker:
+            before, after = worker.result(self.tick)
+        return before, after
+
+    def race_seconds(self, rounds: int) -> float:
+        """About the least that so many rounds take, with the checks and the first touch."""
+        return (2 * rounds + 6) * self.run_seconds
+
+    def _build_together(self, trials: Sequence[Answers], dump: bool) -> list[Build | WorkerError]:
+        start, built = time.monotonic(), list[Build | WorkerError]()
+        known = self._longest_build
+        limit = _PATIENCE * (known + _GRACE_SECONDS) if known else _UNLIMITED_SECONDS
+        with ExitStack() as stack:
+            places = [_Storage() for _ in trials]
+            workers = [
+                stack.enter_context(Worker(partial(self._compile, answers, place, dump), limit))
+                for answers, place in zip(trials, places, strict=True)
+            ]
+            for worker, place in zip(workers, places, strict=True):
+                try:
+                    built.append(replace(worker.result(self.tick), storage=place))
+                except WorkerError as error:
+                    # Such as a full cache folder, for which no candidate is to blame.
+                    if isinstance(error.refusal, OptionError):
+                        raise error.refusal from None
+                    built.append(error)
+        if size := max(os.fstat(place.descriptor).st_size for place in places):
+            self.build_seconds = (time.monotonic() - start) / len(trials)
+            self._longest_build = max(known, self.build_seconds * len(trials))
+            free = os.sysconf("SC_AVPHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+            self._at_once = max(min(usable_cores(), free // (_MEMORY_FOR_A_FILE_BYTE * size)), 1)
+        return built
+
+    def _compile(self, answers: Answers, place: _Storage, dump: bool) -> Build:
+        options = self.options if dump else replace(self.options, dump_dir=None)
+        advice = {self.target: [_Overlay(answers, self.sources), self.banks]}
+        file, decided = compiler.build(self.model, self.buckets, options, advice)
+        with os.fdopen(place.descriptor, "wb") as stream:
+            stream.write(file.data)
+        taken: dict[Topic, frozenset[str]] = defaultdict(frozenset)
+        sites: dict[Topic, Site] = {}
+        for decisions in decided:
+            for question, answer in decisions.asked.items():
+                taken[question.topic] |= {answer.candidate}
+            for question, nodes in decisions.applied.items():
+                site = Site(question.candidates, decisions.asked[question].candidate, frozenset())
+                site = sites.get(question.topic, site)
+                sites[question.topic] = replace(site, nodes=site.nodes | nodes)
+        return Build(answers, file.manifest.variants[0], sites, dict(taken))
+
+    @cached_property
+    def _tolerance(self) -> float:
+        tensors = (x for graph in self.model.graph.nested() for x in graph.tensors())
+        return default_tolerance(x.dtype for x in tensors)
+
+    def _check(self, model: Model) -> None:
+        for workload, expected in zip(self.workloads, self._expected, strict=True):
+            for name, found in model.run(workload.feeds, seed=0).items():
+                # Most choices change no bit, and comparing closely takes as long as a run.
+                if np.array_equal(found, expected[name]):
+                    continue
+                if not compare(name, found, expected[name], self._tolerance).agrees:
+                    raise WorkerError("gave a wrong answer")

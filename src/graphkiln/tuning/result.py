@@ -1,0 +1,89 @@
+"""What `tune` returns."""
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from graphkiln.runtime import Model
+from graphkiln.runtime.manifest import KernelInfo
+from graphkiln.tuning.race import Times
+from graphkiln.tuning.regions import match
+from graphkiln.tuning.workloads import Workload
+
+
+@dataclass(frozen=True)
+class KernelTimes:
+    """The seconds of `count` equal places together. A place may be several kernels on one side."""
+
+    name_before: str
+    name_after: str
+    count: int
+    before: float
+    after: float
+
+
+@dataclass(frozen=True)
+class Case:
+    """The seconds of a run at these open sizes. `generated` names the inputs that were made up."""
+
+    sizes: Mapping[str, int]
+    generated: tuple[str, ...]
+    before: float
+    after: float
+    kernels: tuple[KernelTimes, ...]
+
+
+@dataclass(frozen=True)
+class Tuning:
+    """`banks` has the folder that each bank was written to."""
+
+    model: Model
+    cases: tuple[Case, ...]
+    tried: int
+    failed: int
+    banks: Mapping[str, str]
+
+    @property
+    def before(self) -> float:
+        return sum(case.before for case in self.cases)
+
+    @property
+    def after(self) -> float:
+        return sum(case.after for case in self.cases)
+
+
+def cases(
+    workloads: Sequence[Workload],
+    kernels: tuple[Sequence[KernelInfo], Sequence[KernelInfo]],
+    times: tuple[Times, Times],
+) -> tuple[Case, ...]:
+    """Both pairs are before and after."""
+
+    def case(position: int, workload: Workload) -> Case:
+        typical = [np.median(x.kernels[:, position], axis=0) for x in times]
+        old, new = (
+            {k: x[k] for k in y.nonzero()[0].tolist()}
+            for x, y in zip(kernels, typical, strict=True)
+        )
+        alike: dict[tuple[str, str], list[tuple[float, float]]] = defaultdict(list)
+        for region in match(old, new):
+            names = (
+                ", ".join(old[k].name for k in region.old),
+                ", ".join(new[k].name for k in region.new),
+            )
+            alike[names].append(
+                (typical[0][list(region.old)].sum(), typical[1][list(region.new)].sum())
+            )
+        rows = [
+            KernelTimes(*names, len(pairs), *np.sum(pairs, axis=0).tolist())
+            for names, pairs in alike.items()
+        ]
+        runs = [x.runs[:, position] for x in times]
+        before = float(np.median(runs[0]))
+        after = before * float(np.median(runs[1] / runs[0]))
+        rows.sort(key=lambda row: -row.before)
+        return Case(workload.sizes, workload.generated, before, after, tuple(rows))
+
+    return tuple(case(*item) for item in enumerate(workloads))

@@ -1,0 +1,238 @@
+"""A tuning run from start to end: its stages, its budget, the last race, and the records."""
+
+import contextlib
+import math
+import os
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from typing import Any
+
+from graphkiln import targets
+from graphkiln.banks.lookup import Knowledge, destinations, search_order
+from graphkiln.banks.records import Record, Subject
+from graphkiln.decisions import LEVELS, Level, Question
+from graphkiln.errors import GraphkilnError, InputError, OptionError, TargetError, UnsupportedError
+from graphkiln.frontends import ImportedModel
+from graphkiln.frontends.signature import input_specs, open_size_names
+from graphkiln.options import Options
+from graphkiln.passes.buckets import bucket_sizes
+from graphkiln.tuning import result
+from graphkiln.tuning.bench import Answers, Bench, Build
+from graphkiln.tuning.budget import Budget, seconds_of
+from graphkiln.tuning.ledger import Ledger
+from graphkiln.tuning.race import Ratio, Times
+from graphkiln.tuning.search import MARGIN, Search
+from graphkiln.tuning.worker import WorkerError
+from graphkiln.tuning.workloads import Workload, checked_feeds, workloads
+
+# Hears the stage, the budget, and the speed-up so far.
+Progress = Callable[[str, Budget, float], None]
+
+JOBS: Mapping[str, tuple[Level, ...]] = {"all": LEVELS, **{level: (level,) for level in LEVELS}}
+
+# Subgraph tuning alone ends at this share of the budget, or when what is left looks this bad.
+_SUBGRAPH_SHARE = 0.3
+_SUBGRAPH_WORST = 0.06
+_LAST_ROUNDS = 15
+_LAST_RACE_SHARE = 0.025
+_LAST_RACE_SECONDS = 10
+_SAVE_EVERY_SECONDS = 180
+
+
+class _OutOfTimeError(Exception):
+    pass
+
+
+@dataclass(frozen=True)
+class _Kept:
+    """A build that has beaten the first one, and both their times in that race."""
+
+    build: Build
+    times: tuple[Times, Times]
+
+
+class Tuner:
+    """Making one checks all that can be checked before time is spent, and starts the clock."""
+
+    def __init__(
+        self, options: Options, job: str, budget: object, progress: Progress | None = None
+    ) -> None:
+        self._budget, self._options = Budget(seconds_of(budget)), options
+        self._levels, self._target = _levels(job, options), _target(options)
+        self._banks = destinations(options, self._levels, self._target.name)
+        self._knowledge = Knowledge(search_order(options), self._target.name, options.threads)
+        self._progress = progress or (lambda *_: None)
+        self._stage, self._deadline = "Reading", math.inf
+        self._search: Search | None = None
+        self.interrupted = False
+        if options.threads > (cores := targets.usable_cores()):
+            warnings.warn(
+                f"tuning for {options.threads} threads on {cores} usable core(s) says little about "
+                "a machine that has enough.",
+                stacklevel=2,
+            )
+        self._tick()
+
+    def run(
+        self,
+        model: ImportedModel,
+        buckets: Mapping[str, Sequence[int]],
+        feeds: Mapping[str, Any],
+        seed: int = 0,
+    ) -> result.Tuning:
+        """A first Ctrl-C ends the search early, and sets `interrupted`. A second is raised."""
+        specs = input_specs(model)
+        given, sizes = checked_feeds(feeds, specs), bucket_sizes(buckets, open_size_names(specs))
+        sources = {level: bank.name for level, bank in self._banks.items()}
+        self._bench = bench = Bench(
+            model, buckets, self._options, self._target, self._knowledge, sources, self._tick
+        )
+        self._stage = "Compiling"
+        self._start = start = self._build({})
+        times = self._calibrate(workloads(specs, given, start.variant.sizes_assumed, sizes, seed))
+        self._kept = _Kept(start, (times, times))
+        self._search = search = Search(bench, Ledger(), start, times)
+        try:
+            with contextlib.suppress(_OutOfTimeError):
+                self._explore(search)
+            answers = self._settle(search, self._last_race_seconds)
+        except KeyboardInterrupt:
+            self.interrupted = True
+            answers = self._settle(search, min(self._last_race_seconds, 2))
+        self._stage = "Compiling the result"
+        kernels = start.variant.kernels, self._kept.build.variant.kernels
+        return result.Tuning(
+            bench.load(self._build(answers, dump=True)),
+            result.cases(bench.workloads, kernels, self._kept.times),
+            len(search.tried),
+            len(search.failures),
+            {str(level): folder for level, folder in sources.items()},
+        )
+
+    def _tick(self) -> None:
+        self._progress(self._stage, self._budget, self._search.speedup if self._search else 1)
+        if self._budget.spent > self._deadline:
+            raise _OutOfTimeError
+
+    def _build(self, answers: Answers, *, dump: bool = False) -> Build:
+        (build,) = self._bench.build([answers], dump=dump)
+        if isinstance(build, WorkerError):
+            raise build.refusal or UnsupportedError(f"compiling the model {build}.")
+        return build
+
+    def _calibrate(self, loads: Sequence[Workload]) -> Times:
+        # The general code's sizes are only a guess, which a model with buckets may refuse.
+        if len(loads) > 1:
+            with contextlib.suppress(WorkerError):
+                return self._bench.calibrate(self._start, loads)
+        try:
+            return self._bench.calibrate(self._start, loads[:-1] or loads)
+        except WorkerError as error:
+            raise _unmeasurable(error, any(x.generated for x in loads)) from None
+
+    @property
+    def _last_race_seconds(self) -> float:
+        return min(_LAST_RACE_SHARE * self._budget.seconds, _LAST_RACE_SECONDS)
+
+    def _explore(self, search: Search) -> None:
+        bench, budget, saved = self._bench, self._budget, 0.0
+        first_alone = len(self._levels) > 1
+        while True:
+            # The last race runs each model twice a round, with and without the profiling hook.
+            closing = max(self._last_race_seconds, bench.race_seconds(2 * _LAST_ROUNDS))
+            self._deadline = budget.seconds - closing - bench.build_seconds
+            left = self._deadline - budget.spent
+            first_alone = first_alone and budget.spent < _SUBGRAPH_SHARE * budget.seconds
+            self._stage = f"Tuning {'subgraph' if first_alone else self._levels[-1]}s"
+            self._resume(search)
+            self._tick()
+            if first_alone:
+                share = _SUBGRAPH_SHARE * budget.seconds - budget.spent
+                first_alone = search.step(self._levels[:1], min(left, share), _SUBGRAPH_WORST)
+            elif not search.step(self._levels, left):
+                return
+            if budget.spent > saved + _SAVE_EVERY_SECONDS and left > _SAVE_EVERY_SECONDS / 2:
+                self._settle(search, self._last_race_seconds / 2)
+                saved = budget.spent
+
+    def _resume(self, search: Search) -> None:
+        """Go on from an earlier run's records. Other banks' were measured on other machines."""
+        for topic, site in search.incumbent.sites.items():
+            question = Question(topic.level, topic.key, site.candidates, topic.version)
+            if topic not in search.ledger.seconds and (found := self._knowledge.find(question)):
+                bank, record = found
+                if bank == self._banks.get(topic.level) and record.seconds.get(record.choice):
+                    search.ledger.seconds[topic] = dict(record.seconds)
+
+    def _settle(self, search: Search, seconds: float) -> Answers:
+        """Race the whole model against the first build, and write what is kept to the banks."""
+        self._stage, self._deadline = "Racing the whole model", math.inf
+        if (build := search.incumbent) is not self._kept.build:
+            with contextlib.suppress(WorkerError):
+                old, new = self._bench.race(
+                    self._start, build, _LAST_ROUNDS, seconds, unobserved=True
+                )
+                each = [Ratio.of(x, y) for x, y in zip(new.runs.T, old.runs.T, strict=True)]
+                whole = Ratio.of(new.runs.sum(axis=1), old.runs.sum(axis=1))
+                if whole.is_faster(1) and not any(ratio.is_slower(2) for ratio in each):
+                    self._kept = _Kept(build, (old, new))
+        records = self._records(search.ledger, self._kept.build)
+        for level, bank in self._banks.items():
+            bank.store(x for x in records if x.subject.topic.level == level)
+        return {x.subject.topic: x.choice for x in records}
+
+    def _records(self, ledger: Ledger, build: Build) -> list[Record]:
+        records, date = [], datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
+        for topic, measured in ledger.seconds.items():
+            if (choice := build.settled(topic)) is None:
+                continue
+            # A win that was not confirmed, or not kept, is left for the next run to try again.
+            least = (measured.get(choice) or 0) * (1 - MARGIN)
+            seconds = {
+                name: x and float(f"{x:.4g}")
+                for name, x in sorted(measured.items(), key=lambda item: item[1] or math.inf)
+                if x is None or x >= least
+            }
+            subject = Subject(self._target.name, self._options.threads, topic)
+            records.append(Record(subject, choice, seconds, date))
+        return records
+
+
+def _levels(job: str, options: Options) -> tuple[Level, ...]:
+    if not isinstance(job, str) or job not in JOBS:
+        raise OptionError(f"the job must be one of {', '.join(JOBS)}, but it is {job!r}.")
+    if "subgraph" in JOBS[job] and not options.buffer_optimize:
+        raise OptionError(
+            "subgraph tuning needs buffer_optimize, which is off. Turn it on, or choose the job "
+            "'operator'."
+        )
+    return JOBS[job]
+
+
+def _target(options: Options) -> targets.Target:
+    chosen, here = targets.resolve_all(options.target), targets.resolve("native")
+    for target in chosen:
+        if target.arch != here.arch or not target.features <= here.features:
+            lacking = ", ".join(sorted(target.features - here.features))
+            cause = f"lacks {lacking}" if target.arch == here.arch else f"is {os.uname().machine}"
+            raise TargetError(
+                f"cannot tune for {target.name}: this machine {cause}. Tune on one that runs it; "
+                "compiling here can then read its banks."
+            )
+    if len(chosen) > 1:
+        raise TargetError(
+            f"tuning takes one target, but got {', '.join(x.name for x in chosen)}. Tune for each "
+            "in turn, then compile for all."
+        )
+    return chosen[0]
+
+
+def _unmeasurable(error: WorkerError, generated: bool) -> GraphkilnError:
+    if isinstance(error.refusal, InputError) and generated:
+        return InputError(
+            f"the model refuses the inputs that were generated for tuning: {error.refusal}\n"
+            "Give real ones (`feeds`, or --input), or fix its open sizes (`shapes`, or --shape)."
+        )
+    return error.refusal or UnsupportedError(f"the untuned model {error}, so it cannot be tuned.")

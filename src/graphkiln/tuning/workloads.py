@@ -1,0 +1,58 @@
+"""The inputs on which a model is timed: one set for each bucket, and one for the general code."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from graphkiln.checking.generate import missing_inputs
+from graphkiln.runtime.feeds import Array, convert, wrong_names
+from graphkiln.runtime.manifest import TensorSpec
+
+Sizes = Mapping[str, int]
+
+
+@dataclass(frozen=True)
+class Workload:
+    sizes: Sizes
+    feeds: Mapping[str, Array]
+    generated: tuple[str, ...]
+
+
+def checked_feeds(feeds: Mapping[str, Any], specs: Sequence[TensorSpec]) -> dict[str, Array]:
+    if not isinstance(feeds, Mapping) or feeds.keys() - {spec.name for spec in specs}:
+        raise wrong_names(feeds, specs)
+    return {x.name: convert(feeds[x.name], x) for x in specs if x.name in feeds}
+
+
+def workloads(
+    specs: Sequence[TensorSpec],
+    given: Mapping[str, Array],
+    typical: Sizes,
+    buckets: Sequence[Sizes],
+    seed: int,
+) -> list[Workload]:
+    """The general code's is the last. The given arrays serve wherever their sizes are wanted."""
+    own = {x.name: _open_sizes(x, given[x.name].shape) for x in specs if x.name in given}
+    general = dict(typical) | {name: n for sizes in own.values() for name, n in sizes.items()}
+    cases = [general | dict(bucket) for bucket in buckets]
+    if general in cases:
+        name = next(iter(buckets[0]))
+        taken, size = {bucket[name] for bucket in buckets}, general[name]
+        nearest = (*range(size - 1, 0, -1), max(taken) + 1)
+        general[name] = next(n for n in nearest if n not in taken)
+
+    def workload(sizes: Sizes) -> Workload:
+        fitting = {x: y for x, y in given.items() if not buckets or own[x].items() <= sizes.items()}
+        shapes = {
+            spec.name: [sizes[x] if isinstance(x, str) else x for x in spec.shape]
+            for spec in specs
+            if spec.name not in fitting
+        }
+        generated = missing_inputs(specs, fitting, shapes, seed)
+        return Workload(sizes, fitting | generated, tuple(generated))
+
+    return [workload(sizes) for sizes in (*cases, general)]
+
+
+def _open_sizes(spec: TensorSpec, shape: Sequence[int]) -> dict[str, int]:
+    return {x: n for x, n in zip(spec.shape, shape, strict=False) if isinstance(x, str)}

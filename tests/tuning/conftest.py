@@ -1,0 +1,1 @@
+from tests.tuning.scripted import script  # noqa: F401

@@ -1,0 +1,65 @@
+import ctypes
+import os
+import subprocess
+import time
+from pathlib import Path
+
+import pytest
+
+from graphkiln.errors import InputError
+from graphkiln.tuning.worker import Worker, WorkerError
+
+
+def outcome(function, seconds=300):
+    with Worker(function, seconds) as worker:
+        return worker.result()
+
+
+def test_a_value_comes_back_and_the_childs_changes_do_not():
+    values = [1]
+    assert outcome(lambda: values.append(2) or values * 10**5) == [1, 2] * 10**5
+    assert values == [1]
+
+
+@pytest.mark.parametrize(
+    ("function", "words"),
+    [
+        (lambda: ctypes.string_at(0), r"crashed \(Segmentation fault\)"),
+        (os.abort, r"crashed \(Aborted\)"),
+        (lambda: os._exit(3), "crashed"),
+        (lambda: 1 / 0, "ZeroDivisionError"),
+    ],
+)
+def test_a_failure_is_described(function, words):
+    with pytest.raises(WorkerError, match=words):
+        outcome(function)
+
+
+def test_a_hang_in_native_code_ends():
+    with pytest.raises(WorkerError, match="hung"):
+        outcome(ctypes.CDLL(None).pause, 0.1)
+
+
+def test_a_refusal_keeps_its_type():
+    def refuse():
+        raise InputError("no")
+
+    with pytest.raises(WorkerError) as caught:
+        outcome(refuse)
+    assert repr(caught.value.refusal) == "InputError('no')"
+
+
+def test_leaving_ends_the_workers_own_children():
+    pid = outcome(lambda: subprocess.Popen(["sleep", "1000"]).pid)
+
+    def is_running():
+        try:
+            return ") Z " not in Path(f"/proc/{pid}/stat").read_text()
+        except OSError:
+            return False
+
+    for _ in range(6000):
+        if not is_running():
+            return
+        time.sleep(0.01)
+    pytest.fail("the child still runs")

@@ -59,6 +59,7 @@ def test_format_1_is_read_and_written_as_it_was_released(tmp_path):
         lambda x: json.dumps(x, separators=(",", ":")).encode(),
         lambda x: json.dumps(x).encode("utf-8-sig"),
         lambda x: json.dumps(x).encode("utf-16"),
+        lambda x: json.dumps(x | {"version": 1.0}).encode(),
         lambda x: json.dumps(x | {"comment": "größer"}, ensure_ascii=False).encode(),
     ],
 )

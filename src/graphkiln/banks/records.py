@@ -120,7 +120,7 @@ def parse_record(data: bytes, target: str) -> Record:
 
 def _decode(data: bytes) -> Any:
     try:
-        return json.loads(data)
+        return json.loads(data, parse_float=_number)
     except json.JSONDecodeError as error:
         if conflict := re.search(rb"(?m)^<{7}", data):
             raise UnreadableError(_line(data, conflict.start()), "a merge conflict") from None
@@ -129,6 +129,11 @@ def _decode(data: bytes) -> Any:
         raise UnreadableError(_line(data, error.start), "it is not Unicode text") from None
     except (ValueError, RecursionError):
         raise UnreadableError(1, "it is not a record") from None
+
+
+def _number(text: str) -> float:
+    """JSON does not tell 2.0 from 2."""
+    return int(value) if (value := float(text)).is_integer() else value
 
 
 def _line(data: bytes, offset: int) -> int:

@@ -76,6 +76,9 @@ class Build:
     taken: Mapping[Topic, frozenset[str]]
     storage: _Storage | None = None
 
+    def nodes(self, topic: Topic) -> frozenset[str]:
+        return self.sites[topic].nodes if topic in self.sites else frozenset()
+
     def settled(self, topic: Topic) -> str | None:
         """The record that would make this build again, if any: defaults may differ by place."""
         taken = self.taken.get(topic, frozenset())

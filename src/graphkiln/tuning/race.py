@@ -37,6 +37,11 @@ class Times:
         """By kernel."""
         return np.asarray(np.median(self.kernels, axis=0).sum(axis=0))
 
+    def is_ever_slower(self, other: "Times") -> bool:
+        """Whether any one workload is, beyond the noise."""
+        ratios = (Ratio.of(x, y) for x, y in zip(self.runs.T, other.runs.T, strict=True))
+        return any(ratio.log > 2 * ratio.error for ratio in ratios)
+
 
 @dataclass(frozen=True)
 class Ratio:
@@ -55,9 +60,6 @@ class Ratio:
 
     def is_faster(self, errors: float, margin: float = 0) -> bool:
         return self.log < -max(errors * self.error, margin)
-
-    def is_slower(self, errors: float) -> bool:
-        return self.log > errors * self.error
 
 
 def race(

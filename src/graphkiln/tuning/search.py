@@ -165,12 +165,7 @@ class Search:
         self._seconds = before.typical
         # One change can do away with another's question, as a longer chain does.
         live = [x for x in trial if x.topic in build.sites] or trial[:1]
-        where = {
-            x: frozenset[str]().union(
-                *(y.sites[x.topic].nodes for y in (old, build) if x.topic in y.sites)
-            )
-            for x in live
-        }
+        where = {x: old.nodes(x.topic) | build.nodes(x.topic) for x in live}
         verdicts = {}
         for change, effect in effects(old.variant.kernels, build.variant.kernels, where).items():
             if effect.is_shared:
@@ -200,31 +195,37 @@ class Search:
         self.ledger.enter(change.topic, taken, seconds, change.candidate, log)
 
     def _confirm(self) -> None:
-        self._hopefuls = {x: self._hopefuls[x] for x in self._on_offer(self._hopefuls)}
+        self._hopefuls = {
+            x: self._hopefuls[x] for x in self._on_offer(self._hopefuls) if self._still_leads(x)
+        }
         trial, self._most_to_confirm = self._apart(self._hopefuls)[: self._most_to_confirm], None
         if not trial:
             return
         (build,) = self.bench.build([self._answers(trial)])
         verdicts = self._judge(trial, build, _CONFIRM_ROUNDS)
-        for change in verdicts:
-            del self._hopefuls[change]
         winners = [x for x, y in verdicts.items() if y.own.is_faster(2, MARGIN) and y.wake.log < 0]
         if winners and len(winners) < len(trial):
             (build,) = self.bench.build([self._answers(winners)])
-        if winners:
-            self._adopt(build, sum(verdicts[x].saving for x in winners))
+        try:
+            if winners:
+                self._adopt(build, sum(verdicts[x].saving for x in winners))
+        except WorkerError as error:
+            self._blame(winners, error)
+            verdicts = {x: y for x, y in verdicts.items() if x not in winners}
+        for change in verdicts:
+            del self._hopefuls[change]
+
+    def _still_leads(self, change: Change) -> bool:
+        """A better candidate may have been adopted since this one was screened."""
+        seconds, site = self.ledger.seconds[change.topic], self.incumbent.sites[change.topic]
+        return (seconds[change.candidate] or math.inf) < (seconds.get(site.taken) or math.inf)
 
     def _adopt(self, build: Build | WorkerError, saving: float) -> None:
-        """Wins by kernel may still cost more elsewhere, or fail together."""
+        """Wins by kernel may still cost more elsewhere."""
         if isinstance(build, WorkerError):
-            return
-        try:
-            rounds = _SCREEN_ROUNDS
-            before, after = self.bench.race(self.incumbent, build, rounds, self._time(rounds) / 2)
-        except WorkerError:
-            return
-        if not any(
-            Ratio.of(x, y).is_slower(2) for x, y in zip(after.runs.T, before.runs.T, strict=True)
-        ):
+            raise build
+        rounds = _SCREEN_ROUNDS
+        before, after = self.bench.race(self.incumbent, build, rounds, self._time(rounds) / 2)
+        if not after.is_ever_slower(before):
             self.speedup /= max(1 - saving / self._seconds.sum(), 0.1)
             self.incumbent, self._seconds = build, after.typical

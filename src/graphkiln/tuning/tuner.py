@@ -174,9 +174,8 @@ class Tuner:
                 old, new = self._bench.race(
                     self._start, build, _LAST_ROUNDS, seconds, unobserved=True
                 )
-                each = [Ratio.of(x, y) for x, y in zip(new.runs.T, old.runs.T, strict=True)]
                 whole = Ratio.of(new.runs.sum(axis=1), old.runs.sum(axis=1))
-                if whole.is_faster(1) and not any(ratio.is_slower(2) for ratio in each):
+                if whole.is_faster(1) and not new.is_ever_slower(old):
                     self._kept = _Kept(build, (old, new))
         records = self._records(search.ledger, self._kept.build)
         for level, bank in self._banks.items():
@@ -214,8 +213,9 @@ def _levels(job: str, options: Options) -> tuple[Level, ...]:
 def _target(options: Options) -> targets.Target:
     chosen, here = targets.resolve_all(options.target), targets.resolve("native")
     for target in chosen:
-        if target.arch != here.arch or not target.features <= here.features:
-            lacking = ", ".join(sorted(target.features - here.features))
+        missing = (target.features | target.extensions) - here.features - here.extensions
+        if target.arch != here.arch or missing:
+            lacking = ", ".join(sorted(missing))
             cause = f"lacks {lacking}" if target.arch == here.arch else f"is {os.uname().machine}"
             raise TargetError(
                 f"cannot tune for {target.name}: this machine {cause}. Tune on one that runs it; "

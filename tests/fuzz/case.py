@@ -15,6 +15,7 @@ OPSET = 23
 class Setting:
     """`choices` seeds arbitrary answers to every tunable choice; None takes the best guesses.
 
+    With `small_caches`, small problems take the paths of large ones.
     With `buckets`, the open sizes of the first feeds get specialised code.
     """
 

@@ -12,6 +12,7 @@ from graphkiln.frontends import import_model
 from graphkiln.ir.dtypes import is_float
 from graphkiln.ir.verify import verify
 from graphkiln.options import Options
+from graphkiln.passes import quantized
 from tests.backends.cpu.machines import Arbitrary
 from tests.fuzz.reference import ROUGH, run_graph
 from tests.fuzz.rounding import Expectation
@@ -75,7 +76,9 @@ def _compare(case, expectation, results):
 def _compiled(case, optimize):
     setting = case.setting
     target = targets.resolve(setting.target)
+    least_coded = quantized._LEAST_CODED
     if setting.small_caches:
+        least_coded = 1
         target = replace(target, l1_bytes=4096, l2_bytes=16384)
     options = Options(
         threads=setting.threads,
@@ -102,6 +105,7 @@ def _compiled(case, optimize):
     with (
         mock.patch.object(targets, "resolve_all", return_value=(target,)),
         mock.patch.object(build, "_CHARACTERS_IN_A_FILE", 10**9),
+        mock.patch.object(quantized, "_LEAST_CODED", least_coded),
         mock.patch.object(compiler, "build_library", build_library),
     ):
         return compiler.compile_model(

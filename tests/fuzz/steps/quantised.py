@@ -5,9 +5,12 @@ import math
 import numpy as np
 
 from tests.fuzz.sketch import SIZES, is_fixed, least, need
-from tests.fuzz.steps.images import filters, image, window
+from tests.fuzz.steps.elementwise import arithmetic, clip, with_number
+from tests.fuzz.steps.images import filters, image, pool, window
+from tests.fuzz.steps.views import concat, cut, pad, transpose
 
 _BYTES = [np.uint8, np.int8]
+_BETWEEN = [pool, pool, transpose, cut, pad, concat, clip, arithmetic, with_number]
 
 
 def _grid(g, reach, dtype=None):
@@ -124,6 +127,17 @@ def product_of_codes(g, x):
         _finish(g, g.add("MatMul", *(g.add("DequantizeLinear", *each) for each in (left, right))))
 
 
+def between_codes(g, x):
+    """Any cheap operator between two quantisations, often under one grid."""
+    codes, *grid = _quantised(g, x)
+    g.choice(_BETWEEN)(g, g.add("DequantizeLinear", codes, *grid))
+    need((y := g.values[-1]).dtype == np.float32)
+    if g.chance(0.5):
+        g.add("DequantizeLinear", g.add("QuantizeLinear", y, *grid), *grid)
+    else:
+        round_trip(g, y)
+
+
 def sum_of_codes(g, x):
     need(all(map(least, x.shape)))
     codes, *grid = _quantised(g, x)
@@ -145,5 +159,5 @@ def four_bit_weights(g, x):
     g.add("MatMulNBits", g.cast(x, np.float32), codes, scales, **sizes, domain="com.microsoft")
 
 
-STEPS = [sum_of_codes, four_bit_weights]
+STEPS = [between_codes] * 3 + [sum_of_codes, four_bit_weights]
 STEPS += [qdq_conv, operator_form, dynamic_form, qdq_matmul] * 2 + [round_trip, product_of_codes]

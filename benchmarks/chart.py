@@ -49,7 +49,8 @@ def print_chart(results: Results, console: Console) -> None:
 
 
 def as_svg(results: Results) -> str:
-    width, left, longest, pitch, gap = 720, 210, 420, 17, 11
+    labels = 16 + max([100, *(8 * len(case.name) for case in results.cases)])
+    width, left, longest, pitch, gap = labels + 604, labels + 94, 420, 17, 11
     svg = Element("svg", {"xmlns": "http://www.w3.org/2000/svg", "font-family": "sans-serif"})
     SubElement(svg, "desc").text = provenance(results)
     SubElement(svg, "rect", width="100%", height="100%", fill="white")
@@ -64,7 +65,7 @@ def as_svg(results: Results) -> str:
         y += pitch + (gap if bar.case else 0)
         length = bar.fraction * longest
         write(bar.case, 16, y, "bold")
-        write(label(bar.engine), 116, y)
+        write(label(bar.engine), labels, y)
         box = {"x": str(left), "y": str(y - 11), "width": f"{length:.1f}", "height": "14"}
         SubElement(svg, "rect", box, fill=_COLOURS[bar.engine])
         write(bar.text, left + length + 6, y)

@@ -100,6 +100,9 @@ def _reorder_map(tensor: Tensor, op: Map, estimate: Estimate) -> None:
     order = _order_following(leader, indices, estimate) if leader else list(range(tensor.rank))
     # An axis that the body ignores, as in an expanded mask, is stored once.
     ignored = [not isinstance(i, Atom) or i not in op.body.free for i in indices]
+    if checked_lookups(op.body):
+        # An empty result reads no index, so none may be found out of range.
+        ignored = [x and sizes.at_most(1, n) for x, n in zip(ignored, tensor.shape, strict=True)]
     shape = [1 if ignored[axis] else tensor.shape[axis] for axis in order]
     if isinstance(op.body, expr.Const) or (order == sorted(order) and tuple(shape) == tensor.shape):
         return

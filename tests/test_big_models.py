@@ -48,24 +48,28 @@ model.save(sys.argv[2])
 """
 
 
-def write_model(folder, x):
+def write_model(folder, x, dtype):
     """Transformer layers, whose weights get merged and rescaled. Gives their result in NumPy."""
-    nodes, weights, generator = [], [], np.random.default_rng(0)
+    nodes, casts, weights, generator = [], [], [], np.random.default_rng(0)
+    layers = LAYERS * 4 // np.dtype(dtype).itemsize
     with (folder / "weights.bin").open("wb") as file:
 
         def weight(name, *shape):
             array = generator.random(shape, np.float32)
             array -= 0.5
             array *= 3 / shape[0] ** 0.5 if len(shape) > 1 else 4
-            stored = TensorProto(name=name, dims=shape, data_type=TensorProto.FLOAT)
+            array = array.astype(dtype, copy=False)
+            kind = onnx.helper.np_dtype_to_tensor_dtype(array.dtype)
+            stored = TensorProto(name=f"stored_{name}", dims=shape, data_type=kind)
+            casts.append(node("Cast", stored.name, name, to=TensorProto.FLOAT))
             stored.data_location = TensorProto.EXTERNAL
             stored.external_data.add(key="location", value="weights.bin")
             stored.external_data.add(key="offset", value=str(file.tell()))
             weights.append(stored)
             array.tofile(file)
-            return array
+            return array.astype(np.float32, copy=False)
 
-        for k in range(LAYERS):
+        for k in range(layers):
             nodes += [
                 node("RMSNormalization", f"x{k},scale{k}", f"normal{k}", epsilon=1e-5),
                 *(node("MatMul", f"normal{k},to_{part}{k}", f"{part}{k}") for part in "qkv"),
@@ -86,18 +90,21 @@ def write_model(folder, x):
             a, b = (h @ weight(f"to_{part}{k}", WIDTH, HIDDEN) for part in "ab")
             change = b / (1 + np.exp(-a)) @ weight(f"down{k}", HIDDEN, WIDTH)
             x = x + change * weight(f"gain{k}", WIDTH)
-    model = make_model(nodes, {"x0": (np.float32, (1, "rows", WIDTH))}, [f"x{LAYERS}"], opset=23)
+    model = make_model(
+        casts + nodes, {"x0": (np.float32, (1, "rows", WIDTH))}, [f"x{layers}"], opset=23
+    )
     model.graph.initializer.extend(weights)
     onnx.save(model, folder / "model.onnx")
     return x
 
 
 @pytest.mark.full
-def test_memory_while_compiling():
+@pytest.mark.parametrize("dtype", [np.float32, np.float16])
+def test_memory_while_compiling(dtype):
     x = random(1, 3, WIDTH)
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
-        expected = write_model(folder, x)
+        expected = write_model(folder, x, dtype)
         size = (folder / "weights.bin").stat().st_size
         assert size > 2**31
         command = [sys.executable, "-c", MEASURE, folder / "model.onnx", folder / "model.kiln"]

@@ -1,7 +1,10 @@
 from functools import partial
 
+import ml_dtypes
 import numpy as np
+import onnx
 import pytest
+from onnxruntime.quantization import quantize_dynamic
 
 import graphkiln
 from tests.frontends.variants import check_variants, variant
@@ -28,6 +31,7 @@ LEFT, RIGHT = (codes(5, 40), *scaled(0.02, 128)), (codes(40, 19), *scaled(0.01, 
 CASES = [
     ("QLinearAdd", (*IMAGE, codes(7), *OTHER[1:], *RESULT), {}),
     ("QLinearMul", (*IMAGE, *OTHER, *RESULT), {}),
+    ("QLinearWhere", (random(9, 7) > 0, *IMAGE, *OTHER, *RESULT), {}),
     ("QLinearSigmoid", (*SIGNED, *scaled(1 / 255, -128, np.int8)), {}),
     ("QLinearLeakyRelu", (*IMAGE, *RESULT), {"alpha": 0.2}),
     ("QLinearSoftmax", (*IMAGE, *scaled(1 / 256, 0)), {"axis": 2}),
@@ -67,6 +71,63 @@ def test_products_with_float_results():
             quantized("DequantizeLinear", *IMAGE),
         ]
     )
+
+
+def test_layers_of_a_quantised_encoder():
+    ids = np.arange(10, dtype=np.int32).reshape(2, 5)
+    tables = [codes(n, 16) for n in (12, 7, 2)] + [codes(16), codes(16, seed=1)]
+    coding = [np.float32(k / 200) for k in range(1, 6)] + [np.uint8(k) for k in range(126, 131)]
+    projection = (codes(2, 5, 16), codes(16, 48, dtype=np.int8), random(48), np.float32(0.01))
+    per_column = (np.abs(random(48)) / 200, np.int32([5, 3]), np.uint8(120), np.zeros(48, np.int8))
+    check_variants(
+        [
+            quantized(
+                "QEmbedLayerNormalization", ids, ids % 2, *tables, ids * 0 + 1, *coding, outputs=2
+            ),
+            quantized("QAttention", *projection, *per_column, num_heads=2, constant=[1, 4, 7]),
+            quantized("QAttention", *projection, np.float32(0.004), num_heads=4, unidirectional=1),
+        ]
+    )
+
+
+def test_gathering_from_blocks():
+    rows, scales = np.array([[3, 0], [-1, 3]]), random(6, 3)
+    nibbles = (codes(6, 48) % 16).astype(ml_dtypes.uint4)
+    cases = [
+        (codes(6, 24), None, 4),
+        (codes(6, 24), codes(6, 2), 4),
+        (codes(6, 48), codes(6, 3), 8),
+        (nibbles, nibbles[:, :3], 4),
+        ((codes(6, 48) % 16).astype(ml_dtypes.int4), None, 4),
+    ]
+    check_variants(
+        [
+            quantized(
+                "GatherBlockQuantized",
+                table,
+                rows,
+                scales,
+                zeros,
+                constant=[0, 2, 3],
+                block_size=16,
+                bits=bits,
+            )
+            for table, zeros, bits in cases
+        ]
+    )
+
+
+@pytest.mark.parametrize("per_channel", [False, True])
+def test_a_quantised_lstm_is_no_further_from_floats_than_onnx_runtimes(tmp_path, per_channel):
+    arguments = (random(7, 2, 24), random(2, 64, 24) / 4, random(2, 64, 16) / 4, random(2, 128))
+    source, feeds = operator_model(
+        "LSTM", *arguments, constant=[1, 2, 3], hidden_size=16, direction="bidirectional"
+    )
+    quantize_dynamic(source, tmp_path / "lstm.onnx", per_channel=per_channel)
+    model = onnx.load(tmp_path / "lstm.onnx")
+    assert "DynamicQuantizeLSTM" in {each.op_type for each in model.graph.node}
+    exact, theirs, ours = reference(source, feeds), reference(model, feeds), run(model, feeds)
+    assert np.linalg.norm(ours[0] - exact[0]) <= np.linalg.norm(theirs[0] - exact[0])
 
 
 def block_product(bits, zeros, depth=72, **changes):

@@ -7,6 +7,7 @@ from graphkiln.errors import FormatError, UnsupportedError
 from graphkiln.frontends.onnx.arguments import scalar_argument, sizes_argument
 from graphkiln.frontends.onnx.operators import attention as standard
 from graphkiln.frontends.onnx.operators.microsoft import converts_fused
+from graphkiln.frontends.onnx.operators.microsoft_quantization import matmul_to_float
 from graphkiln.ir import build, expr, scope, sizes
 from graphkiln.ir.dtypes import INT64
 from graphkiln.ir.expr import Expr, call
@@ -99,20 +100,55 @@ def attention(
     output_count: int,
 ) -> list[Tensor]:
     _refuse(past_present_share_buffer=past_present_share_buffer, do_rotary=do_rotary)
-    widths: Sequence[Size] = qkv_hidden_sizes or [weights.shape[-1] // 3] * 3
+    scoring = (attention_bias, scale, unidirectional, mask_filter_value)
+    projection = ops.gemm(x, weights, bias)
+    return _self_attention(projection, qkv_hidden_sizes, num_heads, past, mask_index, scoring)[
+        :output_count
+    ]
+
+
+@converts_fused("QAttention")
+def quantized_attention(
+    x: Tensor,
+    weights: Tensor,
+    bias: Tensor,
+    x_scale: Tensor,
+    weight_scale: Tensor,
+    mask_index: Tensor | None = None,
+    x_zero: Tensor | None = None,
+    weight_zero: Tensor | None = None,
+    past: Tensor | None = None,
+    *,
+    num_heads: int,
+    scale: float = 0.0,
+    unidirectional: int = 0,
+    mask_filter_value: float = _FILTER_VALUE,
+    past_present_share_buffer: int = 0,
+    do_rotary: int = 0,
+    output_count: int,
+) -> list[Tensor]:
+    _refuse(past_present_share_buffer=past_present_share_buffer, do_rotary=do_rotary)
+    scoring = (None, scale, unidirectional, mask_filter_value)
+    projection = matmul_to_float(x, weights, x_scale, weight_scale, x_zero, weight_zero, bias)
+    return _self_attention(projection, (), num_heads, past, mask_index, scoring)[:output_count]
+
+
+def _self_attention(
+    projection: Tensor,
+    widths: Sequence[Size],
+    heads: int,
+    past: Tensor | None,
+    mask: Tensor | None,
+    scoring: tuple[Tensor | None, float, int, float],
+) -> list[Tensor]:
+    widths = widths or [projection.shape[-1] // 3] * 3
     if len(widths) != 3:
         raise FormatError(f"'qkv_hidden_sizes' must hold 3 values, but holds {len(widths)}")
-    projected = ops.split(ops.gemm(x, weights, bias), -1, widths)
-    result, present, _ = _padded_attention(
-        [ops.split_heads(part, num_heads) for part in projected],
-        _unstacked(past, 0, 2) if past else [],
-        mask_index,
-        attention_bias,
-        scale,
-        unidirectional,
-        mask_filter_value,
-    )
-    return [result, ops.stack(present, 0)] if output_count > 1 else [result]
+    operands = [ops.split_heads(part, heads) for part in ops.split(projection, -1, widths)]
+    earlier = _unstacked(past, 0, 2) if past else []
+    result, present, _ = _padded_attention(operands, earlier, mask, *scoring)
+    # Keys and values of different widths cannot be handed on as one tensor.
+    return [result, ops.stack(present, 0)] if widths[1] == widths[2] else [result]
 
 
 def _unpacked(query: Tensor, key: Tensor | None, value: Tensor | None) -> list[Tensor]:

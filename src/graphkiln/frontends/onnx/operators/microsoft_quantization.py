@@ -59,6 +59,13 @@ converts_quantized("QLinearAdd")(_binary("add"))
 converts_quantized("QLinearMul")(_binary("mul"))
 
 
+@converts_quantized("QLinearWhere")
+def where(condition: Tensor, *operands: Tensor) -> Tensor:
+    """Two triples of codes, scale and zero point, and then the result's scale and zero point."""
+    chosen = ops.where(condition, _real(*operands[:3]), _real(*operands[3:6]))
+    return _codes(chosen, operands[6], operands[7], operands[0].dtype)
+
+
 @converts_quantized("QLinearSigmoid")
 def sigmoid(
     x: Tensor, x_scale: Tensor, x_zero: Tensor | None, scale: Tensor, zero: Tensor | None = None

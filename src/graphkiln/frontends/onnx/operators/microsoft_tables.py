@@ -1,0 +1,118 @@
+"""ONNX Runtime's layers whose weights alone are quantised. They compute in floats."""
+
+from collections.abc import Sequence
+
+from graphkiln import ops
+from graphkiln.errors import UnsupportedError
+from graphkiln.frontends.onnx.operators.microsoft import embed_layer_norm
+from graphkiln.frontends.onnx.operators.microsoft_quantization import converts_quantized
+from graphkiln.frontends.onnx.operators.recurrent import lstm
+from graphkiln.ir.dtypes import UINT8
+from graphkiln.ir.tensor import Tensor, constant
+from graphkiln.ops.quantization import Granularity, dequantize, unpack_fields
+from graphkiln.ops.small_types import Coded, decode
+
+
+@converts_quantized("QEmbedLayerNormalization")
+def embeddings(
+    ids: Tensor,
+    segment_ids: Tensor | None,
+    words: Tensor,
+    positions: Tensor,
+    segments: Tensor | None,
+    gamma: Tensor,
+    beta: Tensor,
+    mask: Tensor | None,
+    word_scale: Tensor,
+    position_scale: Tensor,
+    segment_scale: Tensor | None,
+    gamma_scale: Tensor,
+    beta_scale: Tensor,
+    word_zero: Tensor,
+    position_zero: Tensor,
+    segment_zero: Tensor | None,
+    gamma_zero: Tensor,
+    beta_zero: Tensor,
+    *,
+    epsilon: float = 1e-12,
+) -> list[Tensor]:
+    return embed_layer_norm(
+        *(ids, segment_ids),
+        dequantize(words, word_scale, word_zero),
+        dequantize(positions, position_scale, position_zero),
+        segments and segment_scale and dequantize(segments, segment_scale, segment_zero),
+        dequantize(gamma, gamma_scale, gamma_zero),
+        dequantize(beta, beta_scale, beta_zero),
+        mask,
+        epsilon=epsilon,
+    )[:2]
+
+
+@converts_quantized("GatherBlockQuantized")
+def gather_blocks(
+    data: Tensor | Coded,
+    indices: Tensor,
+    scales: Tensor,
+    zeros: Tensor | Coded | None = None,
+    *,
+    gather_axis: int = 0,
+    quantize_axis: int = 1,
+    block_size: int = 128,
+    bits: int = 4,
+) -> Tensor:
+    """uint8 holds several codes to a byte, and its zero point is the middle one unless given."""
+    codes, offsets = decode(data), None if zeros is None else decode(zeros)
+    if data.dtype == UINT8:
+        if bits not in (2, 4, 8):
+            raise UnsupportedError(f"only 2, 4 or 8 bits are supported, not {bits}")
+        codes, middle = unpack_fields(codes, bits), constant(1 << (bits - 1))
+        offsets = (
+            ops.narrow(unpack_fields(offsets, bits), scales.rank - 1, 0, scales.shape[-1])
+            if offsets
+            else middle
+        )
+    spread = Granularity(quantize_axis, block_size).spread
+    table = dequantize(codes, spread(scales, codes), offsets and spread(offsets, codes))
+    return ops.gather(table, indices, gather_axis)
+
+
+@converts_quantized("DynamicQuantizeLSTM")
+def quantized_lstm(
+    x: Tensor,
+    w: Tensor,
+    r: Tensor,
+    b: Tensor | None,
+    lengths: Tensor | None,
+    initial_h: Tensor | None,
+    initial_c: Tensor | None,
+    p: Tensor | None,
+    w_scale: Tensor,
+    w_zero: Tensor,
+    r_scale: Tensor,
+    r_zero: Tensor,
+    *,
+    hidden_size: int = 0,
+    direction: str = "forward",
+    clip: float | None = None,
+    activations: Sequence[str] = (),
+    activation_alpha: Sequence[float] = (),
+    activation_beta: Sequence[float] = (),
+    input_forget: int = 0,
+) -> list[Tensor]:
+    """ONNX Runtime also rounds the input and each state to 8 bits, which only adds noise."""
+
+    def real(codes: Tensor, *coding: Tensor) -> Tensor:
+        scale, zero = (each.reshape([*each.shape, 1, 1][:3]) for each in coding)
+        return dequantize(ops.transpose(codes, [0, 2, 1]), scale, zero)
+
+    return lstm(
+        *(x, real(w, w_scale, w_zero), real(r, r_scale, r_zero), b, lengths),
+        *(initial_h, initial_c, p),
+        hidden_size=hidden_size,
+        direction=direction,
+        clip=clip,
+        activations=activations,
+        activation_alpha=activation_alpha,
+        activation_beta=activation_beta,
+        input_forget=input_forget,
+    )

@@ -8,13 +8,13 @@ decoded, lists are tuples, tensors are arrays and graphs are `Subgraph`s. A conv
 What many operators share, such as axes that are data, is an adapter around their converters.
 """
 
-import inspect
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import Any, TypeAlias, TypeVar
 
 from graphkiln.errors import FormatError, UnsupportedError
+from graphkiln.frontends.contract import Contract
 from graphkiln.frontends.onnx.values import Value, kind_of
 
 # Takes the inputs of a graph attribute, translates its nodes afresh, and gives its outputs.
@@ -37,25 +37,24 @@ class Converter:
     function: Conversion
 
     @cached_property
-    def _signature(self) -> inspect.Signature:
-        return inspect.signature(self.function, eval_str=True)
+    def _contract(self) -> Contract:
+        return Contract(self.function)
 
     @cached_property
     def attributes(self) -> frozenset[str]:
-        parameters = self._signature.parameters.values()
-        return frozenset(x.name for x in parameters if x.kind is x.KEYWORD_ONLY) - {"output_count"}
+        return self._contract.attributes - {"output_count"}
 
     def __call__(
         self, inputs: Sequence[Value | None], attributes: Mapping[str, Any], output_count: int
     ) -> list[Value | None]:
         if unknown := sorted(attributes.keys() - self.attributes):
             raise UnsupportedError(f"the attribute '{unknown[0]}' is not supported")
-        if "output_count" in self._signature.parameters:
+        if "output_count" in self._contract.attributes:
             attributes = {**attributes, "output_count": output_count}
         inputs = list(inputs)
         while inputs and inputs[-1] is None:
             inputs.pop()
-        for parameter, value in self._bind(inputs, attributes):
+        for parameter, value in self._contract.bind(inputs, attributes):
             if value is None and not isinstance(None, parameter.annotation):
                 raise FormatError(f"its input '{parameter.name}' is missing")
         convert: Convert = self._convert
@@ -64,21 +63,7 @@ class Converter:
         return convert(*inputs, **attributes)
 
     def _convert(self, /, *inputs: Value | None, **attributes: Any) -> list[Value | None]:
-        for parameter, value in self._bind(inputs, attributes):
-            if value is not None and not isinstance(value, parameter.annotation):
-                raise UnsupportedError(f"its input '{parameter.name}' cannot be {kind_of(value)}")
-        return _as_list(self.function, *inputs, **attributes)
-
-    def _bind(
-        self, inputs: Sequence[Value | None], attributes: Mapping[str, Any]
-    ) -> list[tuple[inspect.Parameter, Value | None]]:
-        """Each input with the parameter that takes it."""
-        try:
-            self._signature.bind(*inputs, **attributes)
-        except TypeError as error:
-            raise FormatError(f"its inputs and attributes do not fit: {error}") from None
-        takers = [x for x in self._signature.parameters.values() if x.kind is not x.KEYWORD_ONLY]
-        return [(takers[min(k, len(takers) - 1)], value) for k, value in enumerate(inputs)]
+        return _as_list(self._contract.call, inputs, attributes, kind_of)
 
 
 # By domain and operator: converters newest first, and adapters innermost first.

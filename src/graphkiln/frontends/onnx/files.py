@@ -13,11 +13,6 @@ _OTHER_FORMATS = {
     ".pt": "a PyTorch checkpoint",
     ".pth": "a PyTorch checkpoint",
     ".safetensors": "a file of weights without a graph",
-    ".pb": "a TensorFlow graph",
-    ".pbtxt": "a TensorFlow graph",
-    ".tflite": "a TensorFlow Lite model",
-    ".keras": "a Keras model",
-    ".h5": "a Keras model",
 }
 
 
@@ -34,8 +29,6 @@ def read_model(path: Path) -> ModelProto:
     if "\0" in str(path):
         raise FormatError(f"{str(path)!r:.60} is no path. Pass a model's contents as bytes")
     if path.is_dir():
-        if (path / "saved_model.pb").exists():
-            raise _other_format(path, "a TensorFlow SavedModel")
         inside = next((f", such as '{x}'" for x in sorted(path.glob("*.onnx"))), "")
         raise FormatError(f"'{path}' is a folder. Give the path of an .onnx file{inside}")
     try:

@@ -1,13 +1,57 @@
-"""The TensorFlow front end. Recognising a source does not import TensorFlow."""
+"""The TensorFlow front end. Only Keras files and TensorFlow's own objects need TensorFlow."""
 
+import os
 from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING
 
-from graphkiln.errors import UnsupportedError
+from graphkiln.errors import FormatError
 from graphkiln.frontends.interface import ImportedModel, Shapes
+from graphkiln.frontends.tensorflow import files
+
+if TYPE_CHECKING:
+    from graphkiln.frontends.tensorflow.program import Program
 
 
 def recognises(source: object) -> bool:
-    return any(x.__module__.split(".")[0] in ("tensorflow", "keras") for x in type(source).__mro__)
+    if not isinstance(source, str | os.PathLike):
+        packages = {x.__module__.split(".")[0] for x in type(source).__mro__}
+        return (
+            not packages.isdisjoint(("tensorflow", "keras", "tf_keras"))
+            or type(source).__name__ == "GraphDef"
+        )
+    path = Path(source)
+    try:
+        is_model = files.saved_model_file(path) or files.is_graph(path) or path.suffix == ".keras"
+        return bool(is_model or files.other_format(path))
+    except OSError:
+        return False
+
+
+def read_source(
+    source: object, example_inputs: object, shapes: Shapes, outputs: Sequence[str] | None
+) -> "Program":
+    # Imported here, so that other frameworks' models do not wait for the converters.
+    from graphkiln.frontends.tensorflow.keras_files import load_keras_file
+    from graphkiln.frontends.tensorflow.program import Program
+    from graphkiln.frontends.tensorflow.saved_models import read_saved_model
+    from graphkiln.frontends.tensorflow.tracing import program_of, refuse_examples
+
+    if not isinstance(source, str | os.PathLike):
+        return program_of(source, example_inputs, shapes)
+    path = Path(source)
+    if file := files.saved_model_file(path):
+        refuse_examples(example_inputs, "a SavedModel")
+        return read_saved_model(file, outputs)
+    if error := files.other_format(path):
+        raise error
+    if path.suffix == ".keras":
+        return program_of(load_keras_file(path), example_inputs, shapes)
+    refuse_examples(example_inputs, "a frozen graph")
+    program = Program.of(files.read_message(path, "Graph"))
+    if not program.nodes:
+        raise FormatError(f"'{path}' has no nodes, so it is not a TensorFlow graph")
+    return program
 
 
 def import_source(
@@ -17,4 +61,7 @@ def import_source(
     inputs: Sequence[str] | None,
     outputs: Sequence[str] | None,
 ) -> ImportedModel:
-    raise UnsupportedError("cannot compile a TensorFlow model. Export it to ONNX")
+    from graphkiln.frontends.tensorflow.model import Importer
+
+    program = read_source(source, example_inputs, shapes, outputs)
+    return Importer(program, shapes, inputs, outputs).translate()

@@ -1,0 +1,105 @@
+"""Calls, branches and loops, and the nodes that only hand a value on."""
+
+from collections.abc import Sequence
+from functools import partial
+
+from graphkiln import ops
+from graphkiln.frontends.onnx.arguments import scalar_argument
+from graphkiln.frontends.tensorflow import control
+from graphkiln.frontends.tensorflow.attributes import Array, PartialShape
+from graphkiln.frontends.tensorflow.registry import Subgraph, converts
+from graphkiln.frontends.tensorflow.values import Complex, Value, stored, tensors
+from graphkiln.ir import scope
+from graphkiln.ir.dtypes import BOOL
+from graphkiln.ir.tensor import Tensor, apply
+
+
+@converts("Const", "HostConst")
+def const(*, value: Array) -> Tensor | Complex:
+    return stored(value)
+
+
+@converts("Identity", "RefIdentity", "Snapshot", "StopGradient", "PreventGradient", "DeepCopy")
+@converts("CheckNumerics", "CheckNumericsV2", "GuaranteeConst", "ReadVariableOp", "Exit")
+def identity(x: Value) -> Value:
+    return x
+
+
+@converts("PlaceholderWithDefault")
+def default(x: Value, *, shape: PartialShape = None) -> Value:
+    return x
+
+
+@converts("Print")
+def print_(
+    x: Value, *shown: Value, first_n: int = -1, summarize: int = 3, wanted: Sequence[int]
+) -> Value:
+    return x
+
+
+@converts("IdentityN")
+def identities(*values: Value, wanted: Sequence[int]) -> Sequence[Value]:
+    return values
+
+
+@converts("EnsureShape", partwise=True)
+def ensure_shape(x: Tensor, *, shape: PartialShape) -> Tensor:
+    for axis, size in enumerate(shape or ()):
+        if size is not None:
+            scope.require_equal(x.shape[axis], size, f"axis {axis} must have its declared size")
+            x = ops.narrow(x, axis, 0, size)
+    return x
+
+
+@converts("Switch", outputs="output_false output_true")
+def switch(x: Value) -> list[Value]:
+    """The choice has moved to the `If` or the `While` that this node lies in."""
+    return [x, x]
+
+
+@converts("PartitionedCall", "StatefulPartitionedCall")
+def call(*arguments: Value, f: Subgraph, wanted: Sequence[int]) -> dict[int, Value]:
+    return dict(zip(wanted, f.results(arguments, wanted), strict=True))
+
+
+def _truth(value: Value) -> Tensor:
+    """A tensor that is not a scalar is true unless it is empty."""
+    (condition,) = tensors([value])
+    return (ops.size_scalar(condition.size) if condition.rank else condition).astype(BOOL)
+
+
+@converts("If", "StatelessIf")
+def if_(
+    condition: Value,
+    *arguments: Value,
+    then_branch: Subgraph,
+    else_branch: Subgraph,
+    wanted: Sequence[int],
+) -> dict[int, Value]:
+    given = list(map(control.folded, arguments))
+    branches = (partial(x.results, given, wanted) for x in (then_branch, else_branch))
+    return dict(zip(wanted, control.choose(_truth(condition), *branches), strict=True))
+
+
+@converts("Case", "StatelessCase")
+def case(
+    index: Value, *arguments: Value, branches: Sequence[Subgraph], wanted: Sequence[int]
+) -> dict[int, Value]:
+    """An index out of range takes the last branch."""
+    chosen = scalar_argument(tensors([index])[0], "branch_index")
+    given = list(map(control.folded, arguments))
+
+    def starting_at(k: int) -> list[Value]:
+        own = partial(branches[k].results, given, wanted)
+        if k == len(branches) - 1:
+            return own()
+        return control.choose(apply("eq", chosen, k), own, partial(starting_at, k + 1))
+
+    return dict(zip(wanted, starting_at(0), strict=True))
+
+
+@converts("While", "StatelessWhile")
+def while_(
+    *initial: Value, cond: Subgraph, body: Subgraph, wanted: Sequence[int]
+) -> dict[int, Value]:
+    return control.Loop(cond, body, initial, wanted).results()

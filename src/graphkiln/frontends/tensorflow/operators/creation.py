@@ -1,0 +1,123 @@
+"""Operators that make a tensor from sizes and positions."""
+
+from graphkiln import ops
+from graphkiln.errors import UnsupportedError
+from graphkiln.frontends.onnx.arguments import (
+    ints_argument,
+    scalar_argument,
+    size_argument,
+    sizes_argument,
+)
+from graphkiln.frontends.onnx.operators.creation import range_
+from graphkiln.frontends.tensorflow.arguments import real_dtype
+from graphkiln.frontends.tensorflow.registry import converts
+from graphkiln.ir import expr, sizes
+from graphkiln.ir.dtypes import INT64
+from graphkiln.ir.expr import Expr
+from graphkiln.ir.sizes import Size
+from graphkiln.ir.tensor import Tensor, apply, tabulate
+from graphkiln.ops.views import require_shape
+
+converts("Range")(range_)
+
+
+@converts("Fill", partwise=True)
+def fill(shape: Tensor, value: Tensor) -> Tensor:
+    return ops.broadcast_to(scalar_argument(value, "value"), require_shape(sizes_argument(shape)))
+
+
+@converts("Empty")
+def empty(shape: Tensor, *, dtype: int, init: bool = False) -> Tensor:
+    return ops.full(sizes_argument(shape), 0, real_dtype(dtype))
+
+
+@converts("ZerosLike", partwise=True)
+def zeros_like(x: Tensor) -> Tensor:
+    return ops.full(x.shape, 0, x.dtype)
+
+
+@converts("OnesLike")
+def ones_like(x: Tensor) -> Tensor:
+    return ops.full(x.shape, 1, x.dtype)
+
+
+@converts("LinSpace")
+def evenly_spaced(start: Tensor, stop: Tensor, count: Tensor) -> Tensor:
+    length = size_argument(count, "num")
+    steps, last = ops.arange(0, length), sizes.maximum(length - 1, 1)
+    values = start + steps.astype(start.dtype) * ((stop - start) / last)
+    return ops.where(apply("eq", steps, last), stop, values)
+
+
+@converts("OneHot")
+def one_hot(indices: Tensor, depth: Tensor, on: Tensor, off: Tensor, *, axis: int = -1) -> Tensor:
+    """A negative index selects nothing."""
+    classes, indices = size_argument(depth, "depth"), indices.astype(INT64)
+    return ops.one_hot(ops.where(apply("lt", indices, 0), classes, indices), classes, off, on, axis)
+
+
+@converts("MatrixBandPart")
+def band(x: Tensor, below: Tensor, above: Tensor) -> Tensor:
+    """A negative count keeps that whole side."""
+    rows, columns = x.shape[-2:]
+    below, above = (n.astype(INT64) for n in (below, above))
+    x = ops.triangle(x, -ops.where(apply("lt", below, 0), rows, below), upper=True)
+    return ops.triangle(x, ops.where(apply("lt", above, 0), columns, above), upper=False)
+
+
+def _offset(k: Tensor | None) -> int:
+    offsets = {0} if k is None else set(ints_argument(k, "k"))
+    if len(offsets) != 1:
+        raise UnsupportedError("a band of several diagonals is not supported")
+    return offsets.pop()
+
+
+@converts("MatrixSetDiag", "MatrixSetDiagV2", "MatrixSetDiagV3")
+def set_diagonal(x: Tensor, values: Tensor, k: Tensor | None = None, *, align: str = "") -> Tensor:
+    offset = _offset(k)
+
+    def element(*at: Size) -> Expr:
+        *batch, i, j = at
+        value = values[*batch, i if offset >= 0 else j]
+        return expr.guarded([j - i - offset, i + offset - j], value, x[at])
+
+    *batch, rows, columns = x.shape
+    length = sizes.minimum(rows + min(offset, 0), columns - max(offset, 0))
+    values = ops.broadcast_to(values, (*batch, length))
+    return tabulate(x.shape, element)
+
+
+@converts("MatrixDiag", "MatrixDiagV2", "MatrixDiagV3")
+def diagonal_matrix(
+    values: Tensor, k: Tensor | None = None, *settings: Tensor, align: str = ""
+) -> Tensor:
+    *batch, length = values.shape
+    offset = _offset(k)
+    least = [length - min(offset, 0), length + max(offset, 0)]
+    given = [sizes_argument(n)[0] for n in settings[:2]] or [-1, -1]
+    shape = [a if b == -1 else b for a, b in zip(least, given, strict=True)]
+    if given == [-1, -1]:
+        shape = [length + abs(offset)] * 2
+    fill = settings[2] if settings else ops.full((), 0, values.dtype)
+    return set_diagonal(ops.broadcast_to(fill, (*batch, *shape)), values, k)
+
+
+@converts("MatrixDiagPart", "MatrixDiagPartV2", "MatrixDiagPartV3")
+def diagonal(
+    x: Tensor, k: Tensor | None = None, fill: Tensor | None = None, *, align: str = ""
+) -> Tensor:
+    *batch, rows, columns = x.shape
+    down, right = max(-_offset(k), 0), max(_offset(k), 0)
+    shape = require_shape((*batch, sizes.minimum(rows - down, columns - right)))
+    return tabulate(shape, lambda *at: x[*at[:-1], at[-1] + down, at[-1] + right])
+
+
+@converts("Diag")
+def outer_diagonal(values: Tensor) -> Tensor:
+    return diagonal_matrix(values.reshape([values.size])).reshape(values.shape * 2)
+
+
+@converts("DiagPart")
+def outer_diagonal_part(x: Tensor) -> Tensor:
+    half = x.shape[: x.rank // 2]
+    return diagonal(ops.reshape(x, [sizes.product(half)] * 2)).reshape(half)

@@ -1,0 +1,133 @@
+"""Matrix products, and the recurrent cells that are single operators."""
+
+from collections.abc import Sequence
+
+from graphkiln import ops
+from graphkiln.frontends.onnx.arguments import size_argument
+from graphkiln.frontends.tensorflow.arguments import real_dtype
+from graphkiln.frontends.tensorflow.control import folded
+from graphkiln.frontends.tensorflow.registry import converts
+from graphkiln.frontends.tensorflow.values import Refused, tensors
+from graphkiln.ir import scope
+from graphkiln.ir.tensor import Tensor, apply
+
+converts("MatrixDeterminant")(ops.determinant)
+
+
+def _turned(x: Tensor, transposed: bool) -> Tensor:
+    return x.transpose([*range(x.rank - 2), x.rank - 1, x.rank - 2]) if transposed else x
+
+
+@converts("MatMul")
+def matmul(a: Tensor, b: Tensor, *, transpose_a: bool = False, transpose_b: bool = False) -> Tensor:
+    return ops.matmul(_turned(a, transpose_a), _turned(b, transpose_b))
+
+
+@converts("BatchMatMul", "BatchMatMulV2", "BatchMatMulV3")
+def batch_matmul(
+    a: Tensor, b: Tensor, *, adj_x: bool = False, adj_y: bool = False, Tout: int | None = None
+) -> Tensor:
+    dtype = a.dtype if Tout is None else real_dtype(Tout)
+    return matmul(a.astype(dtype), b.astype(dtype), transpose_a=adj_x, transpose_b=adj_y)
+
+
+@converts("Einsum")
+def einsum(*operands: Tensor, equation: str) -> Tensor:
+    return ops.einsum(equation, operands)
+
+
+_LSTM_OUTPUTS = "i cs f o ci co h"
+
+
+def _lstm_step(
+    sums: Sequence[Tensor], memory: Tensor, peepholes: Sequence[Tensor], clip: float
+) -> list[Tensor]:
+    """`sums` are for the input gate, the candidate, the forget gate and the output gate."""
+
+    def gate(total: Tensor, k: int, seen: Tensor) -> Tensor:
+        return apply("sigmoid", total + peepholes[k] * seen if peepholes else total)
+
+    admit, candidate, keep = (
+        gate(sums[0], 0, memory),
+        apply("tanh", sums[1]),
+        gate(sums[2], 1, memory),
+    )
+    memory = candidate * admit + memory * keep
+    memory = ops.clip(memory, -clip, clip) if clip > 0 else memory
+    show, shown = gate(sums[3], 2, memory), apply("tanh", memory)
+    return [admit, memory, keep, show, candidate, shown, shown * show]
+
+
+@converts("LSTMBlockCell", outputs=_LSTM_OUTPUTS)
+def lstm_cell(
+    x: Tensor,
+    memory: Tensor,
+    hidden: Tensor,
+    weights: Tensor,
+    *vectors: Tensor,
+    forget_bias: float = 1.0,
+    cell_clip: float = 3.0,
+    use_peephole: bool = False,
+) -> list[Tensor]:
+    *peepholes, bias = vectors
+    total = ops.matmul(ops.concat([x, hidden], 1), weights) + bias
+    sums = ops.split(total, 1, [hidden.shape[1]] * 4)
+    sums[2] += forget_bias
+    return _lstm_step(sums, memory, peepholes if use_peephole else (), cell_clip)
+
+
+def _lstm(
+    inputs: Sequence[Tensor],
+    order: Sequence[int],
+    forget_bias: float,
+    clip: float,
+    use_peephole: bool,
+    wanted: Sequence[int],
+) -> dict[int, Tensor]:
+    most, x, memory, hidden, weights, *peepholes, bias = inputs
+    steps, width = size_argument(most, "seq_len_max"), hidden.shape[1]
+    scope.require_at_most(steps, x.shape[0], "cannot take ", steps, " of ", x.shape[0], " steps")
+    own, recurrent = (folded(part) for part in ops.split(weights, 0, [x.shape[2], width]))
+
+    def step(memory: Tensor, hidden: Tensor, projected: Tensor) -> list[Tensor]:
+        parts = ops.split(projected + ops.matmul(hidden, recurrent), 1, [width] * 4)
+        sums = [parts[k] for k in order]
+        sums[2] += forget_bias
+        results = _lstm_step(sums, memory, peepholes if use_peephole else (), clip)
+        return [results[1], results[-1], *(results[k] for k in wanted)]
+
+    projected = ops.matmul(ops.narrow(x, 0, 0, steps), own) + bias
+    _, _, *collected = ops.scan_slices(step, [memory, hidden], [projected])
+    padding = [(0, x.shape[0] - steps), (0, 0), (0, 0)]
+    return {k: ops.pad(rows, padding) for k, rows in zip(wanted, collected, strict=True)}
+
+
+@converts("BlockLSTM", outputs=_LSTM_OUTPUTS)
+def block_lstm(
+    *inputs: Tensor | Refused,
+    forget_bias: float = 1.0,
+    cell_clip: float = 3.0,
+    use_peephole: bool = False,
+    wanted: Sequence[int],
+) -> dict[int, Tensor]:
+    return _lstm(tensors(inputs), (0, 1, 2, 3), forget_bias, cell_clip, use_peephole, wanted)
+
+
+@converts("BlockLSTMV2", outputs=_LSTM_OUTPUTS)
+def block_lstm_forget_second(
+    *inputs: Tensor | Refused,
+    cell_clip: float = 0.0,
+    use_peephole: bool = False,
+    wanted: Sequence[int],
+) -> dict[int, Tensor]:
+    return _lstm(tensors(inputs), (0, 2, 1, 3), 0, cell_clip, use_peephole, wanted)
+
+
+@converts("GRUBlockCell", outputs="r u c h")
+def gru_cell(
+    x: Tensor, hidden: Tensor, gates: Tensor, weights: Tensor, gate_bias: Tensor, bias: Tensor
+) -> list[Tensor]:
+    both = apply("sigmoid", ops.matmul(ops.concat([x, hidden], 1), gates) + gate_bias)
+    reset, update = ops.split(both, 1, [hidden.shape[1]] * 2)
+    candidate = apply("tanh", ops.matmul(ops.concat([x, hidden * reset], 1), weights) + bias)
+    return [reset, update, candidate, (1 - update) * candidate + update * hidden]

@@ -1,0 +1,62 @@
+"""What quantisation-aware training and compressed weights leave in a float graph."""
+
+import numpy as np
+
+from graphkiln import ops
+from graphkiln.errors import UnsupportedError
+from graphkiln.frontends.onnx.arguments import choice
+from graphkiln.frontends.tensorflow.arguments import DT_FLOAT, real_dtype
+from graphkiln.frontends.tensorflow.registry import converts
+from graphkiln.ir.dtypes import FLOAT32
+from graphkiln.ir.tensor import Tensor, apply, constant
+from graphkiln.ops.resampling import round_half_up
+
+
+@converts("FakeQuantWithMinMaxVars", "FakeQuantWithMinMaxVarsPerChannel")
+def fake_quantize(
+    x: Tensor, low: Tensor, high: Tensor, *, num_bits: int = 8, narrow_range: bool = False
+) -> Tensor:
+    """The range is nudged, so that zero is one of its levels."""
+    first, last = int(narrow_range), 2**num_bits - 1
+    step, per_unit = (high - low) / (last - first), (last - first) / (high - low)
+    zero = round_half_up(ops.clip(first - low / step, first, last))
+    start, end = (first - zero) * step, (last - zero) * step
+    levels = apply("floor", (ops.clip(x, start, end) - start) * per_unit + 0.5)
+    unused = apply("and", apply("eq", low, 0), apply("eq", high, 0))
+    return ops.where(unused, 0, levels * step + start)
+
+
+@converts("FakeQuantWithMinMaxArgs")
+def fake_quantize_with_attributes(
+    x: Tensor, *, min: float = -6.0, max: float = 6.0, num_bits: int = 8, narrow_range: bool = False
+) -> Tensor:
+    low, high = constant(min, FLOAT32), constant(max, FLOAT32)
+    return fake_quantize(x, low, high, num_bits=num_bits, narrow_range=narrow_range)
+
+
+@converts("Dequantize")
+def dequantize(
+    codes: Tensor,
+    low: Tensor,
+    high: Tensor,
+    *,
+    mode: str = "MIN_COMBINED",
+    narrow_range: bool = False,
+    axis: int = -1,
+    dtype: int = DT_FLOAT,
+) -> Tensor:
+    choice("mode", mode, dict.fromkeys(("MIN_COMBINED", "MIN_FIRST", "SCALED")))
+    if codes.dtype.itemsize > 2:
+        raise UnsupportedError(f"codes of type {codes.dtype} are not supported")
+    if axis != -1:
+        low, high = (x.reshape([x.size, *[1] * (codes.rank - 1 - axis)]) for x in (low, high))
+    limits, levels = np.iinfo(codes.dtype), codes.astype(FLOAT32)
+    if mode == "SCALED":
+        step = high / limits.max
+        step = apply("max", step, low / (limits.min + narrow_range)) if limits.min else step
+        return (levels * step).astype(real_dtype(dtype))
+    step = (high - low) / (limits.max - limits.min)
+    if mode == "MIN_FIRST":
+        nearest = apply("sign", low) * round_half_up(apply("abs", low / step)) * step
+        low = ops.where(apply("eq", step, 0), low, nearest)
+    return ((levels - limits.min) * step + low).astype(real_dtype(dtype))

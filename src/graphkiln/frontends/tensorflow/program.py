@@ -1,0 +1,106 @@
+"""What every kind of source is read into: a graph, its functions, and the names of its ends."""
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+
+from graphkiln.errors import FormatError
+from graphkiln.frontends.tensorflow.attributes import FunctionName, PartialShape
+from graphkiln.frontends.tensorflow.messages import Message, entries
+from graphkiln.frontends.tensorflow.nodes import Body, Node, Ref
+from graphkiln.frontends.tensorflow.operators import OUTPUT_NAMES
+from graphkiln.frontends.tensorflow.structure import structured
+
+_BODY_ATTRIBUTES = ("f", "cond", "body", "then_branch", "else_branch", "branches")
+
+
+class Library:
+    """A graph's functions, each read when it is first called."""
+
+    def __init__(self, library: Message) -> None:
+        self._messages = {x.signature.name: x for x in library.function}
+        self._bodies: dict[str, Body] = {}
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._messages
+
+    def body(self, function: FunctionName | Body) -> Body:
+        if isinstance(function, Body):
+            return function
+        if function.name not in self._messages:
+            raise FormatError(f"the model is damaged: it lacks the function '{function.name}'")
+        if function.name not in self._bodies:
+            self._bodies[function.name] = _function(self._messages[function.name])
+        return self._bodies[function.name]
+
+    def called_by(self, node: Node) -> Iterator[Body]:
+        if node.op in self:
+            yield self.body(FunctionName(node.op))
+        for value in map(node.attribute, _BODY_ATTRIBUTES):
+            for item in value if isinstance(value, tuple) else (value,):
+                if isinstance(item, FunctionName | Body):
+                    yield self.body(item)
+
+
+@dataclass(frozen=True)
+class Program:
+    """Without a signature, as in a frozen graph, `inputs` and `outputs` are None.
+
+    `types` has the type's code and the shape of the inputs that a signature declares.
+    """
+
+    nodes: Mapping[str, Node]
+    library: Library
+    inputs: Mapping[str, Ref] | None = None
+    outputs: Mapping[str, Ref] | None = None
+    types: Mapping[str, tuple[int, PartialShape]] = field(default_factory=dict)
+    effects: tuple[str, ...] = ()
+
+    @staticmethod
+    def of(graph: Message) -> "Program":
+        return Program(_nodes(graph.node, None), Library(graph.library))
+
+
+def _ref(text: str, operators: Mapping[str, str] | None) -> Ref:
+    """Inside a function, whose nodes' `operators` are given, a tensor is "node:output:index"."""
+    if operators is None:
+        return Ref.parse(text)
+    name, *rest = text.split(":")
+    if len(rest) != 2:
+        # An argument, whose name a node may have too.
+        return Ref(f"({name})")
+    names: Sequence[str] = OUTPUT_NAMES.get(operators.get(name, ""), ())
+    if not rest[1].isdecimal():
+        raise FormatError(f"the model is damaged: '{text}' is not the name of a tensor")
+    return Ref(name, (names.index(rest[0]) if rest[0] in names else 0) + int(rest[1]))
+
+
+def _nodes(messages: Iterable[Message], operators: Mapping[str, str] | None) -> dict[str, Node]:
+    nodes: dict[str, Node] = {}
+    for message in messages:
+        if not all(isinstance(x, str) for x in (message.name, message.op, *message.input)):
+            raise FormatError(
+                f"the model is damaged: the node {message.name!r} has no legible name"
+            )
+        if message.name in nodes:
+            raise FormatError(f"the model is damaged: two nodes have the name '{message.name}'")
+        nodes[message.name] = Node(
+            message.name,
+            message.op,
+            tuple(_ref(x, operators) for x in message.input if not x.startswith("^")),
+            tuple(x[1:] for x in message.input if x.startswith("^")),
+            entries(message.attr),
+        )
+    return nodes
+
+
+def _function(function: Message) -> Body:
+    operators = {node.name: node.op for node in function.node_def}
+    parameters = tuple(_ref(x.name, operators) for x in function.signature.input_arg)
+    nodes = _nodes(function.node_def, operators) | {x.node: Node(x.node, "") for x in parameters}
+    returned = entries(function.ret)
+    return Body(
+        structured(nodes),
+        parameters,
+        tuple(_ref(returned.get(x.name, ""), operators) for x in function.signature.output_arg),
+        tuple(entries(function.control_ret).values()),
+    )

@@ -49,17 +49,20 @@ def test_a_refusal_keeps_its_type():
     assert repr(caught.value.refusal) == "InputError('no')"
 
 
-def test_leaving_ends_the_workers_own_children():
-    pid = outcome(lambda: subprocess.Popen(["sleep", "1000"]).pid)
-
-    def is_running():
-        try:
-            return ") Z " not in Path(f"/proc/{pid}/stat").read_text()
-        except OSError:
-            return False
-
+def wait_for_the_end_of(pid):
     for _ in range(6000):
-        if not is_running():
+        try:
+            if ") Z " in Path(f"/proc/{pid}/stat").read_text():
+                return
+        except OSError:
             return
         time.sleep(0.01)
-    pytest.fail("the child still runs")
+    pytest.fail("it still runs")
+
+
+def test_leaving_ends_the_workers_own_children():
+    wait_for_the_end_of(outcome(lambda: subprocess.Popen(["sleep", "1000"]).pid))
+
+
+def test_a_worker_does_not_outlive_its_parent():
+    wait_for_the_end_of(outcome(lambda: Worker(ctypes.CDLL(None).pause, 300)._pid))

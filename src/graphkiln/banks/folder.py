@@ -50,6 +50,9 @@ class Bank:
         try:
             (self.folder / target).mkdir(parents=True, exist_ok=True)
             tempfile.TemporaryFile(dir=self.folder / target).close()
+            if target:
+                with _lock(self.folder / target):
+                    pass
         except OSError as error:
             raise self._unwritable(error) from None
 
@@ -109,10 +112,15 @@ def _read(folder: Path, *, warn: bool) -> Iterator[tuple[Path, Record]]:
                 warnings.warn(f"the bank file '{path}' is skipped: {cause}.", stacklevel=2)
 
 
+def _lock(folder: Path) -> FileLock:
+    """Whoever may write to a team's folder must be able to take it."""
+    return FileLock(folder / ".lock", mode=0o666)
+
+
 def _store(folder: Path, records: Iterable[Record], only_if_better: bool) -> int:
     folder.mkdir(parents=True, exist_ok=True)
     written = 0
-    with FileLock(folder / ".lock"):
+    with _lock(folder):
         # Under the lock, these can only be those of a writer that was killed.
         for abandoned in folder.glob(".graphkiln-*.tmp"):
             abandoned.unlink()

@@ -1,6 +1,8 @@
 """Builds a model under given answers, and races two builds. All of it happens in workers."""
 
+import math
 import os
+import re
 import time
 import weakref
 from collections import defaultdict
@@ -8,6 +10,7 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
+from pathlib import Path
 
 import numpy as np
 
@@ -31,7 +34,6 @@ Answers = Mapping[Topic, str]
 # A worker has hung when it takes this many times what is expected, and this much longer still.
 _PATIENCE = 10
 _GRACE_SECONDS = 10.0
-_UNLIMITED_SECONDS = 1e6
 # A build holds its weights several times over: rescaled, packed, written and handed over.
 _MEMORY_FOR_A_FILE_BYTE = 6
 
@@ -125,7 +127,7 @@ class Bench:
             outputs = [model.run(workload.feeds, seed=0) for workload in workloads]
             return outputs, race([model], workloads, 2, 0.3, unobserved=True)[0]
 
-        with Worker(work, _UNLIMITED_SECONDS) as worker:
+        with Worker(work, math.inf) as worker:
             self._expected, times = worker.result(self.tick)
         self.workloads, self.run_seconds = workloads, float(np.median(times.runs.sum(axis=1)))
         return times
@@ -155,7 +157,7 @@ class Bench:
     def _build_together(self, trials: Sequence[Answers], dump: bool) -> list[Build | WorkerError]:
         start, built = time.monotonic(), list[Build | WorkerError]()
         known = self._longest_build
-        limit = _PATIENCE * (known + _GRACE_SECONDS) if known else _UNLIMITED_SECONDS
+        limit = _PATIENCE * (known + _GRACE_SECONDS) if known else math.inf
         with ExitStack() as stack:
             places = [_Storage() for _ in trials]
             workers = [
@@ -173,8 +175,8 @@ class Bench:
         if size := max(os.fstat(place.descriptor).st_size for place in places):
             self.build_seconds = (time.monotonic() - start) / len(trials)
             self._longest_build = max(known, self.build_seconds * len(trials))
-            free = os.sysconf("SC_AVPHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-            self._at_once = max(min(usable_cores(), free // (_MEMORY_FOR_A_FILE_BYTE * size)), 1)
+            room = _available_bytes() // (_MEMORY_FOR_A_FILE_BYTE * size)
+            self._at_once = max(min(usable_cores(), room), 1)
         return built
 
     def _compile(self, answers: Answers, place: _Storage, dump: bool) -> Build:
@@ -207,3 +209,8 @@ class Bench:
                     continue
                 if not compare(name, found, expected[name], self._tolerance).agrees:
                     raise WorkerError("gave a wrong answer")
+
+
+def _available_bytes() -> int:
+    found = re.search(r"MemAvailable: *(\d+) kB", Path("/proc/meminfo").read_text())
+    return int(found[1]) * 1024 if found else 0

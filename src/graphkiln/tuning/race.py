@@ -37,6 +37,11 @@ class Times:
         """By kernel."""
         return np.asarray(np.median(self.kernels, axis=0).sum(axis=0))
 
+    @property
+    def totals(self) -> Seconds:
+        """Of each round's plain calls and then of its observed ones, where a race has both."""
+        return np.concatenate([self.runs.sum(axis=1), self.kernels.sum(axis=(1, 2))])
+
     def is_ever_slower(self, other: "Times") -> bool:
         """Whether any one workload is, beyond the noise."""
         ratios = (Ratio.of(x, y) for x, y in zip(self.runs.T, other.runs.T, strict=True))

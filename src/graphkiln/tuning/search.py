@@ -19,7 +19,7 @@ from graphkiln.tuning.race import Ratio, Seconds, Times
 from graphkiln.tuning.regions import effects
 from graphkiln.tuning.worker import WorkerError
 
-# Two builds of the same code differ by up to about this much, by where their pages lie.
+# A smaller gain may come from where a build's pages lie, which no number of rounds evens out.
 MARGIN = 0.01
 _SCREENS_IN_A_ROUND = 4
 _SCREEN_ROUNDS = 7

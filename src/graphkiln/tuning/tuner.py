@@ -174,7 +174,7 @@ class Tuner:
                 old, new = self._bench.race(
                     self._start, build, _LAST_ROUNDS, seconds, unobserved=True
                 )
-                whole = Ratio.of(new.runs.sum(axis=1), old.runs.sum(axis=1))
+                whole = Ratio.of(new.totals, old.totals)
                 if whole.is_faster(1) and not new.is_ever_slower(old):
                     self._kept = _Kept(build, (old, new))
         records = self._records(search.ledger, self._kept.build)

@@ -5,6 +5,7 @@ its copy of the graph.
 """
 
 import contextlib
+import ctypes
 import faulthandler
 import gc
 import os
@@ -22,6 +23,7 @@ from graphkiln.errors import GraphkilnError
 T = TypeVar("T")
 
 _TICK_SECONDS = 0.5
+_PR_SET_PDEATHSIG = 1
 
 
 class WorkerError(Exception):
@@ -33,20 +35,27 @@ class WorkerError(Exception):
 
 
 class Worker(Generic[T]):
-    """Starts at once. Leaving its `with` block ends it, and any compiler that it started."""
+    """Starts at once. Leaving its `with` block ends it, and any compiler that it started.
+
+    It also ends if the tuner is killed.
+    """
 
     def __init__(self, function: Callable[[], T], most_seconds: float) -> None:
         self._pipe, sending = Pipe(duplex=False)
         self._deadline = time.monotonic() + most_seconds
-        with warnings.catch_warnings():
-            # About other threads' locks. The child takes none but the C library's and Python's own.
-            warnings.simplefilter("ignore", DeprecationWarning)
-            self._pid: int | None = os.fork()
-        if self._pid == 0:
-            _serve(function, sending, most_seconds)
-        sending.close()
-        with contextlib.suppress(OSError):
-            os.setpgid(self._pid, self._pid)
+        # Ctrl-C is meant for the tuner. In the child it would unwind into the tuner's own code.
+        parent, mask = os.getpid(), signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
+        try:
+            # Python warns of other threads' locks, but the child takes only those that forks reset.
+            with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
+                self._pid: int | None = os.fork()
+            if self._pid == 0:
+                _serve(function, sending, parent)
+            sending.close()
+            with contextlib.suppress(OSError):
+                os.setpgid(self._pid, self._pid)
+        finally:
+            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
     def result(self, tick: Callable[[], None] = lambda: None) -> T:
         """Wait for the value. `tick` is called now and then, and may raise to stop waiting."""
@@ -59,7 +68,7 @@ class Worker(Generic[T]):
         except (EOFError, OSError):
             number = -self._end()
             cause = f" ({signal.strsignal(number)})" if number > 0 else ""
-            raise WorkerError("hung" if number == signal.SIGALRM else f"crashed{cause}") from None
+            raise WorkerError(f"crashed{cause}") from None
         if isinstance(outcome, WorkerError):
             raise outcome
         return outcome
@@ -81,13 +90,12 @@ class Worker(Generic[T]):
         return 0
 
 
-def _serve(function: Callable[[], Any], pipe: Connection, most_seconds: float) -> NoReturn:
+def _serve(function: Callable[[], Any], pipe: Connection, parent: int) -> NoReturn:
     try:
-        # In a group of its own, it does not hear the Ctrl-C that is meant for the tuner.
         os.setpgid(0, 0)
-        # This ends a hang even if the tuner has been killed.
-        signal.signal(signal.SIGALRM, signal.SIG_DFL)
-        signal.setitimer(signal.ITIMER_REAL, most_seconds)
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))
+        if os.getppid() != parent:
+            os._exit(0)
         resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
         faulthandler.disable()
         warnings.simplefilter("ignore")
@@ -100,7 +108,6 @@ def _serve(function: Callable[[], Any], pipe: Connection, most_seconds: float) -
         except Exception as error:
             refusal = error if isinstance(error, GraphkilnError) else None
             outcome = WorkerError(f"failed ({type(error).__name__}: {error})", refusal)
-        signal.setitimer(signal.ITIMER_REAL, 0)
         pipe.send(outcome)
     finally:
         os._exit(0)

@@ -188,13 +188,22 @@ def _library(build):
 @functools.cache
 def load(build):
     """A function of a probe's number, its operands and the array for its result."""
+    if not build.emulated:
+        return _load_native(build)
     with tempfile.TemporaryDirectory() as folder:
-        return (_load_emulated if build.emulated else _load_native)(build, Path(folder))
+        return _load_emulated(build, Path(folder))
 
 
-def _load_native(build, folder):
-    (folder / "probes.so").write_bytes(_library(build))
-    run_probe = ctypes.CDLL(str(folder / "probes.so")).run_probe
+@functools.cache
+def native_library(build):
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, "probes.so")
+        path.write_bytes(_library(build))
+        return ctypes.CDLL(str(path))
+
+
+def _load_native(build):
+    run_probe = native_library(build).run_probe
 
     def call(number, operands, result):
         pointers = (ctypes.c_void_p * 3)(*(operand.ctypes.data for operand in operands))

@@ -158,7 +158,8 @@ GK_INLINE vf32 pow_f32(vf32 x, vf32 y) {
     vf32 size = abs_f32(x);
     vf32 result = where_f32((size == 1) | (y == 0), splat_f32(1), gk_pow_nonnegative(size, y));
     vbool whole = trunc_f32(y) == y, odd = whole & (2 * trunc_f32(y / 2) != y);
-    vbool undefined = (x < 0) & (x > -GK_INFINITY) & ~whole;
+    /* clang would turn `x < 0` here into a test of bits, to which a denormal is not zero. */
+    vbool undefined = (x <= -0x1p-126f) & (x > -GK_INFINITY) & ~whole;
     return (vf32)((vi32)result | ((vi32)x & odd & INT32_MIN) | undefined);
 }
 
@@ -209,27 +210,51 @@ GK_INLINE vf32 gk_minus_quadrants(vf32 x, vf32 n) {
 /* Beyond this, gk_minus_quadrants has too few digits of pi. */
 #define GK_LARGEST_ANGLE 0x1p20f
 
+/* x = quadrant pi/2 + rest, of which only the quadrant's two lowest bits count. */
+typedef struct gk_angle {
+    vi32 quadrant;
+    vf32 rest;
+} gk_angle;
+
+/* Payne and Hanek's reduction, for any x. Each piece of 2/pi has 28 bits, so its product with a
+ * float is exact in float64, and whole turns drop out before anything is rounded. */
+GK_INLINE gk_angle gk_split_huge_angle(vf32 x) {
+    static const double pieces[] = {
+        0xa2f9836p-28, 0xe4e4415p-56, 0x29fc275p-84, 0x7d1f534p-112,
+        0xddc0db6p-140, 0x295993cp-168, 0x439041fp-196,
+    };
+    vf64 wide = GK_CONVERT(x, vf64), whole = {0}, rest = {0};
+    GK_ROLLED for (unsigned k = 0; k < GK_COUNT(pieces); k++) {
+        vf64 part = wide * pieces[k], turns = part / 4;
+        rest += part - 4 * GK_ELEMENTWISE(rint, turns);
+        vf64 carry = GK_ELEMENTWISE(rint, rest);
+        whole += carry;
+        rest -= carry;
+    }
+    vf32 rounded = GK_CONVERT(whole, vf32) + GK_ROUNDER;
+    return (gk_angle){(vi32)rounded, GK_CONVERT(rest * 0x1.921fb54442d18p0, vf32)};
+}
+
+/* Only the huge lanes take the long way's answer, so no result depends on its neighbours. */
+GK_INLINE gk_angle gk_split_angle(vf32 x) {
+    vf32 rounded = fma_f32(x, splat_f32(0.636619747f), splat_f32(GK_ROUNDER));
+    gk_angle near = {(vi32)rounded, gk_minus_quadrants(x, rounded - GK_ROUNDER)};
+    vbool huge = abs_f32(x) > GK_LARGEST_ANGLE;
+    if (__builtin_expect(!any_lane(huge), 1)) return near;
+    gk_angle far = gk_split_huge_angle(x);
+    return (gk_angle){where_i32(huge, far.quadrant, near.quadrant),
+                      where_f32(huge, far.rest, near.rest)};
+}
+
 /* sin(x + quadrants pi/2) */
 GK_INLINE vf32 gk_shifted_sin(vf32 x, int quadrants) {
-    vf32 rounded = fma_f32(x, splat_f32(0.636619747f), splat_f32(GK_ROUNDER));
-    vf32 rest = gk_minus_quadrants(x, rounded - GK_ROUNDER), square = rest * rest;
+    gk_angle angle = gk_split_angle(x);
+    vf32 rest = angle.rest, square = rest * rest;
     vf32 sin = fma_f32(GK_POLYNOMIAL(gk_sin_terms, square) * square, rest, rest);
     vf32 cos = fma_f32(GK_POLYNOMIAL(gk_cos_terms, square), square, splat_f32(1));
-    vi32 quadrant = (vi32)rounded + quadrants;
+    vi32 quadrant = angle.quadrant + quadrants;
     return (vf32)((vi32)where_f32(quadrant << 31 < 0, cos, sin) ^ (quadrant >> 1 << 31));
 }
 
-/* Only the huge lanes take the C library's answer, so no result depends on its neighbours. */
-GK_INLINE vf32 sin_f32(vf32 x) {
-    vf32 y = where_f32(x == 0, x, gk_shifted_sin(x, 0));
-    vbool huge = abs_f32(x) > GK_LARGEST_ANGLE;
-    if (__builtin_expect(!any_lane(huge), 1)) return y;
-    return where_f32(huge, GK_LANE_BY_LANE(vf32, __builtin_sin(x[lane])), y);
-}
-
-GK_INLINE vf32 cos_f32(vf32 x) {
-    vf32 y = gk_shifted_sin(x, 1);
-    vbool huge = abs_f32(x) > GK_LARGEST_ANGLE;
-    if (__builtin_expect(!any_lane(huge), 1)) return y;
-    return where_f32(huge, GK_LANE_BY_LANE(vf32, __builtin_cos(x[lane])), y);
-}
+GK_INLINE vf32 sin_f32(vf32 x) { return where_f32(x == 0, x, gk_shifted_sin(x, 0)); }
+GK_INLINE vf32 cos_f32(vf32 x) { return gk_shifted_sin(x, 1); }

@@ -1,13 +1,26 @@
 """The PyTorch front end. Recognising a source does not import PyTorch."""
 
-from collections.abc import Sequence
+import importlib.util
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path
 
-from graphkiln.errors import UnsupportedError
+from graphkiln.errors import InputError, UnsupportedError
 from graphkiln.frontends.interface import ImportedModel, Shapes
+from graphkiln.frontends.torch import files
+from graphkiln.frontends.torch.program import Program
+
+
+def _is_from_torch(value: object) -> bool:
+    return any(x.__module__.split(".")[0] == "torch" for x in type(value).__mro__)
 
 
 def recognises(source: object) -> bool:
-    return any(x.__module__.split(".")[0] == "torch" for x in type(source).__mro__)
+    if isinstance(source, str | os.PathLike):
+        return files.recognises(Path(source))
+    if isinstance(source, Mapping):
+        return any(recognises(x) for x in source.values() if not isinstance(x, str | os.PathLike))
+    return isinstance(source, Program) or _is_from_torch(source)
 
 
 def import_source(
@@ -17,4 +30,17 @@ def import_source(
     inputs: Sequence[str] | None,
     outputs: Sequence[str] | None,
 ) -> ImportedModel:
-    raise UnsupportedError("cannot compile a PyTorch model. Export it to ONNX")
+    if not isinstance(shapes, Mapping):
+        raise InputError("`shapes` takes a mapping, such as {'input_ids': (1, 'seq')}")
+    if isinstance(source, str | os.PathLike):
+        files.require_exported_program(Path(source))
+        if importlib.util.find_spec("torch") is None:
+            raise UnsupportedError(
+                f"reading '{source}' needs PyTorch. Run: pip install 'graphkiln[torch]'"
+            )
+    from graphkiln.frontends.torch.exporting import program_of
+    from graphkiln.frontends.torch.model import import_program
+
+    if not isinstance(source, Program):
+        source = program_of(source, example_inputs, shapes)
+    return import_program(source, shapes, inputs, outputs)

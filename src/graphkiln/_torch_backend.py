@@ -1,0 +1,180 @@
+"""`torch.compile(module, backend="graphkiln")`, which finds this through an entry point.
+
+PyTorch hands over a graph whose weights are arguments, and may call it with those of several
+modules. Each set of weights gets a model of its own, which is built again when one of them changes.
+"""
+
+import threading
+import weakref
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch._dynamo.backends.common import aot_autograd
+from torch.utils import _pytree as pytree
+
+from graphkiln import api
+from graphkiln.errors import InputError, OptionError, UnsupportedError
+from graphkiln.frontends.torch import nodes
+from graphkiln.frontends.torch.operators.randomness import draws, refuse_training
+from graphkiln.frontends.torch.program import Program
+from graphkiln.frontends.torch.registry import keeping_composites_whole
+from graphkiln.frontends.torch.tensors import formula_of, from_array, memory_order, to_array
+from graphkiln.options import Settings
+from graphkiln.runtime import Model
+
+# A weight that differs at this many calls in a row is state, and becomes an input.
+_RESTLESS = 3
+
+
+def compile_graph(
+    graph: Any, example_inputs: Sequence[Any], *, options: Settings | None = None, mode: str = ""
+) -> Callable[..., Any]:
+    """Refusals wait for the first call, since PyTorch would wrap them in an error of its own."""
+    results = pytree.tree_leaves([x.meta.get("example_value") for x in _returned(graph)])
+    if torch.is_grad_enabled() and any(getattr(x, "requires_grad", False) for x in results):
+        return _refuse_gradients
+
+    def compile_inference(module: Any, _: Sequence[Any]) -> _Compiled:
+        return _Compiled(module, torch._guards.TracingContext.get().fw_metadata, options, mode)
+
+    with keeping_composites_whole() as decompositions:
+        backend = aot_autograd(
+            fw_compiler=lambda *_: _refuse_gradients,
+            inference_compiler=compile_inference,
+            decompositions=decompositions,
+        )
+        compiled: Callable[..., Any] = backend(graph, example_inputs)
+    return compiled
+
+
+def _returned(graph: Any) -> Any:
+    return graph.graph.output_node().all_input_nodes
+
+
+def _refuse_gradients(*_: Any) -> None:
+    raise InputError(
+        "this call needs gradients, and graphkiln compiles only inference. "
+        "Make it under `torch.no_grad()` or `torch.inference_mode()`"
+    )
+
+
+def _stamp(weight: Any) -> tuple[int, int]:
+    return weight.data_ptr(), weight._version
+
+
+@dataclass
+class _Build:
+    """A model with one set of weights packed in it."""
+
+    model: Model
+    packed: list[int]
+    stamps: list[tuple[int, int]]
+    inputs: list[tuple[int, str]]
+    orders: Mapping[str, Sequence[int]]
+    # For each weight, at how many calls in a row it has differed.
+    streaks: Counter[int]
+    restless: frozenset[int]
+
+
+class _Compiled:
+    # PyTorch passes the arguments as one list.
+    _boxed_call = True
+
+    def __init__(self, module: Any, metadata: Any, options: Settings | None, mode: str) -> None:
+        self._module, self._options, self._mode = module, options, mode
+        self._placeholders = module.graph.find_nodes(op="placeholder")
+        self._results = nodes.results(module.graph)
+        written = {k for k, x in enumerate(metadata.input_info) if x.mutates_data}
+        self._weights = sorted(set(metadata.static_input_indices) - written)
+        self._draws = draws(module)
+        self._builds: dict[tuple[int, ...], _Build] = {}
+        self._lock = threading.Lock()
+
+    def __call__(self, arguments: list[Any]) -> list[Any]:
+        if not any(isinstance(x, torch.fx.Node) for x in self._results):
+            return self._results
+        build = self._current(arguments)
+        feeds = {name: _feed(arguments[k], build.orders.get(name)) for k, name in build.inputs}
+        seed = int(torch.randint(2**62, ())) if self._draws else None
+        found = build.model.run(feeds, seed=seed)
+        return [
+            _result(found[f"output_{k}"], build.orders.get(f"output_{k}"))
+            if isinstance(result, torch.fx.Node)
+            else result
+            for k, result in enumerate(self._results)
+        ]
+
+    def _current(self, arguments: list[Any]) -> _Build:
+        key = tuple([id(arguments[k]) for k in self._weights])
+        with self._lock:
+            old = self._builds.get(key)
+            if old is None:
+                self._builds[key] = self._build(arguments, Counter(), frozenset())
+                # The model goes with its weights, before anything else can have their `id`.
+                for k in self._weights:
+                    weakref.finalize(arguments[k], _forget, weakref.ref(self), key)
+            elif (stamps := [_stamp(arguments[k]) for k in old.packed]) == old.stamps:
+                old.streaks.clear()
+            else:
+                changed = (
+                    k for k, a, b in zip(old.packed, stamps, old.stamps, strict=True) if a != b
+                )
+                streaks = Counter({k: old.streaks[k] + 1 for k in changed})
+                restless = old.restless | {k for k, n in streaks.items() if n >= _RESTLESS}
+                self._builds[key] = self._build(arguments, streaks, restless)
+            return self._builds[key]
+
+    def _build(
+        self, arguments: list[Any], streaks: Counter[int], restless: frozenset[int]
+    ) -> _Build:
+        if self._mode:
+            raise OptionError(f"graphkiln has no mode {self._mode!r}. Pass settings in `options`")
+        if device := next((x.device for x in arguments if not getattr(x, "is_cpu", True)), None):
+            raise UnsupportedError(f"a tensor is on the device '{device}'. Move it to the CPU")
+        refuse_training(self._module)
+        # A tensor that was made in inference mode has no version to watch.
+        packed = [k for k in self._weights if k not in restless and not arguments[k].is_inference()]
+        stamps = [_stamp(arguments[k]) for k in packed]
+        inputs = self._inputs(packed)
+        starts = {name: self._placeholders[k] for k, name in inputs}
+        ends = {
+            f"output_{k}": x for k, x in enumerate(self._results) if isinstance(x, torch.fx.Node)
+        }
+        orders = {
+            name: memory_order(node.meta["val"])
+            for name, node in (starts | ends).items()
+            if isinstance(node.meta["val"], torch.Tensor)
+        }
+        weights = {self._placeholders[k]: arguments[k] for k in packed}
+        program = Program(self._module, starts, weights, ends, orders=orders)
+        model = api.compile(program, options=self._options)
+        return _Build(model, packed, stamps, inputs, orders, streaks, restless)
+
+    def _inputs(self, packed: Sequence[int]) -> list[tuple[int, str]]:
+        """The tensors that are not packed, and the numbers that their shapes do not give."""
+        traced = {k: x.meta.get("val") for k, x in enumerate(self._placeholders) if k not in packed}
+        tensors = [k for k, x in traced.items() if isinstance(x, torch.Tensor)]
+        extents = {formula_of(n) for k in tensors for n in traced[k].shape}
+        numbers = [
+            k
+            for k, x in traced.items()
+            if k not in tensors and self._placeholders[k].users and formula_of(x) not in extents
+        ]
+        return [(k, self._placeholders[k].name) for k in (*tensors, *numbers)]
+
+
+def _forget(owner: "weakref.ref[_Compiled]", key: tuple[int, ...]) -> None:
+    if (compiled := owner()) is not None:
+        compiled._builds.pop(key, None)
+
+
+def _feed(value: Any, order: Sequence[int] | None) -> Any:
+    return value if order is None else to_array(value).transpose(order)
+
+
+def _result(array: Any, order: Sequence[int] | None) -> Any:
+    return array.item() if order is None else from_array(array.transpose(np.argsort(order)))

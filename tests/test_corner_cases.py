@@ -4,6 +4,8 @@ import numpy as np
 import pytest
 
 import graphkiln
+from tests.fuzz.case import Case
+from tests.fuzz.trial import examine
 from tests.onnx_models import check_model, make_model, node, random
 
 
@@ -73,3 +75,33 @@ def test_a_tensor_that_no_memory_holds_is_refused():
 def test_a_path_with_a_null_character_is_refused():
     with pytest.raises(graphkiln.FormatError, match="is no path"):
         graphkiln.compile("a\0.onnx")
+
+
+def after_a_run_time_reshape(operator, shape, weights):
+    nodes = [node("Reshape", "x,shape", "a"), node(operator, "a,w,,zero", "y")]
+    feeds = {"x": random(np.prod(shape), dtype=np.uint8), "shape": np.array(shape)}
+    constants = {"w": random(*weights, dtype=np.int8), "zero": np.int8(0)}
+    return Case(nodes, ["y"], [feeds], constants)
+
+
+# What the fuzzer has found.
+CASES = {
+    "no points in an empty tensor": Case(
+        nodes=[node("GatherND", "x,points", "y")],
+        outputs=["y"],
+        feeds=[{"x": random(9, 0), "points": np.zeros((0, 2), np.int64)}],
+    ),
+    "a folded running sum beyond float16's whole numbers": Case(
+        nodes=[node("CumSum", "ones,axis", "sums"), node("Add", "x,sums", "y")],
+        outputs=["y"],
+        feeds=[{"x": np.zeros(1, np.float16)}],
+        constants={"ones": np.ones(3000, np.float16), "axis": np.int64(0)},
+    ),
+    "a depth from data": after_a_run_time_reshape("MatMulInteger", [11, 4], [4, 2]),
+    "channels from data": after_a_run_time_reshape("ConvInteger", [1, 6, 5], [3, 6, 2]),
+}
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_a_shrunk_finding(name):
+    assert examine(CASES[name]) is None

@@ -36,7 +36,8 @@ def run_node(node, operands):
     if half and node.op_type != "Cast" and not bodies(node):
         return _run_as(node, operands, half, np.float32, 0)
     if node.op_type in _INTEGER_PRODUCTS:
-        # Without VNNI, ONNX Runtime's products of unsigned by signed bytes saturate.
+        # Without VNNI, ONNX Runtime's products of unsigned by signed bytes saturate. Signed ones
+        # are shifted along with their zero point, which must therefore be given.
         narrow = operands[0][node.input[7]].dtype if node.op_type[0] == "Q" else None
         return _run_as(node, operands, np.int8, np.uint8, 128, back=narrow == np.int8)
     return _run(node, operands)
@@ -44,7 +45,7 @@ def run_node(node, operands):
 
 def run_graph(case):
     """Every tensor by name, for each of the feeds."""
-    runs = [{**case.constants, **feeds} for feeds in case.feeds]
+    runs = [{k: np.asarray(x) for k, x in (case.constants | feeds).items()} for feeds in case.feeds]
     for node in case.nodes:
         results = run_node(node, [{name: run[name] for name in reads(node)} for run in runs])
         for run, arrays in zip(runs, results, strict=True):

@@ -112,9 +112,17 @@ def scatter(
     return Tensor(op, base.shape, base.dtype)
 
 
+def _with_depth(x: Tensor, depth: Size, what: str) -> Tensor:
+    """A size from data gives way to the weights' number, by which they are packed."""
+    scope.require_equal(x.shape[-1], depth, what)
+    if isinstance(x.shape[-1], int) or not isinstance(depth, int):
+        return x
+    return tabulate((*x.shape[:-1], depth), lambda *at: x[at])
+
+
 def matmul(left: Tensor, right: Tensor) -> Tensor:
     """See `Matmul`. Broadcasting and vectors are the operator library's business."""
-    scope.require_equal(left.shape[-1], right.shape[-2], "the matrices' inner sizes must agree")
+    left = _with_depth(left, right.shape[-2], "the matrices' inner sizes must agree")
     batch: Sequence[Size] = left.shape[:-2]
     if right.rank != 2:
         batch = _common("the matrices' batches must agree", batch, right.shape[:-2])
@@ -137,7 +145,7 @@ def conv(
         raise InputError(f"{weights.shape[-1]} filters do not make {groups} groups")
     if min((*strides, *dilations), default=1) < 1:
         raise InputError("strides and dilations must be positive")
-    scope.require_equal(image.shape[-1], weights.shape[-2] * groups, "the channels must agree")
+    image = _with_depth(image, weights.shape[-2] * groups, "the channels must agree")
     spatial = []
     axes = zip(image.shape[1:-1], weights.shape[:-2], strides, dilations, padding, strict=True)
     for extent, window, stride, dilation, (before, after) in axes:

@@ -9,6 +9,7 @@ from graphkiln.errors import InputError
 from graphkiln.ir import primitives as p
 from graphkiln.ir import scope, sizes
 from graphkiln.ir.addressing import indices_of
+from graphkiln.ir.dtypes import FLOAT32, is_float
 from graphkiln.ir.evaluate_expr import COMBINERS, Array, Grid
 from graphkiln.ir.functions import FUNCTIONS
 from graphkiln.ir.graph import Graph, symbols_of
@@ -96,7 +97,7 @@ class Evaluator:
             case p.Concat():
                 return np.concatenate([values[piece] for piece in op.pieces], op.axis)
             case p.Scan():
-                return COMBINERS[op.combine].accumulate(values[op.operand], op.axis, tensor.dtype)
+                return _scan(values[op.operand], op)
             case p.Sort():
                 return _argsort(values[op.operand], op.axis, op.descending)
             case p.Scatter():
@@ -184,6 +185,13 @@ class Evaluator:
             np.array([step[k] for step in steps], x.dtype).reshape(len(steps), *self.shape(x.shape))
             for k, x in enumerate(op.body.outputs[1 + len(carried) :])
         ]
+
+
+def _scan(array: Array, op: p.Scan) -> Array:
+    """As in compiled code, 16-bit floats are rounded where they are stored, not in the total."""
+    wide = FLOAT32 if is_float(array.dtype) and array.itemsize < 4 else array.dtype
+    result: Array = COMBINERS[op.combine].accumulate(array.astype(wide), op.axis, wide)
+    return result.astype(array.dtype)
 
 
 def _argsort(array: Array, axis: int, descending: bool) -> Array:

@@ -46,6 +46,20 @@ def test_the_thread_count_changes_no_bit(threads, tmp_path):
     np.testing.assert_array_equal(found, model.run(feeds)["y"])
 
 
+def test_where_a_thread_joins_a_chain_changes_no_bit(tmp_path):
+    nodes = [node("Conv", "x,first", "a"), node("Conv", "a,second", "y", pads=[1, 1])]
+    weights = {"first": random(64, 256, 3), "second": random(64, 64, 3)}
+    turned = [node("Transpose", "given", "x", perm=[0, 2, 1]), *nodes]
+    source = make_model(turned, {"given": (np.float32, [1, None, 256])}, ["y"], weights)
+    model = compile_variously(source, 0, LONG_CHAINS, threads=2)
+    assert any("conv" in name.partition("+")[0] and "+" in name for name in kernel_names(model))
+    model.save(tmp_path / "model.kiln")
+    alone, shared = (graphkiln.load(tmp_path / "model.kiln", threads=n) for n in (1, 8))
+    for length in range(100, 400):
+        x = random(1, length, 256)
+        np.testing.assert_array_equal(shared(x), alone(x))
+
+
 def random_layers(draw, channels):
     nodes, weights = [], {}
     for k in range(draw.randrange(2, 6)):

@@ -134,7 +134,7 @@ class PanelWriter:
         """A few rows wait for their weights. The processor's own prefetcher follows each page
         apart, so it draws more from several at once, and costs nothing if they are in the cache."""
         product, terms = self.product, divisor or loops[0].extent
-        few = height <= _FEW_ROWS and product.operands.line is None
+        few = height <= _FEW_ROWS and product.operands.line is None and not self.region.shifts
         if isinstance(rows := product.rows * product.row_height, int):
             few = rows <= self.tile.height
         if not few or panel.stored != panel.address or loops[1:] or not isinstance(terms, int):

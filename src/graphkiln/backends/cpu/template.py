@@ -48,6 +48,9 @@ class Region:
     columns: tuple[Size, Size]
     most_rows: Size
     row_counts: frozenset[int] | None
+    # Whether the rows depend on which thread ran the tile before. No sum's order may then depend
+    # on a row's place among them.
+    shifts: bool = False
 
 
 @dataclass(frozen=True)

@@ -11,6 +11,7 @@ from pathlib import Path
 from graphkiln import runtime, targets
 from graphkiln.backends.cpu.cache import Cache, key_of
 from graphkiln.backends.cpu.compilers import find_compiler
+from graphkiln.banks.lookup import Knowledge, search_order
 from graphkiln.errors import FormatError, OptionError
 from graphkiln.options import Options
 from graphkiln.runtime import Model
@@ -72,11 +73,14 @@ def code_digest() -> str:
 
 
 def options_digest(options: Options) -> str:
-    """Covers the options, the processors that their targets stand for, and the C compiler."""
+    """Covers the options, what their targets stand for, the banks and the C compiler."""
     parts = [repr(replace(options, max_memory_bytes=None, dump_dir=None))]
+    banks = search_order(options)
     for target in targets.resolve_all(options.target):
-        described = asdict(target) | {"features": sorted(target.features)}
+        sets = {"features": sorted(target.features), "extensions": sorted(target.extensions)}
+        described = asdict(target) | sets
         compiler = find_compiler(target.arch)
         parts += [repr(described), compiler.identity]
+        parts.append(Knowledge(banks, target.name, options.threads).fingerprint())
         parts += () if compiler.bundled else compiler.compile
     return key_of(*parts)

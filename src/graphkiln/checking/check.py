@@ -2,51 +2,24 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from pathlib import Path
-from typing import Any
 
-import numpy as np
-from onnx import ModelProto, helper
-
-from graphkiln.checking import references
 from graphkiln.checking.difference import Difference, compare, default_tolerance
+from graphkiln.checking.examined import Examined, OnnxModel, Refusal, Subject
 from graphkiln.checking.locate import Culprit, Trial, locate
-from graphkiln.checking.references import Reference, ReferenceFailedError
-from graphkiln.checking.survey import Obstacle, survey
+from graphkiln.checking.references import Evaluator, Reference, ReferenceFailedError
+from graphkiln.checking.tensorflow_models import TensorFlowModel
 from graphkiln.compiler import Progress, compile_model
 from graphkiln.errors import InputError, UnsupportedError
-from graphkiln.frontends.interface import Shapes
-from graphkiln.frontends.onnx.files import LocatedModel, read_model
-from graphkiln.frontends.onnx.order import needed
-from graphkiln.options import Options
+from graphkiln.frontends import tensorflow, torch
 from graphkiln.runtime import Model, TensorSpec
 from graphkiln.runtime.feeds import Array, convert
 
-
-@dataclass(frozen=True)
-class Subject:
-    """A model, and the arguments with which to compile it."""
-
-    path: Path
-    options: Options
-    shapes: Shapes
-    buckets: Mapping[str, Sequence[int]]
-    inputs: Sequence[str] | None = None
-    outputs: Sequence[str] | None = None
-
-
-@dataclass(frozen=True)
-class Refusal:
-    """`message` is the compiler's own, which stops at the first obstacle."""
-
-    message: str
-    obstacles: tuple[Obstacle, ...] = ()
-    unexamined: tuple[str, ...] = ()
+__all__ = ["Comparison", "Refusal", "Subject", "check"]
 
 
 @dataclass(frozen=True)
 class Comparison:
-    """`reference_note` says why the reference is not ONNX Runtime, if it is not."""
+    """`reference_note` says why the reference is the evaluator, if it is."""
 
     target: str
     reference: str
@@ -67,11 +40,11 @@ def check(
     tolerance: float | None = None,
     progress: Progress | None = None,
 ) -> Refusal | Comparison:
-    source = LocatedModel(read_model(subject.path), subject.path)
+    examined = _examined(subject)
 
     def build(request: Subject) -> Model:
         return compile_model(
-            source,
+            examined.source,
             shapes=request.shapes,
             buckets=request.buckets,
             inputs=request.inputs,
@@ -83,15 +56,16 @@ def check(
     try:
         model = build(subject)
     except UnsupportedError as error:
-        return _refusal(source, subject, error)
+        return examined.refusal(error)
     given = feeds_for(model.inputs)
     feeds = {spec.name: convert(given[spec.name], spec) for spec in model.inputs}
     try:
         results = model.run(feeds, seed=0)
     except InputError as error:
         raise InputError(f"the model compiles, but refuses these inputs: {error}") from None
-    reference, note, expected = _first_reference(source, feeds, list(results))
-    allowed = default_tolerance(_dtypes(source.model, model)) if tolerance is None else tolerance
+    reference, note, expected = _first_reference(examined, feeds, list(results))
+    dtypes = [*examined.inner_dtypes(), *(spec.dtype for spec in (*model.inputs, *model.outputs))]
+    allowed = default_tolerance(dtypes) if tolerance is None else tolerance
 
     def judge(compiled: Model, actual: Mapping[str, Array]) -> Trial:
         if missing := [name for name in actual if name not in expected]:
@@ -111,36 +85,23 @@ def check(
     model.close()
     if found.agrees:
         return found
-    nodes, _ = needed(source.model.graph.node, [x.name for x in outputs if not x.agrees], feeds)
-    tensors = survey(source, subject.shapes, subject.inputs, subject.outputs).tensors
+    nodes, tensors = examined.steps([x.name for x in outputs if not x.agrees], feeds)
     return replace(found, first_difference=locate(nodes, tensors, first, attempt))
 
 
-def _refusal(source: LocatedModel, subject: Subject, error: UnsupportedError) -> Refusal:
-    try:
-        found = survey(source, subject.shapes, subject.inputs, subject.outputs)
-    except UnsupportedError:
-        # The file as a whole is refused, as for an opset that is too new.
-        return Refusal(str(error))
-    return Refusal(str(error), found.obstacles, found.unexamined)
+def _examined(subject: Subject) -> Examined:
+    if torch.recognises(subject.path):
+        return Examined(subject)
+    return (TensorFlowModel if tensorflow.recognises(subject.path) else OnnxModel)(subject)
 
 
 def _first_reference(
-    source: LocatedModel, feeds: Mapping[str, Array], names: Sequence[str]
+    examined: Examined, feeds: Mapping[str, Array], names: Sequence[str]
 ) -> tuple[Reference, str | None, dict[str, Array]]:
     """The best reference that can run the model, why no better one did, and its outputs."""
-    reference: Reference
     try:
-        reference = references.OnnxRuntime(source, feeds)
+        reference = examined.reference(feeds)
         return reference, None, reference.compute(names)
     except ReferenceFailedError as error:
-        reference = references.Evaluator(source, feeds)
+        reference = Evaluator(examined.source, feeds)
         return reference, str(error), reference.compute(names)
-
-
-def _dtypes(source: ModelProto, model: Model) -> list[np.dtype[Any]]:
-    """Those of the inputs, the outputs, the weights and the casts."""
-    casts = (x for node in source.graph.node if node.op_type == "Cast" for x in node.attribute)
-    codes = {x.data_type for x in source.graph.initializer} | {x.i for x in casts if x.name == "to"}
-    inner = map(helper.tensor_dtype_to_np_dtype, codes & set(helper.get_all_tensor_dtypes()))
-    return [*inner, *(spec.dtype for spec in (*model.inputs, *model.outputs))]

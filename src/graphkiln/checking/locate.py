@@ -4,11 +4,18 @@ from collections.abc import Callable, Container, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 
-from onnx import NodeProto
-
 from graphkiln.checking.difference import Difference
 from graphkiln.errors import GraphkilnError
-from graphkiln.frontends.onnx.order import name_of, reads
+
+
+@dataclass(frozen=True)
+class Step:
+    """A node of any framework's graph, with the tensors that it reads and gives."""
+
+    name: str
+    operator: str
+    reads: Sequence[str]
+    results: Sequence[str]
 
 
 @dataclass(frozen=True)
@@ -34,7 +41,7 @@ class Culprit:
 
 
 def locate(
-    nodes: Sequence[NodeProto],
+    nodes: Sequence[Step],
     tensors: Container[str],
     first: Trial,
     attempt: Callable[[Sequence[str]], Trial],
@@ -47,7 +54,7 @@ def locate(
     """
     wrong = {name for name, x in first.differences.items() if not x.agrees}
     producers = {
-        name: node for node in nodes for name in node.output if name in tensors or name in wrong
+        name: node for node in nodes for name in node.results if name in tensors or name in wrong
     }
     if not (end := next((name for name in producers if name in wrong), None)):
         return None
@@ -71,7 +78,7 @@ def locate(
 
 
 def _bisect(
-    nodes: Sequence[NodeProto],
+    nodes: Sequence[Step],
     usable: Container[str],
     end: str,
     trial: Trial,
@@ -97,25 +104,25 @@ def _bisect(
     return end, trial
 
 
-def _results(nodes: Sequence[NodeProto]) -> list[str]:
-    return [name for node in nodes for name in node.output if name]
+def _results(nodes: Sequence[Step]) -> list[str]:
+    return [name for node in nodes for name in node.results]
 
 
-def _ancestry(nodes: Sequence[NodeProto]) -> dict[str, int]:
+def _ancestry(nodes: Sequence[Step]) -> dict[str, int]:
     """For each of `_results`, itself and those that it depends on, as bits by position."""
     ancestry: dict[str, int] = {}
     for node in nodes:
         before = 0
-        for name in reads(node):
+        for name in node.reads:
             before |= ancestry.get(name, 0)
-        for name in filter(None, node.output):
+        for name in node.results:
             ancestry[name] = before | 1 << len(ancestry)
     return ancestry
 
 
-def _culprit(node: NodeProto, tensor: str, trial: Trial, *, only_when_fused: bool) -> Culprit:
-    name = name_of(node)
+def _culprit(node: Step, tensor: str, trial: Trial, *, only_when_fused: bool) -> Culprit:
+    name = node.name
     fused = (x for kernel in trial.kernels if name in kernel for x in kernel if x != name)
     return Culprit(
-        name, node.op_type, trial.differences[tensor], only_when_fused, tuple(dict.fromkeys(fused))
+        name, node.operator, trial.differences[tensor], only_when_fused, tuple(dict.fromkeys(fused))
     )

@@ -1,4 +1,4 @@
-"""What a compiled model is compared with: ONNX Runtime, or else the NumPy evaluator."""
+"""What a compiled model is compared with: ONNX Runtime, TensorFlow or the NumPy evaluator."""
 
 import importlib
 import os
@@ -15,7 +15,7 @@ from graphkiln.runtime.feeds import Array
 
 
 class ReferenceFailedError(InputError):
-    """ONNX Runtime is absent, or cannot run the model on these inputs."""
+    """A runtime is absent, or cannot run the model on these inputs."""
 
 
 class Reference:
@@ -24,7 +24,7 @@ class Reference:
     name: str
     version: str | None = None
 
-    def __init__(self, source: LocatedModel, feeds: Mapping[str, Array]) -> None:
+    def __init__(self, source: object, feeds: Mapping[str, Array]) -> None:
         self.source, self.feeds = source, feeds
 
     def compute(self, names: Sequence[str]) -> dict[str, Array]:
@@ -49,6 +49,7 @@ class OnnxRuntime(Reference):
     """With its own rewrites off, so that it computes each node as the file has it."""
 
     name = "onnxruntime"
+    source: LocatedModel
 
     def __init__(self, source: LocatedModel, feeds: Mapping[str, Array]) -> None:
         super().__init__(source, feeds)

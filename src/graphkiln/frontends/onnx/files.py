@@ -47,7 +47,7 @@ def read_model(path: Path) -> ModelProto:
 
 def _other_format(path: Path, kind: str) -> UnsupportedError:
     return UnsupportedError(
-        f"'{path}' seems to be {kind}, but graphkiln reads only ONNX. Export the model to ONNX"
+        f"'{path}' seems to be {kind}, which graphkiln cannot read. Export the model to ONNX"
     )
 
 

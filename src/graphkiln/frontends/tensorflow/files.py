@@ -18,7 +18,7 @@ _TEXT = re.compile(
 )
 # A GraphDef begins with a node. A SavedModel begins with the number 1, where ONNX has its version.
 _GRAPH, _SAVED_MODEL = b"\n", b"\x08\x01\x12"
-HDF5 = b"\x89HDF"
+_HDF5 = b"\x89HDF"
 
 _CHECKPOINT = (
     "a TensorFlow checkpoint, which holds variables but no model to run. Restore it in TensorFlow, "
@@ -59,8 +59,8 @@ def saved_model_file(path: Path) -> Path | None:
 
 def is_graph(path: Path) -> bool:
     start = head(path)
-    is_binary = path.suffix in (".pb", ".graphdef") and start.startswith(_GRAPH)
-    return bool(is_binary or _TEXT.match(start) or (path.suffix == ".pbtxt" and start))
+    has_nodes = path.suffix in (".pb", ".graphdef") and start.startswith(_GRAPH)
+    return bool(has_nodes or _TEXT.match(start) or (path.suffix == ".pbtxt" and start))
 
 
 def other_format(path: Path) -> UnsupportedError | None:
@@ -68,7 +68,7 @@ def other_format(path: Path) -> UnsupportedError | None:
     start, kind = head(path), None
     if start[4:8] == b"TFL3" or (start and path.suffix == ".tflite"):
         kind = _LITE
-    elif start.startswith(HDF5) or (start and path.suffix in (".h5", ".hdf5")):
+    elif start.startswith(_HDF5) or (start and path.suffix in (".h5", ".hdf5")):
         kind = _WEIGHTS if path.name.endswith(".weights.h5") else _OLD_KERAS
     elif path.is_dir():
         kind = _CHECKPOINT if any(path.glob("*.data-*-of-*")) else None
@@ -95,17 +95,21 @@ def read_part(path: Path, start: int = 0, length: int = -1) -> bytes:
         raise FormatError(f"'{path}' cannot be read: {error.strerror}") from None
 
 
-def read_message(path: Path, kind: str) -> Message:
+def is_binary(path: Path) -> bool:
     """By its content, since `tf.io.write_graph` writes text whatever the file's name."""
-    content, start = read_part(path), head(path)
-    is_binary = start.startswith((_GRAPH, _SAVED_MODEL)) and not _TEXT.match(start)
+    start = head(path)
+    return start.startswith((_GRAPH, _SAVED_MODEL)) and not _TEXT.match(start)
+
+
+def read_message(path: Path, kind: str) -> Message:
+    content, binary = read_part(path), is_binary(path)
     try:
-        if is_binary:
+        if binary:
             return CLASSES[kind].FromString(content)
         text = content.decode("utf-8-sig")
         return text_format.Parse(text, CLASSES[kind](), allow_unknown_field=True)
     except (DecodeError, UnicodeDecodeError, text_format.ParseError) as error:
-        found = f"its {len(content)} bytes do not parse" if is_binary else f"{error!s:.120}"
+        found = f"its {len(content)} bytes do not parse" if binary else f"{error!s:.120}"
         raise FormatError(
             f"'{path}' is cut short, damaged or not a TensorFlow model: {found}. "
             "Download or export it again"

@@ -176,7 +176,7 @@ class _Tracer:
             raise UnsupportedError(
                 f"Keras is running on {keras.backend.backend()}. Set KERAS_BACKEND=tensorflow"
             )
-        inputs = _declared_inputs(model)
+        inputs = declared_inputs(model)
         if examples is None and inputs is None:
             raise InputError("the model does not declare its inputs. Give `example_inputs`")
         if examples is not None:
@@ -187,7 +187,7 @@ class _Tracer:
                 return self.trace(model, {"inputs": given}, lambda inputs: model(inputs))
         # A dict's keys name the inputs. Otherwise the input layers do.
         leaves = list(_leaves(inputs))
-        names = [path[-1] if isinstance(inputs, Mapping) else x.name for path, x in leaves]
+        names = [path[-1] if isinstance(inputs, Mapping) else _layer_name(x) for path, x in leaves]
         shapes = [x.shape for _, x in leaves]
         if examples is not None:
             by_name = (
@@ -208,7 +208,12 @@ class _Tracer:
         return self.trace(model, arguments, lambda inputs: model(inputs, training=False))
 
 
-def _declared_inputs(model: Any) -> Any:
+def _layer_name(symbolic: Any) -> str:
+    """The tensor's own name changes when a model is saved and loaded. Its layer's does not."""
+    return str(symbolic._keras_history[0].name)
+
+
+def declared_inputs(model: Any) -> Any:
     """Only a functional model, or a sequential one that is built, has any."""
     for attribute in ("input", "inputs"):
         if (found := getattr(model, attribute, None)) is not None:

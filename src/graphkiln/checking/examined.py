@@ -1,0 +1,105 @@
+"""What checking a model needs to know of the framework that it comes from."""
+
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from onnx import helper
+
+from graphkiln.checking.locate import Step
+from graphkiln.checking.references import OnnxRuntime, Reference, ReferenceFailedError
+from graphkiln.checking.survey import Obstacle, Survey, survey
+from graphkiln.errors import UnsupportedError
+from graphkiln.frontends.interface import Shapes
+from graphkiln.frontends.onnx.files import LocatedModel, read_model
+from graphkiln.frontends.onnx.order import name_of, needed, reads
+from graphkiln.ir.dtypes import DType
+from graphkiln.options import Options
+from graphkiln.runtime.feeds import Array
+
+
+@dataclass(frozen=True)
+class Subject:
+    """A model, and the arguments with which to compile it."""
+
+    path: Path
+    options: Options
+    shapes: Shapes
+    buckets: Mapping[str, Sequence[int]]
+    inputs: Sequence[str] | None = None
+    outputs: Sequence[str] | None = None
+
+
+@dataclass(frozen=True)
+class Refusal:
+    """`message` is the compiler's own, which stops at the first obstacle."""
+
+    message: str
+    obstacles: tuple[Obstacle, ...] = ()
+    unexamined: tuple[str, ...] = ()
+
+
+class Examined:
+    """A model of which only the front end's view is known."""
+
+    def __init__(self, subject: Subject) -> None:
+        self.subject = subject
+
+    @property
+    def source(self) -> object:
+        return self.subject.path
+
+    def refusal(self, error: UnsupportedError) -> Refusal:
+        return Refusal(str(error))
+
+    def reference(self, feeds: Mapping[str, Array]) -> Reference:
+        raise ReferenceFailedError("Only ONNX and TensorFlow models are run in their own runtime")
+
+    def inner_dtypes(self) -> list[DType]:
+        """Those of the weights and the casts."""
+        return []
+
+    def steps(
+        self, ends: Sequence[str], given: Collection[str]
+    ) -> tuple[list[Step], Collection[str]]:
+        """The nodes that lead to `ends`, and those of their results that can be made outputs."""
+        return [], ()
+
+
+class OnnxModel(Examined):
+    def __init__(self, subject: Subject) -> None:
+        super().__init__(subject)
+        self._located = LocatedModel(read_model(subject.path), subject.path)
+
+    @property
+    def source(self) -> LocatedModel:
+        return self._located
+
+    def _survey(self) -> Survey:
+        return survey(self.source, self.subject.shapes, self.subject.inputs, self.subject.outputs)
+
+    def refusal(self, error: UnsupportedError) -> Refusal:
+        try:
+            found = self._survey()
+        except UnsupportedError:
+            # The file as a whole is refused, as for an opset that is too new.
+            return Refusal(str(error))
+        return Refusal(str(error), found.obstacles, found.unexamined)
+
+    def reference(self, feeds: Mapping[str, Array]) -> Reference:
+        return OnnxRuntime(self.source, feeds)
+
+    def inner_dtypes(self) -> list[DType]:
+        graph = self.source.model.graph
+        casts = (x for node in graph.node if node.op_type == "Cast" for x in node.attribute)
+        codes = {x.data_type for x in graph.initializer} | {x.i for x in casts if x.name == "to"}
+        return list(
+            map(helper.tensor_dtype_to_np_dtype, codes & set(helper.get_all_tensor_dtypes()))
+        )
+
+    def steps(
+        self, ends: Sequence[str], given: Collection[str]
+    ) -> tuple[list[Step], Collection[str]]:
+        nodes, _ = needed(self.source.model.graph.node, ends, given)
+        steps = [Step(name_of(x), x.op_type, [*reads(x)], [*filter(None, x.output)]) for x in nodes]
+        return steps, self._survey().tensors

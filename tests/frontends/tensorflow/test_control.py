@@ -158,13 +158,18 @@ def test_a_list_as_a_stack(sweep):
 def test_a_loop_carries_only_its_state():
     def graph(x):
         weights = tf.transpose(normal(8, 8) / 3)
-        return {"y": tf.scan(lambda state, row: tf.tanh(state @ weights + row), x, x[0] * 0)}
+        return {
+            "y": tf.scan(
+                lambda state, row: tf.tanh(state @ weights + row @ normal(8, 8)), x, x[0] * 0
+            )
+        }
 
     model = evaluated(graph, {"x": normal(5, 2, 8)}, open_axes={"x": [0, 1]})
     (loop,) = ops_of(model.graph, Loop)
     assert len(loop.carried) == 1
     assert loop.body.outputs[0].value
-    assert isinstance(ops_of(loop.body, Matmul)[0].right.op, Constant)
+    (recurrence,) = ops_of(loop.body, Matmul)
+    assert isinstance(recurrence.right.op, Constant)
     assert model.graph.outputs[0].shape == model.graph.inputs[0].shape
 
 

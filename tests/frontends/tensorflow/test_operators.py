@@ -217,6 +217,16 @@ def test_convolutions(sweep):
                 )
         cube = tf.stack([x, -x, x * x], 1)
         return found | {
+            # With more than one image, TensorFlow's kernel differs from the operators it fuses.
+            "fused": raw.FusedResizeAndPadConv2D(
+                input=x[:1],
+                size=[9, 5],
+                paddings=explicit,
+                filter=normal(3, 3, 4, 2),
+                mode="REFLECT",
+                strides=[1] * 4,
+                padding="VALID",
+            ),
             "grouped": tf.nn.conv2d(x, normal(3, 3, 2, 6), 1, "SAME"),
             "atrous": tf.nn.depthwise_conv2d(
                 x, normal(3, 3, 4, 1), [1] * 4, "SAME", dilations=[2, 2]
@@ -418,6 +428,12 @@ def test_quantisation_leftovers(sweep):
                 quantization.fake_quant_with_min_max_vars_per_channel(
                     x, -(normal(6) ** 2), [1.0] * 6
                 ),
+            ],
+            "levels": [
+                quantization.quantize_and_dequantize_v2(
+                    x, -1.0, 0.8, signed, 5, given, narrow_range=given
+                )
+                for signed, given in ((True, True), (True, False), (False, True))
             ],
             "weights": [
                 x * quantization.dequantize(each, -1.3, 2.1, mode)

@@ -1,37 +1,24 @@
-"""Branches and loops over TensorFlow's values.
-
-A `While` hands every tensor that it touches from step to step, weights and all. Sorting those into
-constants, counters, collected outputs and true state is what makes it as fast as a written loop.
-"""
+"""Values that pass through a branch or a loop, which take only tensors and sequences."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import TypeVar
 
-from graphkiln import ops
 from graphkiln.errors import UnsupportedError
-from graphkiln.frontends.onnx.arguments import scalar_argument
 from graphkiln.frontends.onnx.carried import is_local
 from graphkiln.frontends.onnx.operators import control as portable
 from graphkiln.frontends.onnx.values import Value as Part
-from graphkiln.frontends.tensorflow.nodes import Ref
-from graphkiln.frontends.tensorflow.registry import Subgraph
 from graphkiln.frontends.tensorflow.values import Complex, Value, kind_of, require_computed, tensors
 from graphkiln.ir import known
-from graphkiln.ir.dtypes import BOOL, INT64, is_integer
-from graphkiln.ir.tensor import Tensor, apply, constant
+from graphkiln.ir.tensor import Tensor, constant
 from graphkiln.ops import lists
 from graphkiln.ops.lists import TensorList
 from graphkiln.ops.sequences import Listed, Padded
 
 AnyValue = TypeVar("AnyValue", bound=Value)
 
-# For each operator that sets an item: which inputs are the list, the position and the item.
-_SETTERS = {"TensorListSetItem": (0, 1, 2), "TensorArrayWriteV3": (3, 1, 2)}
 
-
-def _parts(values: Sequence[Value]) -> list[Part]:
+def parts_of(values: Sequence[Value]) -> list[Part]:
     require_computed(values)
     parts: list[Part] = []
     for x in values:
@@ -44,8 +31,8 @@ def _parts(values: Sequence[Value]) -> list[Part]:
     return parts
 
 
-def _rebuilt(forms: Sequence[Value], parts: Iterator[Part]) -> list[Value]:
-    """The inverse of `_parts`."""
+def rebuilt(forms: Sequence[Value], parts: Iterator[Part]) -> list[Value]:
+    """The inverse of `parts_of`."""
 
     def rebuild(form: Value) -> Value:
         part = next(parts)
@@ -58,7 +45,7 @@ def _rebuilt(forms: Sequence[Value], parts: Iterator[Part]) -> list[Value]:
     return [rebuild(form) for form in forms]
 
 
-def _common(a: Value, b: Value) -> Value:
+def common_form(a: Value, b: Value) -> Value:
     """A form that can hold either value, outside the graph under construction."""
     if type(a) is not type(b):
         raise UnsupportedError(f"a value is {kind_of(a)} or {kind_of(b)}, as the data decides")
@@ -91,153 +78,11 @@ def choose(
     def traced(branch: Callable[[], list[Value]]) -> Callable[[], list[Part]]:
         def trace() -> list[Part]:
             values = branch()
-            parts = _parts(values)
-            forms[:] = map(_common, forms or values, values)
+            parts = parts_of(values)
+            forms[:] = map(common_form, forms or values, values)
             return parts
 
         return trace
 
     parts = portable.if_(condition, then_branch=traced(then), else_branch=traced(otherwise))
-    return _rebuilt(forms, iter(parts))
-
-
-@dataclass(frozen=True)
-class _Write:
-    position: Ref
-    item: Ref
-    grows: bool
-
-
-class _ListChangedError(Exception):
-    """Tracing a loop's body has shown that a list needs a more general form."""
-
-
-class Loop:
-    """Variables go by their positions. Those that nothing needs are left out."""
-
-    def __init__(
-        self, cond: Subgraph, step: Subgraph, initial: Sequence[Value], wanted: Sequence[int]
-    ) -> None:
-        self.cond, self.step = cond, step
-        body, tested = step.body, cond.body.reads(cond.body.results)
-        reads = {k: body.reads([body.results[k]]) for k in range(len(initial))}
-        live = {*wanted, *tested}
-        while more := set().union(*(reads[k] for k in live)) - live:
-            live |= more
-        self.fixed = {
-            k: folded(initial[k])
-            for k in live
-            if body.source(body.results[k]) == body.parameters[k]
-        }
-        self.initial, self.forms = list(initial), dict(enumerate(initial))
-        changing = sorted(live - self.fixed.keys())
-        require_computed(initial[k] for k in changing)
-        read = tested.union(*(reads[k] - {k} for k in changing))
-        self.writes = {k: write for k in changing if k not in read and (write := self._write(k))}
-        counters = {k: x for k in changing if (x := self._counter(k)) is not None}
-        self.trips = self._trips(cond.body.results[0], counters)
-        self.counters = {} if self.trips is None else counters
-        self.carried = [k for k in changing if k not in self.writes and k not in self.counters]
-
-    def _write(self, k: int) -> _Write | None:
-        """If each step only sets an item of this list, the items can be collected and set after."""
-        body = self.step.body
-        node = body.producer(body.results[k])
-        if node.op not in _SETTERS or not isinstance(self.initial[k], TensorList):
-            return None
-        target, position, item = (node.inputs[n] for n in _SETTERS[node.op])
-        if body.source(target) != body.parameters[k] or k in body.reads([position, item]):
-            return None
-        return _Write(position, item, node.attribute("resize_if_index_out_of_bounds", False))
-
-    def _counter(self, k: int) -> Tensor | None:
-        """Where this variable starts, if each step adds one to it."""
-        body, start = self.step.body, self.initial[k]
-        node = body.producer(body.results[k])
-        if not isinstance(start, Tensor) or start.rank or not is_integer(start.dtype):
-            return None
-        others = [x for x in node.inputs if body.source(x) != body.parameters[k]]
-        if node.op not in ("Add", "AddV2") or len(others) != 1:
-            return None
-        amount = self._unchanging(self.step, others[0])
-        return start if amount and not amount.rank and known.known_sizes(amount) == [1] else None
-
-    def _unchanging(self, subgraph: Subgraph, ref: Ref) -> Tensor | None:
-        if not subgraph.body.reads([ref]) <= self.fixed.keys():
-            return None
-        return tensors(subgraph.compute(self._arguments({}), [ref]))[0]
-
-    def _trips(self, ref: Ref, counters: dict[int, Tensor]) -> Tensor | None:
-        """The number of steps, if the condition only holds counters against limits."""
-        body = self.cond.body
-        node = body.producer(ref)
-        if node.op == "LogicalAnd":
-            a, b = (self._trips(x, counters) for x in node.inputs)
-            return a and b and apply("min", a, b)
-        if node.op == "Less":
-            for k, start in counters.items():
-                if body.source(node.inputs[0]) == body.parameters[k]:
-                    limit = self._unchanging(self.cond, node.inputs[1])
-                    return limit and apply("max", limit.astype(INT64) - start.astype(INT64), 0)
-        return None
-
-    def _arguments(self, changing: dict[int, Value]) -> list[Value | None]:
-        return [changing.get(k, self.fixed.get(k)) for k in range(len(self.initial))]
-
-    def _proceeds(self, state: Sequence[Value]) -> Tensor:
-        if self.trips is not None:
-            return constant(True)
-        arguments = self._arguments(dict(zip(self.carried, state, strict=True)))
-        (holds,) = tensors(self.cond.results(arguments, [0]))
-        return scalar_argument(holds, "the condition").astype(BOOL)
-
-    def _step(self, iteration: Tensor, _: Tensor, *parts: Part) -> list[Part]:
-        assumed = [self.forms[k] for k in self.carried]
-        state = dict(zip(self.carried, _rebuilt(assumed, iter(parts)), strict=True))
-        state |= {k: x + iteration.astype(x.dtype) for k, x in self.counters.items()}
-        refs = [self.step.body.results[k] for k in self.carried]
-        refs += [ref for x in self.writes.values() for ref in (x.position, x.item)]
-        values = self.step.compute(self._arguments(state), refs)
-        require_computed(values)
-        after, written = values[: len(assumed)], tensors(values[len(assumed) :])
-        written[1::2] = items = list(map(lists.as_declared, self._targets(), written[1::2]))
-        self.forms |= zip(self.carried, map(_common, assumed, after), strict=True)
-        if any(self.forms[k] is not x for k, x in zip(self.carried, assumed, strict=True)):
-            raise _ListChangedError
-        for k, item in zip(self.writes, items, strict=True):
-            if any(map(is_local, item.shape)):
-                del self.writes[k]
-                self.carried.append(k)
-                raise _ListChangedError
-        return [self._proceeds(after), *_parts(after), *written]
-
-    def results(self) -> dict[int, Value]:
-        while True:
-            starts = [self.initial[k] for k in self.carried]
-            with suppress(_ListChangedError):
-                ends = portable.loop(
-                    self.trips, self._proceeds(starts), *_parts(starts), body=self._step
-                )
-                break
-        found, forms = iter(ends), [self.forms[k] for k in self.carried]
-        results = self.fixed | dict(zip(self.carried, _rebuilt(forms, found), strict=True))
-        for k, target in zip(self.writes, self._targets(), strict=True):
-            positions, rows = tensors([next(found), next(found)])
-            count = rows.shape[0]
-            positions = ops.arange(0, count) if self._is_step_number(k) else positions
-            results[k] = lists.with_rows(target, ops.narrow(positions, 0, 0, count), rows)
-        if self.trips is not None:
-            results |= {k: x + self.trips.astype(x.dtype) for k, x in self.counters.items()}
-        return results
-
-    def _targets(self) -> list[TensorList]:
-        targets = ((self.initial[k], write.grows) for k, write in self.writes.items())
-        return [
-            replace(x, grows=x.grows or grows) for x, grows in targets if isinstance(x, TensorList)
-        ]
-
-    def _is_step_number(self, k: int) -> bool:
-        body = self.step.body
-        position = body.source(self.writes[k].position)
-        starts = (x for n, x in self.counters.items() if body.parameters[n] == position)
-        return any(known.known_sizes(start) == [0] for start in starts)
+    return rebuilt(forms, iter(parts))

@@ -1,11 +1,21 @@
 """Which tensors of a graph are its outputs, when nothing says so."""
 
+from graphkiln.frontends.tensorflow.messages import TYPE_NAMES
 from graphkiln.frontends.tensorflow.nodes import Body, Node, Ref
 from graphkiln.frontends.tensorflow.operators import OUTPUT_NAMES, WRITERS
 
 _WITHOUT_RESULTS = (
     *WRITERS,
-    *("NoOp", "Assert", "PrintV2", "Save", "Restore", "MergeV2Checkpoints", "ControlTrigger"),
+    *(
+        "NoOp",
+        "Assert",
+        "PrintV2",
+        "StringFormat",
+        "Save",
+        "Restore",
+        "MergeV2Checkpoints",
+        "ControlTrigger",
+    ),
     *("Placeholder", "Enter", "Switch", "TensorArrayClose", "DisableCopyOnRead"),
 )
 _READERS = ("Switch", "PlaceholderWithDefault")
@@ -26,8 +36,13 @@ def _gives_results(node: Node) -> bool:
     return not node.op.startswith(_WITHOUT_RESULTS) and not node.op.endswith("Summary")
 
 
+def _is_marker(graph: Body, node: Node) -> bool:
+    source = graph.node(graph.source(Ref(node.name), ["Identity"]).node)
+    return source.op == "Switch" and source.attribute("T") == TYPE_NAMES.index("bool")
+
+
 def _loose(graph: Body) -> list[Node]:
-    """What no result is made from, outside every branch and loop. Constants come second."""
+    """What no result is made from, outside every loop. Constants come second."""
     read: set[str] = set()
     inside: set[str] = set()
     fed: set[str] = set()
@@ -36,12 +51,16 @@ def _loose(graph: Body) -> list[Node]:
         # Checks and summaries read outputs too.
         read.update(before if _gives_results(node) or node.op in _READERS else ())
         read.update(node.after if node.op == "Switch" else ())
+        bodies = (x for x in node.attributes.values() if isinstance(x, Body))
+        read.update(ref.node for body in bodies for ref in body.results)
         if node.op.startswith("Placeholder") or not fed.isdisjoint(before):
             fed.add(node.name)
-        if node.op in ("Switch", "Enter") or not inside.isdisjoint((*before, *node.after)):
+        if node.op == "Enter" or not inside.isdisjoint((*before, *node.after)):
             inside.add(node.name)
     loose = [x for x in graph.nodes.values() if _gives_results(x)]
     loose = [x for x in loose if x.name not in read and x.name not in inside]
+    # Each side of a branch has a marker, which is a Switch on the predicate itself.
+    loose = [x for x in loose if not _is_marker(graph, x)]
     return [x for x in loose if x.name in fed] or loose
 
 

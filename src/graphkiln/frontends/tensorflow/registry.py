@@ -5,7 +5,7 @@ those out. A type is its code, and a function is a `Subgraph`. A converter that 
 told which of its outputs are read, and need only give those, in a mapping by position.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -18,13 +18,14 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 
 @dataclass(frozen=True)
 class Subgraph:
-    """`compute` takes a value for each parameter, or None, and translates any tensors afresh."""
+    """`compute` translates any of the body's tensors afresh, from the values of others."""
 
     body: Body
-    compute: Callable[[Sequence[Value | None], Sequence[Ref]], list[Value]]
+    compute: Callable[[Mapping[Ref, Value], Sequence[Ref]], list[Value]]
 
-    def results(self, arguments: Sequence[Value | None], wanted: Sequence[int]) -> list[Value]:
-        return self.compute(arguments, [self.body.results[k] for k in wanted])
+    def results(self, arguments: Sequence[Value], wanted: Sequence[int]) -> list[Value]:
+        given = dict(zip(self.body.parameters, arguments, strict=True))
+        return self.compute(given, [self.body.results[k] for k in wanted])
 
 
 CONVERTERS: dict[str, Contract] = {}

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 from graphkiln.errors import FormatError, GraphkilnError, UnsupportedError
@@ -164,10 +165,4 @@ class Translator:
         if not isinstance(value, FunctionName | Body):
             return value
         body = self.library.body(value)
-        inner = self._inside(node, body)
-
-        def compute(arguments: Sequence[Value | None], results: Sequence[Ref]) -> list[Value]:
-            pairs = zip(body.parameters, arguments, strict=True)
-            return inner.compute(body, {ref: x for ref, x in pairs if x is not None}, results)
-
-        return Subgraph(body, compute)
+        return Subgraph(body, partial(self._inside(node, body).compute, body))

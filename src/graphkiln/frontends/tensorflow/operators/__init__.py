@@ -22,6 +22,7 @@ _REASONS = {
     ("Variable", "VarHandleOp"): "a variable's value is not in the graph. Freeze the graph with "
     "its checkpoint, or export a SavedModel",
     ("PyFunc", "EagerPyFunc"): "it calls Python, which a compiled model cannot",
+    ("Placeholder",): "it is an input that the signature leaves out. Add it with `inputs`",
     ("Enter",): "it lies inside a loop. Choose inputs and outputs outside it",
     ("Merge",): "its inputs are not the two sides of one Switch",
     ("XlaCallModule",): "it holds a StableHLO program, as exports from JAX do. Export with "

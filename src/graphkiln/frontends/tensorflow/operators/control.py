@@ -7,6 +7,7 @@ from graphkiln import ops
 from graphkiln.frontends.onnx.arguments import scalar_argument
 from graphkiln.frontends.tensorflow import control
 from graphkiln.frontends.tensorflow.attributes import Array, PartialShape
+from graphkiln.frontends.tensorflow.loops import Loop
 from graphkiln.frontends.tensorflow.registry import Subgraph, converts
 from graphkiln.frontends.tensorflow.values import Complex, Value, stored, tensors
 from graphkiln.ir import scope
@@ -102,4 +103,4 @@ def case(
 def while_(
     *initial: Value, cond: Subgraph, body: Subgraph, wanted: Sequence[int]
 ) -> dict[int, Value]:
-    return control.Loop(cond, body, initial, wanted).results()
+    return Loop(cond, body, initial, wanted).results()

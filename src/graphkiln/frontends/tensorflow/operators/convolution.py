@@ -6,6 +6,8 @@ from dataclasses import replace
 from graphkiln import ops
 from graphkiln.errors import UnsupportedError
 from graphkiln.frontends.onnx.arguments import sizes_argument
+from graphkiln.frontends.tensorflow.operators.images import resize_bilinear
+from graphkiln.frontends.tensorflow.operators.views import mirror_pad
 from graphkiln.frontends.tensorflow.registry import converts
 from graphkiln.frontends.tensorflow.windows import Layout, windows
 from graphkiln.ir import build, expr, scope
@@ -61,6 +63,29 @@ def conv(
     x = layout.enter(x)
     groups = max(x.shape[1] // depth, 1) if isinstance(x.shape[1], int) else 1
     return layout.leave(ops.conv(x, _filters_first(weights), None, sliding, groups))
+
+
+@converts("FusedPadConv2D")
+def pad_and_conv(
+    x: Tensor, amounts: Tensor, weights: Tensor, *, mode: str, strides: Sequence[int], padding: str
+) -> Tensor:
+    return conv(mirror_pad(x, amounts, mode=mode), weights, strides=strides, padding=padding)
+
+
+@converts("FusedResizeAndPadConv2D")
+def resize_pad_and_conv(
+    x: Tensor,
+    size: Tensor,
+    amounts: Tensor,
+    weights: Tensor,
+    *,
+    mode: str,
+    strides: Sequence[int],
+    padding: str,
+    resize_align_corners: bool = False,
+) -> Tensor:
+    x = resize_bilinear(x, size, align_corners=resize_align_corners).astype(x.dtype)
+    return pad_and_conv(x, amounts, weights, mode=mode, strides=strides, padding=padding)
 
 
 def _as_groups(weights: Tensor) -> Tensor:

@@ -60,3 +60,33 @@ def dequantize(
         nearest = apply("sign", low) * round_half_up(apply("abs", low / step)) * step
         low = ops.where(apply("eq", step, 0), low, nearest)
     return ((levels - limits.min) * step + low).astype(real_dtype(dtype))
+
+
+@converts("QuantizeAndDequantizeV2", "QuantizeAndDequantizeV4")
+def round_to_levels(
+    x: Tensor,
+    low: Tensor,
+    high: Tensor,
+    *,
+    signed_input: bool = True,
+    num_bits: int = 8,
+    range_given: bool = False,
+    round_mode: str = "HALF_TO_EVEN",
+    narrow_range: bool = False,
+    axis: int = -1,
+) -> Tensor:
+    """The levels are spaced so that both ends of the range fit."""
+    if not range_given:
+        others = [k for k in range(x.rank) if k != axis]
+        low, high = ops.reduce("min", x, others, True), ops.reduce("max", x, others, True)
+    elif axis != -1:
+        low, high = (end.reshape([end.size, *[1] * (x.rank - 1 - axis)]) for end in (low, high))
+    last = 2 ** (num_bits - signed_input) - 1
+    first = narrow_range - last - 1 if signed_input else 0
+    ends = ((float(first), low), (float(last), high))
+    largest = float(np.finfo(np.float32).max)
+    fits = (ops.where(apply("lt", 0, end * level), level / end, largest) for level, end in ends)
+    scale = apply("min", *fits)
+    levels = ops.clip(x * scale, first, last)
+    is_even = choice("round_mode", round_mode, {"HALF_TO_EVEN": True, "HALF_UP": False})
+    return (apply("round", levels) if is_even else round_half_up(levels)) / scale

@@ -3,7 +3,8 @@
 A pass, the planner or a template offers its candidates, best guess first, under a key made from
 structure alone. Who answers (the defaults, a bank, a tuner) is the compiler's business.
 
-A candidate's `str` is a word, or several of the form `name=value`. The tuner learns by the words.
+A key's first word names its kind, and a candidate's `str` is a word or several of the form
+`name=value`. The tuner carries what it learns of a word over to other keys of the kind.
 """
 
 from collections.abc import Iterable, Sequence
@@ -16,6 +17,11 @@ LEVELS: tuple[Level, ...] = ("subgraph", "operator")
 DEFAULT = "default"
 
 
+def sizes_text(extents: Iterable[object]) -> str:
+    """Sizes as a key holds them. An open one has the user's name, and so is written N."""
+    return "x".join(str(x) if isinstance(x, int) else "N" for x in extents)
+
+
 @dataclass(frozen=True, order=True)
 class Topic:
     """What an answer is kept under. The asker raises `version` when old answers no longer hold."""
@@ -23,6 +29,10 @@ class Topic:
     level: Level
     key: str
     version: int = 1
+
+    @property
+    def kind(self) -> str:
+        return self.key.partition(" ")[0]
 
 
 @dataclass(frozen=True)

@@ -23,7 +23,7 @@ class Script:
 
     def narrowed(self, sites):
         for topic in sorted(sites):
-            if topic.key.startswith(("chain", "conv")):
+            if topic.key.startswith(("chain", "vectors")):
                 self.topics.setdefault(topic.level, topic)
         chosen = (x for x in self.topics.values() if x in sites)
         return {x: replace(sites[x], candidates=sites[x].candidates[:2]) for x in chosen}

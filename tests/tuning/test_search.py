@@ -174,6 +174,15 @@ def test_a_word_that_wins_elsewhere_is_tried_sooner():
     assert ledger.untried(sites)[topic(3)][0][1] == "tile=b rows=0"
 
 
+def test_a_kind_of_choice_that_moves_the_time_keeps_its_spread():
+    ledger = Ledger()
+    for layer in range(20):
+        ledger.enter(Topic("operator", f"idle {layer}"), "a", 1, "b", 0.002)
+        ledger.enter(Topic("operator", f"lively {layer}"), "a", 1, "b", 0.1 * (-1) ** layer)
+    spreads = ledger.spreads()
+    assert spreads["idle"] < spreads["unknown"] < spreads["lively"]
+
+
 def test_no_round_starts_that_cannot_end():
     bench = Simulated(one_best_each)
     assert not searched(bench, steps=0).step(LEVELS, bench.build_seconds)

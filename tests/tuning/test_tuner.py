@@ -1,5 +1,4 @@
 import json
-import os
 import random
 import signal
 import subprocess
@@ -14,7 +13,8 @@ import pytest
 import graphkiln
 from graphkiln import compiler, targets
 from graphkiln.banks.folder import Bank
-from graphkiln.tuning import bench
+from graphkiln.tuning import bench, tuner
+from graphkiln.tuning.worker import Worker
 from tests.banks.stocks import TARGET, contents, files, network, questions, sources
 from tests.onnx_models import assert_same, make_model, node, reference
 from tests.onnx_models import random as noise
@@ -195,25 +195,18 @@ def test_a_mistake_is_refused_before_the_model_is_read(tmp_path, arguments, word
 
 @pytest.mark.full
 @pytest.mark.filterwarnings("error")
-def test_tuners_killed_at_random_moments_leave_every_earlier_record(tmp_path):
-    """Two run at a time. They save after every round, so that kills fall near writes."""
-    program = """
-import sys, graphkiln
-from graphkiln.tuning import tuner
-tuner._SAVE_EVERY_SECONDS = 0
-graphkiln.tune(sys.argv[1], budget=60, threads=1)
-"""
-    draw, bank = random.Random(0), Bank.at(tmp_path / "bank")
-    variables = os.environ | {"TUNE_BANK_PATH": bank.name}
-    for turn in range(25):
-        earlier, paths = bank.records(), [tmp_path / f"{k}.onnx" for k in range(2)]
-        for k, path in enumerate(paths):
-            onnx.save(network(size=16 + turn % 4 + 4 * k), path)
-        tuners = [
-            subprocess.Popen([sys.executable, "-c", program, x], env=variables) for x in paths
-        ]
-        for each in tuners:
-            time.sleep(draw.uniform(0.5, 4))
-            each.kill()
-            each.wait()
+def test_a_tuner_killed_at_any_moment_leaves_every_earlier_record(script, tmp_path, monkeypatch):
+    """It saves after every round, and the moments are drawn from the length of a whole run."""
+    monkeypatch.setattr(tuner, "_SAVE_EVERY_SECONDS", 0)
+    draw, bank, start = random.Random(0), Bank.at(tmp_path), time.monotonic()
+    tune(tmp_path)
+    length, size = time.monotonic() - start, 24
+    for _ in range(50):
+        earlier = bank.records()
+        assert earlier
+        script.topics.clear()
+        # Leaving the block sends SIGKILL.
+        with Worker(lambda size=size: tune(tmp_path, network(size=size + 1)), AMPLE):
+            time.sleep(draw.uniform(0, 2 * length))
         assert earlier.keys() <= bank.records().keys()
+        size += len(bank.records()) > len(earlier)

@@ -4,6 +4,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from graphkiln.decisions import sizes_text
 from graphkiln.ir import expr, sizes
 from graphkiln.ir.dtypes import FLOAT32, FLOAT64
 from graphkiln.ir.evaluate_expr import Array, Grid
@@ -138,8 +139,7 @@ def per_channel(node: Expr, channel: Size, count: int) -> Array | None:
 def describe(layer: Layer) -> str:
     """A layer's structure, for the key of a decision. Open sizes have no names there."""
     op, shape = layer.op, layer.operand.shape
-    extents = "x".join(str(extent) if isinstance(extent, int) else "?" for extent in shape)
-    text = f"{layer.product.dtype} {extents} by {'x'.join(map(str, layer.weights.shape))}"
+    text = f"{layer.product.dtype} {sizes_text(shape)} by {sizes_text(layer.weights.shape)}"
     if isinstance(op, Conv):
         return f"conv {text} strides {op.strides} dilations {op.dilations}"
     return f"matmul {text}"

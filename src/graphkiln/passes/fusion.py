@@ -10,6 +10,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
+from graphkiln.decisions import Decisions, sizes_text
 from graphkiln.ir import expr, sizes
 from graphkiln.ir.access import has_fold, reads_in_step, strided_view, viewed
 from graphkiln.ir.addressing import loop_variables
@@ -26,6 +27,8 @@ from graphkiln.ir.tensor import Tensor
 _STORE_AND_LOAD = 4
 _SECOND_PASS = 24
 _LAUNCH = 2000
+# Where recomputing and storing are within this factor by the estimate, the tuner may try the other.
+_DOUBT = 4
 # These bound the size of a kernel's source, and so the C compiler's time.
 _MOST_INLINED = 96
 _MOST_IN_EPILOGUE = 32
@@ -42,13 +45,13 @@ class _Site:
     guarded: bool
 
 
-def fuse(graph: Graph, estimate: Estimate) -> None:
-    _Fusion(graph, estimate).run()
+def fuse(graph: Graph, estimate: Estimate, decisions: Decisions) -> None:
+    _Fusion(graph, estimate, decisions).run()
 
 
 class _Fusion:
-    def __init__(self, graph: Graph, estimate: Estimate) -> None:
-        self.graph, self.estimate = graph, estimate
+    def __init__(self, graph: Graph, estimate: Estimate, decisions: Decisions) -> None:
+        self.graph, self.estimate, self.decisions = graph, estimate, decisions
         self.users = graph.users()
         self.position = {tensor: k for k, tensor in enumerate(self.users)}
         self.needed_whole = graph.pinned().union(*(x.op.direct_operands for x in self.users))
@@ -173,9 +176,16 @@ class _Fusion:
                 return "its reduction would be repeated"
             return None
         allowance = _SECOND_PASS if len(roots) == 1 and len(sites) == 2 else _STORE_AND_LOAD
-        if (evaluations - count) * self._work(tensor) > count * allowance + _LAUNCH:
-            return f"it would be computed {evaluations / count:.1f} times"
-        return None
+        work, times = self._work(tensor), evaluations / count
+        excess = (evaluations - count) * work / (count * allowance + _LAUNCH)
+        cuts = ("stored", "inlined") if excess > 1 else ("inlined", "stored")
+        cut = cuts[0]
+        if 1 / _DOUBT < excess < _DOUBT:
+            key = f"fusion {tensor.dtype} {sizes_text(tensor.shape)} of work {work:.0f}"
+            key += f", read {times:.1f} times by {len(roots)}"
+            nodes = [*tensor.nodes[-1:], *(node for root in roots for node in root.nodes[-1:])]
+            cut = self.decisions.apply(self.decisions.choose("subgraph", key, cuts), nodes)
+        return f"it would be computed {times:.1f} times" if cut == "stored" else None
 
     def _work(self, tensor: Tensor) -> float:
         """The work of one element, with that of the maps that exist only to feed it."""

@@ -8,6 +8,7 @@ transposes thus travel down the graph until they meet their inverses.
 from collections.abc import Sequence
 from dataclasses import replace
 
+from graphkiln.decisions import Decisions, sizes_text
 from graphkiln.ir import build, expr, scope, sizes
 from graphkiln.ir.access import checked_lookups, viewed
 from graphkiln.ir.addressing import indices_of
@@ -20,10 +21,13 @@ from graphkiln.ir.sizes import Atom, Size
 from graphkiln.ir.tensor import Tensor, constant, tabulate
 from graphkiln.passes.views import is_unwieldy, uncopied
 
+# An operand at least this share of the largest one's size offers its order too.
+_RIVAL_SHARE = 0.25
+
 _Turned = dict[tuple[Tensor, tuple[int, ...]], Tensor]
 
 
-def assign_layouts(graph: Graph, estimate: Estimate) -> None:
+def assign_layouts(graph: Graph, estimate: Estimate, decisions: Decisions) -> None:
     turned: _Turned = {}
     for tensor in graph.tensors():
         with scope.origin(*tensor.nodes):
@@ -32,7 +36,7 @@ def assign_layouts(graph: Graph, estimate: Estimate) -> None:
             if isinstance(tensor.op, Concat) and tensor not in graph.outputs:
                 _reorder_concat(tensor, tensor.op, estimate)
             elif isinstance(tensor.op, Map) and viewed(tensor) is None:
-                _reorder_map(tensor, tensor.op, estimate)
+                _reorder_map(tensor, tensor.op, estimate, decisions)
             elif isinstance(tensor.op, Attention):
                 _put_queries_last(tensor, tensor.op, turned)
 
@@ -86,18 +90,24 @@ def _order_following(load: Load, indices: Sequence[Size], estimate: Estimate) ->
     return [next(moved) if axis in place else axis for axis in range(len(indices))]
 
 
-def _leader(loads: Sequence[Load], estimate: Estimate) -> Load | None:
+def _orders(tensor: Tensor, op: Map, estimate: Estimate) -> list[list[int]]:
+    """Those of the largest operand and of its rivals, in that order."""
+
     def weight(load: Load) -> tuple[int, bool]:
         return estimate(load.tensor.size), not isinstance(load.tensor.op, Input)
 
-    return max(
-        (x for x in loads if not isinstance(x.tensor.op, Constant)), key=weight, default=None
-    )
+    loads = [x for x in op.loads if not isinstance(x.tensor.op, Constant)]
+    loads.sort(key=weight, reverse=True)
+    rivals = (x for x in loads if weight(x)[0] >= _RIVAL_SHARE * weight(loads[0])[0])
+    orders = [_order_following(load, tensor.indices, estimate) for load in rivals]
+    return orders or [list(range(tensor.rank))]
 
 
-def _reorder_map(tensor: Tensor, op: Map, estimate: Estimate) -> None:
-    leader, indices = _leader(op.loads, estimate), tensor.indices
-    order = _order_following(leader, indices, estimate) if leader else list(range(tensor.rank))
+def _reorder_map(tensor: Tensor, op: Map, estimate: Estimate, decisions: Decisions) -> None:
+    by_text = {f"axes={','.join(map(str, x))}": x for x in _orders(tensor, op, estimate)}
+    key = f"layout {tensor.dtype} {sizes_text(tensor.shape)} from {' '.join(by_text)}"
+    choice = decisions.choose("subgraph", key, list(by_text))
+    order, indices = by_text[decisions.apply(choice, tensor.nodes[-1:])], tensor.indices
     # An axis that the body ignores, as in an expanded mask, is stored once.
     ignored = [not isinstance(i, Atom) or i not in op.body.free for i in indices]
     if checked_lookups(op.body):

@@ -26,9 +26,9 @@ def run_passes(
     estimate = Estimate.of(graph)
     passes: list[tuple[str, Callable[[Graph], None]]] = [
         *rewrites(decisions, optimize),
-        ("layouts", partial(assign_layouts, estimate=estimate)),
+        ("layouts", partial(assign_layouts, estimate=estimate, decisions=decisions)),
         ("reductions", partial(split_reductions, estimate=estimate)),
-        *([("fusion", partial(fuse, estimate=estimate))] if optimize else []),
+        *[("fusion", partial(fuse, estimate=estimate, decisions=decisions))] * optimize,
         ("boundaries", isolate_results),
         ("limits", refuse_vast_tensors),
     ]

@@ -125,7 +125,7 @@ class Bench:
         def work() -> tuple[list[dict[str, Array]], Times]:
             model = self.load(build)
             outputs = [model.run(workload.feeds, seed=0) for workload in workloads]
-            return outputs, race([model], workloads, 2, 0.3, unobserved=True)[0]
+            return outputs, race([model], workloads, 3, 0.3, unobserved=True)[0]
 
         with Worker(work, math.inf) as worker:
             self._expected, times = worker.result(self.tick)

@@ -16,6 +16,8 @@ _CLIP = 0.25
 _DOUBT_WITHIN_TOPIC = 1.5
 _DOUBT_ACROSS_TOPICS = 3.0
 _SWEEPS = 6
+# How far a kind of choice is taken to move the time, until some of that kind have been measured.
+_USUAL_SPREAD = 0.04
 
 
 @dataclass
@@ -47,6 +49,21 @@ class Ledger:
                 if name != site.taken and name not in tried
             )
         return ranked
+
+    def spreads(self) -> Mapping[str, float]:
+        """For each kind of choice, about how much its candidates differ in time."""
+        squares: dict[str, list[float]] = defaultdict(list)
+        for topic, tried in self.seconds.items():
+            times = [x for x in tried.values() if x]
+            squares[topic.kind] += (
+                min(abs(math.log(x / times[0])), _CLIP / 2) ** 2 for x in times[1:]
+            )
+        prior = _DOUBT_ACROSS_TOPICS * _USUAL_SPREAD**2
+        measured = {
+            kind: math.sqrt((prior + sum(x)) / (_DOUBT_ACROSS_TOPICS + len(x)))
+            for kind, x in squares.items()
+        }
+        return defaultdict(lambda: _USUAL_SPREAD, measured)
 
     def _word_effects(self, sites: Mapping[Topic, Site]) -> dict[Hashable, float]:
         """Fit, by ridge regression, what each word does to the time beyond the estimate's rank."""
@@ -82,5 +99,4 @@ def _words(topic: Topic, site: Site, candidate: str) -> list[tuple[tuple[Hashabl
     """The words that a candidate adds and drops, each for this topic and for all of its kind."""
     new, old = set(candidate.split()), set(site.taken.split())
     signed = [*((x, 1) for x in sorted(new - old)), *((x, -1) for x in sorted(old - new))]
-    kind = topic.key.partition(" ")[0]
-    return [((scope, word), sign) for word, sign in signed for scope in (topic, kind)]
+    return [((scope, word), sign) for word, sign in signed for scope in (topic, topic.kind)]

@@ -9,6 +9,7 @@ import math
 from collections import defaultdict, deque
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
+from statistics import NormalDist
 
 import numpy as np
 
@@ -24,8 +25,6 @@ MARGIN = 0.01
 _SCREENS_IN_A_ROUND = 4
 _SCREEN_ROUNDS = 7
 _CONFIRM_ROUNDS = 15
-# A candidate that is expected to lose this share has 1/e of the claim on the budget.
-_HOPE = 0.04
 # A change with less than this share of the best one's promise is not worth compiling yet.
 _LEAST_PROMISE = 0.02
 
@@ -48,6 +47,12 @@ class _Verdict:
     @property
     def saving(self) -> float:
         return self.seconds * -math.expm1(self.own.log)
+
+
+def _expected_gain(loss: float, spread: float) -> float:
+    """Only a win counts, so a kind of choice that moves the time little is worth little."""
+    z, normal = -(loss + MARGIN) / spread, NormalDist()
+    return max(spread * (normal.pdf(z) + z * normal.cdf(z)), 1e-9)
 
 
 class Search:
@@ -95,13 +100,13 @@ class Search:
     ) -> list[Trial]:
         sites = {x: y for x, y in self.incumbent.sites.items() if x.level in levels}
         busy = {change for trial in (*planned, *self._suspects) for change in trial}
-        weights = self._weights()
+        weights, spreads = self._weights(), self.ledger.spreads()
         promises: dict[Change, float] = {}
         for topic, ranked in self.ledger.untried(sites).items():
             free = [(x, y) for x, y in ranked if x <= worst and Change(topic, y) not in busy]
             done = max(len(self.ledger.seconds.get(topic, ())), 1)
             for tries, (loss, candidate) in enumerate(free[:count] if weights[topic] else (), done):
-                hope = math.exp(-max(loss / _HOPE, -1)) / math.sqrt(tries)
+                hope = _expected_gain(loss, spreads[topic.kind]) / math.sqrt(tries)
                 promises[Change(topic, candidate)] = weights[topic] * hope
         trials: list[Trial] = []
         while promises and len(trials) < count:

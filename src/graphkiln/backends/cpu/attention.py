@@ -66,11 +66,11 @@ class Attention(Template):
         many = self.queries if isinstance(self.queries, int) else max(queries, _MANY_QUERIES)
         widths = sorted(range(_MOST_VECTORS, 0, -1), key=lambda x: self._cycles(x, many))
         candidates = [_Blocking(x, self._block(x, share)) for x in widths for share in (2, 1, 4)]
-        self.blocking = self.choose((*op.score_shape, self.depth, self.value_depth), candidates)
+        self.blocking = self.choose("blocks", candidates)
         self.width = self.blocking.vectors * context.lanes
         self.rows, self.columns = batch * heads, sizes.ceildiv(self.queries, self.width)
         head_cycles = self._cycles(self.blocking.vectors, queries)
-        self.cycles = head_cycles * estimate(self.rows)
+        self.cycles = self._cycles(widths[0], queries) * estimate(self.rows)
         panels = max(estimate(self.columns), 1)
         self.tile_rows = units_per_tile(estimate(self.rows), head_cycles, context.threads)
         self.tile_columns = units_per_tile(panels, head_cycles / panels, 1)

@@ -5,8 +5,7 @@ each reads its own weights. With many, threads share out the rows and each reads
 """
 
 import math
-from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 
 from graphkiln.backends.cpu.costs import FAR_BYTES_PER_CYCLE, elapsed, evicted, units_per_tile
@@ -15,7 +14,9 @@ from graphkiln.backends.cpu.template import Template
 from graphkiln.backends.cpu.tiles import MOST_VECTORS, rows_cycles, tallest
 from graphkiln.targets import Target
 
-_CANDIDATES = 12
+_MOST_HEIGHTS = 8
+# A register tile is on offer if the estimate has it take at most this many times the best's time.
+_WORTH_OFFERING = 1.5
 _TILE_OVERHEAD = 200
 # Filling and emptying a register tile takes as long as this many terms.
 _TILE_TERMS = 4
@@ -57,23 +58,53 @@ class Blocking:
     panels: int
     cycles: float
 
+
+@dataclass(frozen=True)
+class _Split:
+    """How many panels a tile has, and which way a thread goes from tile to tile."""
+
+    panels: int
+    order: str
+
     def __str__(self) -> str:
-        return f"vectors={self.vectors} rows={self.rows} panels={self.panels}"
+        return f"panels={self.panels} order={self.order}"
 
 
-def choose_blocking(template: Template, problem: Problem, structure: Iterable[object]) -> Blocking:
+def choose_blocking(template: Template, problem: Problem) -> Blocking:
+    """Choose the register tile, then the rows of a block, then how threads share the blocks.
+
+    The cycles are those of the best guess, so that no answer reorders later candidates.
+    """
     context, key = template.context, template.weights_key
-    candidates = _blockings(problem, context.target, context.threads, context.packings.get(key))
-    blocking = template.choose(structure, candidates)
-    template.packing[key] = blocking.vectors
-    return blocking
+    ranked = _blockings(problem, context.target, context.threads, context.packings.get(key))
+    near = (x.vectors for x in ranked if x.cycles <= _WORTH_OFFERING * ranked[0].cycles)
+    template.packing[key] = vectors = template.setting("vectors", near)
+    by_rows = {x.rows: x for x in ranked if x.vectors == vectors}
+    heights = list(by_rows)[:_MOST_HEIGHTS]
+    blocking = by_rows[template.setting(f"rows for {vectors} vectors", heights, tiling=True)]
+    splits = _splits(problem, blocking, context.target, context.threads)
+    aspect = f"panels for {vectors} vectors and {blocking.rows} rows"
+    split = template.choose(aspect, splits, tiling=True)
+    template.runs_down = split.order == "down"
+    return replace(blocking, panels=split.panels, cycles=ranked[0].cycles)
+
+
+def _splits(problem: Problem, blocking: Blocking, target: Target, threads: int) -> list[_Split]:
+    """Going across, a thread keeps a block of rows in its cache. Going down, it keeps weights."""
+    width = blocking.vectors * target.vector_bytes // 4
+    count = max(problem.groups, 1) * max(-(-problem.columns // width), 1)
+    splits = [_Split(blocking.panels, "across")]
+    if blocking.rows < problem.rows and count > 1:
+        cached = target.l2_bytes // 2 * count // max(problem.weight_bytes, 1)
+        splits.append(_Split(min(max(cached, 1), -(-count // threads)), "down"))
+    return [*splits, _Split(min(4 * blocking.panels, count), "across")]
 
 
 @cache
 def _blockings(
     problem: Problem, target: Target, threads: int, fixed_vectors: int | None
 ) -> list[Blocking]:
-    """The likely ways to run a problem, with the cycles from start to end, fewest first."""
+    """The ways to run a problem, with the cycles from start to end, fewest first."""
     rows = max(problem.rows, 1)
     counts = {1, rows} | {m * k << n for m in (1, threads) for k in (1, 3, 5, 7) for n in range(20)}
     heights = sorted({-(-rows // count) for count in counts if count <= rows})
@@ -84,7 +115,7 @@ def _blockings(
         if fixed_vectors in (None, vectors)
         for height in heights
     ]
-    return sorted(found, key=lambda blocking: blocking.cycles)[:_CANDIDATES]
+    return sorted(found, key=lambda blocking: blocking.cycles)
 
 
 def block_cycles(problem: Problem, target: Target, vectors: int, rows: int) -> float:

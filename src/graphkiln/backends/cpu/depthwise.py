@@ -67,7 +67,7 @@ class Depthwise(Template):
         by_rows = self.strided(op.image)[0] not in context.split_by_columns
         by_rows = by_rows and rows >= context.threads
         splits = ["rows", "channels"] if by_rows else ["channels", "rows"]
-        if self.choose((*group.anchor.shape, *op.weights.shape), splits) == "rows":
+        if self.setting("split", splits, tiling=True) == "rows":
             self.tile_rows = units_per_tile(rows, self.cycles / rows, context.threads)
             self.tile_columns = columns
         else:

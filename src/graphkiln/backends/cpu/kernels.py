@@ -1,8 +1,10 @@
 """From kernel groups to kernels: chooses templates, and gives each the entry that threads call."""
 
 import hashlib
-from collections.abc import Sequence
+import itertools
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 from graphkiln.backends.cpu.attention import Attention
 from graphkiln.backends.cpu.chain import Chain
@@ -16,6 +18,7 @@ from graphkiln.backends.cpu.sequential import Scan, Scatter, Sort
 from graphkiln.backends.cpu.template import Region, Template
 from graphkiln.backends.cpu.unit import KERNEL_NAME, Argument, Function, Unit
 from graphkiln.backends.cpu.winograd import TILE_SIZES, Winograd, suits_winograd
+from graphkiln.decisions import DEFAULT, Choice
 from graphkiln.ir import primitives, sizes
 from graphkiln.ir.sizes import Size, Symbol
 from graphkiln.options import Options
@@ -36,6 +39,7 @@ _TEMPLATES: dict[type[primitives.Op], type[Template]] = {
 }
 # A kernel that gives each thread this many tiles' worth of work gains nothing from company.
 _TILES_THAT_FILL = 24
+_KERNELS_IN_A_KEY = 6
 
 
 @dataclass(frozen=True, eq=False)
@@ -61,12 +65,32 @@ def templates_for(groups: Sequence[Group], context: Context, options: Options) -
     if context.threads == 1 or options.streams == 1:
         return templates
     shares = thread_shares(groups, [x.cycles for x in templates], context.threads)
-    return [
-        _template(x.group, replace(context, threads=share), options.optimize)
-        if share < context.threads and not _is_large(x.cycles, context)
-        else x
-        for x, share in zip(templates, shares, strict=True)
-    ]
+    placed: list[Template] = []
+    for overlaps, run in itertools.groupby(
+        zip(templates, shares, strict=True), lambda x: x[1] < context.threads
+    ):
+        branches = dict(run)
+        placed += _share_threads(branches, context, options) if overlaps else branches
+    return placed
+
+
+def _share_threads(
+    shares: Mapping[Template, int], context: Context, options: Options
+) -> list[Template]:
+    """Of some kernels that could overlap, decide which do: the small ones, none, or all."""
+    large = [_is_large(x.cycles, context) for x in shares]
+    ways = ["small", *["none"] * (not all(large)), *["all"] * any(large)]
+    outlines = " ".join(x.outline for x in itertools.islice(shares, _KERNELS_IN_A_KEY))
+    key = f"streams for {len(shares)} from {outlines}"
+    choice = context.decisions.choose("subgraph", key, [f"overlap={way}" for way in ways])
+    way, placed = choice.value.removeprefix("overlap="), []
+    for (template, share), is_large in zip(shares.items(), large, strict=True):
+        if way == "all" or (way == "small" and not is_large):
+            template = _template(template.group, replace(context, threads=share), options.optimize)
+        template.fills_pool = None if way == "small" else way == "none"
+        template.outer_choices.append(choice)
+        placed.append(template)
+    return placed
 
 
 def _is_large(cycles: float, context: Context) -> bool:
@@ -84,12 +108,12 @@ def _template(group: Group, context: Context, optimize: bool) -> Template:
         return direct
     options = [direct, *(Winograd(group, context, tile) for tile in TILE_SIZES)]
     by_name = {x.name: x for x in sorted(options, key=lambda template: template.cycles)}
-    choice = context.decisions.choose("operator", f"algorithm {direct.title}", list(by_name))
+    choice = context.decisions.choose("operator", f"algorithm of {direct.structure}", list(by_name))
     key = ("algorithm", direct.weights_key)
     chosen = by_name[context.packings.get(key, choice.value)]
     chosen.packing[key] = chosen.name
     if chosen.name == choice.value:
-        chosen.choices.append(choice)
+        chosen.outer_choices.append(choice)
     return chosen
 
 
@@ -114,7 +138,7 @@ def write_kernel(source: Template | Chain, context: Context) -> CpuKernel:
     unit.add(f"void {KERNEL_NAME}(gk_work *work, int64_t tile)", code)
 
     for link in links:
-        for choice in link.choices:
+        for choice in (*link.outer_choices, *_own_choices(link, source)):
             context.decisions.apply(choice, link.group.nodes)
     inner = {link.group.result for link in links}
     reads = tuple(dict.fromkeys(x for link in links for x in link.group.reads if x not in inner))
@@ -128,14 +152,15 @@ def write_kernel(source: Template | Chain, context: Context) -> CpuKernel:
     function = f"{name}_{hashlib.sha256(text.encode()).hexdigest()[:10]}"
     moved = context.estimate(byte_count(result))
     moved += sum(x.bytes_read(y) for x in links for y in x.group.reads if y not in inner)
+    is_large = context.estimate(tiles) >= context.threads
+    is_large = is_large and _is_large(sum(x.cycles for x in links), context)
     return CpuKernel(
         result=result,
         reads=reads,
         overwritable=overwritable,
         symbols=frozenset[Symbol]().union(*(link.group.symbols for link in links)),
         scratch_bytes=scratch if tiles != 0 else 0,
-        fills_pool=context.estimate(tiles) >= context.threads
-        and _is_large(sum(x.cycles for x in links), context),
+        fills_pool=next((x.fills_pool for x in links if x.fills_pool is not None), is_large),
         function=function,
         text=text.replace(KERNEL_NAME, function),
         headers=frozenset(unit.headers),
@@ -146,17 +171,23 @@ def write_kernel(source: Template | Chain, context: Context) -> CpuKernel:
     )
 
 
+def _own_choices(link: Template, source: Template | Chain) -> list[Choice[Any]]:
+    return link.choices if isinstance(source, Chain) else link.choices + link.tiling_choices
+
+
 def _describe(
     source: Template | Chain, links: Sequence[Template], title: str, moved: int
 ) -> KernelInfo:
-    configs = [link.config for link in links if link.config]
+    own = [_own_choices(link, source) for link in links]
+    configs = [" ".join(str(x.value) for x in choices) for choices in own if choices]
     configs += [f"band={source.band}"] if isinstance(source, Chain) else []
-    origins = (x.source for link in links for x in link.choices if x.source != "default")
+    every = itertools.chain(*own, *(link.outer_choices for link in links))
+    origins = (choice.source for choice in every if choice.source != DEFAULT)
     return KernelInfo(
         name=title,
         nodes=tuple(dict.fromkeys(node for link in links for node in link.group.nodes)),
         config="; ".join(configs),
-        config_source=next(origins, "default"),
+        config_source=next(origins, DEFAULT),
         stream=0,
         flops=sum(link.flops for link in links),
         bytes=moved,
@@ -171,7 +202,7 @@ def _most_rows(template: Template) -> Size:
 
 
 def _region(code: Function, template: Template, tile: Size) -> Region:
-    """Near-equal blocks, numbered row by row, so that a thread's range of tiles shares its rows."""
+    """Near-equal blocks, numbered so that a thread's range of tiles shares rows, or columns."""
 
     def block(hint: str, count: Size, blocks: Size, position: Size) -> tuple[Size, Size]:
         if blocks == 1:
@@ -182,15 +213,17 @@ def _region(code: Function, template: Template, tile: Size) -> Region:
     rows, columns = template.rows, template.columns
     down = code.let("row_blocks", sizes.ceildiv(rows, template.tile_rows), 1)
     across = code.let("column_blocks", sizes.ceildiv(columns, template.tile_columns), 1)
-    row = code.let("row_block", tile // across)
-    same = f"work->previous / {code.size(across)} == {code.size(row)}"
+    row = code.let("row_block", tile % down if template.runs_down else tile // across)
+    column = tile // down if template.runs_down else tile % across
+    previous = f"% {code.size(down)}" if template.runs_down else f"/ {code.size(across)}"
+    same = f"work->previous {previous} == {code.size(row)}"
     code.line(f"const int staged = work->previous >= 0 && {same};")
     counts = None
     if isinstance(rows, int) and isinstance(down, int):
         counts = frozenset((rows // down, -(-rows // down)))
     return Region(
         block("row", rows, down, row),
-        block("column", columns, across, code.let("column_block", tile % across)),
+        block("column", columns, across, code.let("column_block", column)),
         _most_rows(template),
         counts,
     )

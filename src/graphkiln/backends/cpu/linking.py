@@ -16,7 +16,6 @@ from graphkiln.ir.tensor import Tensor
 from graphkiln.plan.homes import byte_count
 
 _MOST_LINKS = 6
-_CANDIDATES = 6
 _LAUNCH_CYCLES = 3000
 _CALL_CYCLES = 300
 # The share of a stored result that ends up in, or replaces lines of, another core's cache.
@@ -44,11 +43,12 @@ def link(graph: Graph, templates: Sequence[Template], context: Context) -> list[
         options = _options(run, known)
         position = 0
         while position < len(run):
-            key = "chain " + " ".join(x.title for x in run[position : position + _MOST_LINKS])
+            first, *rest = run[position : position + _MOST_LINKS]
+            key = " ".join(["chain", first.outline, *(x.title for x in rest)])
             choice = context.decisions.choose("subgraph", key, options[position])
             cut = choice.value
             links = run[position : position + cut.links]
-            links[0].choices.append(choice)
+            first.outer_choices.append(choice)
             placed[links[-1]] = Chain(links, cut.band) if cut.links > 1 else links[0]
             position += cut.links
     return [placed[template] for template in templates if template in placed]
@@ -91,9 +91,10 @@ def _options(run: Sequence[Template], known: dict[Hashable, dict[int, float]]) -
                 known[key] = {chain.band: _extra_cycles(chain, context) for chain in chains}
             for band, extra in known[key].items():
                 costs[_Cut(count, band)] = extra + remaining[position + count]
-        best = sorted(costs, key=costs.__getitem__)[:_CANDIDATES]
-        options[position] = list(dict.fromkeys((*best, _Cut(1, 0))))
-        remaining[position] = costs[best[0]]
+        # The links' own choices shift the estimates, so a shorter list might lose a bank's answer.
+        best, *others = sorted(costs, key=costs.__getitem__)
+        options[position] = list(dict.fromkeys((best, *others[:1], _Cut(1, 0), *others)))
+        remaining[position] = costs[best]
     return options
 
 

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from graphkiln.backends.cpu import tiles
@@ -24,6 +25,26 @@ _PAGE = 4096
 _SHORT_SUM = 384
 _RANGE_OF_SIZES = 8
 _NEAR_PREFETCH_BYTES = 8192
+
+
+@dataclass(frozen=True)
+class Prefetches:
+    """`weights` is how far ahead: off, near, two slices, or by the rows that a region has."""
+
+    weights: str
+    results: bool
+
+
+def choose_prefetches(product: "Product") -> Prefetches:
+    """A short sum cannot hide the wait for a large result, or for a skip connection."""
+    context, weights, results = product.context, "off", False
+    if not isinstance(product.operands.right, expr.Expr):
+        weights = product.setting("prefetch", ("auto", "off", "near", "far"))
+    if len(product.loops) == 1 and sizes.at_most(product.depth, _SHORT_SUM):
+        own_bytes = context.estimate(byte_count(product.group.result)) / context.threads
+        is_large = own_bytes >= context.target.l2_bytes / 2
+        results = product.setting("prefetch_results", (is_large, not is_large))
+    return Prefetches(weights, results)
 
 
 class PanelWriter:
@@ -147,24 +168,25 @@ class PanelWriter:
         problem = product.problem
         rows = min(context.estimate(self.region.most_rows), max(problem.rows, 1))
         stay_cached = problem.weight_bytes < context.target.l2_bytes / 4
-        if panel.stored is None or (stay_cached and problem.rows > 8 * rows):
+        reach = product.prefetches.weights
+        needless = reach == "auto" and stay_cached and problem.rows > 8 * rows
+        if panel.stored is None or reach == "off" or needless:
             return []
         passes = tiles.tile_count(self.rows[1] - self.rows[0], self.tile)
         if not isinstance(product.rows, int):
             # Prefetches matter most at the small end of an open size, and cost little at the other.
             rows = min(rows, max(problem.rows // _RANGE_OF_SIZES, context.least(product.rows)))
         typical = max(-(-rows * problem.row_height // self.tile.height), 1)
-        distance = _NEAR_PREFETCH_BYTES if typical == 1 else terms * panel.step_bytes
+        distance = terms * panel.step_bytes * (2 if reach == "far" else 1)
+        if reach == "near" or (reach == "auto" and typical == 1):
+            distance = _NEAR_PREFETCH_BYTES
         following = f"(const char *)({panel.stored}) + {self.code.size(distance)}"
         return [tiles.prefetch_panel(self.code, following, panel.step_bytes, passes, typical)]
 
     def _prefetch_results(self, row: Size) -> list[tiles.Prefetch]:
-        """A short sum cannot hide the wait for a large result, or for a skip connection."""
-        code, product, context = self.code, self.product, self.code.context
+        code, product = self.code, self.product
         operands, epilogue = product.operands, product.epilogue
-        own_bytes = context.estimate(byte_count(product.group.result)) / context.threads
-        short = len(product.loops) == 1 and sizes.at_most(product.depth, _SHORT_SUM)
-        if not short or own_bytes < context.target.l2_bytes / 2:
+        if not product.prefetches.results:
             return []
         places = []
         for load in (epilogue.place, *expr.loads(epilogue.body)):

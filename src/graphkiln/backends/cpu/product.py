@@ -14,7 +14,7 @@ from graphkiln.backends.cpu.blocking import Problem, banded_cycles, choose_block
 from graphkiln.backends.cpu.context import Context
 from graphkiln.backends.cpu.decoder import Decoder
 from graphkiln.backends.cpu.multipliers import multiplier_for
-from graphkiln.backends.cpu.panel_writer import PanelWriter
+from graphkiln.backends.cpu.panel_writer import PanelWriter, choose_prefetches
 from graphkiln.backends.cpu.panels import Panels, Slice
 from graphkiln.backends.cpu.template import Epilogue, Region, Template, aligned
 from graphkiln.backends.cpu.tiles import Terms
@@ -32,6 +32,7 @@ from graphkiln.plan.groups import Group
 _PANEL_SHARE_OF_L2 = 5
 _FEW_PASSES = 10
 _SLICE_BYTES_FOR_A_PASS = 8192
+_LEAST_SLICE_BYTES = 8192
 
 
 @dataclass(frozen=True)
@@ -101,15 +102,7 @@ class Product(Template):
             packing_cycles=vector_cycles * right_vectors,
             compression=self.decoder.compression if self.decoder else 1,
         )
-        structure = (
-            self.rows,
-            row_height,
-            groups,
-            self.depth,
-            columns,
-            *["coded"] * bool(self.decoder),
-        )
-        blocking = choose_blocking(self, problem, structure)
+        blocking = choose_blocking(self, problem)
         self.panels = Panels(columns, blocking.vectors, context.lanes)
         self.columns, self.tile_columns = groups * self.panels.count, blocking.panels
         self.tile_rows = self.rows_for_any_size(blocking.rows, problem.rows, problem.left_bytes)
@@ -118,6 +111,7 @@ class Product(Template):
             self.group.anchor.size * sizes.product(x.extent for x in self.terms)
         )
         self.slice = self._slice()
+        self.prefetches = choose_prefetches(self)
         self.in_registers = (
             not self.slice
             and isinstance(columns, int)
@@ -159,12 +153,18 @@ class Product(Template):
             most = min(most, passes * _SLICE_BYTES_FOR_A_PASS)
         if self.decoder and passes <= _FEW_PASSES:
             most = self.context.target.l1_bytes // 2
-        count = -(-panel_bytes // most)
-        if count < 2 or not isinstance(extent, int):
+        if not isinstance(extent, int):
             return None
         granule = 4 if extent % 4 == 0 and len(self.loops) == 1 else 1
         granule = self.decoder.run if self.decoder else granule
-        return -(-extent // (count * granule)) * granule
+        best = max(-(-panel_bytes // most), 1)
+        others = (
+            x
+            for x in (2 * best, -(-best // 2), 4 * best, 1)
+            if x <= best or x * _LEAST_SLICE_BYTES <= panel_bytes
+        )
+        lengths = [-(-extent // (x * granule)) * granule if x > 1 else 0 for x in (best, *others)]
+        return self.setting(f"slice for {self.panels.vectors} vectors", lengths) or None
 
     @abstractmethod
     def left_rows(self, code: Function, region: Region, scratch: str) -> Callable[[], str]:

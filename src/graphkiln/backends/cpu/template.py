@@ -7,18 +7,19 @@ of that grid, and a chain of kernels takes bands of rows.
 from abc import ABC, abstractmethod
 from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, TypeVar
 
 from graphkiln.backends.cpu.context import Context
 from graphkiln.backends.cpu.unit import Function
 from graphkiln.backends.cpu.values import Values, scattered_accesses
-from graphkiln.decisions import Choice
+from graphkiln.decisions import Choice, sizes_text
 from graphkiln.ir import expr, sizes
 from graphkiln.ir.access import strided_view, viewed
 from graphkiln.ir.addressing import Affine, flatten, unflatten
 from graphkiln.ir.dtypes import UINT8, is_float, short_name
 from graphkiln.ir.expr import Call, Expr, Load
-from graphkiln.ir.primitives import HEAVY, CodedMatmul, Map
+from graphkiln.ir.primitives import HEAVY, CodedMatmul, Conv, Map
 from graphkiln.ir.rewrite import Rewriter, element, replace_loads
 from graphkiln.ir.sizes import Size, Symbol
 from graphkiln.ir.tensor import Tensor
@@ -76,6 +77,10 @@ class Template(ABC):
     # The most rows and columns in one tile.
     tile_rows: Size = 1
     tile_columns: Size = 1
+    # Whether a thread's tiles run down the rows, and so share their columns instead.
+    runs_down = False
+    # Whether it stays on the first stream, where that is not left to its size.
+    fills_pool: bool | None = None
     flops: int = 0
     # Of all threads together, waiting for weights and for each other included.
     cycles: float
@@ -83,8 +88,10 @@ class Template(ABC):
 
     def __init__(self, group: Group, context: Context) -> None:
         self.group, self.context = group, context
-        self.config = ""
+        # Those that shape its code, that cut it into tiles, and that place it among other kernels.
         self.choices: list[Choice[Any]] = []
+        self.tiling_choices: list[Choice[Any]] = []
+        self.outer_choices: list[Choice[Any]] = []
         self.packing: dict[Hashable, Any] = {}
         self._variables = 0
 
@@ -125,10 +132,6 @@ class Template(ABC):
 
     def titled(self, *extents: Size, at: Sequence[Size] = ()) -> str:
         """The name with the sizes that matter. An open size is written N."""
-
-        def joined(parts: Sequence[Size]) -> str:
-            return "x".join(str(x) if isinstance(x, int) else "N" for x in parts)
-
         op, kind = self.group.anchor.op, ""
         if isinstance(op, HEAVY):
             kind = (
@@ -136,7 +139,8 @@ class Template(ABC):
                 if isinstance(op, CodedMatmul)
                 else "_u8" * (op.direct_operands[0].dtype == UINT8)
             )
-        return f"{self.name}{kind}_{joined(extents) or 1}" + (f"_at_{joined(at)}" if at else "")
+        place = f"_at_{sizes_text(at)}" if at else ""
+        return f"{self.name}{kind}_{sizes_text(extents) or 1}{place}"
 
     @property
     def weights_key(self) -> tuple[object, ...] | None:
@@ -152,15 +156,44 @@ class Template(ABC):
         self._variables += 1
         return sizes.index(-self._variables, extent)
 
-    def choose(self, structure: Iterable[object], candidates: Sequence[T]) -> T:
-        """Put a choice to `decisions`, under a key that says nothing of names."""
-        dtype = short_name(self.group.anchor.op.direct_operands[0].dtype)
-        parts = ("N" if isinstance(x, sizes.Sym) else str(x) for x in structure)
-        key = f"{self.name} {dtype} {' '.join(parts)}"
+    @cached_property
+    def structure(self) -> str:
+        """What a choice depends on, with no name of the user's: types, sizes, layouts, threads."""
+        anchor, parts = self.group.anchor, []
+        for operand in (op := anchor.op).direct_operands:
+            text = f"{short_name(operand.dtype)}[{sizes_text(operand.shape)}]"
+            if operand.value is not None:
+                text = f"constant {text}"
+            elif not self.is_dense(operand):
+                text += f" in steps of {sizes_text(self.strided(operand)[1].strides)}"
+            parts.append(text)
+        if isinstance(op, CodedMatmul):
+            parts.append(f"coded {op.right!r}")
+        if isinstance(op, Conv) and {*op.strides, *op.dilations} - {1}:
+            parts.append(f"strides {sizes_text(op.strides)}, dilations {sizes_text(op.dilations)}")
+        result = f"{sizes_text(anchor.shape)} on {self.context.threads}"
+        return f"{self.name}({', '.join(parts)}) to {result}"
+
+    @property
+    def outline(self) -> str:
+        """The title with what it leaves out, for the key of a choice across kernels."""
+        result = self.group.result
+        return f"{self.title}:{short_name(result.dtype)}[{sizes_text(result.shape)}]"
+
+    def choose(self, aspect: str, candidates: Sequence[T], *, tiling: bool = False) -> T:
+        """Ask `decisions`. A chain makes its own tiles, and so drops the `tiling` choices.
+
+        After its first word, `aspect` holds the earlier choices on which this one depends.
+        """
+        key = f"{aspect} of {self.structure}"
         choice = self.context.decisions.choose("operator", key, candidates, self.version)
-        self.config = f"{self.config} {choice.value}".strip()
-        self.choices.append(choice)
+        (self.tiling_choices if tiling else self.choices).append(choice)
         return choice.value
+
+    def setting(self, aspect: str, values: Iterable[T], *, tiling: bool = False) -> T:
+        """Choose one plain value, which the aspect's first word names."""
+        by_text = {f"{aspect.split()[0]}={value}": value for value in values}
+        return by_text[self.choose(aspect, list(by_text), tiling=tiling)]
 
     def operand(self, tensor: Tensor, indices: Sequence[Size]) -> Expr:
         """An element of one of the anchor's operands, by address."""

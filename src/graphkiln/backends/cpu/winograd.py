@@ -81,8 +81,8 @@ class Winograd(Template):
             repeats=self.points,
             staging_cycles=points * padded / lanes * _INPUT_CYCLES,
         )
-        structure = (*group.anchor.shape, self.channels)
-        blocking = choose_blocking(self, problem, structure)
+        blocking = choose_blocking(self, problem)
+        self.points_ahead = self.setting("points_ahead", (1, 2, 0))
         self.panels = Panels(filters, blocking.vectors, lanes)
         self.columns, self.tile_columns = self.panels.count, blocking.panels
         self.tile_rows = self.rows_for_any_size(blocking.rows, problem.rows, problem.left_bytes)
@@ -180,9 +180,11 @@ class Winograd(Template):
             counts = [x * self.across for x in region.row_counts]
         with code.loop("point", 0, self.points) as point:
             weights = f"{panel} + {code.size(point * self.channels * width)}"
-            ahead = f"{weights} + {self.channels * width}"
+            ahead = f"{weights} + {self.points_ahead * self.channels * width}"
             passes = tiles.tile_count(count, most)
-            prefetch = tiles.prefetch_panel(code, ahead, width * 4, passes, typical)
+            prefetches = []
+            if self.points_ahead:
+                prefetches.append(tiles.prefetch_panel(code, ahead, width * 4, passes, typical))
 
             def tile_at(row: Size, height: int) -> None:
                 def left(r: Size) -> str:
@@ -191,7 +193,7 @@ class Winograd(Template):
 
                 tile, terms = tiles.Tile(height, vectors), [tiles.Terms(self.channels, 1)]
                 sums = tiles.multiply(
-                    code, FLOAT32, tile, left, terms, weights, prefetches=[prefetch]
+                    code, FLOAT32, tile, left, terms, weights, prefetches=prefetches
                 )
                 to = f"products + {code.size((row * self.points + point) * width)}"
                 tiles.spill(code, FLOAT32, tile, sums, to, self.points * width)

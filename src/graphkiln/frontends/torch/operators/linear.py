@@ -1,5 +1,6 @@
 """Matrix products, convolution and attention."""
 
+import math
 from collections.abc import Sequence
 from string import ascii_letters
 from typing import Any
@@ -101,6 +102,9 @@ def attention(
     k, v = (ops.broadcast_to(x, (count, shared, *x.shape[2:])) for x in (k, v))
     if not isinstance(scale, int | float | None):
         q, scale = widened(q) * as_tensor(scale, widened(q).dtype), 1.0
+    if mask is not None and mask.dtype == BOOL:
+        # Adding is cheaper than choosing, and the numbers are computed once for all layers.
+        mask = ops.where(mask, ops.full((), 0, widened(query).dtype), -math.inf)
     seen = Visibility(mask and _in_four_axes(mask, batch, rank), ahead=0 if causal else None)
     result = ops.attend(q, k, v, Scoring(scale, visibility=seen if mask or causal else None))
     return result.reshape((*batch, *result.shape[1:])[-given:])

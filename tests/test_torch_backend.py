@@ -74,7 +74,8 @@ def test_modules_that_share_a_graph_keep_their_own_weights(builds):
     for layer in layers * 2:
         assert_agrees(lambda x, layer=layer: call(layer, x), layer, floats(3, 4))
     assert len(builds) == 2
-    models = sum(isinstance(x, Model) for x in gc.get_objects() if type(x) is Model)
+    gc.collect()
+    models = sum(type(x) is Model for x in gc.get_objects())
     del layer, layers[1]
     gc.collect()
     assert sum(type(x) is Model for x in gc.get_objects()) < models
@@ -103,7 +104,7 @@ def test_tensors_are_not_copied(monkeypatch):
     torch.testing.assert_close(y, module(x), check_stride=True)
     assert seen["inputs"][0].flags.c_contiguous
     assert np.shares_memory(seen["inputs"][0], x.numpy())
-    assert np.shares_memory(seen["outputs"]["output_0"], y.numpy())
+    assert np.shares_memory(*seen["outputs"].values(), y.numpy())
 
 
 def test_graph_breaks(builds):
@@ -115,6 +116,20 @@ def test_graph_breaks(builds):
     for x in (torch.ones(2, 4), -torch.ones(2, 4)):
         assert_agrees(ours, forward, x)
     assert len(builds) == 3
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_views_still_share_memory(dynamic):
+    def forward(x):
+        y = x + 1
+        return x, x[1:, x.shape[1] // 2 :].t(), y, y.split(2, 1)[1], (x * 2)[1]
+
+    x, twin = floats(3, 6), floats(3, 6)
+    ours, theirs = compiled(forward, dynamic=dynamic)(x), forward(twin)
+    for results in (ours, theirs):
+        results[1].add_(1)
+        results[3].mul_(2)
+    torch.testing.assert_close((x, ours), (twin, theirs))
 
 
 def test_dynamic_shapes_and_numbers(builds):

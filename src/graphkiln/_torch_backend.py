@@ -66,17 +66,39 @@ def _stamp(weight: Any) -> tuple[int, int]:
     return weight.data_ptr(), weight._version
 
 
-@dataclass
+def _owner(node: Any) -> Any:
+    return node if (viewed := nodes.viewed(node)) is None else _owner(viewed)
+
+
+def _computed(results: Sequence[Any]) -> list[Any]:
+    """What the model must give. PyTorch takes the views that share memory with something else."""
+    returned = [x for x in results if isinstance(x, torch.fx.Node)]
+    sharing = Counter(map(_owner, returned))
+
+    def sources(node: Any) -> list[Any]:
+        if node.op == "placeholder":
+            return []
+        if nodes.viewed(node) is None:
+            return [node]
+        return [x for operand in node.all_input_nodes for x in sources(operand)]
+
+    shared = {x for x in returned if _owner(x).op == "placeholder" or sharing[_owner(x)] > 1}
+    return list(dict.fromkeys(y for x in returned for y in (sources(x) if x in shared else [x])))
+
+
+@dataclass(frozen=True)
 class _Build:
-    """A model with one set of weights packed in it."""
+    """A model with one set of weights packed in it. Numbers are positions among the arguments."""
 
     model: Model
-    packed: list[int]
-    stamps: list[tuple[int, int]]
     inputs: list[tuple[int, str]]
     orders: Mapping[str, Sequence[int]]
-    # For each weight, at how many calls in a row it has differed.
+    packed: list[int]
+    stamps: list[tuple[int, int]]
+    storages: list[Any]
+    """Kept, so that no later value of a weight can have the address in its stamp."""
     streaks: Counter[int]
+    """For each weight, at how many calls in a row it has differed."""
     restless: frozenset[int]
 
 
@@ -88,6 +110,7 @@ class _Compiled:
         self._module, self._options, self._mode = module, options, mode
         self._placeholders = module.graph.find_nodes(op="placeholder")
         self._results = nodes.results(module.graph)
+        self._ends = {node.name: node for node in _computed(self._results)}
         written = {k for k, x in enumerate(metadata.input_info) if x.mutates_data}
         self._weights = sorted(set(metadata.static_input_indices) - written)
         self._draws = draws(module)
@@ -95,18 +118,25 @@ class _Compiled:
         self._lock = threading.Lock()
 
     def __call__(self, arguments: list[Any]) -> list[Any]:
-        if not any(isinstance(x, torch.fx.Node) for x in self._results):
-            return self._results
+        values = self._run(arguments) if self._ends else {}
+        return [self._value(result, values, arguments) for result in self._results]
+
+    def _value(self, node: Any, values: dict[Any, Any], arguments: list[Any]) -> Any:
+        if not isinstance(node, torch.fx.Node):
+            return node
+        if node.op == "placeholder":
+            return arguments[self._placeholders.index(node)]
+        if node not in values:
+            given = (node.args, node.kwargs)
+            args, kwargs = torch.fx.node.map_arg(given, lambda x: self._value(x, values, arguments))
+            values[node] = node.target(*args, **kwargs)
+        return values[node]
+
+    def _run(self, arguments: list[Any]) -> dict[Any, Any]:
         build = self._current(arguments)
         feeds = {name: _feed(arguments[k], build.orders.get(name)) for k, name in build.inputs}
-        seed = int(torch.randint(2**62, ())) if self._draws else None
-        found = build.model.run(feeds, seed=seed)
-        return [
-            _result(found[f"output_{k}"], build.orders.get(f"output_{k}"))
-            if isinstance(result, torch.fx.Node)
-            else result
-            for k, result in enumerate(self._results)
-        ]
+        found = build.model.run(feeds, seed=int(torch.randint(2**62, ())) if self._draws else None)
+        return {x: _result(found[name], build.orders.get(name)) for name, x in self._ends.items()}
 
     def _current(self, arguments: list[Any]) -> _Build:
         key = tuple([id(arguments[k]) for k in self._weights])
@@ -141,18 +171,16 @@ class _Compiled:
         stamps = [_stamp(arguments[k]) for k in packed]
         inputs = self._inputs(packed)
         starts = {name: self._placeholders[k] for k, name in inputs}
-        ends = {
-            f"output_{k}": x for k, x in enumerate(self._results) if isinstance(x, torch.fx.Node)
-        }
         orders = {
             name: memory_order(node.meta["val"])
-            for name, node in (starts | ends).items()
+            for name, node in (starts | self._ends).items()
             if isinstance(node.meta["val"], torch.Tensor)
         }
         weights = {self._placeholders[k]: arguments[k] for k in packed}
-        program = Program(self._module, starts, weights, ends, orders=orders)
+        program = Program(self._module, starts, weights, self._ends, orders=orders)
         model = api.compile(program, options=self._options)
-        return _Build(model, packed, stamps, inputs, orders, streaks, restless)
+        storages = [weight.untyped_storage() for weight in weights.values()]
+        return _Build(model, inputs, orders, packed, stamps, storages, streaks, restless)
 
     def _inputs(self, packed: Sequence[int]) -> list[tuple[int, str]]:
         """The tensors that are not packed, and the numbers that their shapes do not give."""

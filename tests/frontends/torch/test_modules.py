@@ -63,10 +63,7 @@ def test_image_model_runs_from_its_file(tmp_path):
     model = graphkiln.load(tmp_path / "m.kiln")
     assert [(x.name, x.shape) for x in model.inputs] == list(shapes.items())
     assert [(x.name, x.shape) for x in model.outputs] == [("output", ("batch", 5))]
-    assert (
-        "0/convolution"
-        in model.summary()["kernels"][0]["nodes"] + model.summary()["kernels"][1]["nodes"]
-    )
+    assert any("0/convolution" in kernel["nodes"] for kernel in model.summary()["kernels"])
     for shape in ((1, 3, 16, 16), (3, 3, 21, 34)):
         assert_agrees(model, module, floats(*shape))
 
@@ -159,7 +156,7 @@ def test_what_tracing_assumed_is_checked(tmp_path, saved):
         torch.export.save(exported, tmp_path / "m.pt2")
         ours = evaluator(tmp_path / "m.pt2")
     else:
-        ours = evaluator(module, example, shapes={"x": ("rows", "columns")})
+        ours = evaluator(module, example, shapes={"x": ("rows", "columns")}, outputs=["output"])
     assert_agrees(ours, module, floats(6, 5))
     for shape in ((5, 5), (2, 3)):
         with pytest.raises(InputError, match=r"traced for inputs with .*x\.shape"):
@@ -273,8 +270,9 @@ def test_a_program_that_is_already_core_aten():
 def test_cutting_at_submodules():
     module, x = image_model(), floats(1, 3, 16, 16)
     assert_agrees(evaluator(module, x, outputs=["3"]), module[:4], x)
-    ours = evaluator(module, x, inputs=["0/convolution"], outputs=["output"])
-    assert_agrees(ours, module[1:], floats(1, 8, 8, 8))
+    shapes = {"input": ("batch", 3, 16, 16)}
+    ours = evaluator(module, x, shapes=shapes, inputs=["0/convolution"], outputs=["output"])
+    assert_agrees(ours, module[1:], floats(3, 8, 8, 8))
 
 
 def test_random_operators_follow_the_seed():
@@ -321,6 +319,7 @@ class Counting(nn.Module):
         (lambda: nn.Linear(2, 2).eval(), floats(3), "cannot export"),
         (lambda: nn.Linear(2, 2).state_dict(), None, "state dict.*load_state_dict"),
         (lambda: torch.jit.trace(nn.ReLU(), floats(1)), floats(1), "TorchScript"),
+        (lambda: nn.ReLU().eval(), [Result(None, {"k": floats(1)})], "'input' is a Result"),
         (lambda: floats(1), None, "type Tensor"),
         (lambda: Counting().eval(), floats(1), "changes its own 'calls'"),
         (lambda: module_of(lambda x: x if x.sum() > 0 else -x), floats(1), "torch.cond"),

@@ -23,6 +23,20 @@ def recognises(source: object) -> bool:
     return isinstance(source, Program) or _is_from_torch(source)
 
 
+def read_source(source: object, example_inputs: object, shapes: Shapes) -> Program:
+    if isinstance(source, Program):
+        return source
+    if isinstance(source, str | os.PathLike):
+        files.require_exported_program(Path(source))
+        if importlib.util.find_spec("torch") is None:
+            raise UnsupportedError(
+                f"reading '{source}' needs PyTorch. Run: pip install 'graphkiln[torch]'"
+            )
+    from graphkiln.frontends.torch.exporting import program_of
+
+    return program_of(source, example_inputs, shapes)
+
+
 def import_source(
     source: object,
     example_inputs: object,
@@ -32,15 +46,7 @@ def import_source(
 ) -> ImportedModel:
     if not isinstance(shapes, Mapping):
         raise InputError("`shapes` takes a mapping, such as {'input_ids': (1, 'seq')}")
-    if isinstance(source, str | os.PathLike):
-        files.require_exported_program(Path(source))
-        if importlib.util.find_spec("torch") is None:
-            raise UnsupportedError(
-                f"reading '{source}' needs PyTorch. Run: pip install 'graphkiln[torch]'"
-            )
-    from graphkiln.frontends.torch.exporting import program_of
+    program = read_source(source, example_inputs, shapes)
     from graphkiln.frontends.torch.model import import_program
 
-    if not isinstance(source, Program):
-        source = program_of(source, example_inputs, shapes)
-    return import_program(source, shapes, inputs, outputs)
+    return import_program(program, shapes, inputs, outputs)

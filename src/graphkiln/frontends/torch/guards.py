@@ -55,13 +55,20 @@ _OPERATIONS: dict[Any, Any] = {
 }
 
 
+class _CutOffError(Exception):
+    pass
+
+
 def source_key(text: str) -> str:
     """The same for an input's name and for the way in which a guard reaches that input."""
     return "_".join(re.findall(r"[^\W_]+", text))
 
 
-def require_guard(guard: str, inputs: Mapping[str, tuple[str, Shape | Scalar]]) -> None:
-    """`inputs` has the name and the shape, or the number, for each `source_key`."""
+def require_guard(guard: str, inputs: Mapping[str, tuple[str, Shape | Scalar | None]]) -> None:
+    """`inputs` has the name and the shape, or the number, for each `source_key`.
+
+    An input that has been cut off has None, and a guard that mentions it is dropped.
+    """
     names: dict[str, str] = {}
 
     def given(node: ast.expr) -> Any:
@@ -69,6 +76,8 @@ def require_guard(guard: str, inputs: Mapping[str, tuple[str, Shape | Scalar]]) 
         key = source_key(source).removeprefix("L_")
         # What `**kwargs` takes is named by its key alone.
         names[source], value = inputs[key if key in inputs else key.partition("_")[2]]
+        if value is None:
+            raise _CutOffError
         return value
 
     def apply(name: Any, *operands: ast.expr) -> Scalar:
@@ -99,6 +108,8 @@ def require_guard(guard: str, inputs: Mapping[str, tuple[str, Shape | Scalar]]) 
     try:
         tree = ast.parse(guard, mode="eval").body
         truth = read(tree)
+    except _CutOffError:
+        return
     except (LookupError, SyntaxError, TypeError):
         raise UnsupportedError(
             f"the program holds only where `{guard}`, which graphkiln cannot check. "

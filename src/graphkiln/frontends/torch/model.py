@@ -1,7 +1,7 @@
 """Import a whole program: choose where it starts and ends, and give its inputs their sizes."""
 
 import operator
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -27,7 +27,7 @@ def import_program(
     program: Program, shapes: Shapes, inputs: Sequence[str] | None, outputs: Sequence[str] | None
 ) -> ImportedModel:
     graph, whole = program.module.graph, inputs is None and outputs is None
-    inner = {} if whole else _inner_tensors(program)
+    inner = {} if whole else inner_tensors(program)
     as_inputs = {**program.outputs, **inner, **program.inputs}
     as_outputs = {**inner, **program.inputs, **program.outputs}
     interface.require_names("inputs", inputs or (), as_inputs, "tensor")
@@ -37,17 +37,20 @@ def import_program(
     if not ends:
         raise InputError("`outputs` is empty. Name at least one tensor, or leave it out")
     starts = {name: as_inputs[name] for name in inputs or ()}
-    checks = nodes.assertions(graph) if whole else []
-    needed = nodes.needed(graph, [*ends.values(), *checks], set(starts.values()))
-    require_supported((x for x in needed if x not in starts.values()), program.root)
+    derived = _sizes_given_by(graph, starts.values())
+    cut = {*starts.values(), *derived}
+    needed = nodes.needed(graph, ends.values(), cut)
+    checks = [x for x in nodes.assertions(graph) if whole or _adds_no_tensor(x, needed, cut)]
+    needed = nodes.needed(graph, [*needed, *checks], cut)
+    require_supported((x for x in needed if x not in cut), program.root)
     starts |= {name: x for name, x in program.inputs.items() if whole or x in needed}
 
     with scope.building() as built:
         given = _inputs(starts, shapes, program.orders)
         symbols = _symbols(starts, given, program.ranges)
-        if whole:
-            _require_guards(program, given)
-        values = {node: given[name] for name, node in starts.items()}
+        _require_guards(program, given)
+        values = {x: scalars.size_of(formula_of(x.meta["val"]), symbols) for x in derived}
+        values |= {node: given[name] for name, node in starts.items()}
         results = Translator(program, symbols).run(needed, values, list(ends.values()))
         for (name, end), result in zip(ends.items(), results, strict=True):
             tensor = _output(name, end, result)
@@ -56,7 +59,19 @@ def import_program(
     return ImportedModel(built, tuple(starts), tuple(ends), {}, *types)
 
 
-def _inner_tensors(program: Program) -> dict[str, Any]:
+def _sizes_given_by(graph: Any, starts: Iterable[Any]) -> list[Any]:
+    """The nodes that read a size which these tensors have too, and so need nothing before them."""
+    known = {n for node in starts for n in _traced_shape(node)}
+    reads = graph.find_nodes(op="call_function", target=torch.ops.aten.sym_size.int)
+    return [node for node in reads if formula_of(node.meta["val"]) in known]
+
+
+def _adds_no_tensor(node: Any, needed: Collection[Any], cut: Collection[Any]) -> bool:
+    further = set(nodes.needed(node.graph, [node], cut)).difference(needed, cut)
+    return not any(isinstance(x.meta.get("val"), torch.Tensor) for x in further)
+
+
+def inner_tensors(program: Program) -> dict[str, Any]:
     """By the name of its node, or of the submodule that has it as its only result."""
     found, leaving = {}, dict[str, list[Any]]()
     for node in program.module.graph.nodes:
@@ -162,7 +177,8 @@ def _require_guards(program: Program, given: Mapping[str, Any]) -> None:
     first = min(map(placeholders.index, program.inputs.values()), default=0)
     sources = {}
     for name, node in program.inputs.items():
-        value = given[name].shape if isinstance(given[name], Tensor) else given[name]
+        value = given.get(name)
+        value = value.shape if isinstance(value, Tensor) else value
         for spelling in (name, f"flat_args_{placeholders.index(node) - first}"):
             sources[guards.source_key(spelling)] = name, value
     for guard in program.guards:

@@ -1,5 +1,6 @@
 """Questions about the nodes of a graph: their names, their arguments and which are needed."""
 
+import operator
 from collections.abc import Collection, Iterable, Iterator
 from typing import Any
 
@@ -33,6 +34,12 @@ def arguments_of(node: Any) -> dict[Any, Any]:
         default = node.kwargs.get(parameter.name, parameter.default_value)
         found[parameter.name] = node.args[position] if position < len(node.args) else default
     return found
+
+
+def viewed(node: Any) -> Any:
+    """The node of which this one is a view, if it is one."""
+    maker = node.args[0] if node.target is operator.getitem else node
+    return maker.args[0] if getattr(maker.target, "is_view", False) else None
 
 
 def needed(graph: Any, ends: Iterable[Any], given: Collection[Any] = ()) -> list[Any]:

@@ -84,6 +84,12 @@ def export(module: Any, example_inputs: object, shapes: Shapes) -> tuple[Any, li
         for name, x in given.items()
         if isinstance(x, torch.Tensor | np.ndarray)
     }
+    for name, x in given.items():
+        if name not in tensors and trees.hides_tensors(x):
+            raise UnsupportedError(
+                f"the argument '{name}' is a {type(x).__name__}, whose tensors would become "
+                "constants. Wrap the module in one that takes tensors, tuples, lists or dicts"
+            )
     axes = {
         name: interface.requested_axes(name, shapes[name], x.ndim) if name in shapes else x.shape
         for name, x in tensors.items()

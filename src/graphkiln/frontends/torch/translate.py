@@ -22,6 +22,22 @@ from graphkiln.ir.tensor import Tensor, tabulate
 _MOST_NAMED = 3
 
 
+class UnsupportedOperatorsError(UnsupportedError):
+    def __init__(self, places: Mapping[str, Sequence[str]]) -> None:
+        """`places` has the nodes of each operator."""
+        lines = [
+            f"  {kind}: {', '.join(map(repr, names[:_MOST_NAMED]))}"
+            + f" and {len(names) - _MOST_NAMED} more" * (len(names) > _MOST_NAMED)
+            for kind, names in places.items()
+        ]
+        advice = "Write the model without them, or cut them off with `inputs` and `outputs`"
+        super().__init__("\n".join(("these operators are not supported:", *lines, advice)))
+        self.places = places
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self.places,)
+
+
 def _converter(node: Any) -> Converter | None:
     traced = pytree.tree_leaves([x.meta.get("val") for x in (node, *node.all_input_nodes)])
     is_complex = any(isinstance(x, torch.Tensor) and x.is_complex() for x in traced)
@@ -34,15 +50,9 @@ def require_supported(needed: Iterable[Any], root: str) -> None:
     for node in nodes.nested(needed):
         if node.op == "call_function" and _converter(node) is None:
             kind = nodes.operator_of(node) + " on complex numbers" * (node.target in CONVERTERS)
-            places.setdefault(kind, []).append(repr(nodes.name_of(node, root)))
-    lines = [
-        f"  {kind}: {', '.join(names[:_MOST_NAMED])}"
-        + f" and {len(names) - _MOST_NAMED} more" * (len(names) > _MOST_NAMED)
-        for kind, names in places.items()
-    ]
-    if lines:
-        advice = "Write the model without them, or cut them off with `inputs` and `outputs`"
-        raise UnsupportedError("\n".join(("these operators are not supported:", *lines, advice)))
+            places.setdefault(kind, []).append(nodes.name_of(node, root))
+    if places:
+        raise UnsupportedOperatorsError(places)
 
 
 @dataclass(frozen=True)

@@ -63,3 +63,13 @@ def plain(value: Any) -> Any:
     if isinstance(value, Iterable) and not isinstance(value, torch.Tensor | str | bytes):
         return tuple(map(plain, value))
     return value
+
+
+def hides_tensors(value: Any, depth: int = 6) -> bool:
+    """Whether an object that pytree takes for a leaf, such as a cache, has tensors inside."""
+    if isinstance(value, torch.Tensor):
+        return True
+    if isinstance(value, Mapping):
+        value = list(value.values())
+    inner = value if isinstance(value, list | tuple) else getattr(value, "__dict__", {}).values()
+    return depth > 0 and not callable(value) and any(hides_tensors(x, depth - 1) for x in inner)

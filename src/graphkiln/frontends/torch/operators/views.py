@@ -9,10 +9,11 @@ from torch._prims_common import is_non_overlapping_and_dense_or_false
 
 from graphkiln import ops
 from graphkiln.errors import UnsupportedError
+from graphkiln.frontends.torch import nodes
 from graphkiln.frontends.torch.registry import Call, converts
 from graphkiln.frontends.torch.tensors import formula_of, memory_order
 from graphkiln.frontends.torch.values import Scalar, as_tensor, with_axis
-from graphkiln.ir import build, scope, sizes
+from graphkiln.ir import build, expr, scope, sizes
 from graphkiln.ir.addressing import unflatten
 from graphkiln.ir.dtypes import INT64, DType
 from graphkiln.ir.expr import Expr
@@ -149,9 +150,7 @@ def _address(
 
 def _base(node: torch.fx.Node, call: Call) -> torch.fx.Node:
     """The tensor that owns the memory of a view."""
-    maker = node.args[0] if node.target is operator.getitem else node
-    viewed = maker.args[0] if getattr(maker.target, "is_view", False) else None
-    if viewed is None or viewed not in call.values:
+    if (viewed := nodes.viewed(node)) not in call.values:
         return node
     return _base(viewed, call) if viewed.meta["val"].dtype == node.meta["val"].dtype else node
 
@@ -180,7 +179,7 @@ def as_strided_scatter(
     start, values = 0 if offset is None else offset - first, ops.broadcast_to(values, shape)
 
     def update(*at: Size) -> Expr:
-        return values.astype(x.dtype)[at]
+        return expr.cast(values[at], x.dtype)
 
     written = build.scatter(
         memory, shape, lambda *at: _address(memory, start, shape, strides, at), update

@@ -72,7 +72,7 @@ def build(
     for target, advisers in advice.items():
         report(f"Writing kernels for {target.name}", 0, 1)
         decided.append(decisions := Decisions(advisers))
-        backend = Backend(target, options, decisions, writer.add_weight)
+        backend = Backend(target, options, decisions, writer.add_weight, len(advice) > 1)
         variant, sources = backend.generate(optimised, open_sizes)
         dumps.write_all(target.name, {x.name: x.text for x in sources})
         variants.append(_crediting(variant, shared.sources()))

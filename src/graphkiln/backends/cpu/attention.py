@@ -15,6 +15,7 @@ from graphkiln.backends.cpu import tiles
 from graphkiln.backends.cpu.context import Buffer, Context
 from graphkiln.backends.cpu.costs import units_per_tile
 from graphkiln.backends.cpu.lone_query import attend_alone
+from graphkiln.backends.cpu.multipliers import multiplier_for
 from graphkiln.backends.cpu.template import ALIGNMENT, Epilogue, Region, Template, aligned
 from graphkiln.backends.cpu.tiles import Terms, Tile
 from graphkiln.backends.cpu.transposes import Span, rearrange
@@ -54,6 +55,7 @@ class Attention(Template):
         op, estimate = group.anchor.op, context.estimate
         assert isinstance(op, primitives.Attention)
         self.op, self.dtype = op, group.anchor.dtype
+        self.multiplier = multiplier_for(self.dtype, context.target)
         batch, heads, self.queries, self.keys = op.score_shape
         self.depth, self.value_depth = op.query.shape[3], op.value.shape[3]
         self.at = tuple(map(self.variable, op.score_shape))
@@ -79,7 +81,7 @@ class Attention(Template):
         self.title = self.titled(heads, self.queries, self.keys, self.depth)
 
     def tile(self, vectors: int) -> Tile:
-        return tiles.tallest(self.context.target, self.dtype, vectors)
+        return tiles.tallest(self.context.target, self.multiplier, vectors)
 
     def _cycles(self, vectors: int, queries: int) -> float:
         """Of one head."""
@@ -177,7 +179,7 @@ class _PanelWriter:
     def __init__(self, template: Attention, code: Function, queries: Span) -> None:
         self.template, self.code, self.queries = template, code, queries
         self.values, self.dtype, self.lanes = Values(code), template.dtype, code.context.lanes
-        self.name = short_name(self.dtype)
+        self.name, self.multiplier = short_name(self.dtype), template.multiplier
         buffers = template.buffers(code).values()
         self.turned, self.scores, self.sums, self.factors, self.copy = buffers
 
@@ -258,7 +260,7 @@ class _PanelWriter:
                 start = code.declare(f"const {element_type(self.dtype)} *", "coming", address)
                 wanted.append((start, code.let("step", f"{fresh} ? {code.size(steps[2])} : 0")))
             sums = tiles.multiply(
-                *(code, self.dtype, tile, left, [Terms(template.depth, strides[3])]),
+                *(code, self.multiplier, tile, left, [Terms(template.depth, strides[3])]),
                 code.pointer(self.turned),
                 prefetches=[tiles.prefetch_rows(code, wanted, self.dtype)],
             )
@@ -333,7 +335,7 @@ class _PanelWriter:
                 return f"load_{self.name}({place} + {offset}) * decay[{v}]"
 
             terms, scores = [Terms(count, template.value_stride)], code.pointer(self.scores)
-            sums = tiles.multiply(code, self.dtype, tile, left, terms, scores, start=start)
+            sums = tiles.multiply(code, self.multiplier, tile, left, terms, scores, start=start)
             tiles.spill(code, self.dtype, tile, sums, place, width)
 
         depth = template.value_depth

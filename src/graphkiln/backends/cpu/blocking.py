@@ -44,6 +44,8 @@ class Problem:
     packing_cycles: float = 0
     # The size of the stored weights, over that of their panels.
     compression: float = 1
+    # A panel's vectors must be a multiple of this.
+    granule: int = 1
 
     @property
     def weight_bytes(self) -> int:
@@ -111,6 +113,7 @@ def _blockings(
     found = [
         _estimate(problem, target, threads, vectors, height)
         for vectors in range(MOST_VECTORS, 0, -1)
+        if vectors % problem.granule == 0
         if vectors == 1 or (vectors - 1) * target.vector_bytes // 4 < problem.columns
         if fixed_vectors in (None, vectors)
         for height in heights

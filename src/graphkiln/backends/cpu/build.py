@@ -47,6 +47,7 @@ class Backend:
     options: Options
     decisions: Decisions
     store_weights: Callable[[np.ndarray[Any, Any]], int]
+    shares_weights: bool = False
 
     def generate(
         self, graphs: Sequence[Specialisation], open_sizes: Sequence[str]
@@ -73,6 +74,7 @@ class Backend:
             self.decisions,
             self.store_weights,
             packings,
+            self.shares_weights,
         )
 
         def kernels_of(part: Graph) -> list[CpuKernel]:

@@ -46,6 +46,8 @@ class Context:
     store_weights: Callable[[np.ndarray[Any, Any]], int]
     # How each node's weights were first packed. Buckets follow suit, and so share the bytes.
     packings: dict[Hashable, Any]
+    # Whether the file has other targets too, which should be able to read the same weights.
+    shares_weights: bool = False
     # The results that threads share out by columns rather than by rows.
     split_by_columns: set[Tensor] = field(default_factory=set)
     _buffers: dict[Tensor, Buffer] = field(default_factory=dict)

@@ -1,12 +1,22 @@
 """The instruction at the heart of a register tile, and the operands that it takes."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
 from graphkiln.ir import expr
-from graphkiln.ir.dtypes import INT8, INT16, INT32, UINT8, UINT16, UINT32, DType, short_name
+from graphkiln.ir.dtypes import (
+    FLOAT32,
+    INT8,
+    INT16,
+    INT32,
+    UINT8,
+    UINT16,
+    UINT32,
+    DType,
+    short_name,
+)
 from graphkiln.ir.expr import Expr
 from graphkiln.targets import Target
 
@@ -16,8 +26,7 @@ class Multiplier:
     """One step adds `terms` products to each lane of a sum.
 
     An element of a panel holds that many weights. The left operand's terms must be adjacent, of the
-    type `left`, and `shift` lower than in the graph. With more than one term, `name` is that of the
-    functions in "dots.h".
+    type `left`, and `shift` lower than in the graph. The step's C function is `fma_NAME`.
     """
 
     name: str
@@ -28,18 +37,15 @@ class Multiplier:
     shift: int = 0
     # In units of an FMA.
     cost: float = 1
+    # Those that hold a product before it is added.
     spare_registers: int = 0
     extension: str | None = None
 
-    @staticmethod
-    def of(dtype: DType) -> "Multiplier":
-        return Multiplier(short_name(dtype), dtype, dtype, dtype)
-
     def broadcast(self, address: str) -> str:
-        return f"broadcast_{self.name if self.terms == 1 else 'word'}({address})"
+        return f"broadcast_{short_name(self.left) if self.terms == 1 else 'word'}({address})"
 
     def load(self, address: str) -> str:
-        kind = self.name if self.terms == 1 else "pairs" if self.terms == 2 else "quads"
+        kind = {1: short_name(self.panel), 2: "pairs", 4: "quads"}[self.terms]
         return f"load_{kind}({address})"
 
     def step(self, left: str, right: str, total: str) -> str:
@@ -68,11 +74,16 @@ _AVX_VNNI = Multiplier("avx_vnni", UINT8, UINT32, INT32, 4, extension="avx_vnni"
 _ARM_DOT = Multiplier("sdot", INT8, UINT32, INT32, 4, shift=128, extension="asimddp")
 # x86's older product of bytes saturates at 16 bits, so bytes are widened first.
 _PAIRS = Multiplier("pairs", INT16, UINT16, INT32, 2, cost=1.5, spare_registers=1)
+# Without AVX2, each vector of integers is taken apart.
+_PAIRS_IN_HALVES = replace(_PAIRS, cost=3, spare_registers=6)
 
 
 def multiplier_for(left: DType, target: Target) -> Multiplier:
     """For a product whose left operand has this type."""
     if left != UINT8:
-        return Multiplier.of(left)
+        name = "unfused" if left == FLOAT32 and not target.has_fma else short_name(left)
+        return Multiplier(name, left, left, left, spare_registers=int(not target.has_fma))
+    if target.vector_bytes == 32 and "avx2" not in target.features:
+        return _PAIRS_IN_HALVES
     fitting = {64: _VNNI, 32: _AVX_VNNI, 16: _ARM_DOT}[target.vector_bytes]
     return fitting if fitting.extension in target.extensions else _PAIRS

@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from graphkiln.backends.cpu.product import Product
 
 _FEW_ROWS = 4
+_MOST_STREAMS = 12
 _PAGE = 4096
 _SHORT_SUM = 384
 _RANGE_OF_SIZES = 8
@@ -127,6 +128,7 @@ class PanelWriter:
                 start=start,
                 prefetches=prefetches,
                 streams=streams,
+                strips=panel.strips,
             )
             if product.in_registers:
                 self._finish_in_registers(row, tile, sums)
@@ -161,7 +163,8 @@ class PanelWriter:
         if not few or panel.stored != panel.address or loops[1:] or not isinstance(terms, int):
             return 1
         pages = terms * panel.step_bytes // _PAGE
-        return math.gcd(terms, next((count for count in (8, 4, 2) if count <= pages), 1))
+        most = min(pages, _MOST_STREAMS // (panel.strips.count if panel.strips else 1))
+        return math.gcd(terms, next((count for count in (8, 4, 2) if count <= most), 1))
 
     def _prefetch(self, panel: Slice, terms: Size) -> list[tiles.Prefetch]:
         product, context = self.product, self.code.context
@@ -178,10 +181,20 @@ class PanelWriter:
             rows = min(rows, max(problem.rows // _RANGE_OF_SIZES, context.least(product.rows)))
         typical = max(-(-rows * problem.row_height // self.tile.height), 1)
         distance = terms * panel.step_bytes * (2 if reach == "far" else 1)
-        if reach == "near" or (reach == "auto" and typical == 1):
-            distance = _NEAR_PREFETCH_BYTES
-        following = f"(const char *)({panel.stored}) + {self.code.size(distance)}"
-        return [tiles.prefetch_panel(self.code, following, panel.step_bytes, passes, typical)]
+        count = panel.strips.count if panel.strips else 1
+        is_near = reach == "near" or (reach == "auto" and typical == 1)
+        if is_near:
+            distance = _NEAR_PREFETCH_BYTES // count
+        step_bytes, starts = panel.step_bytes, [panel.stored]
+        if panel.strips and (is_near or product.slice):
+            apart = self.code.size(panel.strips.apart)
+            # After a strip's last slice comes not its neighbour, but its like in the next panel.
+            first = 0 if is_near else f"({panel.strips.ends}) * {count - 1}"
+            starts = [f"{panel.stored} + ({first} + {k}) * {apart}" for k in range(count)]
+        else:
+            distance, step_bytes = distance * count, step_bytes * count
+        following = (f"(const char *)({x}) + {self.code.size(distance)}" for x in starts)
+        return [tiles.prefetch_panel(self.code, x, step_bytes, passes, typical) for x in following]
 
     def _prefetch_results(self, row: Size) -> list[tiles.Prefetch]:
         code, product = self.code, self.product

@@ -8,6 +8,21 @@ import numpy as np
 from graphkiln.ir import sizes
 from graphkiln.ir.sizes import Size
 
+# The columns of a strip: a whole number of vectors on every target, and a cache line of floats.
+STRIP = 16
+
+
+@dataclass(frozen=True)
+class Strips:
+    """A panel in the layout that all targets share: `count` narrow ones, `apart` elements apart.
+
+    `ends` is the C condition under which a slice is its panel's last.
+    """
+
+    count: int
+    apart: Size
+    ends: str
+
 
 @dataclass(frozen=True)
 class Slice:
@@ -19,6 +34,7 @@ class Slice:
     address: str
     stored: str | None = None
     step_bytes: int = 0
+    strips: Strips | None = None
 
 
 @dataclass(frozen=True)

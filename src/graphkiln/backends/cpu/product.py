@@ -15,7 +15,7 @@ from graphkiln.backends.cpu.context import Context
 from graphkiln.backends.cpu.decoder import Decoder
 from graphkiln.backends.cpu.multipliers import multiplier_for
 from graphkiln.backends.cpu.panel_writer import PanelWriter, choose_prefetches
-from graphkiln.backends.cpu.panels import Panels, Slice
+from graphkiln.backends.cpu.panels import STRIP, Panels, Slice, Strips
 from graphkiln.backends.cpu.template import Epilogue, Region, Template, aligned
 from graphkiln.backends.cpu.tiles import Terms
 from graphkiln.backends.cpu.transposes import Span, rearrange
@@ -30,6 +30,8 @@ from graphkiln.ir.tensor import constant
 from graphkiln.plan.groups import Group
 
 _PANEL_SHARE_OF_L2 = 5
+# Smaller weights are packed for each target apart, which leaves it every register tile.
+_LEAST_SHARED_WEIGHTS = 2**14
 _FEW_PASSES = 10
 _SLICE_BYTES_FOR_A_PASS = 8192
 _LEAST_SLICE_BYTES = 8192
@@ -89,6 +91,12 @@ class Product(Template):
         right = operands.right
         self.decoder = Decoder(right, context) if isinstance(right, CodedMatrix) else None
         vector_cycles = self.decoder.cycles if self.decoder else 4 * isinstance(right, Expr)
+        self.in_strips = (
+            context.shares_weights
+            and isinstance(right, np.ndarray)
+            and right.size >= _LEAST_SHARED_WEIGHTS
+            and right.shape[-1] >= STRIP
+        )
         self.problem = problem = Problem(
             self.multiplier,
             rows=estimate(self.rows),
@@ -101,6 +109,7 @@ class Product(Template):
             staging_cycles=staging_cycles,
             packing_cycles=vector_cycles * right_vectors,
             compression=self.decoder.compression if self.decoder else 1,
+            granule=STRIP // context.lanes if self.in_strips else 1,
         )
         blocking = choose_blocking(self, problem)
         self.panels = Panels(columns, blocking.vectors, context.lanes)
@@ -220,18 +229,29 @@ class Product(Template):
         if self.multiplier.terms > 1:
             extents = [self.context.estimate(x.extent) for x in self.terms]
             weights = self.multiplier.grouped(weights.reshape(-1, *extents, weights.shape[-1]))
-        return partial(self._stored, code, code.packed(self.panels.pack(weights)))
+        layout = Panels(self.panels.columns, 1, STRIP) if self.in_strips else self.panels
+        return partial(self._stored, code, code.packed(layout.pack(weights)), layout)
 
-    def _before(self, vectors: int, turn: Size) -> Size:
-        return turn * sizes.product(x.extent for x in self.loops[1:]) * vectors * self.context.lanes
+    def _before(self, width: int, turn: Size) -> Size:
+        return turn * sizes.product(x.extent for x in self.loops[1:]) * width
 
     def _stored(
-        self, code: Function, weights: str, columns: Span, vectors: int, first: Size, count: Size
+        self,
+        code: Function,
+        weights: str,
+        layout: Panels,
+        columns: Span,
+        vectors: int,
+        first: Size,
+        count: Size,
     ) -> Slice:
-        panel = (self.operands.group * self.panels.padded_columns + columns.start) * self.depth
-        address = f"{weights} + {code.size(panel + self._before(vectors, first))}"
-        step_bytes = vectors * self.context.lanes * self.multiplier.panel.itemsize
-        return Slice(address, address, step_bytes)
+        width, strips = vectors * self.context.lanes, None
+        if self.in_strips:
+            ends = f"{code.size(first + count)} == {code.size(self.loops[0].extent)}"
+            width, strips = STRIP, Strips(-(-width // STRIP), STRIP * self.depth, ends)
+        panel = (self.operands.group * layout.padded_columns + columns.start) * self.depth
+        address = f"{weights} + {code.size(panel + self._before(width, first))}"
+        return Slice(address, address, width * self.multiplier.panel.itemsize, strips)
 
     def _rearranged(
         self, code: Function, right: Expr, columns: Span, vectors: int, first: Size, count: Size
@@ -247,4 +267,5 @@ class Product(Template):
                 nest.enter_context(code.over(term, "term"))
             inner = Span.whole(terms[-1])
             rearrange(values, right, inner, columns, lambda x: values.store(place, x))
-        return Slice(f"{code.pointer(packed)} + {code.size(self._before(vectors, first))}")
+        skipped = self._before(vectors * self.context.lanes, first)
+        return Slice(f"{code.pointer(packed)} + {code.size(skipped)}")

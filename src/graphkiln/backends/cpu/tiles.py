@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from typing import TypeAlias
 
 from graphkiln.backends.cpu.multipliers import Multiplier
+from graphkiln.backends.cpu.panels import STRIP, Strips
 from graphkiln.backends.cpu.unit import Function, element_type, vector_type
 from graphkiln.ir import sizes
 from graphkiln.ir.dtypes import FLOAT32, DType, short_name
@@ -44,15 +45,10 @@ class Terms:
 Prefetch: TypeAlias = Callable[[Size, int], None]
 
 
-def _multiplier(kind: Multiplier | DType) -> Multiplier:
-    return kind if isinstance(kind, Multiplier) else Multiplier.of(kind)
-
-
-def tallest(target: Target, kind: Multiplier | DType, vectors: int) -> Tile:
+def tallest(target: Target, multiplier: Multiplier, vectors: int) -> Tile:
     """Besides the sums, registers hold a row of the panel, an element, and maybe a product."""
-    multiplier = _multiplier(kind)
     registers = target.vector_registers * 4 // max(multiplier.sums.itemsize, 4)
-    spare = vectors + 1 + max(multiplier.spare_registers, not target.has_fma)
+    spare = vectors + 1 + multiplier.spare_registers
     return Tile(max(min((registers - spare) // vectors, _MOST_ROWS), 1), vectors)
 
 
@@ -179,7 +175,7 @@ def each_sum(code: Function, tile: Tile) -> Iterator[tuple[Size, Size]]:
 
 def multiply(
     code: Function,
-    kind: Multiplier | DType,
+    multiplier: Multiplier,
     tile: Tile,
     left: Callable[[Size], str],
     loops: Sequence[Terms],
@@ -189,6 +185,7 @@ def multiply(
     start: Callable[[Size, Size], str] | None = None,
     prefetches: Sequence[Prefetch] = (),
     streams: int = 1,
+    strips: Strips | None = None,
 ) -> str:
     """Write a tile's loops, and give the name of the array that holds the sums afterwards.
 
@@ -196,7 +193,6 @@ def multiply(
     loop's extent is a variable, `unroll_within` may be a number that divides it. A single loop
     can be cut into `streams` equal parts, which advance side by side.
     """
-    multiplier = _multiplier(kind)
     dtype = multiplier.sums
     if multiplier.terms > 1:
         code.unit.include("dots.h")
@@ -224,10 +220,12 @@ def multiply(
             prefetch(first, unrolled)
         term = first + nest.enter_context(code.loop("u", 0, unrolled, unroll=True))
         row = code.declare(f"const {element_type(multiplier.panel)} *", "panel_row", right)
-        code.line(f"{right} += {tile.vectors * lanes};")
+        width, apart = (STRIP, strips.apart) if strips else (tile.vectors * lanes, 0)
+        code.line(f"{right} += {width};")
         skipped = part * nest.enter_context(code.loop("part", 0, streams, unroll=True))
         offset += (term + skipped) * last.stride
-        places = (code.size((skipped * tile.vectors + k) * lanes) for k in range(tile.vectors))
+        columns = (divmod(k * lanes, width) for k in range(tile.vectors))
+        places = (code.size(strip * apart + skipped * width + k) for strip, k in columns)
         loaded = (multiplier.load(f"{row} + {place}") for place in places)
         code.line(f"const {vector} columns[] = {{{', '.join(loaded)}}};")
         with code.loop("r", 0, tile.height, unroll=True) as r:

@@ -12,7 +12,7 @@ from graphkiln.backends.cpu import tiles
 from graphkiln.backends.cpu.blocking import Problem, banded_cycles, choose_blocking
 from graphkiln.backends.cpu.context import Context
 from graphkiln.backends.cpu.lines import Lines
-from graphkiln.backends.cpu.multipliers import Multiplier
+from graphkiln.backends.cpu.multipliers import multiplier_for
 from graphkiln.backends.cpu.panels import Panels
 from graphkiln.backends.cpu.template import Epilogue, Region, Stream, Template, aligned
 from graphkiln.backends.cpu.unit import Function
@@ -23,9 +23,12 @@ from graphkiln.ir.sizes import Size
 from graphkiln.ir.tensor import Tensor
 from graphkiln.plan.groups import Group
 
+# Points on both sides of 1 lose fewer digits than the usual 1 and 2. winograd.h has them too.
+_POINTS = np.array([0, 0.625, -0.625, 1.5, -1.5])
+_GAPS = (_POINTS[:, None] - _POINTS + np.eye(len(_POINTS))).prod(1, keepdims=True)
 _WEIGHT_TRANSFORMS = {
     2: np.array([[2, 0, 0], [1, 1, 1], [1, -1, 1], [0, 0, 2]]) / 2,
-    4: np.array([[6, 0, 0], [-4, -4, -4], [-4, 4, -4], [1, 2, 4], [1, -2, 4], [0, 0, 24]]) / 24,
+    4: np.vstack([np.vander(_POINTS, 3, increasing=True) / _GAPS, [0, 0, 1]]),
 }
 TILE_SIZES = tuple(_WEIGHT_TRANSFORMS)
 # For each point of a vector of channels. Stores to the second-level cache dominate.
@@ -69,7 +72,7 @@ class Winograd(Template):
 
         points = estimate(self.rows * self.across) * self.points
         self.problem = problem = Problem(
-            Multiplier.of(FLOAT32),
+            multiplier_for(FLOAT32, context.target),
             rows=estimate(self.rows),
             row_height=estimate(self.across),
             depth=self.channels,
@@ -172,7 +175,7 @@ class Winograd(Template):
         self, code: Function, region: Region, count: Size, panel: str, vectors: int
     ) -> None:
         context, width = self.context, vectors * self.context.lanes
-        most = tiles.tallest(context.target, FLOAT32, vectors)
+        most = tiles.tallest(context.target, self.problem.multiplier, vectors)
         rows = min(context.estimate(region.most_rows), max(self.problem.rows, 1))
         typical = max(-(-rows * self.problem.row_height // most.height), 1)
         counts = None
@@ -193,7 +196,7 @@ class Winograd(Template):
 
                 tile, terms = tiles.Tile(height, vectors), [tiles.Terms(self.channels, 1)]
                 sums = tiles.multiply(
-                    code, FLOAT32, tile, left, terms, weights, prefetches=prefetches
+                    code, self.problem.multiplier, tile, left, terms, weights, prefetches=prefetches
                 )
                 to = f"products + {code.size((row * self.points + point) * width)}"
                 tiles.spill(code, FLOAT32, tile, sums, to, self.points * width)

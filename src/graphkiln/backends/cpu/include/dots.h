@@ -53,14 +53,20 @@ GK_INLINE vi32 fma_pairs(vi32 left, vi32 right, vi32 sums) {
     vi32 products;
     __asm__("vpmaddwd %2, %1, %0" : "=v"(products) : "v"(left), "v"(right));
     return sums + products;
+#elif GK_LANES == 4
+    vi32 products;
+    __asm__("movdqa %2, %1\n\tpmaddwd %3, %1\n\tpaddd %1, %0"
+            : "+x"(sums), "=&x"(products)
+            : "x"(left), "x"(right));
+    return sums;
 #else
     /* Before AVX2, integer instructions have 128 bits. */
     typedef int16_t narrow __attribute__((vector_size(16)));
     union {
         vi32 whole;
-        narrow parts[GK_LANES / 4];
+        narrow parts[2];
     } a = {left}, b = {right};
-    GK_UNROLLED for (int part = 0; part < GK_LANES / 4; part++)
+    GK_UNROLLED for (int part = 0; part < 2; part++)
         a.parts[part] = (narrow)__builtin_ia32_pmaddwd128(a.parts[part], b.parts[part]);
     return sums + a.whole;
 #endif

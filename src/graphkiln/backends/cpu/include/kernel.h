@@ -32,6 +32,22 @@
 #define GK_SETTLE(sum) __asm__ volatile("" : "+v"(sum))
 #endif
 
+/* A register tile's step without FMA. Given two instructions, the compiler would move the sums
+ * about, and run out of registers. */
+#if !GK_HAS_FMA
+GK_INLINE vf32 fma_unfused(vf32 a, vf32 b, vf32 sum) {
+    vf32 product;
+#ifdef __AVX__
+    __asm__("vmulps %3, %2, %1\n\tvaddps %1, %0, %0"
+#else
+    __asm__("movaps %2, %1\n\tmulps %3, %1\n\taddps %1, %0"
+#endif
+            : "+x"(sum), "=&x"(product)
+            : "x"(a), "x"(b));
+    return sum;
+}
+#endif
+
 /* Fills each group of `width` lanes with its lane `member`. */
 #define GK_SPREAD(v, width, member) \
     __builtin_shufflevector(v, v, GK_EACH_LANE(GK_MEMBER, ((width) * GK_LANES + (member))))

@@ -1,8 +1,12 @@
 /* Winograd's transforms for a window of 3 by 3, with tiles of 2 by 2 or 4 by 4 results. The points
- * are 0, 1, -1, (2, -2) and infinity; winograd.py holds the matching transform of the weights. */
+ * are 0, infinity, and on both sides of 0 either 1 or the two below; winograd.py holds the matching
+ * transform of the weights. */
 #pragma once
 
 #include "vector.h"
+
+#define GK_NEAR_POINT 0.625f
+#define GK_FAR_POINT 1.5f
 
 GK_INLINE void gk_winograd_spread(int tile, const vf32 *d, vf32 *to, int step) {
     if (tile == 2) {
@@ -12,15 +16,15 @@ GK_INLINE void gk_winograd_spread(int tile, const vf32 *d, vf32 *to, int step) {
         to[3 * step] = d[1] - d[3];
         return;
     }
-    const vf32 two = splat_f32(2), four = splat_f32(4);
-    vf32 even = fma_f32(-four, d[2], d[4]), odd = fma_f32(-four, d[1], d[3]);
-    vf32 near_even = d[4] - d[2], near_odd = d[3] - d[1];
-    to[0] = fma_f32(four, d[0] - d[2], near_even);
-    to[step] = even + odd;
-    to[2 * step] = even - odd;
-    to[3 * step] = fma_f32(two, near_odd, near_even);
-    to[4 * step] = fma_f32(-two, near_odd, near_even);
-    to[5 * step] = fma_f32(-four, near_odd, d[5] - d[3]);
+    const vf32 a = splat_f32(GK_NEAR_POINT), b = splat_f32(GK_FAR_POINT), aa = a * a, bb = b * b;
+    vf32 near_even = fma_f32(-bb, d[2], d[4]), near_odd = fma_f32(-bb, d[1], d[3]);
+    vf32 far_even = fma_f32(-aa, d[2], d[4]), far_odd = fma_f32(-aa, d[1], d[3]);
+    to[0] = fma_f32(-aa, fma_f32(-bb, d[0], d[2]), near_even);
+    to[step] = fma_f32(a, near_odd, near_even);
+    to[2 * step] = fma_f32(-a, near_odd, near_even);
+    to[3 * step] = fma_f32(b, far_odd, far_even);
+    to[4 * step] = fma_f32(-b, far_odd, far_even);
+    to[5 * step] = fma_f32(-aa, near_odd, fma_f32(-bb, d[3], d[5]));
 }
 
 GK_INLINE void gk_winograd_gather(int tile, const vf32 *m, vf32 *to, int step) {
@@ -31,10 +35,11 @@ GK_INLINE void gk_winograd_gather(int tile, const vf32 *m, vf32 *to, int step) {
         return;
     }
     vf32 far_sum = m[3] + m[4], far_difference = m[3] - m[4];
+    const vf32 a = splat_f32(GK_NEAR_POINT), b = splat_f32(GK_FAR_POINT);
     to[0] = m[0] + sum + far_sum;
-    to[step] = fma_f32(splat_f32(2), far_difference, difference);
-    to[2 * step] = fma_f32(splat_f32(4), far_sum, sum);
-    to[3 * step] = fma_f32(splat_f32(8), far_difference, difference) + m[5];
+    to[step] = fma_f32(b, far_difference, a * difference);
+    to[2 * step] = fma_f32(b * b, far_sum, a * a * sum);
+    to[3 * step] = fma_f32(b * b * b, far_difference, fma_f32(a * a * a, difference, m[5]));
 }
 
 /* One vector of channels of one tile, from a pointer to each of its pixels. */

@@ -8,7 +8,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
@@ -96,12 +96,16 @@ def _compile(workload: Workload, setup: Setup, path: Path) -> float:
     return time.perf_counter() - start
 
 
-def _alternate(contestants: Sequence[Contestant], setup: Setup) -> dict[str, list[float]]:
-    rounds: dict[str, list[float]] = {each.engine: [] for each in contestants}
-    for index in range(setup.rounds):
-        first = index % len(contestants)
-        for each in (*contestants[first:], *contestants[:first]):
-            rounds[each.engine].append(each.ask("time", setup.round_seconds))
+def alternate(
+    contestants: Mapping[str, Contestant], count: int, seconds: float
+) -> dict[str, list[float]]:
+    """The median call of each round. Each round starts with another contestant."""
+    names = list(contestants)
+    rounds: dict[str, list[float]] = {name: [] for name in names}
+    for index in range(count):
+        first = index % len(names)
+        for name in (*names[first:], *names[:first]):
+            rounds[name].append(contestants[name].ask("time", seconds))
     return rounds
 
 
@@ -158,7 +162,7 @@ def race(workload: Workload, setup: Setup) -> CaseResult:
                     absences.append(str(error))
                     del starts[engine]
         contestants = {engine: stack.enter_context(contestant(engine)) for engine in starts}
-        rounds = _alternate(list(contestants.values()), setup)
+        rounds = alternate(contestants, setup.rounds, setup.round_seconds)
         peaks = {engine: each.ask("peak") for engine, each in contestants.items()}
         expected, rounding = reference(workload.original or workload.path), None
         if workload.original:

@@ -42,7 +42,9 @@ class Roofline:
     def __init__(self, target: Target, threads: int) -> None:
         self._lanes, self._threads = target.vector_bytes // 4, threads
         text = f"#define GK_LANES {self._lanes}\n#define SUMS {_SUMS}\n{_PROBES}"
-        self._library = open_library(memoryview(build_library([Source("probes.c", text)], target)))
+        self._library = open_library(
+            memoryview(build_library([Source("probes.c", text)], target).shared)
+        )
 
     def flops_per_second(self) -> float:
         seconds = self._best("multiply", lambda: np.zeros(self._lanes, np.float32), _TURNS)

@@ -59,7 +59,7 @@ LEVELS = (
     Target("x86-64-v4", "x86_64", _AVX512, 64, 32, has_fma=True, l2_bytes=MIB, l3_bytes=16 * MIB),
     Target("aarch64", "aarch64", frozenset({"asimd"}), 16, 32, has_fma=True, l3_bytes=2 * MIB),
 )
-_EXTENSIONS = frozenset({"avx_vnni", "avx512_vnni", "asimddp"})
+EXTENSIONS = frozenset({"avx_vnni", "avx512_vnni", "asimddp"})
 _PORTABLE = ("x86-64-v2", "x86-64-v3", "x86-64-v4")
 
 # The cores of Jetson and Raspberry Pi boards that archspec does not list, by their LLVM names.
@@ -123,6 +123,17 @@ def resolve_all(names: str | Sequence[str]) -> tuple[Target, ...]:
     return tuple(by_name.values())
 
 
+def processor_names() -> list[str]:
+    """Of the processors that have at least the lowest level of their architecture."""
+    known = _processors().items()
+    named = (
+        x
+        for x, cpu in known
+        if cpu.vendor != "generic" and _levels(cpu.family.name, _features(cpu))
+    )
+    return sorted({*_BOARD_CORES, *named})
+
+
 def usable_cores() -> int:
     """How many threads can run at once, given the affinity mask and any cgroup quota."""
     quotas = _cgroup_quotas(Path("/proc/self/cgroup"), Path("/sys/fs/cgroup"))
@@ -142,10 +153,17 @@ def _processors() -> dict[str, Any]:
     return {_canonical(name): cpu for name, cpu in known if cpu.family.name in arches}
 
 
-def _describe(name: str, cpu: Any) -> Target:
+def _features(cpu: Any) -> set[str]:
     # archspec gives the bare Arm revisions no features, though every one of them has NEON.
-    implied = {"asimd"} if cpu.family.name == "aarch64" else set()
-    level = _highest_level(f"target {name!r}", cpu.family.name, set(cpu.features) | implied)
+    return {*cpu.features, "asimd"} if cpu.family.name == "aarch64" else {*cpu.features}
+
+
+def _levels(arch: str, features: Set[str]) -> list[Target]:
+    return [level for level in LEVELS if level.arch == arch and level.features <= features]
+
+
+def _describe(name: str, cpu: Any) -> Target:
+    level = _highest_level(f"target {name!r}", cpu.family.name, _features(cpu))
     target = replace(level, name=name, tune=_llvm_name(cpu))
     return _with_caches(target, (size * KIB for size in _CACHES_KIB.get(name, ())))
 
@@ -175,13 +193,13 @@ def _highest_level(subject: str, arch: str, features: Set[str]) -> Target:
             f"{subject} is {arch}, but graphkiln writes code for x86_64 and aarch64 only. "
             "To build for another machine, name it with `target`."
         )
-    supported = [level for level in levels if level.features <= features]
+    supported = _levels(arch, features)
     if not supported:
         raise TargetError(
             f"{subject} lacks {', '.join(sorted(levels[0].features - features))}. "
             f"The lowest target that graphkiln writes code for is {levels[0].name}."
         )
-    return replace(supported[-1], extensions=_EXTENSIONS.intersection(features))
+    return replace(supported[-1], extensions=EXTENSIONS.intersection(features))
 
 
 def _llvm_name(cpu: Any) -> str | None:

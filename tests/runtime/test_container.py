@@ -9,6 +9,7 @@ import pytest
 
 from graphkiln.errors import FormatError
 from graphkiln.runtime import load, read_summary
+from graphkiln.runtime.container import Library
 from graphkiln.runtime.writer import KilnWriter
 from tests.runtime import models
 
@@ -35,7 +36,7 @@ def test_weights_are_aligned_dense_and_stored_once():
     writer = KilnWriter()
     offsets = [writer.add_weight(array) for array in arrays]
     manifest = models.lookup().manifest
-    file = writer.finish(manifest, [b"code"], {manifest.variants[0].arch: b"runtime"})
+    file = writer.finish(manifest, [Library(b"code")], {manifest.variants[0].arch: b"runtime"})
     assert offsets == [0, 192, 192, 384, 0]
     assert file.weights_address % 4096 == 0
     for array, offset in zip(arrays, offsets, strict=True):

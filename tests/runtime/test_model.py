@@ -16,6 +16,7 @@ import pytest
 
 from graphkiln.errors import FormatError, InputError, TargetError
 from graphkiln.runtime import Model, binding, load, read_summary
+from graphkiln.runtime.container import Library
 from graphkiln.runtime.writer import KilnWriter
 from graphkiln.targets import LEVELS
 from tests.runtime import models
@@ -239,7 +240,8 @@ def with_features(*feature_sets, library=None):
         dataclasses.replace(file.manifest.variants[0], target=f"t{i}", features=frozenset(features))
         for i, features in enumerate(feature_sets)
     )
-    libraries = [library or bytes(file.library(0)) if i == 1 else b"" for i in range(len(variants))]
+    code = library or bytes(file.library(0))
+    libraries = [Library(code if i == 1 else b"") for i in range(len(variants))]
     manifest = dataclasses.replace(file.manifest, variants=variants)
     return KilnWriter().finish(manifest, libraries, {ARCH: bytes(file.runtime(ARCH))})
 

@@ -1,6 +1,7 @@
 """Reading the .kiln container. docs/file-format.md gives its layout."""
 
 import functools
+import io
 import json
 import mmap
 import os
@@ -38,12 +39,21 @@ class Section:
 
 
 @dataclass(frozen=True)
+class Library:
+    """A variant's code: linked, for loading, and as objects, for linking into other programs."""
+
+    shared: bytes
+    objects: tuple[bytes, ...] = ()
+
+
+@dataclass(frozen=True)
 class Index:
-    """The file's table of contents. `libraries` are in the order of the manifest's variants."""
+    """The file's table of contents. `libraries` and `objects` are in the order of the variants."""
 
     manifest: Manifest
     weights: Section
     libraries: tuple[Section, ...]
+    objects: tuple[Section, ...]
     runtimes: Mapping[str, Section]
 
 
@@ -53,6 +63,7 @@ _index = record(
     manifest=Manifest.from_json,
     weights=_section,
     libraries=tuple_of(_section),
+    objects=tuple_of(_section),
     runtimes=mapping_of(_section),
 )
 
@@ -69,8 +80,9 @@ class KilnFile:
         self.data = memoryview(mmap.mmap(descriptor, 0, access=mmap.ACCESS_READ))
         self._index = self._read_index(index)
         self.manifest = self._index.manifest
-        for variant, section in zip(self.manifest.variants, self._index.libraries, strict=True):
-            self._check(section, f"the code for {variant.target}")
+        for sections in (self._index.libraries, self._index.objects):
+            for variant, section in zip(self.manifest.variants, sections, strict=True):
+                self._check(section, f"the code for {variant.target}")
         for arch, section in self._index.runtimes.items():
             self._check(section, f"the runtime for {arch}")
 
@@ -96,6 +108,12 @@ class KilnFile:
 
     def library(self, variant: int) -> memoryview:
         return self._contents(self._index.libraries[variant])
+
+    def objects(self, variant: int) -> list[bytes]:
+        import zipfile
+
+        with zipfile.ZipFile(io.BytesIO(self._contents(self._index.objects[variant]))) as archive:
+            return [archive.read(member) for member in archive.infolist()]
 
     def runtime(self, arch: str) -> memoryview:
         return self._contents(self._index.runtimes[arch])
@@ -157,7 +175,7 @@ class KilnFile:
         except FormatError as error:
             raise self._damaged(str(error)) from error
         variants = index.manifest.variants
-        if len(index.libraries) != len(variants) or any(
+        if {len(index.libraries), len(index.objects)} != {len(variants)} or any(
             variant.arch not in index.runtimes for variant in variants
         ):
             raise self._damaged("the code for one of its targets is missing")

@@ -4,7 +4,6 @@ import ctypes
 import itertools
 import math
 import operator
-import os
 import struct
 import weakref
 from collections.abc import Mapping, Sequence
@@ -14,7 +13,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from graphkiln.errors import FormatError, GraphkilnError, InputError, TargetError
+from graphkiln.errors import FormatError, GraphkilnError, InputError
 from graphkiln.runtime import binding, feeds
 from graphkiln.runtime.container import ABI_VERSION, ALIGNMENT, KilnFile
 from graphkiln.runtime.feeds import Array, Shape
@@ -43,31 +42,6 @@ def _empty_aligned(shape: Shape, dtype: np.dtype[Any]) -> Array:
     """NumPy aligns to 16 bytes, which would split every wide store across two cache lines."""
     block = np.empty(math.prod(shape) * dtype.itemsize + ALIGNMENT, np.uint8)
     return np.ndarray(shape, dtype, block.data, -block.ctypes.data % ALIGNMENT)
-
-
-def choose_variant(file: KilnFile) -> int:
-    """The position of the variant with the most features among those that this machine can run."""
-    variants = file.manifest.variants
-    arch = os.uname().machine
-    rebuild = (
-        "Compile it for this machine with `graphkiln compile MODEL -o M.kiln --target native`."
-    )
-    candidates = [position for position, variant in enumerate(variants) if variant.arch == arch]
-    if not candidates:
-        targets = ", ".join(f"{variant.target} ({variant.arch})" for variant in variants)
-        raise TargetError(f"{file.name} is for {targets}, but this machine is {arch}. {rebuild}")
-    runtime = binding.shared_runtime(file.runtime(arch))
-    used = {feature for position in candidates for feature in variants[position].features}
-    absent = {name for name in used if not runtime.gk_has_feature(name.encode(errors="replace"))}
-    best = min(
-        candidates, key=lambda i: (len(variants[i].features & absent), -len(variants[i].features))
-    )
-    if missing := variants[best].features & absent:
-        raise TargetError(
-            f"{file.name} is for {variants[best].target}, but this machine lacks "
-            f"{', '.join(sorted(missing))}. {rebuild}"
-        )
-    return best
 
 
 class Engine:

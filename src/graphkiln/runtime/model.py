@@ -1,13 +1,15 @@
 """A compiled model, as its user holds it."""
 
 import os
+import warnings
 from collections.abc import Mapping
 from typing import Any, Self
 
 from graphkiln.errors import InputError, TargetError
 from graphkiln.runtime.container import KilnFile
-from graphkiln.runtime.engine import Engine, choose_variant
+from graphkiln.runtime.engine import Engine
 from graphkiln.runtime.feeds import Array, listing, wrong_names
+from graphkiln.runtime.guard import choose_variant, waste
 from graphkiln.runtime.manifest import TensorSpec
 from graphkiln.runtime.summary import summarize
 from graphkiln.targets import usable_cores
@@ -139,8 +141,12 @@ def load(
     path: str | os.PathLike[str], *, threads: int | None = None, max_memory_bytes: int | None = None
 ) -> Model:
     """Maps a .kiln file and loads the best of its targets that this machine can run."""
-    model = Model(KilnFile.open(path), threads=threads, max_memory_bytes=max_memory_bytes)
+    file = KilnFile.open(path)
+    model = Model(file, threads=threads, max_memory_bytes=max_memory_bytes)
     model._runnable()
+    if message := waste(file, model._variant):
+        # The frame above is that of `graphkiln.load`.
+        warnings.warn(message, RuntimeWarning, stacklevel=3)
     return model
 
 

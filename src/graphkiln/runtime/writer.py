@@ -1,9 +1,11 @@
 """Writing the .kiln container."""
 
 import hashlib
+import io
 import json
 import os
 import weakref
+import zipfile
 import zlib
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -21,6 +23,7 @@ from graphkiln.runtime.container import (
     WEIGHTS_OFFSET,
     Index,
     KilnFile,
+    Library,
     Section,
 )
 from graphkiln.runtime.manifest import Manifest, to_json
@@ -48,13 +51,14 @@ class KilnWriter:
         return self._offsets[digest]
 
     def finish(
-        self, manifest: Manifest, libraries: Sequence[bytes], runtimes: Mapping[str, bytes]
+        self, manifest: Manifest, libraries: Sequence[Library], runtimes: Mapping[str, bytes]
     ) -> KilnFile:
         """Takes a library for each of the manifest's variants, and a runtime for each `arch`."""
         index = Index(
             manifest,
             Section(WEIGHTS_OFFSET, self._file.tell() - WEIGHTS_OFFSET, self._weights_crc32),
-            tuple(map(self._append, libraries)),
+            tuple(self._append(library.shared) for library in libraries),
+            tuple(self._append(_zipped(library.objects)) for library in libraries),
             {arch: self._append(runtime) for arch, runtime in runtimes.items()},
         )
         at = self._append(json.dumps(to_json(index), separators=(",", ":")).encode())
@@ -72,3 +76,12 @@ class KilnWriter:
         section = Section(self._file.tell(), len(data), zlib.crc32(data))
         self._file.write(data)
         return section
+
+
+def _zipped(objects: Sequence[bytes]) -> bytes:
+    """Members bear no date, so that equal models give equal files."""
+    buffer = io.BytesIO()
+    with zipfile.ZipFile(buffer, "w") as archive:
+        for position, data in enumerate(objects):
+            archive.writestr(zipfile.ZipInfo(f"{position}.o"), data, zipfile.ZIP_DEFLATED, 1)
+    return buffer.getvalue()

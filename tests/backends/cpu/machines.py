@@ -5,14 +5,17 @@ With small caches, small problems are cut into blocks, slices and bands as large
 
 import random
 from dataclasses import replace
+from functools import partial
 from unittest import mock
 
 import numpy as np
 
-from graphkiln import targets
+from graphkiln import compiler, targets
+from graphkiln.backends.cpu import product
 from graphkiln.compiler import compile_model
 from graphkiln.decisions import Answer
 from graphkiln.options import Options
+from tests.export.programs import Emulated
 
 NATIVE = targets.resolve("native")
 RUNNABLE = [x for x in targets.LEVELS if x.arch == NATIVE.arch and x.features <= NATIVE.features]
@@ -40,8 +43,20 @@ def compile_variously(model, seed, prefer=(), **options):
         l2_bytes=draw.choice([16384, 65536, 1 << 20]),
     )
     settings = Options(**{"threads": draw.choice([1, 2, 3]), **options})
-    with mock.patch.object(targets, "resolve_all", return_value=(target,)):
-        return compile_model(model, options=settings, advisers=[Arbitrary(seed, prefer)])
+    # Now and then, weights of any size lie as they do in a file with several targets.
+    backend = partial(compiler.Backend, shares_weights=draw.random() < 0.3)
+    with (
+        mock.patch.object(targets, "resolve_all", return_value=(target,)),
+        mock.patch.object(compiler, "Backend", lambda *given: backend(*given[:4])),
+        mock.patch.object(product, "_LEAST_SHARED_WEIGHTS", 1),
+    ):
+        model = compile_model(model, options=settings, advisers=[Arbitrary(seed, prefer)])
+    return model if target.arch == NATIVE.arch else Emulated(model, target.name)
+
+
+def emulating(processor):
+    """Within this context, `compile_variously` builds for an Arm processor, and runs under qemu."""
+    return mock.patch(f"{__name__}.RUNNABLE", [targets.resolve(processor)])
 
 
 def kernel_names(model):

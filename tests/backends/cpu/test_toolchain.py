@@ -22,7 +22,7 @@ PUBLIC = '__attribute__((visibility("default"))) '
 
 def load(*texts, target=LOWEST, progress=None):
     sources = [Source(f"source {i}", text) for i, text in enumerate(texts)]
-    return open_library(memoryview(build_library(sources, target, progress)))
+    return open_library(memoryview(build_library(sources, target, progress).shared))
 
 
 def show(tmp_path, library, *command):
@@ -90,7 +90,9 @@ def test_failures_name_their_cause(monkeypatch):
 )
 def test_code_has_the_targets_width_and_no_implicit_fma(tmp_path, name, widest):
     text = PUBLIC + "void f(float *x) { for (int i = 0; i < 4096; i++) x[i] = x[i] * x[i] + 1; }"
-    listing = show(tmp_path, build_library([Source("f", text)], resolve(name)), "objdump", "-d")
+    listing = show(
+        tmp_path, build_library([Source("f", text)], resolve(name)).shared, "objdump", "-d"
+    )
     assert max(re.findall(r"%([xyz])mm", listing)) == widest
     assert "fmadd" not in listing
 

@@ -28,6 +28,10 @@ class Compiler:
     bundled: bool
 
 
+def bundled_tool(name: str) -> tuple[str, ...]:
+    return str(_ZIG / "zig"), name
+
+
 def find_compiler(arch: str) -> Compiler:
     command = os.environ.get("GRAPHKILN_CC", "").strip()
     return _system(command, arch) if command else _bundled(arch)

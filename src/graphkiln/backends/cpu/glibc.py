@@ -18,17 +18,27 @@ _SYSTEM = """
     __register_atfork aligned_alloc calloc clock_gettime free getauxval madvise mmap munmap
     sched_yield sigfillset syscall
 """
-_THREADS = "pthread_create pthread_detach pthread_setname_np pthread_sigmask"
+_THREADS = """
+    pthread_create pthread_detach pthread_getspecific pthread_key_create pthread_once
+    pthread_setname_np pthread_setspecific pthread_sigmask
+"""
+# For the C interface of an exported model.
+_HOST = """
+    __sched_cpucount close fclose fgets fopen getenv lseek open pread sched_getaffinity snprintf
+    strrchr strsep strtol sysconf vsnprintf
+"""
 
 SYMBOLS = {
     "libm.so.6": [name + suffix for name in _MATH.split() for suffix in ("", "f")],
     "libpthread.so.0": _THREADS.split(),
-    "libc.so.6": (_STRINGS + _SYSTEM).split(),
+    "libc.so.6": (_STRINGS + _SYSTEM + _HOST).split(),
 }
 
 _FIRST_VERSION = {"x86_64": (2, 2, 5), "aarch64": (2, 17)}
 _LATER_VERSIONS = {
     "__register_atfork": (2, 3, 2),
+    "sched_getaffinity": (2, 3, 4),
+    "__sched_cpucount": (2, 6),
     "pthread_setname_np": (2, 12),
     "memcpy": (2, 14),
     "aligned_alloc": (2, 16),

@@ -182,7 +182,7 @@ def _source(build):
 
 def _library(build):
     with mock.patch.dict(os.environ, GRAPHKILN_CC="gcc" if build.compiler == "gcc" else ""):
-        return build_library([Source("probes", _source(build))], build.target)
+        return build_library([Source("probes", _source(build))], build.target).shared
 
 
 @functools.cache

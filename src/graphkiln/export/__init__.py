@@ -1,0 +1,1 @@
+"""Turns a .kiln file into C libraries, for machines with no Python."""

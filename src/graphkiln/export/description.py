@@ -1,0 +1,76 @@
+"""A manifest as the C data that "host.h" declares."""
+
+from collections.abc import Iterable, Mapping
+
+import onnx
+
+from graphkiln.errors import UnsupportedError
+from graphkiln.runtime.manifest import Manifest, TensorSpec, Variant
+
+_MAX_RANK = 16
+_PLAIN = frozenset(b"abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789 _.,:'()-/")
+
+
+def describe(manifest: Manifest, entries: Mapping[str, Variant], stamp: bytes, size: int) -> str:
+    """`entries` has the variants, best first, by the symbols of their code."""
+    lines = ['#include "host.h"', *(f"extern const gk_model {symbol};" for symbol in entries)]
+    variants = (_variant(symbol, variant, manifest) for symbol, variant in entries.items())
+    fields = {
+        "inputs": _array("kiln_spec", map(_spec, manifest.inputs), "{0}"),
+        "outputs": _array("kiln_spec", map(_spec, manifest.outputs), "{0}"),
+        "input_count": len(manifest.inputs),
+        "output_count": len(manifest.outputs),
+        "symbols": _array("char *const", map(_text, manifest.symbols), "NULL"),
+        "symbol_count": len(manifest.symbols),
+        "output_axes": sum(len(spec.shape) for spec in manifest.outputs),
+        "variants": _array("host_variant", variants, "{0}"),
+        "variant_count": len(entries),
+        "stamp": _literal(stamp),
+        "file_bytes": size,
+    }
+    lines += ["const host_description host_model = {"]
+    lines += [f"    .{name} = {value}," for name, value in fields.items()]
+    return "\n".join([*lines, "};\n"])
+
+
+def _literal(data: bytes) -> str:
+    return '"' + "".join(chr(x) if x in _PLAIN else f"\\{x:03o}" for x in data) + '"'
+
+
+def _text(text: str) -> str:
+    """A C string would end at a zero byte, so that one is spelled out."""
+    return _literal(text.replace("\0", "\\0").encode(errors="backslashreplace"))
+
+
+def _braced(items: Iterable[object], last: str) -> str:
+    return "{" + ", ".join([*map(str, items), last]) + "}"
+
+
+def _array(c_type: str, items: Iterable[object], last: str) -> str:
+    return f"(const {c_type}[]){_braced(items, last)}"
+
+
+def _spec(spec: TensorSpec) -> str:
+    if (rank := len(spec.shape)) > _MAX_RANK:
+        raise UnsupportedError(
+            f"{spec.name!r} has rank {rank}, but the C interface takes at most {_MAX_RANK}."
+        )
+    sizes = ", ".join(str(x) if isinstance(x, int) else "-1" for x in spec.shape) or "0"
+    names = ", ".join("NULL" if isinstance(x, int) else _text(x) for x in spec.shape) or "NULL"
+    number = onnx.helper.np_dtype_to_tensor_dtype(spec.dtype)
+    head = (_text(spec.name), _text(spec.dtype.name), number, spec.dtype.itemsize, rank)
+    return _braced([*head, f"{{{sizes}}}"], f"{{{names}}}")
+
+
+def _variant(symbol: str, variant: Variant, manifest: Manifest) -> str:
+    positions = {spec.name: k for k, spec in enumerate(manifest.inputs)}
+    checks = (
+        _braced(
+            [_braced(map(_text, check.parts), "NULL")],
+            _array("int32_t", (positions[name] for name in check.inputs), "-1"),
+        )
+        for check in variant.checks
+    )
+    features = _array("char *const", map(_text, sorted(variant.features)), "NULL")
+    head = (_text(variant.target), f"&{symbol}", features, _array("host_check", checks, "{{0}}"))
+    return _braced(head, str(len(variant.checks)))

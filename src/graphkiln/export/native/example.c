@@ -1,0 +1,85 @@
+/* Runs the model once:
+ *
+ *     example kiln_MODEL.weights [SIZE=N]... [INPUT_FILE]...
+ *
+ * An open size is 1 unless it is given. The files hold the inputs' bytes, in order, as NumPy's
+ * `tofile` writes them; an input with no file is all zeros. The outputs go to output_0.bin and so
+ * on. */
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "kiln_MODEL.h"
+
+static void require(int holds, const char *message, const char *subject) {
+    if (holds) return;
+    fprintf(stderr, "error: %s%s\n", message, subject);
+    exit(1);
+}
+
+static int64_t open_size(const char *name, char **arguments) {
+    size_t length = strlen(name);
+    for (; *arguments; arguments++)
+        if (!strncmp(*arguments, name, length) && (*arguments)[length] == '=')
+            return atol(*arguments + length + 1);
+    return 1;
+}
+
+static void read_input(kiln_tensor *input, const kiln_spec *spec, char **sizes, const char *path) {
+    input->dtype = spec->dtype;
+    input->rank = spec->rank;
+    input->bytes = spec->element_bytes;
+    for (int axis = 0; axis < spec->rank; axis++) {
+        const char *name = spec->size_names[axis];
+        input->shape[axis] = name ? open_size(name, sizes) : spec->shape[axis];
+        input->bytes *= input->shape[axis];
+    }
+    input->data = calloc(input->bytes + 1, 1);
+    require(input->data != NULL, "no memory for input ", spec->name);
+    if (!path) return;
+    FILE *file = fopen(path, "rb");
+    require(file != NULL, "cannot read ", path);
+    require(fread(input->data, 1, input->bytes + 1, file) == input->bytes,
+            "the input's shape does not fit the size of ", path);
+    fclose(file);
+}
+
+static void write_output(const kiln_tensor *output, const kiln_spec *spec, size_t position) {
+    char path[64];
+    snprintf(path, sizeof path, "output_%zu.bin", position);
+    FILE *file = fopen(path, "wb");
+    require(file && fwrite(output->data, 1, output->bytes, file) == output->bytes && !fclose(file),
+            "cannot write ", path);
+    printf("%s: %s [", path, spec->dtype_name);
+    for (int axis = 0; axis < output->rank; axis++)
+        printf(axis ? ", %ld" : "%ld", (long)output->shape[axis]);
+    printf("] %s\n", spec->name);
+}
+
+int main(int argument_count, char **arguments) {
+    require(argument_count > 1, "give the path of kiln_MODEL.weights", "");
+    kiln_MODEL *model;
+    kiln_status status = kiln_MODEL_open(arguments[1], NULL, &model);
+    require(status == KILN_OK, kiln_MODEL_last_error(), "");
+    printf("target: %s\n", kiln_MODEL_target(model));
+
+    size_t input_count, output_count;
+    const kiln_spec *takes = kiln_MODEL_inputs(&input_count);
+    const kiln_spec *gives = kiln_MODEL_outputs(&output_count);
+    kiln_tensor *inputs = (kiln_tensor *)calloc(input_count + output_count, sizeof *inputs);
+    require(inputs != NULL, "out of memory", "");
+    kiln_tensor *outputs = inputs + input_count;
+    char **files = arguments + 2;
+    while (*files && strchr(*files, '=')) files++;
+    for (size_t k = 0; k < input_count; k++)
+        read_input(&inputs[k], &takes[k], arguments + 2, *files ? *files++ : NULL);
+
+    status = kiln_MODEL_run(model, inputs, input_count, outputs, output_count, NULL);
+    require(status == KILN_OK, kiln_MODEL_last_error(), "");
+    for (size_t k = 0; k < output_count; k++) write_output(&outputs[k], &gives[k], k);
+
+    for (size_t k = 0; k < input_count + output_count; k++) free(inputs[k].data);
+    free(inputs);
+    kiln_MODEL_close(model);
+    return 0;
+}

@@ -1,0 +1,52 @@
+/* What the parts of an exported library tell each other. All of it is private to one model. */
+#pragma once
+
+#pragma GCC visibility push(default)
+#include "kiln_MODEL.h"
+#pragma GCC visibility pop
+
+#include "runtime.h"
+
+/* The message of a check in the model's code, with gaps between `parts` for its values. */
+typedef struct host_check {
+    const char *parts[GK_FAULT_VALUES + 2]; /* ends with NULL */
+    const int32_t *blamed_inputs;           /* ends with -1 */
+} host_check;
+
+typedef struct host_variant {
+    const char *target;
+    const gk_model *entry;
+    const char *const *features; /* ends with NULL */
+    const host_check *checks;
+    int64_t check_count;
+} host_variant;
+
+enum { HOST_STAMP_BYTES = 40, HOST_WEIGHTS_OFFSET = 4096 };
+
+typedef struct host_description {
+    const kiln_spec *inputs, *outputs;
+    size_t input_count, output_count;
+    const char *const *symbols; /* the open sizes, in the order in which the code takes them */
+    size_t symbol_count;
+    size_t output_axes;
+    const host_variant *variants; /* the best first */
+    size_t variant_count;
+    const char *stamp; /* how the weights' file starts */
+    int64_t file_bytes;
+} host_description;
+
+extern const host_description host_model;
+
+struct kiln_MODEL {
+    const host_variant *variant;
+    void *file;
+    gk_instance *instance;
+    int64_t memory_limit;
+};
+
+/* This thread's message is built in pieces: `host_begin`, then any number of `host_say`. */
+void host_begin(void);
+__attribute__((format(printf, 1, 2))) void host_say(const char *format, ...);
+#define HOST_FAIL(status, ...) (host_begin(), host_say(__VA_ARGS__), (status))
+
+int host_usable_cores(void);

@@ -1,0 +1,128 @@
+/* Opening, describing and closing. Like the runtime, this is built for the baseline. */
+#include <errno.h>
+#include <fcntl.h>
+#include <inttypes.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/mman.h>
+#include <unistd.h>
+
+#include "host.h"
+
+static int count_missing(const host_variant *variant) {
+    int count = 0;
+    for (const char *const *name = variant->features; *name; name++)
+        count += !gk_has_feature(*name);
+    return count;
+}
+
+static kiln_status choose_variant(kiln_MODEL *model) {
+    const host_variant *best = host_model.variants, *end = best + host_model.variant_count;
+    for (const host_variant *each = best; each < end; each++)
+        if (count_missing(each) < count_missing(best)) best = each;
+    model->variant = best;
+    if (!count_missing(best)) return KILN_OK;
+    host_begin();
+    host_say("this model is for %s, but this machine lacks", best->target);
+    const char *separator = "";
+    for (const char *const *name = best->features; *name; name++)
+        if (!gk_has_feature(*name)) host_say("%s %s", separator, *name), separator = ",";
+    host_say(". Compile it again with `graphkiln compile MODEL` and a `--target` that this machine "
+             "can run, and export that.");
+    return KILN_TARGET_ERROR;
+}
+
+static kiln_status map_from(kiln_MODEL *model, int file, const char *path) {
+    char stamp[HOST_STAMP_BYTES] = {0};
+    if (file < 0 || pread(file, stamp, sizeof stamp, 0) < 0)
+        return HOST_FAIL(KILN_FORMAT_ERROR, "cannot read '%s': %m.", path);
+    if (memcmp(stamp, host_model.stamp, sizeof stamp))
+        return HOST_FAIL(KILN_FORMAT_ERROR,
+                         "'%s' is not this model's weights. Use the kiln_MODEL.weights that was "
+                         "exported with this library.", path);
+    int64_t bytes = lseek(file, 0, SEEK_END);
+    if (bytes != host_model.file_bytes)
+        return HOST_FAIL(KILN_FORMAT_ERROR,
+                         "'%s' has %" PRId64 " bytes in place of %" PRId64 ". Copy it again.", path,
+                         bytes, host_model.file_bytes);
+    void *mapped = mmap(NULL, bytes, PROT_READ, MAP_SHARED, file, 0);
+    if (mapped == MAP_FAILED) return HOST_FAIL(KILN_MEMORY_ERROR, "cannot map '%s': %m.", path);
+    model->file = mapped;
+    return KILN_OK;
+}
+
+static kiln_status map_weights(kiln_MODEL *model, const char *path) {
+    /* Without O_NONBLOCK, opening a pipe would wait for a writer. */
+    int file = open(path, O_RDONLY | O_CLOEXEC | O_NONBLOCK);
+    kiln_status status = map_from(model, file, path);
+    if (file >= 0) close(file);
+    return status;
+}
+
+static kiln_status choose_threads(int64_t *threads) {
+    const char *variable = getenv("GRAPHKILN_THREADS");
+    if (*threads || !variable || !*variable) {
+        *threads = *threads ? *threads : host_usable_cores();
+        return KILN_OK;
+    }
+    char *rest;
+    *threads = strtol(variable, &rest, 10);
+    if (*threads > 0 && !*rest) return KILN_OK;
+    return HOST_FAIL(KILN_OPTION_ERROR,
+                     "GRAPHKILN_THREADS must be a whole number from 1 up, but it is '%s'.", variable);
+}
+
+static kiln_status start(kiln_MODEL *model, const char *path, kiln_options options) {
+    if (options.threads < 0 || options.max_memory_bytes < 0)
+        return HOST_FAIL(KILN_OPTION_ERROR, "%s is negative. Leave it 0 for the default.",
+                         options.threads < 0 ? "threads" : "max_memory_bytes");
+    int64_t threads = options.threads;
+    kiln_status status;
+    if ((status = choose_threads(&threads)) || (status = choose_variant(model)) ||
+        (status = map_weights(model, path)))
+        return status;
+    int64_t limit = options.max_memory_bytes, most = INT64_C(1) << 62;
+    limit = limit ? limit : sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE);
+    model->memory_limit = limit < most ? limit : most;
+    model->instance = gk_open(&(gk_setup){
+        .model = model->variant->entry,
+        .weights = (const char *)model->file + HOST_WEIGHTS_OFFSET,
+        .input_count = host_model.input_count,
+        .output_count = host_model.output_count,
+        .output_axes = host_model.output_axes,
+        .threads = threads,
+    });
+    return model->instance ? KILN_OK : HOST_FAIL(KILN_MEMORY_ERROR, "out of memory.");
+}
+
+kiln_status kiln_MODEL_open(const char *weights_path, const kiln_options *options,
+                            kiln_MODEL **result) {
+    if (result) *result = NULL;
+    if (!result || !weights_path)
+        return HOST_FAIL(KILN_INPUT_ERROR, "`%s` is NULL.", result ? "weights_path" : "model");
+    kiln_MODEL *model = calloc(1, sizeof *model);
+    if (!model) return HOST_FAIL(KILN_MEMORY_ERROR, "out of memory.");
+    kiln_status status = start(model, weights_path, options ? *options : (kiln_options){0});
+    if (status) kiln_MODEL_close(model);
+    else *result = model;
+    return status;
+}
+
+const kiln_spec *kiln_MODEL_inputs(size_t *count) {
+    if (count) *count = host_model.input_count;
+    return host_model.inputs;
+}
+
+const kiln_spec *kiln_MODEL_outputs(size_t *count) {
+    if (count) *count = host_model.output_count;
+    return host_model.outputs;
+}
+
+const char *kiln_MODEL_target(const kiln_MODEL *model) { return model ? model->variant->target : ""; }
+
+void kiln_MODEL_close(kiln_MODEL *model) {
+    if (!model) return;
+    if (model->instance) gk_close(model->instance);
+    if (model->file) munmap(model->file, host_model.file_bytes);
+    free(model);
+}

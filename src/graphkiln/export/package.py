@@ -1,0 +1,92 @@
+"""Links a file's kernels, the runtime and the C interface, and writes them out with their kit.
+
+Every symbol of a model gets its name as a prefix. The runtime's get one for their ABI version
+instead, so the linker or the loader keeps one copy of it, and all models share its threads.
+"""
+
+import hashlib
+import re
+from collections.abc import Mapping
+from pathlib import Path
+
+from graphkiln.backends.cpu import toolchain
+from graphkiln.backends.cpu.toolchain import Source
+from graphkiln.errors import InputError, TargetError
+from graphkiln.export.description import describe
+from graphkiln.export.symbols import defined_symbols, renamed
+from graphkiln.runtime.atomic import write_atomically
+from graphkiln.runtime.container import ABI_VERSION, WEIGHTS_OFFSET, KilnFile
+
+_NATIVE = Path(__file__).parent / "native"
+_PLACEHOLDER = "kiln_MODEL"
+_MAGIC = b"\x89KILNW\r\n"
+_HOST = ("cores.c", "messages.c", "open.c", "run.c")
+_KIT = (f"{_PLACEHOLDER}.h", "example.c", "CMakeLists.txt")
+
+
+def default_name(path: Path) -> str:
+    return re.sub(r"[^A-Za-z0-9]+", "_", path.stem).strip("_") or "model"
+
+
+def export(file: KilnFile, folder: Path, name: str, arch: str | None = None) -> list[Path]:
+    """Gives the files that were written. Others in the folder are left alone."""
+    if not re.fullmatch(r"[A-Za-z0-9_]{1,64}", name):
+        raise InputError(
+            f"the name {name!r} cannot be part of a C identifier. "
+            "Give --name up to 64 ASCII letters, digits and underscores."
+        )
+    prefix, arch = f"kiln_{name}", _architecture(file, arch)
+    file.verify_weights()
+    stamp = _MAGIC + hashlib.sha256(file.weights).digest()
+    members = _members(file, prefix, arch, stamp)
+    library = f"lib{prefix}"
+    contents: dict[str, list[bytes | memoryview]] = {
+        f"{prefix}.weights": [stamp.ljust(WEIGHTS_OFFSET, b"\0"), file.weights],
+        f"{library}.so": [toolchain.link_shared(members, arch, f"{library}.so")],
+        f"{library}.a": [toolchain.archive(members)],
+    }
+    for template in _KIT:
+        contents[template.replace(_PLACEHOLDER, prefix)] = [_filled(template, prefix).encode()]
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        for each, parts in contents.items():
+            write_atomically(folder / each, *parts, durable=False)
+    except OSError as error:
+        raise InputError(f"cannot write into '{folder}': {error.strerror}.") from None
+    return [folder / each for each in contents]
+
+
+def _architecture(file: KilnFile, asked: str | None) -> str:
+    held = sorted({variant.arch for variant in file.manifest.variants})
+    if asked in held or (asked is None and len(held) == 1):
+        return asked or held[0]
+    raise TargetError(f"{file.name} holds code for {' and '.join(held)}. Name one with --arch.")
+
+
+def _filled(template: str, prefix: str) -> str:
+    return (_NATIVE / template).read_text(encoding="utf-8").replace(_PLACEHOLDER, prefix)
+
+
+def _members(file: KilnFile, prefix: str, arch: str, stamp: bytes) -> dict[str, bytes]:
+    runtime = toolchain.combine(toolchain.runtime_objects(arch))
+    shared = _prefixed(runtime, f"graphkiln{ABI_VERSION}")
+    members = {"runtime.o": renamed(runtime, shared, hide=False)}
+    entries = {}
+    ranked = sorted(enumerate(file.manifest.variants), key=lambda x: -len(x[1].features))
+    for position, variant in ranked:
+        if variant.arch == arch:
+            code = toolchain.combine(file.objects(position))
+            names = _prefixed(code, f"{prefix}_code{position}")
+            members[f"code{position}.o"] = renamed(code, names, hide=True)
+            entries[names["gk_model_entry"]] = variant
+
+    text = describe(file.manifest, entries, stamp, WEIGHTS_OFFSET + len(file.weights))
+    sources = [Source("description.c", text), *(Source(x, _filled(x, prefix)) for x in _HOST)]
+    headers = {x.replace(_PLACEHOLDER, prefix): _filled(x, prefix) for x in ("host.h", _KIT[0])}
+    host = toolchain.combine(toolchain.baseline_objects(sources, headers, arch))
+    private = {x: y for x, y in _prefixed(host, prefix).items() if x.startswith("host_")}
+    return members | {"host.o": renamed(host, {**shared, **private}, hide=False)}
+
+
+def _prefixed(image: bytes, prefix: str) -> Mapping[str, str]:
+    return {name: f"{prefix}_{name}" for name in defined_symbols(image)}

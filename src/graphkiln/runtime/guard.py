@@ -1,0 +1,57 @@
+"""Chooses among a file's targets by what this machine has, before any kernel library is opened."""
+
+import os
+from collections.abc import Set
+
+from graphkiln.errors import TargetError
+from graphkiln.runtime import binding
+from graphkiln.runtime.container import KilnFile
+from graphkiln.targets import EXTENSIONS, LEVELS
+
+_REBUILD = "Compile it for this machine with `graphkiln compile MODEL -o M.kiln --target native`."
+# Others come with these, but make no difference on their own.
+_USEFUL = frozenset({"avx", "avx2", "fma", "avx512f"})
+
+
+def choose_variant(file: KilnFile) -> int:
+    """The position of the variant with the most features among those that this machine can run."""
+    variants, arch = file.manifest.variants, os.uname().machine
+    candidates = [position for position, variant in enumerate(variants) if variant.arch == arch]
+    if not candidates:
+        targets = ", ".join(f"{variant.target} ({variant.arch})" for variant in variants)
+        raise TargetError(f"{file.name} is for {targets}, but this machine is {arch}. {_REBUILD}")
+    used = {feature for position in candidates for feature in variants[position].features}
+    absent = used - _present(file, used)
+    best = min(
+        candidates, key=lambda i: (len(variants[i].features & absent), -len(variants[i].features))
+    )
+    if missing := variants[best].features & absent:
+        raise TargetError(
+            f"{file.name} is for {variants[best].target}, but this machine lacks "
+            f"{', '.join(sorted(missing))}. {_REBUILD}"
+        )
+    return best
+
+
+def waste(file: KilnFile, position: int) -> str | None:
+    """A warning, if code for this machine would use instructions that a variant does not."""
+    variant = file.manifest.variants[position]
+    levels = [level.features for level in LEVELS if level.arch == variant.arch]
+    present = _present(file, EXTENSIONS.union(*levels))
+    useful = {name for level in levels if level <= present for name in level & _USEFUL}
+    multiplies_bytes = any(
+        x in kernel.name for kernel in variant.kernels for x in ("conv_u8", "matmul_u8")
+    )
+    if multiplies_bytes and variant.features.isdisjoint(EXTENSIONS):
+        useful |= EXTENSIONS & present
+    if not (unused := useful - variant.features):
+        return None
+    return (
+        f"{file.name} runs its code for {variant.target}, which leaves this machine's "
+        f"{', '.join(sorted(unused))} unused. {_REBUILD}"
+    )
+
+
+def _present(file: KilnFile, features: Set[str]) -> set[str]:
+    runtime = binding.shared_runtime(file.runtime(os.uname().machine))
+    return {name for name in features if runtime.gk_has_feature(name.encode(errors="replace"))}

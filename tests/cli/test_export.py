@@ -1,0 +1,42 @@
+import platform
+
+import graphkiln
+from graphkiln import targets
+from tests.cli import models
+
+
+def test_export_names_everything_after_the_file(cli, kiln, tmp_path):
+    (tmp_path / "my net-2.kiln").write_bytes(kiln.read_bytes())
+    report = cli("export", "my net-2.kiln", "-o", "new/kit", "--json").json
+    assert report["prefix"] == "kiln_my_net_2"
+    assert {path.name for path in (tmp_path / "new/kit").iterdir()} == {
+        *("kiln_my_net_2.h", "libkiln_my_net_2.so", "libkiln_my_net_2.a", "kiln_my_net_2.weights"),
+        *("CMakeLists.txt", "example.c"),
+    }
+
+
+def test_export_refuses_what_it_cannot_do(cli, kiln, source, tmp_path):
+    cli("export", source, "-o", "kit").assert_refused("is not a .kiln file")
+    cli("export", kiln, "-o", "kit", "--name", "a-b").assert_refused("'a-b'", "C identifier")
+    cli("export", kiln, "-o", kiln).assert_refused("cannot write into")
+    damaged = bytearray(kiln.read_bytes())
+    damaged[4100] ^= 1
+    (tmp_path / "damaged.kiln").write_bytes(damaged)
+    cli("export", "damaged.kiln", "-o", "kit").assert_refused("checksum of the weights")
+    assert not (tmp_path / "kit").exists()
+
+
+def test_a_file_for_two_architectures_needs_a_choice(cli):
+    graphkiln.compile(models.encoder(), target=["x86-64-v2", "aarch64"]).save("both.kiln")
+    cli("export", "both.kiln", "-o", "kit").assert_refused("aarch64 and x86_64", "--arch")
+    assert "libkiln_both.so" in cli("export", "both.kiln", "-o", "kit", "--arch", "aarch64").out
+
+
+def test_targets(cli):
+    report = cli("targets", "--json").json
+    assert report["arch"] == platform.machine()
+    runs = {each["name"]: each["runs"] for each in report["targets"]}
+    assert runs["aarch64"] != runs["x86-64-v2"]
+    assert {"zen3", "icelake", "neoverse-n1", "cortex-a57"} <= set(report["processors"])
+    assert all(targets.resolve(name).name == name for name in report["processors"])
+    assert report["processor"] in cli("targets").out

@@ -16,9 +16,9 @@ from graphkiln.checking.survey import Obstacle
 from graphkiln.errors import UnsupportedError
 from graphkiln.frontends.tensorflow import files, read_source
 from graphkiln.frontends.tensorflow.keras_files import load_keras_file
+from graphkiln.frontends.tensorflow.keras_models import declared_inputs
 from graphkiln.frontends.tensorflow.model import Importer
 from graphkiln.frontends.tensorflow.nodes import Ref
-from graphkiln.frontends.tensorflow.tracing import declared_inputs
 from graphkiln.frontends.tensorflow.values import UnsupportedNodesError
 from graphkiln.ir.dtypes import DType
 from graphkiln.runtime.feeds import Array

@@ -8,6 +8,7 @@ import pytest
 from tensorflow.python.ops import list_ops
 
 from graphkiln.frontends import import_model
+from graphkiln.ir.evaluate import evaluate
 from graphkiln.ir.primitives import Constant, If, Loop, Matmul, Seed
 from tests.frontends.tensorflow.graphs import (
     assert_close,
@@ -171,6 +172,15 @@ def test_a_loop_carries_only_its_state():
     (recurrence,) = ops_of(loop.body, Matmul)
     assert isinstance(recurrence.right.op, Constant)
     assert model.graph.outputs[0].shape == model.graph.inputs[0].shape
+
+
+def test_a_product_with_random_weights_stays_in_its_loop():
+    def graph(x):
+        return {"y": tf.map_fn(lambda row: row @ tf.random.normal([3, 3]), x)}
+
+    x = np.ones((2, 1, 3), np.float32)
+    (y,) = evaluate(import_model(build(graph, {"x": x}).graph, outputs=["out/y_0"]).graph, [x])
+    assert (y[0] != y[1]).all()
 
 
 @either_form

@@ -153,6 +153,26 @@ def test_keras_models_name_their_ends():
     assert ends(Doubler(), {"a": x, "b": x}) == ({"a": [3, 2], "b": [3, 2]}, ["output_0"])
 
 
+def test_each_name_goes_with_its_own_input(tmp_path):
+    class Difference(keras.Model):
+        def call(self, z, a):
+            return z - a
+
+    module, (first, second) = tf.Module(), normal(2, 3)
+    module.f = tf.function(lambda *, z, a: {"d": z - a})
+    concrete = module.f.get_concrete_function(
+        z=tf.TensorSpec([3], name="z"), a=tf.TensorSpec([3], name="A")
+    )
+    tf.saved_model.save(module, tmp_path, concrete)
+    sources = [(x, None) for x in (concrete, tmp_path, tf.saved_model.load(tmp_path))]
+    for source, examples in (*sources, (Difference(), (first, second))):
+        model = import_model(source, examples)
+        feeds = [
+            {"z": first, "A" if examples is None else "a": second}[x] for x in model.input_names
+        ]
+        np.testing.assert_array_equal(evaluate(model.graph, feeds)[0], first - second)
+
+
 def test_saved_models_need_no_tensorflow(small, monkeypatch):
     x = normal(2, 4)
     loaded = tf.saved_model.load(small / "saved")
@@ -307,6 +327,8 @@ DATA = "saved/variables/variables.data-00000-of-00001"
         ("model.pb", lambda x: x[:100], "cut short"),
         ("model.pb", lambda x: x.replace(b"\n\x01x\x12", b"\n\x01z\x12"), "lacks"),
         ("model.pb", lambda x: b'node { name: "x" op: ', "cut short"),
+        ("model.pb", lambda x: b"Not Found", "not a TensorFlow model"),
+        ("model.pb", lambda x: POINTER, "Git LFS"),
         ("model.keras", lambda x: x[:-99], "cut short"),
         ("model.keras", lambda x: POINTER, "Git LFS"),
         ("saved/saved_model.pb", lambda x: x[:500], "cut short"),

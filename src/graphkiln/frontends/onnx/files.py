@@ -29,8 +29,9 @@ def read_model(path: Path) -> ModelProto:
     if "\0" in str(path):
         raise FormatError(f"{str(path)!r:.60} is no path. Pass a model's contents as bytes")
     if path.is_dir():
-        inside = next((f", such as '{x}'" for x in sorted(path.glob("*.onnx"))), "")
-        raise FormatError(f"'{path}' is a folder. Give the path of an .onnx file{inside}")
+        patterns = ("*.onnx", "*.pt2", "*.keras", "*.pb", "*/saved_model.pb")
+        inside = next((f", such as '{x}'" for y in patterns for x in sorted(path.glob(y))), "")
+        raise FormatError(f"'{path}' is a folder. Give the path of a model{inside}")
     try:
         return parse_model(path.read_bytes(), f"'{path}'")
     except FileNotFoundError:

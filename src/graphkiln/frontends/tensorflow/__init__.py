@@ -33,12 +33,14 @@ def read_source(
 ) -> "Program":
     # Imported here, so that other frameworks' models do not wait for the converters.
     from graphkiln.frontends.tensorflow.keras_files import load_keras_file
+    from graphkiln.frontends.tensorflow.keras_models import keras_program
     from graphkiln.frontends.tensorflow.program import Program
     from graphkiln.frontends.tensorflow.saved_models import read_saved_model
     from graphkiln.frontends.tensorflow.tracing import program_of, refuse_examples
 
     if not isinstance(source, str | os.PathLike):
-        return program_of(source, example_inputs, shapes)
+        read = keras_program if hasattr(source, "compute_output_shape") else program_of
+        return read(source, example_inputs, shapes)
     path = Path(source)
     if file := files.saved_model_file(path):
         refuse_examples(example_inputs, "a SavedModel")
@@ -46,7 +48,7 @@ def read_source(
     if error := files.other_format(path):
         raise error
     if path.suffix == ".keras":
-        return program_of(load_keras_file(path), example_inputs, shapes)
+        return keras_program(load_keras_file(path), example_inputs, shapes)
     refuse_examples(example_inputs, "a frozen graph")
     program = Program.of(files.read_message(path, "Graph"))
     if not program.nodes:

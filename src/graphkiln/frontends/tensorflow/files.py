@@ -17,7 +17,7 @@ _TEXT = re.compile(
     rb"(?:\s|#[^\n]*\n)*(node|library|versions|meta_graphs|saved_model_schema_version) ?[:{<]"
 )
 # A GraphDef begins with a node. A SavedModel begins with the number 1, where ONNX has its version.
-_GRAPH, _SAVED_MODEL = b"\n", b"\x08\x01\x12"
+_GRAPH, _SAVED_MODEL, _ONNX = b"\n", b"\x08\x01\x12", b"\x08"
 _HDF5 = b"\x89HDF"
 
 _CHECKPOINT = (
@@ -59,8 +59,8 @@ def saved_model_file(path: Path) -> Path | None:
 
 def is_graph(path: Path) -> bool:
     start = head(path)
-    has_nodes = path.suffix in (".pb", ".graphdef") and start.startswith(_GRAPH)
-    return bool(has_nodes or _TEXT.match(start) or (path.suffix == ".pbtxt" and start))
+    is_named_so = path.suffix in (".pb", ".pbtxt", ".graphdef") and not start.startswith(_ONNX)
+    return bool(start and (is_named_so or _TEXT.match(start)))
 
 
 def other_format(path: Path) -> UnsupportedError | None:

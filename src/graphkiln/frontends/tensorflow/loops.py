@@ -4,6 +4,7 @@ TensorFlow hands every tensor that a loop touches from step to step, weights and
 has to be.
 """
 
+import re
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -28,6 +29,8 @@ from graphkiln.ops.sequences import Padded
 _SETTERS = {"TensorListSetItem": (0, 1, 2), "TensorArrayWriteV3": (3, 1, 2)}
 # Likewise for reading one.
 _GETTERS = {"TensorListGetItem": (0, 1), "TensorArrayReadV3": (2, 1)}
+# The operators that give other numbers at each step, or have a body that might.
+_DRAWING = re.compile("Random|Multinomial|Call|If|Case|While")
 
 
 @dataclass(frozen=True)
@@ -93,7 +96,9 @@ class Loop:
         return start if amount and not amount.rank and known.known_sizes(amount) == [1] else None
 
     def _unchanging(self, subgraph: Subgraph, ref: Ref) -> Tensor | None:
-        if not subgraph.body.reads([ref]) <= self.fixed.keys():
+        body = subgraph.body
+        may_draw = any(_DRAWING.search(x.op) for x in body.needed([ref], body.parameters))
+        if may_draw or not body.reads([ref]) <= self.fixed.keys():
             return None
         return tensors(subgraph.compute(self._given(subgraph, {}), [ref]))[0]
 
@@ -125,10 +130,11 @@ class Loop:
             if (reader := body.producer(node.inputs[0])).op not in _GETTERS:
                 continue
             source, position = (body.source(reader.inputs[n]) for n in _GETTERS[reader.op])
-            rows = getattr(fixed.get(source), "items", None)
-            if not isinstance(rows, Padded) or not all(rows.even) or position not in counters:
+            inputs = fixed.get(source)
+            if not isinstance(inputs, TensorList) or position not in counters:
                 continue
-            if weights := self._unchanging(self.step, node.inputs[1]):
+            rows = lists.items_of(inputs) if isinstance(inputs.items, Padded) else None
+            if rows and all(rows.even) and (weights := self._unchanging(self.step, node.inputs[1])):
                 weights = ops.transpose(weights) if node.attribute("transpose_b") else weights
                 yield Ref(node.name), (ops.matmul(rows.data, weights), counters[position])
 

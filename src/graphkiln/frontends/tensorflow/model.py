@@ -90,7 +90,12 @@ class Importer:
         return {**starts, **{name: x for name, x in own.items() if x not in starts.values()}}
 
     def translate(self) -> ImportedModel:
-        return self._translate(self.starts, self.ends)
+        try:
+            return self._translate(self.starts, self.ends)
+        except RecursionError:
+            raise FormatError(
+                "the model is damaged: a loop or a branch lies inside itself"
+            ) from None
 
     def _translate(self, starts: Mapping[str, Ref], ends: Mapping[str, Ref]) -> ImportedModel:
         given: dict[Ref, Value] = {}
@@ -151,7 +156,8 @@ class Importer:
         node = self.program.nodes[ref.node]
         inferred = node.attribute("_output_shapes", ())[ref.output : ref.output + 1] or (None,)
         shape: PartialShape = node.attribute("shape") if "Placeholder" in node.op else None
-        return inferred[0] if shape is None else shape
+        shape = inferred[0] if shape is None else shape
+        return shape if isinstance(shape, tuple) else None
 
     def _written_type(self, ref: Ref) -> int:
         """A reader's type attribute describes its first input; a producer's may not fit."""

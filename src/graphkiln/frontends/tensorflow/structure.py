@@ -25,7 +25,7 @@ def structured(original: dict[str, Node]) -> dict[str, Node]:
         try:
             _find_loops(nodes)
             _Branches(nodes).rewrite()
-        except (LookupError, ValueError):
+        except (LookupError, ValueError, TypeError, AttributeError):
             raise FormatError("the model is damaged: its control flow is incomplete") from None
     return nodes
 

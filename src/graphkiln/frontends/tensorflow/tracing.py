@@ -1,4 +1,4 @@
-"""Programs from TensorFlow's own objects: graphs, functions, modules and Keras models."""
+"""Programs from TensorFlow's own objects: graphs, functions and modules."""
 
 import importlib
 import inspect
@@ -41,7 +41,7 @@ def _of_graph(graph_def: Any) -> Program:
     return Program.of(CLASSES["Graph"].FromString(graph_def.SerializeToString()))
 
 
-def _leaves(structure: Any, path: _Path = ()) -> Iterator[tuple[_Path, Any]]:
+def leaves(structure: Any, path: _Path = ()) -> Iterator[tuple[_Path, Any]]:
     """In the order of `tf.nest.flatten`."""
     if isinstance(structure, Mapping):
         items = [(key, structure[key]) for key in sorted(structure)]
@@ -53,7 +53,7 @@ def _leaves(structure: Any, path: _Path = ()) -> Iterator[tuple[_Path, Any]]:
         yield path, structure
         return
     for key, item in items:
-        yield from _leaves(item, (*path, str(key)))
+        yield from leaves(item, (*path, str(key)))
 
 
 def _names(paths: Sequence[_Path]) -> list[str]:
@@ -62,7 +62,7 @@ def _names(paths: Sequence[_Path]) -> list[str]:
     return [x[-1] if uses[x[-1]] == 1 and not x[-1].isdecimal() else "_".join(x) for x in paths]
 
 
-class _Tracer:
+class Tracer:
     def __init__(self, shapes: Shapes) -> None:
         self.tf = required("tensorflow", "this model")
         self.shapes = shapes if isinstance(shapes, Mapping) else {}
@@ -77,17 +77,19 @@ class _Tracer:
 
         return self.tf.nest.map_structure(spec, structure)
 
-    def trace(self, function: Any, arguments: dict[str, Any], call: Callable[..., Any]) -> Program:
-        """Trace `call(**arguments)`, with the sizes that `shapes` gives or opens."""
+    def trace(
+        self, call: Callable[..., Any], arguments: dict[str, Any], labels: Sequence[str] = ()
+    ) -> Program:
+        """Trace `call(**arguments)`, with the sizes that `shapes` gives or opens.
+
+        `labels` name the outputs, if those have only positions.
+        """
         tf = self.tf
-        leaves = [x for name, value in arguments.items() for x in _leaves(value, (name,))]
-        found = [(path, x) for path, x in leaves if isinstance(x, tf.TensorSpec)]
-        names = [
-            x.name or name
-            for (_, x), name in zip(found, _names([p for p, _ in found]), strict=True)
-        ]
-        if len(set(names)) < len(names):
-            names = _names([path for path, _ in found])
+        parts = (part for name, value in arguments.items() for part in leaves(value, (name,)))
+        found = {path: x for path, x in parts if isinstance(x, tf.TensorSpec)}
+        names = _names(list(found))
+        own = [x.name or name for x, name in zip(found.values(), names, strict=True)]
+        names = own if len(set(own)) == len(own) else names
 
         def rebuilt(*given: Any) -> Any:
             left = iter(given)
@@ -97,13 +99,13 @@ class _Tracer:
 
             return call(**{name: tf.nest.map_structure(fill, x) for name, x in arguments.items()})
 
-        specs = [self._reshaped(name, x) for name, (_, x) in zip(names, found, strict=True)]
+        specs = list(map(self._reshaped, names, found.values()))
         try:
             concrete = tf.function(rebuilt).get_concrete_function(*specs)
         # The user's own code runs here.
         except Exception as error:
             raise InputError(f"TensorFlow cannot trace the model on {specs}: {error}") from error
-        return self._program(concrete, names, getattr(function, "output_names", None))
+        return _of_concrete(concrete, names, labels)
 
     def _reshaped(self, name: str, spec: Any) -> Any:
         given = self.shapes.get(name, self.shapes.get(f"{name}:0"))
@@ -112,50 +114,7 @@ class _Tracer:
         axes = interface.requested_axes(name, given, spec.shape.rank)
         return self.tf.TensorSpec([x if isinstance(x, int) else None for x in axes], spec.dtype)
 
-    def _program(
-        self, concrete: Any, names: Sequence[str], labels: Sequence[str] | None
-    ) -> Program:
-        program = _of_graph(concrete.graph.as_graph_def())
-        nodes, variables = dict(program.nodes), {id(x.handle): x for x in concrete.variables}
-        for outer, inner in zip(
-            concrete.captured_inputs, concrete.inputs[len(names) :], strict=True
-        ):
-            held = variables.get(id(outer), outer)
-            if held.dtype.is_numpy_compatible and held.dtype != self.tf.string:
-                value = np.asarray(held.numpy())
-                nodes[inner.op.name] = Node(inner.op.name, "Const", attributes={"value": value})
-            else:
-                nodes[inner.op.name] = Node(inner.op.name, f"a captured {held.dtype.name}")
-        results = [
-            (p, x) for p, x in _leaves(concrete.structured_outputs, ("output",)) if x is not None
-        ]
-        if len(results) != len(concrete.outputs):
-            raise UnsupportedError(
-                "the model's outputs must be dense tensors, not sparse or ragged"
-            )
-        ends = _names([("output", "0") if path == ("output",) else path for path, _ in results])
-        if labels and len(set(labels)) == len(ends) and all(x.startswith("output_") for x in ends):
-            ends = list(labels)
-        return replace(
-            program,
-            nodes=nodes,
-            inputs={name: Ref(x.op.name) for name, x in zip(names, concrete.inputs, strict=False)},
-            outputs={
-                name: Ref.parse(x.name) for name, x in zip(ends, concrete.outputs, strict=True)
-            },
-            effects=tuple(x.name for x in concrete.graph.control_outputs),
-        )
-
-    def concrete(self, function: Any) -> Program:
-        """One that is traced already. Its placeholders have the names of its arguments."""
-        placeholders = function.inputs[: len(function.inputs) - len(function.captured_inputs)]
-        specs = self.tf.nest.flatten(function.structured_input_signature)
-        names = [x.name for x in specs if isinstance(x, self.tf.TensorSpec)]
-        if None in names or len(set(names)) != len(placeholders):
-            names = [x.op.name for x in placeholders]
-        return self._program(function, names, None)
-
-    def bound(self, function: Any, parameters: inspect.Signature, examples: Any) -> Program:
+    def call(self, function: Any, parameters: inspect.Signature, examples: Any) -> Program:
         """Examples are a dict of keywords, a tuple of arguments, or a single one."""
         is_keywords = isinstance(examples, Mapping)
         positional = () if is_keywords else examples if isinstance(examples, tuple) else (examples,)
@@ -168,66 +127,49 @@ class _Tracer:
             bound.arguments.update(arguments)
             return function(*bound.args, **bound.kwargs)
 
-        return self.trace(function, self.specs(dict(bound.arguments)), call)
-
-    def keras_model(self, model: Any, examples: Any) -> Program:
-        keras = required("keras", "this model")
-        if type(model).__module__.startswith("keras") and keras.backend.backend() != "tensorflow":
-            raise UnsupportedError(
-                f"Keras is running on {keras.backend.backend()}. Set KERAS_BACKEND=tensorflow"
-            )
-        inputs = declared_inputs(model)
-        if examples is None and inputs is None:
-            raise InputError("the model does not declare its inputs. Give `example_inputs`")
-        if examples is not None:
-            given = self.specs(
-                examples[0] if isinstance(examples, tuple) and len(examples) == 1 else examples
-            )
-            if inputs is None:
-                return self.trace(model, {"inputs": given}, lambda inputs: model(inputs))
-        # A dict's keys name the inputs. Otherwise the input layers do.
-        leaves = list(_leaves(inputs))
-        names = [path[-1] if isinstance(inputs, Mapping) else _layer_name(x) for path, x in leaves]
-        shapes = [x.shape for _, x in leaves]
-        if examples is not None:
-            by_name = (
-                given
-                if isinstance(given, Mapping)
-                else dict(zip(names, self.tf.nest.flatten(given), strict=False))
-            )
-            if by_name.keys() != set(names) or not all(
-                hasattr(x, "shape") for x in by_name.values()
-            ):
-                raise InputError(f"`example_inputs` must have an array for each of {names}")
-            shapes = [by_name[name].shape for name in names]
-        specs = [
-            self.tf.TensorSpec(shape, x.dtype, name)
-            for shape, (_, x), name in zip(shapes, leaves, names, strict=True)
-        ]
-        arguments = {"inputs": self.tf.nest.pack_sequence_as(inputs, specs)}
-        return self.trace(model, arguments, lambda inputs: model(inputs, training=False))
+        return self.trace(call, self.specs(dict(bound.arguments)))
 
 
-def _layer_name(symbolic: Any) -> str:
-    """The tensor's own name changes when a model is saved and loaded. Its layer's does not."""
-    return str(symbolic._keras_history[0].name)
+def _captured(name: str, held: Any) -> Node:
+    if not held.dtype.is_numpy_compatible or held.dtype.name == "string":
+        return Node(name, f"a captured {held.dtype.name}")
+    return Node(name, "Const", attributes={"value": np.asarray(held.numpy())})
 
 
-def declared_inputs(model: Any) -> Any:
-    """Only a functional model, or a sequential one that is built, has any."""
-    for attribute in ("input", "inputs"):
-        if (found := getattr(model, attribute, None)) is not None:
-            return found[0] if attribute == "inputs" and len(found) == 1 else found
-    return None
+def _output_names(concrete: Any, labels: Sequence[str]) -> Sequence[str]:
+    paths = [path for path, x in leaves(concrete.structured_outputs) if x is not None]
+    if len(paths) != len(concrete.outputs):
+        raise UnsupportedError("the model's outputs must be dense tensors, not sparse or ragged")
+    if len(set(labels)) == len(paths) and all(key.isdecimal() for path in paths for key in path):
+        return labels
+    return _names([("output", *(path or ["0"])) for path in paths])
+
+
+def _of_concrete(concrete: Any, names: Sequence[str] | None, labels: Sequence[str]) -> Program:
+    program = _of_graph(concrete.graph.as_graph_def())
+    nodes, variables = dict(program.nodes), {id(x.handle): x for x in concrete.variables}
+    placeholders = [x.op.name for x in concrete.inputs]
+    for outer in reversed(concrete.captured_inputs):
+        name = placeholders.pop()
+        nodes[name] = _captured(name, variables.get(id(outer), outer))
+    if names is None:
+        names = [nodes[x].attribute("_user_specified_name", x) for x in placeholders]
+        names = names if len(set(names)) == len(names) else placeholders
+    results = (Ref.parse(x.name) for x in concrete.outputs)
+    return replace(
+        program,
+        nodes=nodes,
+        inputs=dict(zip(names, map(Ref, placeholders), strict=True)),
+        outputs=dict(zip(_output_names(concrete, labels), results, strict=True)),
+        effects=tuple(x.name for x in concrete.graph.control_outputs),
+    )
 
 
 def program_of(source: Any, examples: object, shapes: Shapes) -> Program:
     if hasattr(source, "as_graph_def") or type(source).__name__ == "GraphDef":
         refuse_examples(examples, "a graph")
         return _of_graph(source.as_graph_def() if hasattr(source, "as_graph_def") else source)
-    tracer = _Tracer(shapes)
-    if hasattr(source, "compute_output_shape"):
-        return tracer.keras_model(source, examples)
+    tracer = Tracer(shapes)
     if examples is None and "serving_default" in getattr(source, "signatures", ()):
         source = source.signatures["serving_default"]
     if isinstance(source, tracer.tf.Module) and callable(source):
@@ -239,10 +181,9 @@ def program_of(source: Any, examples: object, shapes: Shapes) -> Program:
         )
     if hasattr(source, "structured_input_signature"):
         refuse_examples(examples, "a concrete function")
-        return tracer.concrete(source)
-    declared = getattr(source, "input_signature", None)
-    if examples is None and declared is None:
-        raise InputError("the function has no input signature. Give `example_inputs`")
-    return tracer.bound(
-        source, inspect.signature(source), tuple(declared or ()) if examples is None else examples
-    )
+        return _of_concrete(source, None, ())
+    if examples is None:
+        if (declared := getattr(source, "input_signature", None)) is None:
+            raise InputError("the function has no input signature. Give `example_inputs`")
+        examples = tuple(declared)
+    return tracer.call(source, inspect.signature(source), examples)

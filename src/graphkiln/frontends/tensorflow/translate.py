@@ -123,7 +123,7 @@ class Translator:
                 if "f" not in node.attributes:
                     error.args = (f"node '{name}' ({node.op}): {error}",)
                 raise
-            except (ValueError, LookupError, TypeError, ArithmeticError) as error:
+            except (ValueError, LookupError, TypeError, ArithmeticError, AttributeError) as error:
                 # Converters unpack shapes and attributes as the operator's definition has them.
                 given = ", ".join(
                     f"{x.dtype}{list(x.shape)}" for x in inputs if isinstance(x, Tensor)

@@ -185,16 +185,17 @@ class PanelWriter:
         is_near = reach == "near" or (reach == "auto" and typical == 1)
         if is_near:
             distance = _NEAR_PREFETCH_BYTES // count
-        step_bytes, starts = panel.step_bytes, [panel.stored]
+        following, step_bytes = f"(const char *)({panel.stored})", panel.step_bytes
+        offsets: list[Size] = [0]
         if panel.strips and (is_near or product.slice):
-            apart = self.code.size(panel.strips.apart)
-            # After a strip's last slice comes not its neighbour, but its like in the next panel.
-            first = 0 if is_near else f"({panel.strips.ends}) * {count - 1}"
-            starts = [f"{panel.stored} + ({first} + {k}) * {apart}" for k in range(count)]
+            offsets = [k * panel.strips.apart * product.multiplier.panel.itemsize for k in range(count)]
+            if not is_near:
+                # After a strip's last slice comes not its neighbour, but its like in the next panel.
+                following += f" + ({panel.strips.ends}) * {self.code.size(offsets[-1])}"
         else:
             distance, step_bytes = distance * count, step_bytes * count
-        following = (f"(const char *)({x}) + {self.code.size(distance)}" for x in starts)
-        return [tiles.prefetch_panel(self.code, x, step_bytes, passes, typical) for x in following]
+        following += f" + {self.code.size(distance)}"
+        return [tiles.prefetch_panel(self.code, following, step_bytes, passes, typical, offsets)]
 
     def _prefetch_results(self, row: Size) -> list[tiles.Prefetch]:
         code, product = self.code, self.product

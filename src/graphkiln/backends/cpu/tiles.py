@@ -130,9 +130,12 @@ def over_rows(
 
 
 def prefetch_panel(
-    code: Function, address: str, row_bytes: int, passes: Size, typical_passes: int
+    code: Function, address: str, row_bytes: int, passes: Size, typical_passes: int, offsets: Sequence[Size] = (0,)
 ) -> Prefetch:
-    """Spread the fetching of a panel over all the `passes` that are made through the one before."""
+    """Spread the fetching of a panel over all the `passes` that are made through the one before.
+
+    With several `offsets` in bytes, there is such a panel at each.
+    """
     pointer = code.declare("const char *", "ahead", f"(const char *)({address})")
     term_bytes = code.let("ahead_bytes", sizes.ceildiv(row_bytes, passes))
 
@@ -140,7 +143,9 @@ def prefetch_panel(
         count = -(-row_bytes * terms // (typical_passes * CACHE_LINE))
         step = sizes.minimum(sizes.ceildiv(term_bytes * terms, count), CACHE_LINE)
         for _ in range(count):
-            code.line(f"GK_PREFETCH({pointer}), {pointer} += {code.size(step)};")
+            for offset in offsets:
+                code.line(f"GK_PREFETCH({pointer} + {code.size(offset)});")
+            code.line(f"{pointer} += {code.size(step)};")
 
     return emit
 

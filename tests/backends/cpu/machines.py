@@ -48,7 +48,7 @@ def compile_variously(model, seed, prefer=(), **options):
     with (
         mock.patch.object(targets, "resolve_all", return_value=(target,)),
         mock.patch.object(compiler, "Backend", lambda *given: backend(*given[:4])),
-        mock.patch.object(product, "_LEAST_SHARED_WEIGHTS", 1),
+        mock.patch.object(product, "_LEAST_IN_STRIPS", draw.choice([1, 1, 2**14])),
     ):
         model = compile_model(model, options=settings, advisers=[Arbitrary(seed, prefer)])
     return model if target.arch == NATIVE.arch else Emulated(model, target.name)

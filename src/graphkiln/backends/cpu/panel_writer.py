@@ -188,9 +188,11 @@ class PanelWriter:
         following, step_bytes = f"(const char *)({panel.stored})", panel.step_bytes
         offsets: list[Size] = [0]
         if panel.strips and (is_near or product.slice):
-            offsets = [k * panel.strips.apart * product.multiplier.panel.itemsize for k in range(count)]
+            offsets = [
+                k * panel.strips.apart * product.multiplier.panel.itemsize for k in range(count)
+            ]
             if not is_near:
-                # After a strip's last slice comes not its neighbour, but its like in the next panel.
+                # After a strip's last slice comes not its neighbour, but the next panel's strip.
                 following += f" + ({panel.strips.ends}) * {self.code.size(offsets[-1])}"
         else:
             distance, step_bytes = distance * count, step_bytes * count

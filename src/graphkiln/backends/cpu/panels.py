@@ -12,6 +12,11 @@ from graphkiln.ir.sizes import Size
 STRIP = 16
 
 
+def strip_steps(depth: Size) -> Size:
+    """With a gap after a long strip, lest its neighbours meet in the same sets of the caches."""
+    return depth + 5 if sizes.at_most(256, depth) and depth % 32 == 0 else depth
+
+
 @dataclass(frozen=True)
 class Strips:
     """A panel in the layout that all targets share: `count` narrow ones, `apart` elements apart.
@@ -70,14 +75,18 @@ class Panels:
         """The C that chooses among the kinds."""
         return [""] if len(self.kinds) == 1 else [f"if ({panel} < {self.count - 1})", "else"]
 
-    def pack(self, matrices: np.ndarray[Any, Any]) -> np.ndarray[Any, Any]:
-        """From [groups, *terms, columns] to [groups][panel][terms][the panel's columns]."""
+    def pack(self, matrices: np.ndarray[Any, Any], steps: int = 0) -> np.ndarray[Any, Any]:
+        """From [groups, *terms, columns] to [groups][panel][terms][the panel's columns].
+
+        A panel has room for `steps` terms, if that is more.
+        """
         groups, *terms, columns = matrices.shape
         depth, padded = int(np.prod(terms)), -(-columns // self.lanes) * self.lanes
-        packed = np.zeros((groups, depth * padded), matrices.dtype)
+        steps = max(steps, depth)
+        packed = np.zeros((groups, steps * padded), matrices.dtype)
         for start in range(0, columns, self.width):
             part = matrices[..., start : start + self.width]
             width = min(self.width, padded - start)
-            place = packed[:, depth * start : depth * (start + width)]
+            place = packed[:, steps * start : steps * start + depth * width]
             place.reshape(groups, *terms, width)[..., : part.shape[-1]] = part
         return packed

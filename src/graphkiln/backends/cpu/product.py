@@ -15,7 +15,7 @@ from graphkiln.backends.cpu.context import Context
 from graphkiln.backends.cpu.decoder import Decoder
 from graphkiln.backends.cpu.multipliers import multiplier_for
 from graphkiln.backends.cpu.panel_writer import PanelWriter, choose_prefetches
-from graphkiln.backends.cpu.panels import STRIP, Panels, Slice, Strips
+from graphkiln.backends.cpu.panels import STRIP, Panels, Slice, Strips, strip_steps
 from graphkiln.backends.cpu.template import Epilogue, Region, Template, aligned
 from graphkiln.backends.cpu.tiles import Terms
 from graphkiln.backends.cpu.transposes import Span, rearrange
@@ -30,8 +30,8 @@ from graphkiln.ir.tensor import constant
 from graphkiln.plan.groups import Group
 
 _PANEL_SHARE_OF_L2 = 5
-# Smaller weights are packed for each target apart, which leaves it every register tile.
-_LEAST_SHARED_WEIGHTS = 2**14
+# Smaller weights are never cut into strips, which leaves every target all its register tiles.
+_LEAST_IN_STRIPS = 2**14
 _FEW_PASSES = 10
 _SLICE_BYTES_FOR_A_PASS = 8192
 _LEAST_SLICE_BYTES = 8192
@@ -91,12 +91,14 @@ class Product(Template):
         right = operands.right
         self.decoder = Decoder(right, context) if isinstance(right, CodedMatrix) else None
         vector_cycles = self.decoder.cycles if self.decoder else 4 * isinstance(right, Expr)
+        # Strips that are one vector wide rule out no tile, and memory serves them faster.
         self.in_strips = (
-            context.shares_weights
+            (context.shares_weights or context.lanes == STRIP)
             and isinstance(right, np.ndarray)
-            and right.size >= _LEAST_SHARED_WEIGHTS
+            and right.size >= _LEAST_IN_STRIPS
             and right.shape[-1] >= STRIP
         )
+        self.stored_steps = strip_steps(self.depth) if self.in_strips else self.depth
         self.problem = problem = Problem(
             self.multiplier,
             rows=estimate(self.rows),
@@ -230,7 +232,8 @@ class Product(Template):
             extents = [self.context.estimate(x.extent) for x in self.terms]
             weights = self.multiplier.grouped(weights.reshape(-1, *extents, weights.shape[-1]))
         layout = Panels(self.panels.columns, 1, STRIP) if self.in_strips else self.panels
-        return partial(self._stored, code, code.packed(layout.pack(weights)), layout)
+        packed = layout.pack(weights, self.context.estimate(self.stored_steps))
+        return partial(self._stored, code, code.packed(packed), layout)
 
     def _before(self, width: int, turn: Size) -> Size:
         return turn * sizes.product(x.extent for x in self.loops[1:]) * width
@@ -248,8 +251,8 @@ class Product(Template):
         width, strips = vectors * self.context.lanes, None
         if self.in_strips:
             ends = f"{code.size(first + count)} == {code.size(self.loops[0].extent)}"
-            width, strips = STRIP, Strips(-(-width // STRIP), STRIP * self.depth, ends)
-        panel = (self.operands.group * layout.padded_columns + columns.start) * self.depth
+            width, strips = STRIP, Strips(-(-width // STRIP), STRIP * self.stored_steps, ends)
+        panel = (self.operands.group * layout.padded_columns + columns.start) * self.stored_steps
         address = f"{weights} + {code.size(panel + self._before(width, first))}"
         return Slice(address, address, width * self.multiplier.panel.itemsize, strips)
 

@@ -130,7 +130,12 @@ def over_rows(
 
 
 def prefetch_panel(
-    code: Function, address: str, row_bytes: int, passes: Size, typical_passes: int, offsets: Sequence[Size] = (0,)
+    code: Function,
+    address: str,
+    row_bytes: int,
+    passes: Size,
+    typical_passes: int,
+    offsets: Sequence[Size] = (0,),
 ) -> Prefetch:
     """Spread the fetching of a panel over all the `passes` that are made through the one before.
 

@@ -15,7 +15,8 @@ from graphkiln.ir import expr, primitives
 from graphkiln.ir.dtypes import is_float
 from graphkiln.ir.evaluate import Evaluator, evaluate
 
-_MOST_SAMPLES = 40
+# Noise breaks ties but makes none, so the last samples round to a grid as coarse instead.
+_NOISY_SAMPLES, _MOST_SAMPLES = 36, 40
 # The noise of one operation, in ulps. Winograd's transforms and long sums are the worst offenders.
 _ULPS = {2: 1, 4: 24, 8: 64}
 # The samples bound the movement only from below.
@@ -64,11 +65,12 @@ class Expectation:
         yield self.results[position]
         for k in range(_MOST_SAMPLES):
             if k == len(self._samples):
-                self._samples.append(self._sample(np.random.default_rng(k)))
+                self._samples.append(self._sample(k))
             yield self._samples[k][position]
 
-    def _sample(self, generator):
-        compute = Evaluator._compute
+    def _sample(self, k):
+        compute, generator = Evaluator._compute, np.random.default_rng(k)
+        offset = generator.random()
 
         def noisy(evaluator, tensor):
             value = compute(evaluator, tensor)
@@ -79,10 +81,14 @@ class Expectation:
             noise = _noise(tensor, np.asarray(value), operands, self._rough)
             if noise is None:
                 return value
-            noise = noise * generator.uniform(-1, 1, np.shape(value))
-            return np.asarray(
-                value.astype(np.float64) + np.nan_to_num(noise, posinf=0, neginf=0)
-            ).astype(tensor.dtype)
+            noise = np.maximum(np.nan_to_num(noise, posinf=0), np.finfo(float).tiny)
+            wide = value.astype(np.float64)
+            if k < _NOISY_SAMPLES:
+                moved = wide + noise * generator.uniform(-1, 1, wide.shape)
+            else:
+                step = 2 ** np.floor(np.log2(noise))
+                moved = np.floor(wide / step + offset) * step
+            return np.asarray(moved).astype(tensor.dtype)
 
         with mock.patch.object(Evaluator, "_compute", noisy):
             try:

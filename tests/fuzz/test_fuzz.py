@@ -44,14 +44,19 @@ def batches(quick, full, size):
     )
 
 
+def assert_clean(worker, seeds):
+    if findings := [text for seed in seeds if (text := report(worker, seed))]:
+        pytest.fail("\n".join(findings), pytrace=False)
+
+
 @batches(60, 460, size=20)
 def test_random_graphs(worker, seeds):
-    assert not (text := "\n".join(filter(None, (report(worker, x) for x in seeds)))), text
+    assert_clean(worker, seeds)
 
 
 @batches(5, 65, size=5)
 def test_random_graphs_under_the_sanitizers(sanitized, seeds):
-    assert not (text := "\n".join(filter(None, (report(sanitized, x) for x in seeds)))), text
+    assert_clean(sanitized, [4500 + seed for seed in seeds])
 
 
 # Unoptimised, its two inner tensors lie in the arena, and the sort has scratch memory.
@@ -134,3 +139,12 @@ def test_only_the_elements_at_a_step_may_jump():
     assert expectation.difference(0, np.array([2, 2, 6, 1], np.float32)) is None
     assert "at [1]" in expectation.difference(0, np.array([3, 3, 7, 1], np.float32))
     assert "at [3]" in expectation.difference(0, np.array([3, 2, 7, 1.0001], np.float32))
+
+
+def test_values_one_ulp_apart_may_tie():
+    x = np.array([0.3, 0.30000004, 0.6, 0.7], np.float32)
+    nodes = [node("Mul", "x,three", "a"), node("Unique", "a", "values,first,rank")]
+    case = Case(nodes, ["rank"], [{"x": x}], {"three": np.float32(3)})
+    expectation = Expectation(import_model(case.model).graph, [x])
+    assert expectation.results[0].tolist() == [0, 1, 2, 3]
+    assert expectation.difference(0, np.array([0, 0, 1, 2])) is None

@@ -21,7 +21,7 @@ import graphkiln
 from benchmarks import worker
 from benchmarks.engines import ENGINES, Infer, Shapes
 from benchmarks.keras_networks import NETWORKS, network, sample, save
-from benchmarks.race import Contestant, _alternate, relative_error
+from benchmarks.race import Contestant, alternate, relative_error
 from benchmarks.results import MAX_ERROR, CaseResult, Machine, Measurement, Setup, speedup
 
 _WORKER = "--worker"
@@ -75,8 +75,8 @@ def race(name: str, setup: Setup) -> CaseResult:
             Contestant("graphkiln", kiln, feeds, setup.threads),
             *(_TensorFlowContestant(mode, source, feeds, setup.threads) for mode in setup.engines),
         ]
-        contestants = [stack.enter_context(each) for each in entrants]
-        rounds = _alternate(contestants, setup)
+        contestants = {each.engine: stack.enter_context(each) for each in entrants}
+        rounds = alternate(contestants, setup.rounds, setup.round_seconds)
         found = {
             each.engine: Measurement(
                 tuple(rounds[each.engine]),
@@ -84,7 +84,7 @@ def race(name: str, setup: Setup) -> CaseResult:
                 each.ask("peak"),
                 each.first_result_seconds,
             )
-            for each in contestants
+            for each in entrants
         }
     return CaseResult(name, True, found, None)
 

@@ -82,6 +82,7 @@ class _TensorFlow(Reference):
         except ImportError:
             raise ReferenceFailedError("TensorFlow is not installed") from None
         self.version = self._tf.__version__
+        self._tf.get_logger().setLevel("ERROR")
 
     def compute(self, names: Sequence[str]) -> dict[str, Array]:
         try:

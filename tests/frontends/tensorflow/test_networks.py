@@ -8,6 +8,8 @@ import pytest
 import graphkiln
 from benchmarks.keras_networks import NETWORKS, network, sample, save
 from benchmarks.race import relative_error
+from benchmarks.results import Setup
+from benchmarks.tensorflow_models import race
 
 pytestmark = pytest.mark.full
 
@@ -27,3 +29,9 @@ def test_agrees_with_tensorflow(name, file, tmp_path):
     x, path = sample(model, 2)[:1], save(model, tmp_path / file)
     with graphkiln.compile(path, shapes={"x": x.shape}) as compiled:
         assert relative_error([compiled(x)], [expected]) < 1e-4
+
+
+def test_the_benchmark_races_and_checks_each_engine():
+    result = race("LSTM", Setup(("variables+xla",), 1, 1, 2, 0.01, False, False, {}))
+    assert list(result.engines) == ["graphkiln", "variables+xla"]
+    assert all(x.error < 1e-4 and x.seconds > 0 for x in result.engines.values())

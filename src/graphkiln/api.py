@@ -40,7 +40,8 @@ class Session:
         """Compile a model to native code, ready to run or save.
 
         Args:
-            source: The path of an ONNX file, an `onnx.ModelProto`, or its bytes.
+            source: A path (.onnx, .pt2, .pb, .pbtxt, .keras, a SavedModel), an `onnx.ModelProto`
+                or its bytes, a PyTorch module or program, a `tf.function` or a Keras model.
             example_inputs: Only for sources that must be traced; ONNX is not one.
             shapes: Such as `{"input_ids": (1, "seq")}`. A number fixes an axis, a name leaves it
                 open, and equal names are equal sizes. Sizes that the file leaves open stay open.

@@ -224,6 +224,12 @@ def test_loading_and_closing_leak_nothing_and_never_mix_up_libraries(tmp_path):
         assert held() == before
 
 
+def test_a_feed_may_be_named_as_a_nodes_first_output():
+    model, feeds = Model(models.lookup()), lookup_feeds(2)
+    suffixed = model.run({f"{name}:0": value for name, value in feeds.items()})
+    np.testing.assert_equal(suffixed, model.run(feeds))
+
+
 def test_a_model_for_another_architecture_saves_but_does_not_run(tmp_path):
     model = Model(models.lookup((FOREIGN,)))
     model.save(tmp_path / "m.kiln")

@@ -91,7 +91,11 @@ def check(
 
 def _examined(subject: Subject) -> Examined:
     if torch.recognises(subject.path):
-        return Examined(subject)
+        program = torch.read_source(subject.path, None, subject.shapes)
+        # Imported only now, since it needs PyTorch.
+        from graphkiln.checking.torch_models import TorchModel
+
+        return TorchModel(subject, program)
     return (TensorFlowModel if tensorflow.recognises(subject.path) else OnnxModel)(subject)
 
 

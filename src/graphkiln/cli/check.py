@@ -21,11 +21,12 @@ from graphkiln.runtime.feeds import Array
 Report = dict[str, Any]
 
 _MOST_NAMED = 3
+_RUNTIMES = {"onnxruntime": "ONNX Runtime", "pytorch": "PyTorch", "tensorflow": "TensorFlow"}
 
 
 @flags.with_option_flags
 def command(
-    model: Annotated[Path, typer.Argument(metavar="MODEL", help="An ONNX file.", readable=False)],
+    model: Annotated[Path, typer.Argument(metavar="MODEL", help="A source model.", readable=False)],
     input_files: flags.InputFiles = None,
     seed: flags.Seed = 0,
     tolerance: Annotated[
@@ -120,7 +121,7 @@ def _print_comparison(report: Report) -> None:
         ),
         numeric=["relative error", "elements that differ"],
     )
-    reference = f"ONNX Runtime {report['reference_version']}"
+    reference = f"{_RUNTIMES.get(report['reference'])} {report['reference_version']}"
     if report["reference_note"]:
         reference = "graphkiln's NumPy evaluator"
         say(f"{report['reference_note'].rstrip('.')}.")

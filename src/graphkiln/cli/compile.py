@@ -15,7 +15,7 @@ from graphkiln.cli.models import ModelRequest
 
 @flags.with_option_flags
 def command(
-    model: Annotated[Path, typer.Argument(metavar="MODEL", help="An ONNX file.", readable=False)],
+    model: Annotated[Path, typer.Argument(metavar="MODEL", help="A source model.", readable=False)],
     output: Annotated[
         Path, typer.Option("--output", "-o", metavar="M.kiln", help="The file to write.")
     ],

@@ -21,7 +21,7 @@ _STATISTICS = ("min", "max", "mean")
 @flags.with_option_flags
 def command(
     model: Annotated[
-        Path, typer.Argument(metavar="MODEL", help="A .kiln or an ONNX file.", readable=False)
+        Path, typer.Argument(metavar="MODEL", help="A .kiln or a source model.", readable=False)
     ],
     input_files: flags.InputFiles = None,
     output: Annotated[

@@ -122,6 +122,11 @@ class Model:
             values = [feeds[name] for name in self._input_names if name in feeds]
             if len(values) == len(self._input_names) == len(feeds):
                 return values
+            # TensorFlow calls a node's first output both "name" and "name:0".
+            bare = {str(name).removesuffix(":0"): value for name, value in feeds.items()}
+            names = [name.removesuffix(":0") for name in self._input_names]
+            if len(feeds) == len(bare) == len(names) and bare.keys() == set(names):
+                return [bare[name] for name in names]
         raise wrong_names(feeds, self.inputs)
 
     def _open_file(self) -> KilnFile:

@@ -42,8 +42,8 @@ def import_model(
     else:
         kind = f"{type(source).__module__}.{type(source).__qualname__}".removeprefix("builtins.")
         raise UnsupportedError(
-            f"cannot compile a source of type {kind}. Export it to ONNX, and pass the file's "
-            "path, the onnx.ModelProto or its bytes"
+            f"cannot compile a source of type {kind}. Pass the path of a model, or an ONNX, "
+            "PyTorch or TensorFlow model itself"
         )
     if example_inputs is not None:
         raise UnsupportedError(

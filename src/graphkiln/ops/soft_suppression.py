@@ -11,7 +11,7 @@ from graphkiln.ir.tensor import Tensor, apply, tabulate
 from graphkiln.ops.creation import arange, full
 from graphkiln.ops.elementwise import where
 from graphkiln.ops.reductions import reduce
-from graphkiln.ops.suppression import _corners, _overlap
+from graphkiln.ops.suppression import box_corners, box_overlap
 from graphkiln.ops.views import unsqueeze
 
 
@@ -22,7 +22,7 @@ def suppress_softly(
     count = scope.require_equal(scores.shape[0], boxes.shape[0], "every box needs a score")
     if count == 0:
         return [full([0], 0, INT64), scores]
-    corners = _corners(unsqueeze(boxes, [0]), centered=False)
+    corners = box_corners(unsqueeze(boxes, [0]), centered=False)
 
     def above(x: Tensor) -> Tensor:
         return where(apply("lt", least_score, x), x, -math.inf)
@@ -37,7 +37,7 @@ def suppress_softly(
 
         def lowered(n: Size) -> Expr:
             taken = build.clamped_index(best[()], count)
-            overlap = _overlap(*([corners[0, i, k] for k in range(4)] for i in (taken, n)))
+            overlap = box_overlap(*([corners[0, i, k] for k in range(4)] for i in (taken, n)))
             weight = expr.call("exp", overlap * overlap * (-0.5 / sigma[()]))
             score = expr.where(expr.call("lt", 0, overlap), left[n] * weight, left[n])
             return expr.where(expr.call("eq", best[()], n), -math.inf, score)

@@ -14,7 +14,7 @@ from graphkiln.ops.reductions import reduce
 from graphkiln.ops.views import concat, narrow, split, unsqueeze
 
 
-def _corners(boxes: Tensor, centered: bool) -> Tensor:
+def box_corners(boxes: Tensor, centered: bool) -> Tensor:
     """The two least coordinates of each box, then the two greatest."""
     first, second = split(boxes, 2, (2, 2))
     if centered:
@@ -22,7 +22,7 @@ def _corners(boxes: Tensor, centered: bool) -> Tensor:
     return concat([apply("min", first, second), apply("max", first, second)], 2)
 
 
-def _overlap(a: Sequence[Expr], b: Sequence[Expr]) -> Expr:
+def box_overlap(a: Sequence[Expr], b: Sequence[Expr]) -> Expr:
     """Intersection over union, which is NaN for two boxes without area."""
     height, width = (
         expr.call("max", expr.call("min", a[k + 2], b[k + 2]) - expr.call("max", a[k], b[k]), 0)
@@ -45,7 +45,7 @@ def suppress(
         raise InputError(f"boxes and scores need rank 3, but are {boxes.shape} and {scores.shape}")
     for have, want in zip(boxes.shape[:2], scores.shape[::2], strict=True):
         scope.require_equal(have, want, "every box needs a score")
-    count, corners = scores.shape[2], _corners(boxes, centered)
+    count, corners = scores.shape[2], box_corners(boxes, centered)
     if scores.size == 0:
         return full((0, 3), 0, INT64)
     order = build.argsort(scores, 2, descending=True)
@@ -61,7 +61,7 @@ def suppress(
 
         def stays(b: Size, c: Size, n: Size) -> Expr:
             taken = build.clamped_index(best[b, c], count)
-            overlap = _overlap(*([ranked[k, b, c, i] for k in range(4)] for i in (taken, n)))
+            overlap = box_overlap(*([ranked[k, b, c, i] for k in range(4)] for i in (taken, n)))
             apart = expr.call("not", expr.call("lt", most_overlap[()], overlap))
             later = expr.call("lt", best[b, c], n)
             return expr.call("and", candidates[b, c, n], expr.call("and", later, apart))

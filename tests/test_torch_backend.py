@@ -144,6 +144,15 @@ def test_dynamic_shapes_and_numbers(builds):
     assert len(builds) == 1
 
 
+def test_sizes_that_kernels_need_are_fixed():
+    def forward(x, weights, step):
+        return functional.conv1d(x, weights, stride=step)[..., ::step]
+
+    ours = compiled(forward, dynamic=True)
+    for taps, step in ((3, 2), (4, 3)):
+        assert_agrees(ours, forward, floats(2, 5, 20), floats(6, 5, taps), step)
+
+
 def test_writes_to_inputs_and_buffers(builds):
     class Cache(nn.Module):
         def __init__(self):

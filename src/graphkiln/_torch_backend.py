@@ -14,6 +14,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch._dynamo.backends.common import aot_autograd
+from torch.fx.experimental.symbolic_shapes import guard_int
 from torch.utils import _pytree as pytree
 
 from graphkiln import api
@@ -28,6 +29,11 @@ from graphkiln.runtime import Model
 
 # A weight that differs at this many calls in a row is state, and becomes an input.
 _RESTLESS = 3
+_SETTINGS = {
+    torch.ops.aten.convolution.default: ("weight", "stride", "dilation", "groups"),
+    torch.ops.aten.slice.Tensor: ("step",),
+    torch.ops.aten.slice_scatter.default: ("step",),
+}
 
 
 def compile_graph(
@@ -39,6 +45,7 @@ def compile_graph(
         return _refuse_gradients
 
     def compile_inference(module: Any, _: Sequence[Any]) -> _Compiled:
+        _fix_settings(module)
         return _Compiled(module, torch._guards.TracingContext.get().fw_metadata, options, mode)
 
     with keeping_composites_whole() as decompositions:
@@ -60,6 +67,16 @@ def _refuse_gradients(*_: Any) -> None:
         "this call needs gradients, and graphkiln compiles only inference. "
         "Make it under `torch.no_grad()` or `torch.inference_mode()`"
     )
+
+
+def _fix_settings(module: Any) -> None:
+    """Make PyTorch trace again for each value of a size that kernels need at compile time."""
+    for node in nodes.nested(module.graph.nodes):
+        given = nodes.arguments_of(node)
+        for setting in pytree.tree_leaves([given[x] for x in _SETTINGS.get(node.target, ())]):
+            traced = setting.meta["val"] if isinstance(setting, torch.fx.Node) else setting
+            for size in getattr(traced, "shape", [traced]):
+                guard_int(size)
 
 
 def _stamp(weight: Any) -> tuple[int, int]:
@@ -191,6 +208,7 @@ class _Compiled:
             k
             for k, x in traced.items()
             if k not in tensors and self._placeholders[k].users and formula_of(x) not in extents
+            if not isinstance(formula_of(x), int)
         ]
         return [(k, self._placeholders[k].name) for k in (*tensors, *numbers)]
 

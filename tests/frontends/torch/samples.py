@@ -1,6 +1,7 @@
 """PyTorch's own OpInfo samples, each as a function of tensors with its eager result."""
 
 import functools
+import random
 import warnings
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -85,11 +86,13 @@ def _results(info, args, kwargs):
     return results
 
 
-def samples(info, dtype) -> Iterator[Sample]:
+def samples(info, dtype, most: int | None = None) -> Iterator[Sample]:
+    """Of more than `most`, a seeded choice."""
     if not info.supports_dtype(dtype, "cpu") or info.name.startswith("jiterator"):
         return
     torch.manual_seed(0)
-    for number, given in enumerate(info.sample_inputs("cpu", dtype)):
+    every = list(enumerate(info.sample_inputs("cpu", dtype)))
+    for number, given in random.Random(0).sample(every, min(most or len(every), len(every))):
         leaves, structure = pytree.tree_flatten(((given.input, *given.args), given.kwargs))
         places = [k for k, x in enumerate(leaves) if isinstance(x, torch.Tensor)]
         if any(

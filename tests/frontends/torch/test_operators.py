@@ -35,10 +35,14 @@ QUICK_LAYERS = """
 # The converters that no sample reaches. The tests of whole modules and of the backend do.
 WITHOUT_SAMPLES = """
     _assert_async _assert_scalar _native_multi_head_attention _transformer_encoder_layer_fwd
-    gru lstm recur rnn_relu rnn_tanh
+    convert_element_type gru lift_fresh_copy lstm recur rnn_relu rnn_tanh
 """
+# PyTorch fails to export the first, and bounds the second's size wrongly. The third is training.
+NOT_EXPORTED = ("combinations", "masked_select", "nn.functional.feature_alpha_dropout.with_train")
 # An operator that is refused this often before it has passed once is not one of ours.
 MOST_REFUSALS = 4
+# For each operator and type. Some have a thousand, and tracing one takes 10 ms.
+MOST_SAMPLES = 16
 SAMPLES_A_MODEL = 40
 
 
@@ -46,13 +50,13 @@ def is_refusal(error):
     return any(text in str(error) for text in ("not supported", "training mode"))
 
 
-def sweep(infos, most=None):
+def sweep(infos, most):
     """Gives the operators that were converted, and a sample of each OpInfo that passed."""
     converted, passed, failures = set(), [], []
     with keeping_composites_whole() as table, torch.no_grad():
         for info, dtype in itertools.product(infos, DTYPES):
-            given, refusals, last = list(samples.samples(info, dtype)), 0, None
-            for sample in given[:: 1 + len(given) // most if most else 1]:
+            refusals, last = 0, None
+            for sample in samples.samples(info, dtype, most):
                 if refusals >= MOST_REFUSALS and last is None:
                     break
                 if (module := samples.trace(sample, table)) is None:
@@ -74,7 +78,7 @@ def sweep(infos, most=None):
 
 def check_natively(passed):
     """Through `torch.export` and the back end, many samples to a model."""
-    chosen = [sample for sample, repeatable in passed if repeatable]
+    chosen = [x for x, repeatable in passed if repeatable and x.operator not in NOT_EXPORTED]
     for start in range(0, len(chosen), SAMPLES_A_MODEL):
         batch = chosen[start : start + SAMPLES_A_MODEL]
 
@@ -102,7 +106,7 @@ def calls_without_samples():
     """The operators and overloads that OpInfo leaves out."""
     aten, x, n = torch.ops.aten, floats(2, 3, 5, 4), torch.arange(1, 13).view(3, 4)
     image = {1: x[0], 2: x, 3: x[None]}
-    yield lambda n: [n & 6, 5 | n, n ^ n.flip(0), n << 2, n >> (n % 3), 7 % n, 1 << n], n
+    yield lambda n: [n & 6, n | 5, n ^ n.flip(0), n << 2, n >> (n % 3), 7 % n, 1 << n], n
     yield (
         lambda n: [
             f(k, 3)
@@ -169,8 +173,8 @@ def test_calls_without_samples():
 
 
 @pytest.mark.full
-def test_every_sample():
-    converted, passed = sweep(samples.operators().values())
+def test_every_operator():
+    converted, passed = sweep(samples.operators().values(), MOST_SAMPLES)
     check_natively(passed)
     claimed = {str(x).split(".")[1] for x in CONVERTERS if hasattr(x, "_schema")}
     reached = {

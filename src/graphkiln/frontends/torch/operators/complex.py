@@ -14,7 +14,7 @@ from graphkiln.frontends.torch.registry import (
 )
 from graphkiln.frontends.torch.values import Complex, as_tensor, pointwise
 from graphkiln.ir import sizes
-from graphkiln.ir.dtypes import DType
+from graphkiln.ir.dtypes import BOOL, DType
 from graphkiln.ir.sizes import Size
 from graphkiln.ir.tensor import Tensor, apply
 from graphkiln.ops import special
@@ -104,7 +104,7 @@ def cast(x: Any, *, call: Call, dtype: DType) -> Complex | Tensor:
     value = _as_complex(x, dtype)
     if call.node.meta["val"].is_complex():
         return value
-    return apply("or", value.real, value.imaginary) if dtype.kind == "b" else value.real
+    return apply("or", value.real, value.imaginary) if dtype == BOOL else value.real
 
 
 @_converts("mul", "Tensor Scalar")

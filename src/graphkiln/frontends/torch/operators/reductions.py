@@ -9,7 +9,7 @@ from graphkiln import ops
 from graphkiln.frontends.torch.registry import converts
 from graphkiln.frontends.torch.values import Scalar, as_tensor, with_axis
 from graphkiln.ir import build, expr, sizes
-from graphkiln.ir.dtypes import BOOL, FLOAT64, INT64, UINT8, DType
+from graphkiln.ir.dtypes import BOOL, FLOAT64, INT64, UINT8, DType, is_float
 from graphkiln.ir.expr import Combine, Expr, call
 from graphkiln.ir.sizes import Size
 from graphkiln.ir.tensor import Tensor, apply, tabulate
@@ -143,7 +143,7 @@ def _running_extreme(which: Extreme, x: Tensor, axis: int) -> list[Tensor]:
 
 def _running(combine: Combine, x: Tensor, axis: int, *, dtype: DType) -> Tensor:
     """PyTorch keeps the running total in 64 bits."""
-    wide = FLOAT64 if dtype.kind in "fV" else INT64
+    wide = FLOAT64 if is_float(dtype) else INT64
     return ops.cumulative(combine, with_axis(x).astype(dtype).astype(wide), axis)
 
 

@@ -91,6 +91,12 @@ CASES = {
         outputs=["y"],
         feeds=[{"x": random(9, 0), "points": np.zeros((0, 2), np.int64)}],
     ),
+    "no points in an open tensor": Case(
+        nodes=[node("GatherND", "x,points", "y")],
+        outputs=["y"],
+        feeds=[{"x": random(0, 2), "points": np.zeros((0, 2), np.int64)}],
+        shapes={"x": ["n", 2]},
+    ),
     "a folded running sum beyond float16's whole numbers": Case(
         nodes=[node("CumSum", "ones,axis", "sums"), node("Add", "x,sums", "y")],
         outputs=["y"],

@@ -148,3 +148,9 @@ def test_values_one_ulp_apart_may_tie():
     expectation = Expectation(import_model(case.model).graph, [x])
     assert expectation.results[0].tolist() == [0, 1, 2, 3]
     assert expectation.difference(0, np.array([0, 0, 1, 2])) is None
+
+
+@pytest.mark.parametrize("reader", [node("ReduceSum", "a", "y")], ids=["reduced"])
+def test_an_axis_of_at_most_one_element_is_not_read_when_it_has_none(sanitized, reader):
+    nodes = [node("NonZero", "x", "where"), node("Transpose", "where", "a"), reader]
+    assert sanitized.call(examine, Case(nodes, ["y"], [{"x": np.array([False])}])) is None

@@ -45,7 +45,7 @@ def _fixed_positions(graph: Graph, given: frozenset[Symbol]) -> list[Check]:
     """Taking the first or the last token of an open axis demands that there is one."""
     checks: dict[tuple[int, Size], Check] = {}
     for tensor in graph.tensors():
-        body = tensor.op.body if isinstance(tensor.op, Map) else None
+        body = tensor.op.body if isinstance(tensor.op, Map) and tensor.size != 0 else None
         for index in body.indices if isinstance(body, Load) else ():
             if not isinstance(index, Lookup) or index.node is None:
                 continue

@@ -91,6 +91,9 @@ def scan(g, x):
     body = _graph(
         inner, [state, item], [inner.add("Tanh", mixed) if x.is_float else mixed, collected]
     )
+    backwards, stacked = g.randrange(2), g.randint(0, collected.rank)
+    # ONNX Runtime divides by zero when it transposes an empty result.
+    need(stacked == 0 or all(map(least, collected.shape)))
     g.add(
         "Scan",
         first,
@@ -98,8 +101,8 @@ def scan(g, x):
         body=body,
         num_scan_inputs=1,
         scan_input_axes=[axis],
-        scan_input_directions=[g.randrange(2)],
-        scan_output_axes=[g.randint(0, collected.rank)],
+        scan_input_directions=[backwards],
+        scan_output_axes=[stacked],
         results=2,
     )
 

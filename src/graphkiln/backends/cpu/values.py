@@ -40,6 +40,11 @@ def scattered_accesses(body: Expr, variable: Size, repeats: Callable[[Size], int
     )
 
 
+def _is_optional(variable: Size) -> bool:
+    """A loop of one turn or none. Its index is folded to 0, so its loads only seem invariant."""
+    return isinstance(variable, Index) and sizes.interval(variable.extent)[1] <= 1
+
+
 class Values:
     def __init__(self, code: Function) -> None:
         self.code, self.width = code, code.context.lanes
@@ -82,7 +87,7 @@ class Values:
         stack, seen = [(body, frozenset(variables))], set()
         while stack:
             node, changing = stack.pop()
-            if node in seen or node in self.code.names:
+            if node in seen or node in self.code.names or any(map(_is_optional, changing)):
                 continue
             seen.add(node)
             if node.free.isdisjoint(changing) and not any(map(self._is_unset, expr.walk(node))):

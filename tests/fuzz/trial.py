@@ -125,11 +125,18 @@ def _try_bad_values(case, graph, model, usual):
                 continue
             raise
         # The evaluator may refuse alone: a check goes with the dead code that it guards.
-        if case.operators.isdisjoint(_REGROUPED) and (expectation := _expectation(graph, feeds)):
+        if _is_comparable(case, graph) and (expectation := _expectation(graph, feeds)):
             _compare(case, expectation, found)
     for name, again in model.run(case.feeds[0]).items():
         if again.tobytes() != usual[name].tobytes():
             raise _DifferenceError(f"{name!r} is not what it was in the first run")
+
+
+def _is_comparable(case, graph):
+    """Extreme integers overflow float16 in the evaluator, but not between fused operators."""
+    has_halves = any(x.dtype == np.float16 for part in graph.nested() for x in part.tensors())
+    has_integers = any(x.dtype.kind in "iu" for x in case.feeds[0].values())
+    return case.operators.isdisjoint(_REGROUPED) and not (has_halves and has_integers)
 
 
 def _expectation(graph, feeds):

@@ -84,6 +84,14 @@ def test_ties_go_to_the_even_code_before_the_zero_point_is_added():
     np.testing.assert_array_equal(found, np.rint(x / 2) - 3)
 
 
+def test_the_zero_point_stays_exact_under_a_far_finer_scale():
+    nodes = [node("DequantizeLinear", "x,coarse,z", "a"), node("QuantizeLinear", "a,fine,z", "y")]
+    weights = {"coarse": np.float32(0.3), "fine": np.float32(1.1e-7), "z": np.uint8(131)}
+    x = np.uint8([130, 131, 132])
+    found = graphkiln.compile(make_model(nodes, {"x": x}, ["y"], weights))(x)
+    assert found.tolist() == [0, 131, 255]
+
+
 def test_a_sum_too_long_for_int32_stays_in_floats():
     length = 70_000
     nodes = [node("DequantizeLinear", f"{x},one", f"real_{x}") for x in "xw"]

@@ -23,8 +23,8 @@ _ROUNDER = 1.5 * 2**23
 _MOST_DEPTH = 6
 _MOST_OPERANDS = 3
 _MOST_PARAMETERS = 2**16
-# No int32 times this overflows.
-_LARGEST_FACTOR = 2.0**90
+# A larger offset would lose part of a code to rounding, where a zero point should cancel exactly.
+_LARGEST_PARAMETER = 2.0**16
 
 
 @dataclass(frozen=True)
@@ -134,7 +134,7 @@ class _Requantizer:
         return None if b.terms else a.scaled(node.name, b.offset)
 
     def _folded(self, node: Expr) -> Expr | None:
-        """A number or a small table, if it cannot make a value infinite."""
+        """A number or a small table, if its values are moderate."""
         node, at = self.parameters.spelled_out(node), self.tensor.indices
         shape = tuple(
             n if i in node.free else 1 for i, n in zip(at, self.tensor.shape, strict=True)
@@ -143,4 +143,4 @@ class _Requantizer:
         if is_open or not sizes.at_most(sizes.product(shape), _MOST_PARAMETERS):
             return None
         table = np.array(self.parameters.values(node, shape))
-        return constant(table)[at] if np.all(np.abs(table) <= _LARGEST_FACTOR) else None
+        return constant(table)[at] if np.all(np.abs(table) <= _LARGEST_PARAMETER) else None

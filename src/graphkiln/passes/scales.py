@@ -82,7 +82,7 @@ def _with_own_padding(op: Conv) -> Conv | None:
     while isinstance(padded, Load) and viewed(padded.tensor):
         padded = definition(padded)
     match definition(padded):
-        case Guarded(conditions, Load() as inner, Const(value=0)) if not inner.lookups:
+        case Guarded(conditions, Load() as inner, Const(value=op.zero)) if not inner.lookups:
             pass
         case _:
             return None

@@ -1,5 +1,8 @@
 """8-bit products, on every instruction set that the machine has, against exact integers."""
 
+import ctypes
+import mmap
+
 import numpy as np
 import pytest
 from onnx.reference import ReferenceEvaluator
@@ -102,3 +105,29 @@ def test_a_file_needs_only_the_instructions_that_it_uses(target, needed):
         "MatMul", np.float32, np.float32
     )
     assert extra == {needed} - {None}
+
+
+@pytest.mark.parametrize("filler", [0, 7])
+def test_a_pad_joins_a_convolution_only_if_it_holds_the_zero_point(filler):
+    draw = np.random.default_rng(0)
+    nodes = [node("Pad", "x,pads,filler", "a"), node("ConvInteger", "a,w,zero", "y")]
+    weights = {"w": codes(draw, np.int8, 8, 4, 3, 3), "pads": [0, 0, 1, 1] * 2}
+    weights |= {"filler": np.uint8(filler), "zero": np.uint8(7)}
+    names = check(nodes, {"x": codes(draw, np.uint8, 1, 4, 6, 6)}, weights, 0)
+    assert names[0].startswith("conv_u8") == (filler == 7)
+
+
+def test_a_mirrored_image_is_not_read_beyond_its_end():
+    draw = np.random.default_rng(0)
+    pages = np.frombuffer(mmap.mmap(-1, 2 * mmap.PAGESIZE), np.uint8)
+    image = pages[mmap.PAGESIZE - 144 : mmap.PAGESIZE].reshape(1, 6, 6, 4)
+    image[:] = codes(draw, np.uint8, *image.shape)
+    forbidden = ctypes.c_void_p(pages[mmap.PAGESIZE :].ctypes.data)
+    assert ctypes.CDLL(None).mprotect(forbidden, mmap.PAGESIZE, 0) == 0
+    nodes = [
+        node("Slice", "x,back,end,axis,back", "mirrored"),
+        node("Transpose", "mirrored", "a", perm=[0, 3, 1, 2]),
+        node("ConvInteger", "a,w", "y"),
+    ]
+    weights = {"w": codes(draw, np.int8, 8, 4, 3, 3), "back": [-1], "end": [-7], "axis": [2]}
+    check(nodes, {"x": image}, weights, 0)

@@ -76,6 +76,9 @@ class Convolution(Product):
         terms = [self.variable(extent) for extent in (*window, depth)]
         steps = [x * d for x, d in zip(self.layout.strides[1:], (*op.dilations, 1), strict=True)]
         order = sorted(range(len(terms)), key=lambda k: -estimate(steps[k]))
+        if multiplier.terms > 1 and not self.is_staged:
+            # Only the channels make whole steps. Along a reversed axis, one would leave the image.
+            order.sort(key=lambda k: k == len(window))
         weights = op.weights.value
         if weights is not None:
             grouped = weights.reshape(*weights.shape[:-1], op.groups, estimate(width))

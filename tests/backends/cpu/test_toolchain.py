@@ -3,6 +3,7 @@ import os
 import random
 import re
 import subprocess
+from dataclasses import replace
 
 import ml_dtypes
 import numpy as np
@@ -43,6 +44,13 @@ def test_sources_link_with_each_other_and_libm(monkeypatch, compiler):
     assert not hasattr(library, "root")
     assert (reports[-1], reports) == ((2, 2), sorted(reports))
     assert open_library(memoryview(build_runtime(ARCH))).gk_has_feature(b"future") == 0
+
+
+def test_a_system_compiler_may_be_older_than_the_processor(monkeypatch):
+    monkeypatch.setenv("GRAPHKILN_CC", "gcc")
+    assert load(f"{PUBLIC} int f(void) {{ return 7; }}", target=replace(LOWEST, tune="future")).f()
+    known = replace(LOWEST, tune={"x86_64": "haswell", "aarch64": "cortex-a57"}[ARCH])
+    assert f"-mtune={known.tune}" in toolchain.target_flags(known)
 
 
 def test_only_what_changed_is_built_and_only_in_the_cache(tmp_path, monkeypatch):

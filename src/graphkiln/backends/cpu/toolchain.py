@@ -1,5 +1,6 @@
 """C sources in; objects and libraries out."""
 
+import functools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from dataclasses import dataclass
@@ -7,7 +8,8 @@ from pathlib import Path
 
 from graphkiln.backends.cpu import glibc
 from graphkiln.backends.cpu.cache import Cache, key_of
-from graphkiln.backends.cpu.compilers import bundled_tool, execute, find_compiler
+from graphkiln.backends.cpu.compilers import Compiler, bundled_tool, execute, find_compiler
+from graphkiln.errors import TargetError
 from graphkiln.runtime.container import Library
 from graphkiln.targets import Target, usable_cores
 
@@ -112,12 +114,24 @@ def _listed(files: Mapping[str, bytes], folder: Path) -> str:
 
 def target_flags(target: Target) -> tuple[str, ...]:
     """Exactly the target's features: a processor's name affects only scheduling."""
-    flags = [*_BASELINE[target.arch], f"-mtune={target.tune or 'generic'}"]
+    flags = [*_BASELINE[target.arch], f"-mtune={_tuning(find_compiler(target.arch), target.tune)}"]
     if target.arch == "x86_64":
         for feature in sorted(target.features):
             flags.append("-m" + feature.replace("sse4_", "sse4.").replace("bmi1", "bmi"))
         flags.append(f"-mprefer-vector-width={8 * target.vector_bytes}")
     return tuple(flags)
+
+
+@functools.cache
+def _tuning(compiler: Compiler, processor: str | None) -> str:
+    """A system compiler may be older than the processor."""
+    if processor and not compiler.bundled:
+        trial = [*compiler.compile, f"-mtune={processor}", "-fsyntax-only", "-xc", "-"]
+        try:
+            execute(trial, f"schedule for {processor}")
+        except TargetError:
+            return "generic"
+    return processor or "generic"
 
 
 def _contents(paths: Iterable[Path]) -> dict[str, str]:

@@ -18,12 +18,22 @@ def test_export_names_everything_after_the_file(cli, kiln, tmp_path):
 def test_export_refuses_what_it_cannot_do(cli, kiln, source, tmp_path):
     cli("export", source, "-o", "kit").assert_refused("is not a .kiln file")
     cli("export", kiln, "-o", "kit", "--name", "a-b").assert_refused("'a-b'", "C identifier")
+    cli("export", kiln, "-o", "kit", "--name", "tensor").assert_refused("kiln_tensor", "--name")
     cli("export", kiln, "-o", kiln).assert_refused("cannot write into")
     damaged = bytearray(kiln.read_bytes())
     damaged[4100] ^= 1
     (tmp_path / "damaged.kiln").write_bytes(damaged)
     cli("export", "damaged.kiln", "-o", "kit").assert_refused("checksum of the weights")
     assert not (tmp_path / "kit").exists()
+
+
+def test_export_replaces_its_own_files_but_not_a_projects(cli, kiln, tmp_path):
+    for name in ("first", "second"):
+        assert f"kiln_{name}.h" in cli("export", kiln, "-o", "kit", "--name", name).out
+    (own := tmp_path / "CMakeLists.txt").write_text("project(mine C)")
+    cli("export", kiln, "-o", ".").assert_refused("CMakeLists.txt", "a folder of its own")
+    assert own.read_text() == "project(mine C)"
+    assert not list(tmp_path.glob("*.weights"))
 
 
 def test_a_file_for_two_architectures_needs_a_choice(cli):

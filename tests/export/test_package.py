@@ -114,3 +114,16 @@ def test_cmake_builds_the_example(tmp_path):
     assert target == model.target
     np.testing.assert_array_equal(first["y"], model.run(feeds)["y"])
     assert not np.array_equal(first["r"], second["r"])
+
+
+def test_a_plugin_that_holds_the_static_library_is_never_unloaded(kit, tmp_path):
+    (tmp_path / "CMakeLists.txt").write_text(f"""
+        cmake_minimum_required(VERSION 3.10)
+        project(plugin C)
+        add_subdirectory("{kit}" kit)
+        add_library(plugin MODULE "{kit}/example.c")
+        target_link_libraries(plugin kiln_sums::static)
+    """)
+    call("cmake", "-S.", "-Bbuild", cwd=tmp_path)
+    call("cmake", "--build", "build", cwd=tmp_path)
+    assert "NODELETE" in call("readelf", "--dynamic", tmp_path / "build/libplugin.so")

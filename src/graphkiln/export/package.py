@@ -21,7 +21,9 @@ _NATIVE = Path(__file__).parent / "native"
 _PLACEHOLDER = "kiln_MODEL"
 _MAGIC = b"\x89KILNW\r\n"
 _HOST = ("cores.c", "messages.c", "open.c", "run.c")
-_KIT = (f"{_PLACEHOLDER}.h", "example.c", "CMakeLists.txt")
+_HEADER = f"{_PLACEHOLDER}.h"
+_SAMPLES = ("example.c", "CMakeLists.txt")
+_SHARED_TYPES = ("dtype", "options", "spec", "status", "tensor")
 
 
 def default_name(path: Path) -> str:
@@ -30,11 +32,7 @@ def default_name(path: Path) -> str:
 
 def export(file: KilnFile, folder: Path, name: str, arch: str | None = None) -> list[Path]:
     """Gives the files that were written. Others in the folder are left alone."""
-    if not re.fullmatch(r"[A-Za-z0-9_]{1,64}", name):
-        raise InputError(
-            f"the name {name!r} cannot be part of a C identifier. "
-            "Give --name up to 64 ASCII letters, digits and underscores."
-        )
+    _check_name(name)
     prefix, arch = f"kiln_{name}", _architecture(file, arch)
     file.verify_weights()
     stamp = _MAGIC + hashlib.sha256(file.weights).digest()
@@ -45,15 +43,37 @@ def export(file: KilnFile, folder: Path, name: str, arch: str | None = None) -> 
         f"{library}.so": [toolchain.link_shared(members, arch, f"{library}.so")],
         f"{library}.a": [toolchain.archive(members)],
     }
-    for template in _KIT:
+    for template in (_HEADER, *_SAMPLES):
         contents[template.replace(_PLACEHOLDER, prefix)] = [_filled(template, prefix).encode()]
     try:
         folder.mkdir(parents=True, exist_ok=True)
+        for sample in _SAMPLES:
+            _refuse_to_replace_others(folder / sample)
         for each, parts in contents.items():
             write_atomically(folder / each, *parts, durable=False)
     except OSError as error:
         raise InputError(f"cannot write into '{folder}': {error.strerror}.") from None
     return [folder / each for each in contents]
+
+
+def _check_name(name: str) -> None:
+    if not re.fullmatch(r"[A-Za-z0-9_]{1,64}", name):
+        raise InputError(
+            f"the name {name!r} cannot be part of a C identifier. "
+            "Give --name up to 64 ASCII letters, digits and underscores."
+        )
+    if name in _SHARED_TYPES:
+        raise InputError(f"kiln_{name} is a type of the C interface. Give another --name.")
+
+
+def _refuse_to_replace_others(path: Path) -> None:
+    """A C project has files with these names too. An earlier export's start as the template."""
+    start = (_NATIVE / path.name).read_bytes().partition(_PLACEHOLDER.encode())[0]
+    if path.exists() and not path.read_bytes().startswith(start):
+        raise InputError(
+            f"the export would replace '{path}', which is not from an earlier one. "
+            "Give -o a folder of its own."
+        )
 
 
 def _architecture(file: KilnFile, asked: str | None) -> str:
@@ -82,7 +102,7 @@ def _members(file: KilnFile, prefix: str, arch: str, stamp: bytes) -> dict[str, 
 
     text = describe(file.manifest, entries, stamp, WEIGHTS_OFFSET + len(file.weights))
     sources = [Source("description.c", text), *(Source(x, _filled(x, prefix)) for x in _HOST)]
-    headers = {x.replace(_PLACEHOLDER, prefix): _filled(x, prefix) for x in ("host.h", _KIT[0])}
+    headers = {x.replace(_PLACEHOLDER, prefix): _filled(x, prefix) for x in ("host.h", _HEADER)}
     host = toolchain.combine(toolchain.baseline_objects(sources, headers, arch))
     private = {x: y for x, y in _prefixed(host, prefix).items() if x.startswith("host_")}
     return members | {"host.o": renamed(host, {**shared, **private}, hide=False)}

@@ -60,8 +60,8 @@ The storage types take one byte for each element, as in `ml_dtypes`: {stored}.
 Casts, the quantising operators, views and gathers take them. Constants of fewer than 8 bits are
 unpacked when the model is read.
 
-Quantised operators follow their definitions. Integer products and convolutions widen their
-operands to int32, and dequantised weights are stored as floats.
+Quantised operators follow their definitions. [Numerics](numerics.md#quantised-models) says which
+products run on 8-bit kernels.
 
 ## Sizes that depend on data
 
@@ -104,7 +104,8 @@ External data is mapped, not read, and weights that the compiler rescales or mer
 `TMPDIR`, which should be on disk. The compiled model itself is in memory until it is saved.
 Compiling a float32 transformer of 2.18 GB holds 1.04 times that at its peak, not counting mapped
 pages, which the kernel can drop (`pytest -s -m full tests/test_big_models.py`, on x86-64 Linux).
-Products store float16 and dequantised weights as float32, and memory follows that larger size.
+Large matrices of float16 or of integer codes keep their size. Other narrow weights become float32,
+unless an 8-bit kernel takes them, and memory follows that larger size.
 
 ## Conformance
 

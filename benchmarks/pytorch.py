@@ -22,8 +22,8 @@ import typer
 import graphkiln
 from benchmarks import models, worker
 from benchmarks.engines import BASELINE, ENGINES, Infer, Shapes
-from benchmarks.race import Contestant, _alternate, relative_error
-from benchmarks.results import MAX_ERROR, CaseResult, Machine, Measurement, Setup, speedup
+from benchmarks.race import Contestant, alternate, relative_error
+from benchmarks.results import MAX_ERROR, CaseResult, Machine, Measurement, speedup
 from benchmarks.suite import CASES, prepare
 
 _WORKER = "--worker"
@@ -81,7 +81,9 @@ def _from_files(name: str, folder: Path, threads: int) -> list[Contestant]:
     ]
 
 
-def race(name: str, rival: str, setup: Setup) -> tuple[CaseResult, dict[str, float]]:
+def race(
+    name: str, rival: str, threads: int, count: int, round_seconds: float
+) -> tuple[CaseResult, dict[str, float]]:
     """Errors are relative to eager PyTorch. Also gives each backend's seconds of compiling."""
     feeds = CASES[name].feeds(1)
     with torch.no_grad():
@@ -91,11 +93,11 @@ def race(name: str, rival: str, setup: Setup) -> tuple[CaseResult, dict[str, flo
         folder.mkdir()
         np.savez(folder / "feeds.npz", **feeds)
         if rival == BASELINE:
-            entrants = _from_files(name, folder, setup.threads)
+            entrants = _from_files(name, folder, threads)
         else:
-            entrants = [_TorchContestant(x, folder, setup.threads) for x in ("graphkiln", rival)]
+            entrants = [_TorchContestant(x, folder, threads) for x in ("graphkiln", rival)]
         contestants = [stack.enter_context(each) for each in entrants]
-        rounds = _alternate(contestants, setup)
+        rounds = alternate({x.engine: x for x in contestants}, count, round_seconds)
         measurements = {
             each.engine: Measurement(
                 tuple(rounds[each.engine]),
@@ -127,12 +129,11 @@ def main(
     names = cases.split(",") if cases else _RACES[against]
     if unknown := [x for x in names if x not in CASES or CASES[x].model not in models.RECIPES]:
         raise typer.BadParameter(f"{unknown[0]!r} has no PyTorch module", param_hint="--cases")
-    setup = Setup(("graphkiln", against), threads, 1, rounds, round_seconds, False, False, {})
     machine = Machine.current(["torch"])
     print(f"{machine.processor}; {threads} threads; {machine.versions}; commit {machine.commit}")
     results = []
     for name in names:
-        result, seconds = race(name, against, setup)
+        result, seconds = race(name, against, threads, rounds, round_seconds)
         results.append(result)
         print(f"{name}: {_ratio([result], against)}")
         for engine, found in result.engines.items():

@@ -43,7 +43,8 @@ def _fewer_runs(case, runs):
 def _fewer_nodes(case, runs):
     made = [name for node in case.nodes for name in node.output]
     for name in made:
-        if [name] != case.outputs:
+        # Going from one result of a node to another would never end.
+        if len(case.outputs) > 1 or name not in case.nodes[-1].output:
             yield replace(case, outputs=[name])
     if len(case.outputs) > 2:
         for name in case.outputs:

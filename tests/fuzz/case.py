@@ -47,7 +47,10 @@ class Case:
         inputs = {
             name: (x.dtype, self.shapes.get(name, x.shape)) for name, x in self.feeds[0].items()
         }
-        return make_model(self.nodes, inputs, self.outputs, self.constants, OPSET)
+        model = make_model(self.nodes, inputs, self.outputs, self.constants, OPSET)
+        inner = {x.domain for x in all_nodes(self.nodes)} - {x.domain for x in model.opset_import}
+        model.opset_import.extend(helper.make_opsetid(domain, 1) for domain in inner)
+        return model
 
     @property
     def operators(self):

@@ -63,7 +63,10 @@ def loop(g, x):
     again = inner.add("Less", step, g.randint(0, 2)) if g.chance(0.3) else proceed
     body = _graph(inner, [step, proceed, state], [again, after, collected])
     count = g.add("Min", g.weight([], np.int64, span=(1, 5)), 4)
-    g.add("Loop", count, g.constant(np.True_), x, body=body, results=2)
+    _, stacked = g.add("Loop", count, g.constant(np.True_), x, body=body, results=2)
+    if g.in_loop and stacked in g.values:
+        # Its length is known only at run time, so the outer loop cannot collect it.
+        g.values.remove(stacked)
 
 
 def growing_loop(g, x):

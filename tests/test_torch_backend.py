@@ -109,7 +109,7 @@ def test_tensors_are_not_copied(monkeypatch):
 
 def test_graph_breaks(builds):
     def forward(x):
-        y = x.sin() + 1
+        y = torch.cat([torch.tensor([]), x.sin()]) + torch.tensor([1.0])
         return y.t() * 2 if y.sum() > 8 else y - 1
 
     ours = compiled(forward)

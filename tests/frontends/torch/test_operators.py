@@ -35,7 +35,7 @@ QUICK_LAYERS = """
 # The converters that no sample reaches. The tests of whole modules and of the backend do.
 WITHOUT_SAMPLES = """
     _assert_async _assert_scalar _native_multi_head_attention _transformer_encoder_layer_fwd
-    convert_element_type gru lift_fresh_copy lstm recur rnn_relu rnn_tanh
+    convert_element_type gru lstm recur rnn_relu rnn_tanh
 """
 # PyTorch fails to export the first, and bounds the second's size wrongly. The third is training.
 NOT_EXPORTED = ("combinations", "masked_select", "nn.functional.feature_alpha_dropout.with_train")

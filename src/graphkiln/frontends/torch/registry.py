@@ -25,7 +25,7 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 # Beyond the decompositions that `torch.export` applies by itself.
 _ALSO_DECOMPOSED = """
     _addmm_activation _batch_norm_no_update _batch_norm_with_update _euclidean_dist addmv dist
-    lift_fresh narrow_copy native_batch_norm permute_copy unbind_copy view_copy
+    narrow_copy native_batch_norm permute_copy unbind_copy view_copy
 """
 
 

@@ -192,7 +192,7 @@ converts("median")(lambda x: median(x.reshape([x.size]), 0, False)[0])
 @converts("_unique2")
 def unique(x: Tensor, _sorted: bool, with_inverse: bool, with_counts: bool) -> list[Tensor]:
     found, nothing = ops.unique(x.reshape([x.size]), 0), ops.full([0], 0, INT64)
-    inverse = found.inverse.reshape(x.shape) if with_inverse or with_counts else nothing
+    inverse = found.inverse.reshape(x.shape) if with_inverse else nothing
     return [found.values, inverse, found.counts if with_counts else nothing]
 
 

@@ -150,7 +150,7 @@ def test_values_one_ulp_apart_may_tie():
     assert expectation.difference(0, np.array([0, 0, 1, 2])) is None
 
 
-@pytest.mark.parametrize("reader", [node("ReduceSum", "a", "y")], ids=["reduced"])
+@pytest.mark.parametrize("reader", ["ReduceSum", "Neg"])
 def test_an_axis_of_at_most_one_element_is_not_read_when_it_has_none(sanitized, reader):
-    nodes = [node("NonZero", "x", "where"), node("Transpose", "where", "a"), reader]
+    nodes = [node("NonZero", "x", "where"), node("Transpose", "where", "a"), node(reader, "a", "y")]
     assert sanitized.call(examine, Case(nodes, ["y"], [{"x": np.array([False])}])) is None

@@ -103,6 +103,10 @@ def _orders(tensor: Tensor, op: Map, estimate: Estimate) -> list[list[int]]:
     return orders or [list(range(tensor.rank))]
 
 
+def _is_always_inside(load: Load) -> bool:
+    return all(map(sizes.within, load.indices, load.tensor.shape))
+
+
 def _reorder_map(tensor: Tensor, op: Map, estimate: Estimate, decisions: Decisions) -> None:
     by_text = {f"axes={','.join(map(str, x))}": x for x in _orders(tensor, op, estimate)}
     key = f"layout {tensor.dtype} {sizes_text(tensor.shape)} from {' '.join(by_text)}"
@@ -110,8 +114,8 @@ def _reorder_map(tensor: Tensor, op: Map, estimate: Estimate, decisions: Decisio
     order, indices = by_text[decisions.apply(choice, tensor.nodes[-1:])], tensor.indices
     # An axis that the body ignores, as in an expanded mask, is stored once.
     ignored = [not isinstance(i, Atom) or i not in op.body.free for i in indices]
-    if checked_lookups(op.body):
-        # An empty result reads no index, so none may be found out of range.
+    if checked_lookups(op.body) or not all(map(_is_always_inside, op.loads)):
+        # An empty result reads nothing, so its operands may be empty and its indices out of range.
         ignored = [x and sizes.at_most(1, n) for x, n in zip(ignored, tensor.shape, strict=True)]
     shape = [1 if ignored[axis] else tensor.shape[axis] for axis in order]
     if isinstance(op.body, expr.Const) or (order == sorted(order) and tuple(shape) == tensor.shape):

@@ -34,6 +34,9 @@ _MOST_INLINED = 96
 _MOST_IN_EPILOGUE = 32
 _LONGEST_INDEX = 1000
 
+ENDS_AN_EPILOGUE = "it ends an epilogue"
+NEEDED_WHOLE = "an output or a template needs all of it"
+
 
 @dataclass(frozen=True)
 class _Site:
@@ -150,9 +153,9 @@ class _Fusion:
         if tensor in self.graph.notes:
             return self.graph.notes[tensor]
         if tensor in self.epilogue_ends:
-            return "it ends an epilogue"
+            return ENDS_AN_EPILOGUE
         if tensor in self.needed_whole:
-            return "an output or a template needs all of it"
+            return NEEDED_WHOLE
         ignored = [k for k, i in enumerate(tensor.indices) if i not in tensor.op.body.free]
         atoms = (x for site in sites for k in ignored for x in sizes.atoms(site.indices[k]))
         if any(isinstance(atom, Lookup) and atom.node is not None for atom in atoms):

@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from graphkiln.errors import FormatError
+from graphkiln.runtime.formulas import OPERATIONS, UNKNOWN, Formula
 
 MAX_OPEN_SIZE = 2**31 - 1
 FAULT_VALUES = 4
@@ -46,8 +47,41 @@ class CheckText:
 
 
 @dataclass(frozen=True)
+class Work:
+    """What one launch of a kernel does, at any open sizes.
+
+    `operations` are by the name of their operands' dtype. `bytes` counts each operand and the
+    result once, and `weight_bytes` is the constants' part of that.
+    """
+
+    operations: Mapping[str, Formula]
+    bytes: Formula
+    weight_bytes: Formula
+    tiles: Formula
+
+
+def _unknown_work() -> Work:
+    return Work({"float32": UNKNOWN}, UNKNOWN, UNKNOWN, UNKNOWN)
+
+
+@dataclass(frozen=True)
+class SlotInfo:
+    """A part of a stage's arena, which starts where the highest of the earlier slots `above` ends.
+
+    Each of its `tenants` is a tensor, given as the first and the last kernel that touch it.
+    """
+
+    bytes: Formula
+    above: tuple[int, ...]
+    tenants: tuple[tuple[int, ...], ...]
+
+
+@dataclass(frozen=True)
 class KernelInfo:
-    """One task of the plan: where it came from, how it is configured and what it costs."""
+    """One task of the plan: where it came from, how it is configured and what it costs.
+
+    `unfused` says why its result is stored, rather than fused into what reads it.
+    """
 
     name: str
     nodes: tuple[str, ...]
@@ -56,6 +90,8 @@ class KernelInfo:
     stream: int
     flops: int
     bytes: int
+    work: Work = dataclasses.field(default_factory=_unknown_work, hash=False)
+    unfused: str = ""
 
 
 @dataclass(frozen=True)
@@ -72,6 +108,7 @@ class Variant:
     unshared_bytes: int
     streams: int
     sizes_assumed: Mapping[str, int]
+    arenas: tuple[tuple[SlotInfo, ...], ...] = ()
 
 
 @dataclass(frozen=True)
@@ -142,6 +179,14 @@ def _size(data: object) -> int | str:
     return data if type(data) is str else count(data)
 
 
+def _formula(data: object) -> Formula:
+    if type(data) is not list:
+        return _size(data)
+    if len(data) < 3 or _text(data[0]) not in OPERATIONS:
+        raise _unexpected("a formula", data)
+    return tuple(map(_formula, data))
+
+
 def _dtype(data: object) -> np.dtype[Any]:
     name = _text(data)
     if name in _NUMPY_DTYPES:
@@ -172,21 +217,27 @@ def mapping_of(read: Reader[T]) -> Reader[dict[str, T]]:
     return read_mapping
 
 
-def record(kind: Callable[..., T], **fields: Reader[Any]) -> Reader[T]:
+def record(kind: Callable[..., T], *optional: str, **fields: Reader[Any]) -> Reader[T]:
     """Reads an object's fields. Others are ignored, so that later writers can add some."""
+    required = fields.keys() - optional
 
     def read_record(data: object) -> T:
-        if type(data) is not dict or not fields.keys() <= data.keys():
+        if type(data) is not dict or not required <= data.keys():
             raise _unexpected(f"an object with {', '.join(fields)}", data)
-        return kind(**{name: read(data[name]) for name, read in fields.items()})
+        return kind(**{name: read(data[name]) for name, read in fields.items() if name in data})
 
     return read_record
 
 
 _texts = tuple_of(_text)
 _tensors = tuple_of(record(TensorSpec, name=_text, dtype=_dtype, shape=tuple_of(_size)))
+_work = record(
+    Work, operations=mapping_of(_formula), bytes=_formula, weight_bytes=_formula, tiles=_formula
+)
+_slot = record(SlotInfo, bytes=_formula, above=tuple_of(count), tenants=tuple_of(tuple_of(count)))
 _kernel = record(
     KernelInfo,
+    *("work", "unfused"),
     name=_text,
     nodes=_texts,
     config=_text,
@@ -194,9 +245,12 @@ _kernel = record(
     stream=count,
     flops=count,
     bytes=count,
+    work=_work,
+    unfused=_text,
 )
 _variant = record(
     Variant,
+    "arenas",
     target=_text,
     arch=_text,
     features=lambda data: frozenset(_texts(data)),
@@ -207,6 +261,7 @@ _variant = record(
     unshared_bytes=count,
     streams=count,
     sizes_assumed=mapping_of(count),
+    arenas=tuple_of(tuple_of(_slot)),
 )
 _manifest = record(
     Manifest,
@@ -216,6 +271,15 @@ _manifest = record(
     metadata=mapping_of(_text),
     variants=tuple_of(_variant),
 )
+
+
+def _has_sound_arenas(variant: Variant) -> bool:
+    return all(
+        max(slot.above, default=-1) < position
+        and all(len(x) == 2 and x[0] <= x[1] < len(variant.kernels) for x in slot.tenants)
+        for arena in variant.arenas
+        for position, slot in enumerate(arena)
+    )
 
 
 def _check_consistent(manifest: Manifest) -> None:
@@ -235,6 +299,9 @@ def _check_consistent(manifest: Manifest) -> None:
             not 1 <= len(check.parts) <= FAULT_VALUES + 1 for check in checks
         ),
         "a check on an unknown input": any(not inputs.issuperset(c.inputs) for c in checks),
+        "an arena that does not fit its kernels": not all(
+            map(_has_sound_arenas, manifest.variants)
+        ),
     }
     for flaw, found in flaws.items():
         if found:

@@ -4,7 +4,10 @@ import os
 from typing import Any
 
 from graphkiln.runtime.container import FORMAT_VERSION, KilnFile
-from graphkiln.runtime.manifest import to_json
+from graphkiln.runtime.manifest import KernelInfo, Variant, to_json
+
+# For the runtime and the profiler alone.
+_PRIVATE = frozenset({"checks", "arenas", "work", "unfused"})
 
 
 def read_summary(path: str | os.PathLike[str], verify: bool = False) -> dict[str, Any]:
@@ -26,9 +29,13 @@ def summarize(file: KilnFile, variant: int) -> dict[str, Any]:
         "metadata": dict(manifest.metadata),
         "file_bytes": len(file.data),
         "weight_bytes": len(file.weights),
-        **{
-            key: value
-            for key, value in to_json(manifest.variants[variant]).items()
-            if key != "checks"
-        },
+        **_shown(manifest.variants[variant]),
+    }
+
+
+def _shown(part: Variant | KernelInfo) -> dict[str, Any]:
+    values = {name: value for name, value in vars(part).items() if name not in _PRIVATE}
+    return {
+        name: list(map(_shown, value)) if name == "kernels" else to_json(value)
+        for name, value in values.items()
     }

@@ -77,7 +77,8 @@ class Attention(Template):
         self.tile_rows = units_per_tile(estimate(self.rows), head_cycles, context.threads)
         self.tile_columns = units_per_tile(panels, head_cycles / panels, 1)
         self.value_stride = sizes.ceildiv(self.value_depth, context.lanes) * context.lanes
-        self.flops = 2 * estimate(sizes.product(op.score_shape) * (self.depth + self.value_depth))
+        terms = sizes.product(op.score_shape) * (self.depth + self.value_depth)
+        self.operations = {self.dtype: 2 * terms}
         self.title = self.titled(heads, self.queries, self.keys, self.depth)
 
     def tile(self, vectors: int) -> Tile:

@@ -20,6 +20,7 @@ from graphkiln.ir.estimate import Estimate
 from graphkiln.ir.graph import Graph
 from graphkiln.ir.sizes import Symbol
 from graphkiln.options import Options
+from graphkiln.plan.facts import arenas_of, reasons_to_store
 from graphkiln.plan.groups import find_groups
 from graphkiln.plan.homes import Homes
 from graphkiln.plan.model import Plan
@@ -61,7 +62,7 @@ class Backend:
         entry = write_entry(cases, open_sizes, list(kernels), listing)
         sources = [*self._files(kernels.values()), Source("model.c", entry, optimize=False)]
         features = self.target.features.union(*(x.extensions for x in kernels.values()))
-        return self._describe(cases[0], features, listing), sources
+        return self._describe(cases, features, listing), sources
 
     def _case(self, specialisation: Specialisation, packings: dict[Hashable, Any]) -> Case:
         graph, options = specialisation.graph, self.options
@@ -85,7 +86,10 @@ class Backend:
             units: Sequence[Template | Chain] = templates
             if options.optimize and options.buffer_optimize:
                 units = link(part, templates, context)
-            return [write_kernel(unit, context) for unit in units]
+            reasons = reasons_to_store(part, groups, homes)
+            if not options.optimize:
+                reasons = dict.fromkeys(reasons, "optimize is off")
+            return [write_kernel(unit, context, reasons) for unit in units]
 
         automatic = 1 if options.threads == 1 else options.threads * _STREAMS_FOR_A_THREAD
         streams = options.streams or automatic
@@ -108,7 +112,10 @@ class Backend:
         lines += [f'#include "{header}"' for header in ("kernel.h", *headers)]
         return Source(f"{kernels[-1].function}.c", "\n".join(lines) + f"\n\n{body}\n")
 
-    def _describe(self, case: Case, features: frozenset[str], listing: Listing) -> Variant:
+    def _describe(
+        self, cases: Sequence[Case], features: frozenset[str], listing: Listing
+    ) -> Variant:
+        case = cases[0]
         estimate, stages = case.context.estimate, list(case.plan.stages())
         scratch = [
             self.options.threads * max(estimate(x.kernel.scratch_bytes) for x in stage.tasks)
@@ -138,6 +145,7 @@ class Backend:
             + max(scratch, default=0),
             streams=max((task.stream + 1 for stage in stages for task in stage.tasks), default=1),
             sizes_assumed=typical,
+            arenas=tuple(arenas_of((x.plan, x.context.homes) for x in cases)),
         )
 
 

@@ -58,8 +58,8 @@ class Depthwise(Template):
             self.bias = self.epilogue.take_bias(self.channel)
         self.taps = [self.variable(extent) for extent in op.weights.shape[:-2]]
         self.columns = sizes.ceildiv(self.channels, context.lanes)
-        self.flops = 2 * estimate(group.anchor.size * terms)
-        self.cycles = self.flops / context.lanes / 3 + self.epilogue.cycles
+        self.operations = {self.dtype: (operations := 2 * group.anchor.size * terms)}
+        self.cycles = estimate(operations) / context.lanes / 3 + self.epilogue.cycles
         self.title = self.titled(*op.weights.shape, at=group.anchor.shape[1:-1])
 
         rows, columns = max(estimate(self.rows), 1), max(estimate(self.columns), 1)

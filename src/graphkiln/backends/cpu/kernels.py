@@ -2,6 +2,7 @@
 
 import hashlib
 import itertools
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -21,12 +22,14 @@ from graphkiln.backends.cpu.winograd import TILE_SIZES, Winograd, suits_winograd
 from graphkiln.decisions import DEFAULT, Choice
 from graphkiln.ir import primitives, sizes
 from graphkiln.ir.sizes import Size, Symbol
+from graphkiln.ir.tensor import Tensor
 from graphkiln.options import Options
+from graphkiln.plan.facts import formula_of
 from graphkiln.plan.groups import Group
 from graphkiln.plan.homes import byte_count
 from graphkiln.plan.model import Kernel
 from graphkiln.plan.overlap import thread_shares
-from graphkiln.runtime.manifest import KernelInfo
+from graphkiln.runtime.manifest import KernelInfo, Work
 
 _TEMPLATES: dict[type[primitives.Op], type[Template]] = {
     primitives.Map: Loops,
@@ -117,7 +120,10 @@ def _template(group: Group, context: Context, optimize: bool) -> Template:
     return chosen
 
 
-def write_kernel(source: Template | Chain, context: Context) -> CpuKernel:
+def write_kernel(
+    source: Template | Chain, context: Context, reasons: Mapping[Tensor, str]
+) -> CpuKernel:
+    """`reasons` says why each result is stored."""
     links = source.links if isinstance(source, Chain) else [source]
     result, unit = links[-1].group.result, Unit(context)
     code = Function(unit)
@@ -150,8 +156,6 @@ def write_kernel(source: Template | Chain, context: Context) -> CpuKernel:
     text, title = unit.text(), "+".join(link.title for link in links)
     name = "_".join(link.name for link in links)
     function = f"{name}_{hashlib.sha256(text.encode()).hexdigest()[:10]}"
-    moved = context.estimate(byte_count(result))
-    moved += sum(x.bytes_read(y) for x in links for y in x.group.reads if y not in inner)
     is_large = context.estimate(tiles) >= context.threads
     is_large = is_large and _is_large(sum(x.cycles for x in links), context)
     return CpuKernel(
@@ -167,7 +171,7 @@ def write_kernel(source: Template | Chain, context: Context) -> CpuKernel:
         extensions=frozenset(unit.extensions),
         arguments=tuple(unit.arguments),
         tiles=tiles,
-        info=_describe(source, links, title, moved),
+        info=_describe(source, links, title, tiles, reasons[result]),
     )
 
 
@@ -176,21 +180,31 @@ def _own_choices(link: Template, source: Template | Chain) -> list[Choice[Any]]:
 
 
 def _describe(
-    source: Template | Chain, links: Sequence[Template], title: str, moved: int
+    source: Template | Chain, links: Sequence[Template], title: str, tiles: Size, reason: str
 ) -> KernelInfo:
     own = [_own_choices(link, source) for link in links]
     configs = [" ".join(str(x.value) for x in choices) for choices in own if choices]
     configs += [f"band={source.band}"] if isinstance(source, Chain) else []
     every = itertools.chain(*own, *(link.outer_choices for link in links))
     origins = (choice.source for choice in every if choice.source != DEFAULT)
+    inner, estimate = {link.group.result for link in links}, links[0].context.estimate
+    read = [(y, x.bytes_read(y)) for x in links for y in x.group.reads if y not in inner]
+    moved = byte_count(links[-1].group.result) + sizes.total(count for _, count in read)
+    weights = sizes.total(count for operand, count in read if operand.value is not None)
+    operations: dict[str, Size] = defaultdict(int)
+    for dtype, count in (item for link in links for item in link.operations.items()):
+        operations[dtype.name] += count
+    by_dtype = {name: formula_of(count) for name, count in operations.items()}
     return KernelInfo(
         name=title,
         nodes=tuple(dict.fromkeys(node for link in links for node in link.group.nodes)),
         config="; ".join(configs),
         config_source=next(origins, DEFAULT),
         stream=0,
-        flops=sum(link.flops for link in links),
-        bytes=moved,
+        flops=sum(map(estimate, operations.values())),
+        bytes=estimate(moved),
+        work=Work(by_dtype, *map(formula_of, (moved, weights, tiles))),
+        unfused=reason + "; a chain with its reader would not pay" * links[-1].ends_chain,
     )
 
 

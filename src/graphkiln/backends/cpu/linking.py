@@ -51,6 +51,7 @@ def link(graph: Graph, templates: Sequence[Template], context: Context) -> list[
             first.outer_choices.append(choice)
             placed[links[-1]] = Chain(links, cut.band) if cut.links > 1 else links[0]
             position += cut.links
+            links[-1].ends_chain = position < len(run)
     return [placed[template] for template in templates if template in placed]
 
 

@@ -13,11 +13,12 @@ from graphkiln.backends.cpu.values import Values, scattered_accesses
 from graphkiln.ir import expr, sizes
 from graphkiln.ir.addressing import unflatten
 from graphkiln.ir.dtypes import FLOAT32
-from graphkiln.ir.expr import Call, Expr, Fold, Load
+from graphkiln.ir.expr import Expr, Fold, Load
 from graphkiln.ir.primitives import Map
 from graphkiln.ir.rewrite import Rewriter, substitute
 from graphkiln.ir.sizes import Atom, Index, Size
 from graphkiln.ir.tensor import Tensor
+from graphkiln.plan.facts import operations_in
 from graphkiln.plan.groups import Group
 
 _LONG_ROW = 4
@@ -91,8 +92,7 @@ class Loops(Template):
         vectors = -(-estimate(length) // context.lanes)
         row_cycles = max((once / context.lanes + each * vectors) / 2, 4)
         self.cycles = row_cycles * estimate(self.rows)
-        arithmetic = sum(isinstance(node, Call | Fold) for node in expr.walk(self.body))
-        self.flops = arithmetic * estimate(result.size)
+        self.operations = operations_in(result.op.body)
         self.tile_rows = self._per_tile(self.rows, row_cycles)
         # A row's own reductions would be repeated in every tile that had a part of the row.
         self.splits_rows = not shared and (row_cycles > TILE_CYCLES or self.rows == 1)
@@ -108,12 +108,11 @@ class Loops(Template):
                 self.reach = Reach.of(self.body, context.buffer(source), self.outer)
             self.stream = Stream(length, source if self.reach else None, 0)
 
-    def bytes_read(self, operand: Tensor) -> int:
+    def bytes_read(self, operand: Tensor) -> Size:
         """Of a table, only as much as is looked up."""
         loads = (x for x in self.group.result.op.loads if x.tensor is operand)
         counts = (sizes.product(v.extent for v in x.free if isinstance(v, Index)) for x in loads)
-        reached = sum(map(self.context.estimate, counts)) * operand.dtype.itemsize
-        return min(reached, super().bytes_read(operand))
+        return sizes.minimum(sizes.total(counts), operand.size) * operand.dtype.itemsize
 
     def source_range(self, begin: Size, end: Size) -> tuple[Size, Size]:
         assert self.reach is not None

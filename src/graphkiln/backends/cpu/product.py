@@ -118,9 +118,8 @@ class Product(Template):
         self.columns, self.tile_columns = groups * self.panels.count, blocking.panels
         self.tile_rows = self.rows_for_any_size(blocking.rows, problem.rows, problem.left_bytes)
         self.cycles = blocking.cycles * context.threads
-        self.flops = 2 * estimate(
-            self.group.anchor.size * sizes.product(x.extent for x in self.terms)
-        )
+        anchor, terms = self.group.anchor, sizes.product(x.extent for x in self.terms)
+        self.operations = {anchor.op.direct_operands[0].dtype: 2 * anchor.size * terms}
         self.slice = self._slice()
         self.prefetches = choose_prefetches(self)
         self.in_registers = (

@@ -5,9 +5,10 @@ of that grid, and a chain of kernels takes bands of rows.
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from types import MappingProxyType
 from typing import Any, TypeVar
 
 from graphkiln.backends.cpu.context import Context
@@ -17,7 +18,7 @@ from graphkiln.decisions import Choice, sizes_text
 from graphkiln.ir import expr, sizes
 from graphkiln.ir.access import strided_view, viewed
 from graphkiln.ir.addressing import Affine, flatten, unflatten
-from graphkiln.ir.dtypes import UINT8, is_float, short_name
+from graphkiln.ir.dtypes import UINT8, DType, is_float, short_name
 from graphkiln.ir.expr import Call, Expr, Load
 from graphkiln.ir.primitives import HEAVY, CodedMatmul, Conv, Map
 from graphkiln.ir.rewrite import Rewriter, element, replace_loads
@@ -81,7 +82,10 @@ class Template(ABC):
     runs_down = False
     # Whether it stays on the first stream, where that is not left to its size.
     fills_pool: bool | None = None
-    flops: int = 0
+    # By operand type. A product counts its multiplications and additions, but not its epilogue.
+    operations: Mapping[DType, Size] = MappingProxyType({})
+    # Whether it could have gone on as a chain with the kernel that reads it.
+    ends_chain = False
     # Of all threads together, waiting for weights and for each other included.
     cycles: float
     stream: Stream | None = None
@@ -113,8 +117,8 @@ class Template(ABC):
         """The cycles of the whole result in bands of so many rows, were all of it in the cache."""
         return self.cycles
 
-    def bytes_read(self, operand: Tensor) -> int:
-        return self.context.estimate(byte_count(operand))
+    def bytes_read(self, operand: Tensor) -> Size:
+        return byte_count(operand)
 
     def reads_only_as_source(self) -> bool:
         """Whether `source_range` covers every reading of the stream's source."""

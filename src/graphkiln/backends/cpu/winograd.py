@@ -90,7 +90,8 @@ class Winograd(Template):
         self.columns, self.tile_columns = self.panels.count, blocking.panels
         self.tile_rows = self.rows_for_any_size(blocking.rows, problem.rows, problem.left_bytes)
         self.cycles = blocking.cycles * context.threads
-        self.flops = 2 * points * self.channels * estimate(filters)
+        products = self.rows * self.across * self.points * self.channels * filters
+        self.operations = {FLOAT32: 2 * products}
         self.title = self.titled(self.channels, filters, at=(self.height, self.width))
         if self.lines.can_stream:
             even = batch == 1 or self.height % tile == 0
@@ -101,7 +102,7 @@ class Winograd(Template):
     def arithmetic(self, rows: int) -> float:
         return banded_cycles(self.problem, self.context.target, self.panels.vectors, rows)
 
-    def bytes_read(self, operand: Tensor) -> int:
+    def bytes_read(self, operand: Tensor) -> Size:
         is_weights = operand is self.op.weights
         return self.problem.weight_bytes if is_weights else super().bytes_read(operand)
 

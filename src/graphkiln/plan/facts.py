@@ -1,0 +1,111 @@
+"""What a manifest tells the profiler about a plan: counts, the arena, and where fusion stopped."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+
+from graphkiln.ir import expr, primitives, sizes
+from graphkiln.ir.access import has_fold
+from graphkiln.ir.dtypes import DType
+from graphkiln.ir.expr import Call, Expr, Fold
+from graphkiln.ir.graph import Graph
+from graphkiln.ir.sizes import Atom, Binary, Index, Size, Symbol
+from graphkiln.ir.tensor import Tensor
+from graphkiln.passes.fusion import ENDS_AN_EPILOGUE, NEEDED_WHOLE
+from graphkiln.plan.groups import Group
+from graphkiln.plan.homes import Homes, byte_count
+from graphkiln.plan.model import Plan
+from graphkiln.runtime.formulas import UNKNOWN, Formula
+from graphkiln.runtime.manifest import SlotInfo
+
+_READERS = {
+    primitives.Matmul: "a matrix product",
+    primitives.CodedMatmul: "a matrix product",
+    primitives.Conv: "a convolution",
+    primitives.Attention: "attention",
+    primitives.Scan: "a scan",
+    primitives.Sort: "a sort",
+    primitives.Scatter: "a scatter",
+}
+
+
+def formula_of(size: Size) -> Formula:
+    def joined(operation: str, parts: Sequence[Formula]) -> Formula:
+        return (operation, *parts) if len(parts) > 1 else parts[0] if parts else 0
+
+    def factor(atom: Atom) -> Formula:
+        if isinstance(atom, Binary):
+            return type(atom).__name__.lower(), formula_of(atom.a), formula_of(atom.b)
+        return atom.name if isinstance(atom, Symbol) and atom.serial == 0 else UNKNOWN
+
+    added: list[Formula] = []
+    taken: list[Formula] = []
+    for monomial, times in sizes.terms_of(size).items():
+        number = [abs(times)] * (abs(times) != 1 or not monomial)
+        (added if times > 0 else taken).append(joined("mul", [*number, *map(factor, monomial)]))
+    return joined("sub", [joined("add", added), *taken])
+
+
+def operations_in(body: Expr) -> dict[DType, Size]:
+    """By operand type. A function counts once for each value of the indices that it depends on."""
+    counts: dict[DType, Size] = defaultdict(int)
+    for node in expr.walk(body):
+        if isinstance(node, Call | Fold):
+            indices = node.free.union(node.variables if isinstance(node, Fold) else ())
+            times = sizes.product(x.extent for x in indices if isinstance(x, Index))
+            is_two = isinstance(node, Call) and node.name == "fma"
+            counts[node.children[-1].dtype] += times * (1 + is_two)
+    return counts
+
+
+def arenas_of(plans: Iterable[tuple[Plan, Homes]]) -> Iterator[tuple[SlotInfo, ...]]:
+    """One for each stage that has one. Kernels are numbered through all the plans, in order."""
+    number = 0
+    for plan, homes in plans:
+        for stage in plan.stages():
+            spans: dict[Tensor, tuple[int, int]] = {}
+            for task in stage.tasks:
+                for owner in (homes[x].owner for x in (task.kernel.result, *task.kernel.reads)):
+                    spans[owner] = spans.get(owner, (number,))[0], number
+                number += 1
+            if stage.slots:
+                yield tuple(
+                    SlotInfo(
+                        formula_of(byte_count(slot.owners[0])),
+                        slot.above,
+                        tuple(spans[x] for x in slot.owners),
+                    )
+                    for slot in stage.slots
+                )
+
+
+def reasons_to_store(graph: Graph, groups: Sequence[Group], homes: Homes) -> dict[Tensor, str]:
+    """For each group's result, why it is not fused into what reads it."""
+    readers: dict[Tensor, list[Group]] = defaultdict(list)
+    for group in groups:
+        for tensor in group.reads:
+            readers[tensor].append(group)
+    pinned = graph.pinned()
+
+    def reason(result: Tensor) -> str:
+        if result in pinned:
+            return "it is an output" if result in graph.outputs else "a size is read from it"
+        if not homes.owns(result):
+            return "it is written straight into a concatenation"
+        if (note := graph.notes.get(result, NEEDED_WHOLE)) not in (ENDS_AN_EPILOGUE, NEEDED_WHOLE):
+            return note
+        for reader in readers[result]:
+            kind = _READERS.get(type(reader.anchor.op))
+            if kind and any(result in x.op.operands for x in (reader.anchor, *reader.views)):
+                return f"{kind} reads it, and takes only stored operands"
+        if len(readers[result]) != 1:
+            return (
+                f"{len(readers[result])} kernels read it" if readers[result] else "a body reads it"
+            )
+        op = readers[result][0].anchor.op
+        if not isinstance(op, primitives.Map):
+            return f"its reader is fused into {_READERS[type(op)]} instead"
+        if has_fold(op.body):
+            return "its reader is a reduction, which cannot run in an epilogue"
+        return "its reader cannot run in an epilogue"
+
+    return {group.result: reason(group.result) for group in groups}

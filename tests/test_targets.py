@@ -76,6 +76,21 @@ def test_native_leaves_out_what_a_virtual_machine_hides(monkeypatch):
     assert targets._native.__wrapped__().features == resolve("x86-64-avx").features
 
 
+@pytest.mark.parametrize(
+    ("name", "hidden", "detected"),
+    [
+        ("zen5", {"pku", "rdseed", "movdiri"}, "x86-64-v4"),
+        ("zen3", {"pku"}, "zen2"),
+        ("zen2", set(), "zen2"),
+        ("haswell", set(), "haswell"),
+        ("icelake", {"clwb"}, "cannonlake"),
+    ],
+)
+def test_a_processor_keeps_its_name_where_only_system_features_are_hidden(name, hidden, detected):
+    real, older = (targets._processors()[x] for x in (name, detected))
+    assert targets._by_vector_features(older, real.vendor, real.features - hidden) == real
+
+
 def test_cache_sizes_skip_the_instruction_cache(tmp_path):
     caches = [(1, "Data", "48K"), (1, "Instruction", "32K"), (2, "Unified", "2048K")]
     for index, (level, kind, size) in enumerate(caches):

@@ -172,18 +172,36 @@ def _describe(name: str, cpu: Any) -> Target:
 def _native() -> Target:
     import archspec.cpu
 
-    cpu = archspec.cpu.host()
-    level = _highest_level("this processor", cpu.family.name, _enabled_features())
-    # A virtual machine may hide some features, and then looks like an older processor than it is.
+    cpu, enabled = archspec.cpu.host(), _enabled_features()
+    level = _highest_level("this processor", cpu.family.name, enabled)
+    cpu = _by_vector_features(cpu, _cpuinfo("vendor_id"), enabled)
     named = cpu.vendor != "generic" and level.features <= set(cpu.features)
     target = replace(level, name=_canonical(cpu.name) if named else level.name)
     caches = _cache_sizes(Path(f"/sys/devices/system/cpu/cpu{min(os.sched_getaffinity(0))}/cache"))
     return _with_caches(replace(target, tune=_llvm_name(cpu)), caches)
 
 
+def _by_vector_features(detected: Any, vendor: str, enabled: Set[str]) -> Any:
+    """Virtual machines hide features of the system, such as `pku`. archspec then takes an x86
+    processor for an older or a generic one, which would share its banks with other kinds."""
+
+    def vector(cpu: Any) -> set[str]:
+        return {x for x in cpu.features if x.startswith(("avx", "amx", "fma", "vaes", "xop"))}
+
+    makers = (x for x in _processors().values() if x.vendor == vendor)
+    fitting = [x for x in makers if vector(x) <= enabled and vector(x) >= vector(detected)]
+    if not fitting:
+        return detected
+    return max(fitting, key=lambda x: (len(vector(x)), x == detected, len(x.features & enabled)))
+
+
+def _cpuinfo(field: str) -> str:
+    found = re.search(rf"(?m)^(?:{field})\s*:(.*)", Path("/proc/cpuinfo").read_text())
+    return found[1].strip() if found else ""
+
+
 def _enabled_features() -> set[str]:
-    flags = re.search(r"(?m)^(?:flags|Features)\s*:(.*)", Path("/proc/cpuinfo").read_text())
-    return set(flags[1].split()) if flags else set()
+    return set(_cpuinfo("flags|Features").split())
 
 
 def _highest_level(subject: str, arch: str, features: Set[str]) -> Target:

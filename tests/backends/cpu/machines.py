@@ -21,6 +21,8 @@ NATIVE = targets.resolve("native")
 RUNNABLE = [x for x in targets.LEVELS if x.arch == NATIVE.arch and x.features <= NATIVE.features]
 # The highest level comes first without the machine's 8-bit instructions, and then with them.
 RUNNABLE.append(replace(RUNNABLE[-1], extensions=NATIVE.extensions))
+if {"avx_vnni", "avx512_vnni"} <= NATIVE.extensions:
+    RUNNABLE.insert(-2, replace(targets.resolve("x86-64-v3"), extensions=frozenset({"avx_vnni"})))
 
 
 class Arbitrary:

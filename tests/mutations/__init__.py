@@ -1,0 +1,1 @@
+"""Damaged files must give a result or a GraphkilnError. docs/testing.md has the method."""

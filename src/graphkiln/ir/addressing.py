@@ -3,12 +3,13 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from graphkiln.ir import sizes
+from graphkiln.ir import limits, sizes
 from graphkiln.ir.sizes import Atom, Div, Index, Mod, Shape, Size
 
 
 def indices_of(shape: Sequence[Size], first: int = 0) -> Shape:
     """The loop variables of a shape. An axis of one element has the number 0 instead."""
+    limits.require_within(len(shape), limits.MOST_RANK, "axes")
     return tuple(sizes.index(first + axis, extent) for axis, extent in enumerate(shape))
 
 

@@ -76,7 +76,7 @@ def if_else(
     boundary = constant(0).serial
     branches = []
     for build in (then, otherwise):
-        with scope.building() as branch:
+        with scope.tracing() as branch:
             branch.outputs = list(build())
         branches.append(branch)
     source = Tensor(If(condition, _close(branches, boundary), *branches), (), BOOL)
@@ -99,7 +99,7 @@ def loop(
     boundary = constant(0).serial
     shapes: list[list[Size | None]] = [list(x.shape) for x in carried]
     while True:
-        with scope.building() as body:
+        with scope.tracing() as body:
             iteration = graph_input("iteration", (), INT64)
             before = [_carried_input(x.dtype, n) for x, n in zip(carried, shapes, strict=True)]
             with scope.iterating(iteration):

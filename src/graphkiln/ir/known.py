@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from graphkiln.ir import expr, sizes
+from graphkiln.ir.allowance import Allowance
 from graphkiln.ir.evaluate import Evaluator
 from graphkiln.ir.expr import Expr, Fold, Load
 from graphkiln.ir.graph import symbols_used
@@ -95,7 +96,7 @@ def known_sizes(tensor: Tensor) -> list[Size] | None:
 
 
 def known_array(tensor: Tensor) -> np.ndarray[Any, Any] | None:
-    """A tensor's value, if it depends on no input and no open size."""
+    """A tensor's value, if it depends on no input and no open size, and is not too much work."""
     if tensor.value is not None:
         return tensor.value
     elements = known_elements(tensor)
@@ -103,12 +104,17 @@ def known_array(tensor: Tensor) -> np.ndarray[Any, Any] | None:
         values = [x.value for x in elements if isinstance(x, expr.Const)]
         whole = len(values) == len(elements)
         return np.array(values, tensor.dtype).reshape(tensor.shape) if whole else None
-    needed, stack = set(), [tensor]
+    needed: dict[Tensor, None] = {}
+    stack = [tensor]
     while stack:
         current = stack.pop()
         if isinstance(current.op, Input) or symbols_used(current):
             return None
-        if current not in needed and not isinstance(current.op, Constant):
-            needed.add(current)
+        if current not in needed:
+            needed[current] = None
             stack.extend(current.op.operands)
+    allowance = Allowance(needed)
+    computed = (x for x in needed if not isinstance(x.op, Constant))
+    if not all(allowance.spend(x, allowance.stored_bytes) for x in computed):
+        return None
     return np.asarray(Evaluator().value(tensor))

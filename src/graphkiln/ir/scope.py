@@ -13,7 +13,7 @@ from contextvars import ContextVar
 from typing import TYPE_CHECKING, TypeVar
 
 from graphkiln.errors import InputError
-from graphkiln.ir import sizes
+from graphkiln.ir import limits, sizes
 from graphkiln.ir.graph import Check, Graph
 from graphkiln.ir.sizes import Size, Symbol
 
@@ -25,8 +25,9 @@ T = TypeVar("T")
 _graph: ContextVar[Graph] = ContextVar("graph")
 _nodes: ContextVar[tuple[str, ...]] = ContextVar("nodes", default=())
 _iterations: ContextVar[tuple[Tensor, ...]] = ContextVar("iterations", default=())
-# Lasts as long as the outermost graph is being built.
+# These last as long as the outermost graph is being built.
 _occurrences: ContextVar[Counter[tuple[str, ...]]] = ContextVar("occurrences")
+_traces: ContextVar[Iterator[int]] = ContextVar("traces")
 _serials = itertools.count(1)
 
 
@@ -45,8 +46,18 @@ def building(graph: Graph | None = None) -> Iterator[Graph]:
     with (
         _setting(_graph, graph or Graph()) as current,
         _setting(_occurrences, _occurrences.get(Counter())),
+        _setting(_traces, _traces.get(itertools.count(1))),
     ):
         yield current
+
+
+@contextmanager
+def tracing() -> Iterator[Graph]:
+    """Build the body of a branch or a loop."""
+    with building() as body:
+        what = "translations of the bodies of branches and loops"
+        limits.require_within(next(_traces.get()), limits.MOST_TRACES, what)
+        yield body
 
 
 @contextmanager

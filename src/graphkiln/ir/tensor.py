@@ -9,7 +9,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from graphkiln.errors import InputError
-from graphkiln.ir import expr, scope, sizes
+from graphkiln.ir import expr, limits, scope, sizes
 from graphkiln.ir.addressing import flatten, indices_of, unflatten
 from graphkiln.ir.dtypes import DType
 from graphkiln.ir.expr import Expr, Load, Number
@@ -23,6 +23,7 @@ class Tensor:
     """Shape and type never change. A pass improves a tensor by giving it another definition."""
 
     def __init__(self, op: Op, shape: Sequence[Size], dtype: DType) -> None:
+        limits.require_within(len(shape), limits.MOST_RANK, "axes")
         self.op, self.shape, self.dtype = op, tuple(shape), dtype
         self.nodes: tuple[str, ...] = scope.current_nodes()
         self.serial = next(_serials)

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from functools import reduce
 
-from graphkiln.ir import build, known, scope, sizes
+from graphkiln.ir import build, known, limits, scope, sizes
 from graphkiln.ir.dtypes import INT64
 from graphkiln.ir.sizes import Shape, Size
 from graphkiln.ir.tensor import Tensor, tabulate
@@ -25,6 +25,7 @@ def read_sizes(tensor: Tensor, low: int = 0, high: int = sizes.MAX_AXIS) -> list
             "Fix that size with `shapes`",
             tensor.size,
         )
+    limits.require_within(tensor.size, limits.MOST_ITEMS, "sizes in a list")
     if (array := known.known_array(tensor)) is not None:
         return [int(value) for value in array.flat]
     flat = tensor.astype(INT64).reshape([tensor.size])

@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from typing import TypeAlias
 
 from graphkiln.errors import InputError, UnsupportedError
-from graphkiln.ir import build, expr, known, scope, sizes
+from graphkiln.ir import build, expr, known, limits, scope, sizes
 from graphkiln.ir.dtypes import INT64, DType
 from graphkiln.ir.expr import Expr
 from graphkiln.ir.primitives import Map
@@ -182,7 +182,7 @@ def cut(x: Tensor, axis: int, lengths: Tensor) -> TensorSequence:
 def unstack(x: Tensor, axis: int) -> TensorSequence:
     """The slices along an axis, without that axis."""
     count, shape = x.shape[axis], views.replaced(x.shape, axis)
-    if isinstance(count, int):
+    if isinstance(count, int) and count <= limits.MOST_ITEMS:
         return Listed(tuple(gather(x, constant(k, INT64), axis) for k in range(count)), x.dtype)
     data = x.transpose([axis, *(k for k in range(x.rank) if k != axis)])
     shapes = views.broadcast_to(known.from_sizes(shape), (count, len(shape)))

@@ -11,6 +11,7 @@ from graphkiln.ir import expr, sizes
 from graphkiln.ir import primitives as p
 from graphkiln.ir.access import viewed
 from graphkiln.ir.addressing import address, affine
+from graphkiln.ir.allowance import Allowance
 from graphkiln.ir.dtypes import INT32, INT64
 from graphkiln.ir.evaluate import Evaluator
 from graphkiln.ir.evaluate_expr import Array
@@ -25,8 +26,6 @@ from graphkiln.passes.provenance import crediting
 _GROWTH = 2
 # ...or have this many elements anyway, which admits the usual masks and position tables.
 _SMALL = 2**16
-# Nothing larger than this is made from smaller constants, not even in passing.
-_HUGE = 2**26
 
 
 def fold_constants(graph: Graph) -> None:
@@ -134,6 +133,7 @@ def _worth_folding(graph: Graph, order: list[Tensor]) -> dict[Tensor, bool]:
 def _support(order: list[Tensor]) -> dict[Tensor, int]:
     """For each tensor that could be computed now, how many stored bytes it comes from."""
     support: dict[Tensor, int] = {}
+    allowance = Allowance(order)
     for tensor in order:
         op = tensor.op
         if isinstance(op, p.Constant):
@@ -142,9 +142,8 @@ def _support(order: list[Tensor]) -> dict[Tensor, int]:
             continue
         elif not symbols_used(tensor):
             count = sum(support[x] for x in op.operands)
-            elements = math.prod(_extents(tensor))
-            if elements <= max(_HUGE, _GROWTH * count):
-                support[tensor] = min(count, elements * tensor.dtype.itemsize)
+            if allowance.spend(tensor, count):
+                support[tensor] = min(count, math.prod(_extents(tensor)) * tensor.dtype.itemsize)
     return support
 
 

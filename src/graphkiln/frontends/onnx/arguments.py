@@ -8,7 +8,7 @@ from onnx import TensorProto, helper
 
 from graphkiln import ops
 from graphkiln.errors import FormatError, InputError, UnsupportedError
-from graphkiln.ir import dtypes, known, sizes
+from graphkiln.ir import dtypes, known, limits, sizes
 from graphkiln.ir.dtypes import DType
 from graphkiln.ir.sizes import Size
 from graphkiln.ir.tensor import Tensor
@@ -39,7 +39,9 @@ def array_argument(tensor: Tensor, what: str) -> np.ndarray[Any, Any]:
 
 
 def ints_argument(tensor: Tensor, what: str) -> list[int]:
-    return [int(value) for value in array_argument(tensor, what).flat]
+    array = array_argument(tensor, what)
+    limits.require_within(array.size, limits.MOST_ITEMS, f"values in '{what}'")
+    return [int(value) for value in array.flat]
 
 
 def scalar_argument(tensor: Tensor, what: str) -> Tensor:

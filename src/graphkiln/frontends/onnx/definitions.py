@@ -6,13 +6,23 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from onnx import FunctionProto, ModelProto, NodeProto, OperatorSetIdProto, TypeProto, defs, helper
+from onnx import (
+    FunctionProto,
+    GraphProto,
+    ModelProto,
+    NodeProto,
+    OperatorSetIdProto,
+    TypeProto,
+    defs,
+    helper,
+)
 
 from graphkiln.errors import FormatError, UnsupportedError
 from graphkiln.frontends.onnx import operators  # noqa: F401 (importing them registers them)
 from graphkiln.frontends.onnx.order import name_of, needed, subgraphs, text
 from graphkiln.frontends.onnx.registry import Converter, find_converter
 from graphkiln.frontends.onnx.values import Absent, Value
+from graphkiln.ir import limits
 from graphkiln.ops.sequences import Listed, Padded
 from graphkiln.ops.small_types import Coded
 
@@ -42,6 +52,24 @@ def _type_of(value: Value | None) -> TypeProto:
     tensor = value.codes if isinstance(value, Coded) else value
     shape = [extent if isinstance(extent, int) else None for extent in tensor.shape]
     return helper.make_tensor_type_proto(element, shape)
+
+
+def _require_bounded(
+    graph: GraphProto, functions: Mapping[tuple[str, str, str], FunctionProto]
+) -> None:
+    # Messages have no hash, so a body goes by its place in this list.
+    bodies = [graph.node, *(function.node for function in functions.values())]
+    places = {key: place for place, key in enumerate(functions, 1)}
+
+    def inner(place: int) -> Iterator[int]:
+        for node in bodies[place]:
+            if called := places.get((node.domain, node.op_type, node.overload)):
+                yield called
+            for body in subgraphs(node):
+                bodies.append(body.node)
+                yield len(bodies) - 1
+
+    limits.require_bounded(0, lambda place: (len(bodies[place]), inner(place)))
 
 
 @dataclass(frozen=True)
@@ -99,7 +127,9 @@ class Definitions:
                 f"the model uses opset {opsets['']}, but the newest known is "
                 f"{defs.onnx_opset_version()}. Export it with an older opset"
             )
-        return Definitions(opsets, {(x.domain, x.name, x.overload): x for x in model.functions})
+        functions = {(x.domain, x.name, x.overload): x for x in model.functions}
+        _require_bounded(model.graph, functions)
+        return Definitions(opsets, functions)
 
     def inside(self, function: FunctionProto) -> Definitions:
         key = (function.domain, function.name, function.overload)

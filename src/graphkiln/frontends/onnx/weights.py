@@ -10,6 +10,7 @@ from onnx import SparseTensorProto, TensorProto, numpy_helper
 from graphkiln.errors import FormatError, UnsupportedError
 from graphkiln.frontends.onnx.arguments import any_dtype_of
 from graphkiln.frontends.onnx.files import refuse_stand_in
+from graphkiln.ir import limits
 from graphkiln.ir.dtypes import DType
 from graphkiln.ops.small_types import bit_count
 
@@ -38,6 +39,8 @@ class WeightReader:
             raise type(error)(f"tensor '{stored.name}': {error}") from None
 
     def _dense(self, tensor: SparseTensorProto, dtype: DType) -> Array:
+        what = "elements of a sparse tensor"
+        limits.require_within(math.prod(tensor.dims), limits.MOST_IMPLIED_ELEMENTS, what)
         values, indices = self.read(tensor.values), self.read(tensor.indices)
         dense = np.zeros(tuple(tensor.dims), dtype)
         if indices.ndim == 1:

@@ -8,7 +8,7 @@ import numpy as np
 
 from graphkiln.errors import FormatError, UnsupportedError
 from graphkiln.frontends.tensorflow.messages import REFERENCE, TYPE_NAMES, Message
-from graphkiln.ir import dtypes
+from graphkiln.ir import dtypes, limits
 from graphkiln.ir.dtypes import DType
 
 Array: TypeAlias = np.ndarray[Any, Any]
@@ -71,6 +71,7 @@ def array_of(tensor: Message) -> Array:
     if values.size > count:
         raise FormatError(f"it has {values.size} values for the shape {shape}")
     # The last value stands for all that follow it.
+    limits.require_within(count - values.size, limits.MOST_IMPLIED_ELEMENTS, "repeats of a value")
     if values.size <= 1:
         return np.broadcast_to(values[0] if values.size else np.zeros((), dtype), shape)
     return np.pad(values, (0, count - values.size), "edge").reshape(shape)

@@ -9,6 +9,7 @@ from graphkiln.frontends.tensorflow.messages import Message, entries
 from graphkiln.frontends.tensorflow.nodes import Body, Node, Ref
 from graphkiln.frontends.tensorflow.operators import OUTPUT_NAMES
 from graphkiln.frontends.tensorflow.structure import structured
+from graphkiln.ir import limits
 
 _BODY_ATTRIBUTES = ("f", "cond", "body", "then_branch", "else_branch", "branches")
 
@@ -57,7 +58,20 @@ class Program:
 
     @staticmethod
     def of(graph: Message) -> "Program":
+        _require_bounded(graph)
         return Program(_nodes(graph.node, None), Library(graph.library))
+
+
+def _require_bounded(graph: Message) -> None:
+    bodies = {None: graph.node, **{x.signature.name: x.node_def for x in graph.library.function}}
+
+    def called(caller: str | None) -> Iterator[str]:
+        for node in bodies[caller]:
+            values = (x.value for x in node.attr if x.key in _BODY_ATTRIBUTES)
+            names = (node.op, *(f.name for x in values for f in (x.func, *x.list.func)))
+            yield from (name for name in names if name in bodies)
+
+    limits.require_bounded(None, lambda name: (len(bodies[name]), called(name)))
 
 
 def _ref(text: str, operators: Mapping[str, str] | None) -> Ref:

@@ -11,7 +11,7 @@ from graphkiln.frontends.onnx.arguments import (
 )
 from graphkiln.frontends.onnx.registry import converts
 from graphkiln.frontends.onnx.values import Value
-from graphkiln.ir import build, known, sizes
+from graphkiln.ir import build, known, limits, sizes
 from graphkiln.ir.dtypes import INT64
 from graphkiln.ir.expr import Number
 from graphkiln.ir.sizes import MAX_AXIS, Size
@@ -125,7 +125,10 @@ def split(
     if not parts and num_outputs is not None:
         extent = x.shape[ops.normalize_axis(axis, x.rank)]
         chunk = sizes.ceildiv(extent, num_outputs)
-        parts = [chunk] * (num_outputs - 1) + [extent - chunk * (num_outputs - 1)]
+        parts = [
+            *(chunk for _ in limits.pieces(num_outputs)[1:]),
+            extent - chunk * (num_outputs - 1),
+        ]
     return split_with_attribute(x, axis=axis, split=parts, output_count=output_count)
 
 

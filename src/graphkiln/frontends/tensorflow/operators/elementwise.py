@@ -16,17 +16,11 @@ from graphkiln.ir.dtypes import BOOL, FLOAT32, FLOAT64, INT32
 from graphkiln.ir.expr import Call, Const, Expr
 from graphkiln.ir.primitives import Map
 from graphkiln.ir.tensor import Tensor, apply, constant, elementwise
+from graphkiln.ops import special
 
 
 def _angle(y: Tensor, x: Tensor) -> Tensor:
-    def negative(v: Tensor) -> Tensor:
-        return apply("or", apply("lt", v, 0), apply("lt", 1 / v, 0))
-
-    across, up = apply("abs", x), apply("abs", y)
-    slope = ops.where(apply("eq", up, 0), up, ops.where(apply("eq", up, across), 1, up / across))
-    angle = apply("atan", slope)
-    angle = ops.where(negative(x), math.pi - angle, angle)
-    return ops.where(negative(y), -angle, angle)
+    return elementwise(special.arc_tangent, y, x)
 
 
 def _floor_divide(a: Tensor, b: Tensor) -> Tensor:

@@ -9,7 +9,7 @@ from graphkiln.errors import UnsupportedError
 from graphkiln.frontends.onnx.arguments import size_argument, sizes_argument
 from graphkiln.frontends.tensorflow.arguments import DT_INT32, axis_argument, real_dtype
 from graphkiln.frontends.tensorflow.registry import converts
-from graphkiln.ir import build, dtypes, expr, scope, sizes
+from graphkiln.ir import build, dtypes, expr, limits, scope, sizes
 from graphkiln.ir.dtypes import INT64
 from graphkiln.ir.expr import Combine, Expr
 from graphkiln.ir.sizes import Size
@@ -107,7 +107,7 @@ def difference(x: Tensor, others: Tensor, *, out_idx: int = DT_INT32) -> list[Te
 @converts("DynamicPartition")
 def partition(x: Tensor, parts: Tensor, *, num_partitions: int) -> list[Tensor]:
     rows, flat = ops.reshape(x, [parts.size, *x.shape[parts.rank :]]), parts.reshape([parts.size])
-    return [ops.compress(rows, apply("eq", flat, k), 0) for k in range(num_partitions)]
+    return [ops.compress(rows, apply("eq", flat, k), 0) for k in limits.pieces(num_partitions)]
 
 
 def _count_of(ids: Tensor) -> Size:

@@ -11,7 +11,7 @@ from graphkiln.frontends.onnx.arguments import array_argument, sizes_argument
 from graphkiln.frontends.tensorflow.attributes import Array
 from graphkiln.frontends.tensorflow.registry import converts
 from graphkiln.frontends.tensorflow.values import Complex
-from graphkiln.ir import sizes
+from graphkiln.ir import limits, sizes
 from graphkiln.ir.dtypes import FLOAT32, FLOAT64
 from graphkiln.ir.tensor import Tensor, apply, constant, tabulate
 from graphkiln.ir.undecided import undecided
@@ -72,6 +72,7 @@ def spectrogram(
     samples, channels = x.shape
     if window_size < 2 or stride < 1:
         raise InputError(f"there are no windows of {window_size} samples, {stride} apart")
+    limits.require_within(window_size, limits.MOST_ITEMS, "samples in a window")
     count = sizes.maximum((samples - window_size) // stride + 1, 0)
     frames = tabulate((channels, count, window_size, 1), lambda c, f, n, _: x[f * stride + n, c])
     hann = 0.5 - 0.5 * np.cos(math.tau * np.arange(window_size) / window_size)
@@ -104,6 +105,8 @@ def cepstrum(
     bins, bands = power.shape[-1], filterbank_channel_count
     if not isinstance(bins, int):
         raise undecided(f"the spectrogram needs a fixed number of bins, not {bins}", bins)
+    cells = bands * max(bins, dct_coefficient_count)
+    limits.require_within(cells, limits.MOST_IMPLIED_ELEMENTS // 8, "elements of a filter bank")
     hertz = float(array_argument(rate, "sample_rate").item())
     triangles = _mel_triangles(bins, bands, hertz, lower_frequency_limit, upper_frequency_limit)
     energy = ops.matmul(apply("sqrt", power.astype(FLOAT64)), constant(triangles))

@@ -20,7 +20,7 @@ from graphkiln.frontends.tensorflow.arguments import (
 )
 from graphkiln.frontends.tensorflow.registry import converts
 from graphkiln.frontends.tensorflow.values import Complex
-from graphkiln.ir import known, scope, sizes
+from graphkiln.ir import known, limits, scope, sizes
 from graphkiln.ir.sizes import Shape, Size
 from graphkiln.ir.tensor import Tensor, broadcast_shape, tabulate
 from graphkiln.ops.run_time import agreed_shapes, stretched
@@ -105,13 +105,13 @@ def pack(*pieces: Tensor, axis: int = 0) -> Tensor:
 
 @converts("Unpack", partwise=True)
 def unpack(x: Tensor, *, num: int, axis: int = 0) -> list[Tensor]:
-    return [ops.squeeze(piece, [axis]) for piece in ops.split(x, axis, [1] * num)]
+    return [ops.squeeze(y, [axis]) for y in ops.split(x, axis, [1 for _ in limits.pieces(num)])]
 
 
 @converts("Split", partwise=True)
 def split_evenly(axis: Tensor, x: Tensor, *, num_split: int) -> list[Tensor]:
     along = ops.normalize_axis(axis_argument(axis), x.rank)
-    return ops.split(x, along, [x.shape[along] // num_split] * num_split)
+    return ops.split(x, along, [x.shape[along] // num_split for _ in limits.pieces(num_split)])
 
 
 @converts("SplitV", partwise=True)

@@ -83,7 +83,7 @@ class Translator:
         except GraphkilnError as error:
             error.args = (f"{where}: {error}",)
             raise
-        except (ValueError, LookupError, TypeError, ArithmeticError) as error:
+        except (ValueError, LookupError, TypeError, ArithmeticError, AttributeError) as error:
             # Converters unpack shapes and attributes as the standard describes them.
             given = ", ".join(f"{x.dtype}{list(x.shape)}" for x in inputs if isinstance(x, Tensor))
             misfit = f"its attributes do not fit its inputs ({given}): {error}"

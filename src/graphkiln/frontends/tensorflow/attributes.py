@@ -38,6 +38,8 @@ class FunctionName:
 
 
 def _type(code: int) -> tuple[Any, str]:
+    if not isinstance(code, int) or code % REFERENCE >= len(TYPE_NAMES):
+        raise FormatError(f"the model is damaged: {code!r:.40} is not a type")
     name = TYPE_NAMES[code % REFERENCE]
     if name not in _TYPES:
         raise UnsupportedError(f"tensors of type {name} are not supported")

@@ -78,6 +78,7 @@ class Session:
         job: str = "all",
         budget: float | str = 300,
         feeds: Mapping[str, Any] | None = None,
+        ray: str | None = None,
         options: Settings | None = None,
         **keyword_options: Any,
     ) -> "Tuning":
@@ -91,6 +92,7 @@ class Session:
                 "all".
             budget: Seconds, or text such as "5m".
             feeds: Inputs to time the model on. Those not given are generated.
+            ray: Measure on the Ray cluster at this address instead, or at "auto" or "local".
         """
         resolved = resolve(
             "compile", _global_settings, self._settings, parse(options, keyword_options)
@@ -98,7 +100,7 @@ class Session:
         from graphkiln.frontends import import_model
         from graphkiln.tuning.tuner import Tuner
 
-        tuner = Tuner(resolved, job, budget)
+        tuner = Tuner(resolved, job, budget, ray=ray)
         model = import_model(source, example_inputs, shapes=shapes, inputs=inputs, outputs=outputs)
         tuning = tuner.run(model, buckets or {}, {} if feeds is None else feeds)
         if tuner.interrupted:

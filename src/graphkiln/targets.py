@@ -134,6 +134,14 @@ def processor_names() -> list[str]:
     return sorted({*_BOARD_CORES, *named})
 
 
+def shortfall(processor: Target, target: Target) -> str | None:
+    """Why a processor cannot run all code for a target, as in "lacks avx2"."""
+    if processor.arch != target.arch:
+        return f"is {processor.arch}"
+    missing = (target.features | target.extensions) - processor.features - processor.extensions
+    return f"lacks {', '.join(sorted(missing))}" if missing else None
+
+
 def usable_cores() -> int:
     """How many threads can run at once, given the affinity mask and any cgroup quota."""
     quotas = _cgroup_quotas(Path("/proc/self/cgroup"), Path("/sys/fs/cgroup"))

@@ -41,10 +41,10 @@ class Script:
 
 @pytest.fixture
 def script(monkeypatch, tmp_path):
-    script, race, calibrate, untried = Script(), Bench.race, Bench.calibrate, Ledger.untried
+    script, race, calibrate, untried = Script(), Bench._race, Bench.calibrate, Ledger.untried
 
-    def scripted_race(bench, old, new, rounds, seconds, unobserved=False):
-        measured = race(bench, old, new, 1, 0, unobserved=unobserved)
+    def scripted_race(bench, old, new, rounds, seconds, unobserved):
+        measured = race(bench, old, new, 1, 0, unobserved)
         script.races += 1
         if script.after_race:
             script.after_race()
@@ -54,7 +54,7 @@ def script(monkeypatch, tmp_path):
     def scripted_calibrate(bench, build, workloads):
         return script.times(build, calibrate(bench, build, workloads), script.factor)
 
-    monkeypatch.setattr(Bench, "race", scripted_race)
+    monkeypatch.setattr(Bench, "_race", scripted_race)
     monkeypatch.setattr(Bench, "calibrate", scripted_calibrate)
     monkeypatch.setattr(Ledger, "untried", lambda x, sites: untried(x, script.narrowed(sites)))
     monkeypatch.setenv("XDG_DATA_HOME", str(tmp_path / "data"))

@@ -29,7 +29,7 @@ def kernel(nodes, config=""):
 class Simulated:
     """A row of layers. With `chains`, a layer may take the next one into its kernel."""
 
-    build_seconds = 1
+    build_seconds = width = 1
 
     def __init__(self, cost, layers=8, noise=0.01, chains=False, fails=lambda configs, step: False):
         self.cost, self.layers, self.noise, self.chains, self.fails = (
@@ -71,6 +71,13 @@ class Simulated:
             raise WorkerError("crashed")
         drift = np.exp(self.draw.normal(0, 0.2, (rounds, 1, 1)))
         return self.times(old, drift), self.times(new, drift)
+
+    def races(self, old, builds, rounds, seconds, unobserved):
+        for new in builds:
+            try:
+                yield self.race(old, new, rounds, seconds)
+            except WorkerError as error:
+                yield error
 
     def times(self, build, drift):
         kernels = build.variant.kernels

@@ -38,6 +38,10 @@ def command(
             help="Input tensors to time the model on. Repeatable. Those not given are generated.",
         ),
     ] = None,
+    ray: Annotated[
+        str | None,
+        typer.Option(metavar="ADDRESS", help="Measure on this Ray cluster; also auto or local."),
+    ] = None,
     seed: flags.Seed = 0,
     shape: flags.Shapes = None,
     bucket: flags.Buckets = None,
@@ -67,6 +71,7 @@ def command(
             job,
             max(seconds - (time.monotonic() - start), 1e-3),
             lambda stage, x, gain: show(stage, x.spent, x.seconds, f"{gain:.2f}x so far"),
+            ray,
         )
         imported = import_model(
             model, shapes=request.shapes or None, inputs=request.inputs, outputs=request.outputs

@@ -6,7 +6,7 @@ import re
 import time
 import weakref
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
@@ -30,6 +30,7 @@ from graphkiln.tuning.worker import Worker, WorkerError
 from graphkiln.tuning.workloads import Workload
 
 Answers = Mapping[Topic, str]
+Raced = tuple[Times, Times] | WorkerError
 
 # A worker has hung when it takes this many times what is expected, and this much longer still.
 _PATIENCE = 10
@@ -108,11 +109,24 @@ class Bench:
     _longest_build: float = 0
     _at_once: int = 1
 
-    def build(self, trials: Sequence[Answers], *, dump: bool = False) -> list[Build | WorkerError]:
+    @property
+    def width(self) -> int:
+        """How many races can run at once."""
+        return 1
+
+    def unattended(self) -> "Bench":
+        """A copy for a process with nobody to report to."""
+        return replace(self, tick=_idle)
+
+    def build(self, trials: Sequence[Answers]) -> list[Build | WorkerError]:
         built: list[Build | WorkerError] = []
         for first in range(0, len(trials), at_once := self._at_once):
-            built += self._build_together(trials[first : first + at_once], dump)
+            built += self._build_together(trials[first : first + at_once], dump=False)
         return built
+
+    def build_result(self, answers: Answers) -> Build | WorkerError:
+        """On this machine, and with the dumps that the user asked for."""
+        return self._build_together([answers], dump=True)[0]
 
     def load(self, build: Build) -> Model:
         assert build.storage is not None
@@ -136,7 +150,23 @@ class Bench:
         self, old: Build, new: Build, rounds: int, seconds: float, *, unobserved: bool = False
     ) -> tuple[Times, Times]:
         """Raises WorkerError if the new build crashes, hangs or gives a wrong answer."""
+        (raced,) = self.races(old, [new], rounds, seconds, unobserved)
+        if isinstance(raced, WorkerError):
+            raise raced
+        return raced
 
+    def races(
+        self, old: Build, builds: Sequence[Build], rounds: int, seconds: float, unobserved: bool
+    ) -> Iterable[Raced]:
+        for new in builds:
+            try:
+                yield self._race(old, new, rounds, seconds, unobserved)
+            except WorkerError as error:
+                yield error
+
+    def _race(
+        self, old: Build, new: Build, rounds: int, seconds: float, unobserved: bool
+    ) -> tuple[Times, Times]:
         def work() -> list[Times]:
             models = [self.load(old), self.load(new)]
             self._check(models[1])
@@ -209,6 +239,10 @@ class Bench:
                     continue
                 if not compare(name, found, expected[name], self._tolerance).agrees:
                     raise WorkerError("gave a wrong answer")
+
+
+def _idle() -> None:
+    pass
 
 
 def _available_bytes() -> int:

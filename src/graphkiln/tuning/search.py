@@ -7,7 +7,7 @@ those that win this second and longer race join the incumbent.
 
 import math
 from collections import defaultdict, deque
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from statistics import NormalDist
 
@@ -75,12 +75,13 @@ class Search:
         screen, confirm = (self._cost(x) for x in (_SCREEN_ROUNDS, _CONFIRM_ROUNDS))
         count = int(min((seconds_left - confirm - screen) / screen, _SCREENS_IN_A_ROUND))
         count = max(count, int(not self._hopefuls and seconds_left > screen + confirm))
+        count *= self.bench.width
         trials = [self._suspects.popleft() for _ in range(min(count, len(self._suspects)))]
         trials += self._plan(levels, count - len(trials), worst, trials)
         trials = [live for trial in trials if (live := self._on_offer(trial))]
         builds = self.bench.build([self._answers(trial) for trial in trials])
-        for trial, build in zip(trials, builds, strict=True):
-            for change, verdict in self._judge(trial, build, _SCREEN_ROUNDS).items():
+        for verdicts in self._judged(trials, builds, _SCREEN_ROUNDS):
+            for change, verdict in verdicts.items():
                 if verdict.own.is_faster(1, MARGIN):
                     self._hopefuls[change] = verdict.saving
         if self._hopefuls and seconds_left > confirm:
@@ -157,17 +158,23 @@ class Search:
         answers = {**self.incumbent.answers, **{x: y for x, y in held.items() if y is not None}}
         return answers | {change.topic: change.candidate for change in changes}
 
+    def _judged(
+        self, trials: Sequence[Trial], builds: Sequence[Build | WorkerError], rounds: int
+    ) -> Iterator[dict[Change, _Verdict]]:
+        whole = [x for x in builds if not isinstance(x, WorkerError)]
+        races = iter(self.bench.races(self.incumbent, whole, rounds, self._time(rounds), False))
+        for trial, build in zip(trials, builds, strict=True):
+            if isinstance(build, WorkerError):
+                yield self._blame(trial, build)
+            elif isinstance(raced := next(races), WorkerError):
+                yield self._blame(trial, raced)
+            else:
+                yield self._judge(trial, build, *raced)
+
     def _judge(
-        self, trial: Trial, build: Build | WorkerError, rounds: int
+        self, trial: Trial, build: Build, before: Times, after: Times
     ) -> dict[Change, _Verdict]:
-        if isinstance(build, WorkerError):
-            return self._blame(trial, build)
-        old = self.incumbent
-        try:
-            before, after = self.bench.race(old, build, rounds, self._time(rounds))
-        except WorkerError as error:
-            return self._blame(trial, error)
-        self._seconds = before.typical
+        old, self._seconds = self.incumbent, before.typical
         # One change can do away with another's question, as a longer chain does.
         live = [x for x in trial if x.topic in build.sites] or trial[:1]
         where = {x: old.nodes(x.topic) | build.nodes(x.topic) for x in live}
@@ -207,7 +214,7 @@ class Search:
         if not trial:
             return
         (build,) = self.bench.build([self._answers(trial)])
-        verdicts = self._judge(trial, build, _CONFIRM_ROUNDS)
+        (verdicts,) = self._judged([trial], [build], _CONFIRM_ROUNDS)
         winners = [x for x, y in verdicts.items() if y.own.is_faster(2, MARGIN) and y.wake.log < 0]
         if winners and len(winners) < len(trial):
             (build,) = self.bench.build([self._answers(winners)])

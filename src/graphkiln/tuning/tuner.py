@@ -1,10 +1,10 @@
 """A tuning run from start to end: its stages, its budget, the last race, and the records."""
 
 import contextlib
+import importlib.util
 import math
-import os
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from typing import Any
@@ -57,17 +57,22 @@ class Tuner:
     """Making one checks all that can be checked before time is spent, and starts the clock."""
 
     def __init__(
-        self, options: Options, job: str, budget: object, progress: Progress | None = None
+        self,
+        options: Options,
+        job: str,
+        budget: object,
+        progress: Progress | None = None,
+        ray: str | None = None,
     ) -> None:
-        self._budget, self._options = Budget(seconds_of(budget)), options
-        self._levels, self._target = _levels(job, options), _target(options)
+        self._budget, self._options, self._ray = Budget(seconds_of(budget)), options, _address(ray)
+        self._levels, self._target = _levels(job, options), _target(options, runs_here=not ray)
         self._banks = destinations(options, self._levels, self._target.name)
         self._knowledge = Knowledge(search_order(options), self._target.name, options.threads)
         self._progress = progress or (lambda *_: None)
         self._stage, self._deadline = "Reading", math.inf
         self._search: Search | None = None
         self.interrupted = False
-        if options.threads > (cores := targets.usable_cores()):
+        if not ray and options.threads > (cores := targets.usable_cores()):
             warnings.warn(
                 f"tuning for {options.threads} threads on {cores} usable core(s) says little about "
                 "a machine that has enough.",
@@ -86,25 +91,21 @@ class Tuner:
         specs = input_specs(model)
         given, sizes = checked_feeds(feeds, specs), bucket_sizes(buckets, open_size_names(specs))
         sources = {level: bank.name for level, bank in self._banks.items()}
-        self._bench = bench = Bench(
+        local = Bench(
             model, buckets, self._options, self._target, self._knowledge, sources, self._tick
         )
-        self._stage = "Compiling"
-        self._start = start = self._build({})
-        times = self._calibrate(workloads(specs, given, start.variant.sizes_assumed, sizes, seed))
-        self._kept = _Kept(start, (times, times))
-        self._search = search = Search(bench, Ledger(), start, times)
-        try:
-            with contextlib.suppress(_OutOfTimeError):
-                self._explore(search)
-            answers = self._settle(search, self._last_race_seconds)
-        except KeyboardInterrupt:
-            self.interrupted = True
-            answers = self._settle(search, min(self._last_race_seconds, 2))
+        with self._spread(local) as bench:
+            self._bench, self._stage = bench, "Compiling"
+            self._start = start = _built(bench.build([{}])[0])
+            loads = workloads(specs, given, start.variant.sizes_assumed, sizes, seed)
+            times = self._calibrate(loads)
+            self._kept = _Kept(start, (times, times))
+            self._search = search = Search(bench, Ledger(), start, times)
+            answers = self._searched(search)
         self._stage = "Compiling the result"
         kernels = start.variant.kernels, self._kept.build.variant.kernels
         return result.Tuning(
-            bench.load(self._build(answers, dump=True)),
+            bench.load(_built(bench.build_result(answers))),
             result.cases(bench.workloads, kernels, self._kept.times),
             len(search.tried),
             len(search.failures),
@@ -116,11 +117,28 @@ class Tuner:
         if self._budget.spent > self._deadline:
             raise _OutOfTimeError
 
-    def _build(self, answers: Answers, *, dump: bool = False) -> Build:
-        (build,) = self._bench.build([answers], dump=dump)
-        if isinstance(build, WorkerError):
-            raise build.refusal or UnsupportedError(f"compiling the model {build}.")
-        return build
+    @contextlib.contextmanager
+    def _spread(self, local: Bench) -> Iterator[Bench]:
+        if self._ray is None:
+            yield local
+            return
+        from graphkiln.tuning import cluster
+
+        self._stage = "Joining the cluster"
+        with (
+            cluster.stations(self._ray, self._target, self._options.threads) as nodes,
+            cluster.ClusterBench.of(local, nodes) as bench,
+        ):
+            yield bench
+
+    def _searched(self, search: Search) -> Answers:
+        try:
+            with contextlib.suppress(_OutOfTimeError):
+                self._explore(search)
+            return self._settle(search, self._last_race_seconds)
+        except KeyboardInterrupt:
+            self.interrupted = True
+            return self._settle(search, min(self._last_race_seconds, 2))
 
     def _calibrate(self, loads: Sequence[Workload]) -> Times:
         # The general code's sizes are only a guess, which a model with buckets may refuse.
@@ -210,13 +228,24 @@ def _levels(job: str, options: Options) -> tuple[Level, ...]:
     return JOBS[job]
 
 
-def _target(options: Options) -> targets.Target:
-    chosen, here = targets.resolve_all(options.target), targets.resolve("native")
-    for target in chosen:
-        missing = (target.features | target.extensions) - here.features - here.extensions
-        if target.arch != here.arch or missing:
-            lacking = ", ".join(sorted(missing))
-            cause = f"lacks {lacking}" if target.arch == here.arch else f"is {os.uname().machine}"
+def _built(build: Build | WorkerError) -> Build:
+    if isinstance(build, WorkerError):
+        raise build.refusal or UnsupportedError(f"compiling the model {build}.")
+    return build
+
+
+def _address(ray: object) -> str | None:
+    if not (ray is None or (isinstance(ray, str) and ray)):
+        raise OptionError(f"`ray` takes an address, 'auto' or 'local', but it is {ray!r}.")
+    if ray and importlib.util.find_spec("ray") is None:
+        raise OptionError("tuning on a cluster needs Ray. Run: pip install 'graphkiln[ray]'")
+    return ray
+
+
+def _target(options: Options, *, runs_here: bool) -> targets.Target:
+    chosen = targets.resolve_all(options.target)
+    for target in chosen if runs_here else ():
+        if cause := targets.shortfall(targets.resolve("native"), target):
             raise TargetError(
                 f"cannot tune for {target.name}: this machine {cause}. Tune on one that runs it; "
                 "compiling here can then read its banks."

@@ -1,0 +1,164 @@
+"""python -m tests.cluster.scenarios NAME FOLDER [COUNT], as `test_cluster.py` starts it."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+from contextlib import contextmanager
+from pathlib import Path
+
+import numpy as np
+import pytest
+import ray
+from ray.cluster_utils import Cluster
+
+import graphkiln
+from graphkiln.ray import Predictor, ship
+from graphkiln.tuning.cluster import ClusterBench
+from tests.banks import stocks
+from tests.onnx_models import make_model, node, random, reference
+
+_STORE = {"object_store_memory": 400 << 20}
+_TOKENS = 16
+
+
+@contextmanager
+def two_nodes():
+    head = {"num_cpus": 1, "include_dashboard": False, **_STORE}
+    cluster = Cluster(initialize_head=True, head_node_args=head)
+    try:
+        second = cluster.add_node(num_cpus=1, **_STORE)
+        cluster.wait_for_nodes()
+        yield cluster, second
+    finally:
+        ray.shutdown()
+        cluster.shutdown()
+
+
+def _encoder(published):
+    """A model file and a function from texts to its feeds."""
+    if not published:
+        nodes = [node("Gather", "table,input_ids", "a"), node("MatMul", "a,w", "last_hidden_state")]
+        inputs, weights = {"input_ids": (np.int64, ["n", _TOKENS])}, {"w": random(32, 32)}
+        model = make_model(
+            nodes, inputs, ["last_hidden_state"], weights | {"table": random(256, 32)}
+        )
+        return model, lambda texts: {
+            "input_ids": np.int64([list(x[:_TOKENS].ljust(_TOKENS).encode()) for x in texts])
+        }
+    from huggingface_hub import hf_hub_download
+    from tokenizers import Tokenizer
+
+    name = "Xenova/all-MiniLM-L6-v2"
+    tokenizer = Tokenizer.from_file(hf_hub_download(name, "tokenizer.json"))
+    tokenizer.enable_padding(length=_TOKENS)
+    tokenizer.enable_truncation(_TOKENS)
+
+    def feeds(texts):
+        found = tokenizer.encode_batch(list(texts))
+        fields = {
+            "input_ids": "ids",
+            "attention_mask": "attention_mask",
+            "token_type_ids": "type_ids",
+        }
+        return {x: np.int64([getattr(each, y) for each in found]) for x, y in fields.items()}
+
+    return hf_hub_download(name, "onnx/model.onnx"), feeds
+
+
+def embedding(folder, count):
+    """One actor kills itself in the middle of a batch, half-way through."""
+    source, feeds = _encoder(published=count >= 10_000)
+    model, size = graphkiln.compile(source), 50
+    model.save(folder / "model.kiln")
+    texts = [f"{k} is the number of this text, and {k * k} its square." for k in range(count)]
+
+    class Embedder(Predictor):
+        def __init__(self, shipped):
+            super().__init__(shipped)
+            (folder / f"loaded-{os.getpid()}").write_text(ray.get_runtime_context().get_node_id())
+
+        def __call__(self, batch):
+            if count // 2 in batch["id"] and not (folder / "killed").exists():
+                (folder / "killed").touch()
+                os.kill(os.getpid(), signal.SIGKILL)
+            found = super().__call__({"id": batch["id"], **feeds(batch["text"])})
+            return {"id": found["id"], "vector": found["last_hidden_state"][:, 0]}
+
+    with two_nodes() as (cluster, _):
+        ray.init(cluster.address, log_to_driver=False)
+        rows = [{"id": k, "text": text} for k, text in enumerate(texts)]
+        data = ray.data.from_items(rows, override_num_blocks=count // size).map_batches(
+            Embedder,
+            fn_constructor_args=[ship(folder / "model.kiln")],
+            batch_size=size,
+            num_cpus=1,
+            compute=ray.data.ActorPoolStrategy(size=2),
+        )
+        found = {row["id"]: row["vector"] for row in data.iter_rows()}
+    assert sorted(found) == list(range(count))
+    for first in range(0, count, size):
+        alone = model.run(feeds(texts[first : first + size]))["last_hidden_state"][:, 0]
+        np.testing.assert_array_equal([found[first + k] for k in range(size)], alone)
+    loads = [path.read_text() for path in folder.glob("loaded-*")]
+    assert (folder / "killed").exists()
+    assert len(set(loads)) == 2
+    assert len(loads) <= 3
+
+
+def _assert_tuned(model, source, bank):
+    feeds = {"x": random(1, 32, 24, 24)}
+    np.testing.assert_allclose(model(feeds["x"]), reference(source, feeds)[0], 1e-4, 1e-4)
+    records = stocks.contents(bank)
+    assert any(len(record["seconds"]) > 1 for record in records)
+    assert not any(None in record["seconds"].values() for record in records)
+    assert str(bank) in stocks.sources(model)
+
+
+def tuning(folder, seconds):
+    """A whole node is lost while it races."""
+    source, bank, used, races = stocks.network(2), folder / "bank", [], ClusterBench.races
+    with two_nodes() as (cluster, second):
+        with pytest.raises(graphkiln.TargetError, match=r"has 1 CPU\(s\), but `threads` is 2"):
+            graphkiln.tune(source, ray=cluster.address, threads=2, use_banks=False)
+        ray.init(cluster.address, log_to_driver=False)
+        other = {"x86_64": "neoverse-n1", "aarch64": "zen3"}[os.uname().machine]
+        with pytest.raises(graphkiln.TargetError, match=f"can tune for {other}: .* is "):
+            graphkiln.tune(source, ray="auto", target=other, threads=1, use_banks=False)
+
+        def races_then_loses(bench, old, builds, *terms):
+            if len(builds) > 1:
+                used.append({bench._homes[id(x)] for x in builds})
+                if len(used[-1]) == 2 and second in cluster.worker_nodes:
+                    tick = bench.tick
+                    bench.tick = lambda: (
+                        second in cluster.worker_nodes and cluster.remove_node(second, False),
+                        tick(),
+                    )
+            return races(bench, old, builds, *terms)
+
+        ClusterBench.races = races_then_loses
+        banks = {"op_bank_path": bank, "mdl_bank_path": bank}
+        with pytest.warns(UserWarning, match="a worker is lost"):
+            tuned = graphkiln.tune(source, ray="auto", threads=1, budget=seconds, **banks)
+        assert ray.is_initialized()
+    assert max(map(len, used)) == 2
+    assert tuned.after <= tuned.before
+    _assert_tuned(tuned.model, source, bank)
+
+
+def local(folder, seconds):
+    source, bank = stocks.network(), folder / "bank"
+    (folder / "model.onnx").write_bytes(source.SerializeToString())
+    command = [sys.executable, "-m", "graphkiln", "tune", "model.onnx", "-o", "model.kiln"]
+    flags = ["--ray", "local", "--budget", str(seconds), "--threads", "1", "--json"]
+    variables = os.environ | {"TUNE_BANK_PATH": str(bank)}
+    output = subprocess.check_output([*command, *flags], cwd=folder, env=variables)
+    assert json.loads(output)["tried"] > 0
+    _assert_tuned(graphkiln.load(folder / "model.kiln"), source, bank)
+
+
+if __name__ == "__main__":
+    subprocess.run(["ip", "link", "set", "lo", "up"], check=True)
+    globals()[sys.argv[1]](Path(sys.argv[2]), int(sys.argv[3]))

@@ -68,7 +68,7 @@ def layers():
 
 def test_each_kernel_says_why_it_is_not_fused(layers):
     product, reduced, last = (kernel.unfused for kernel in layers.kernels[:3])
-    assert "a matrix product reads it" in product
+    assert product == "a matrix product needs it stored"
     assert "reduction" in reduced
     assert last == "it is an output"
 

@@ -96,7 +96,7 @@ def reasons_to_store(graph: Graph, groups: Sequence[Group], homes: Homes) -> dic
         for reader in readers[result]:
             kind = _READERS.get(type(reader.anchor.op))
             if kind and any(result in x.op.operands for x in (reader.anchor, *reader.views)):
-                return f"{kind} reads it, and takes only stored operands"
+                return f"{kind} needs it stored"
         if len(readers[result]) != 1:
             return (
                 f"{len(readers[result])} kernels read it" if readers[result] else "a body reads it"
@@ -105,7 +105,7 @@ def reasons_to_store(graph: Graph, groups: Sequence[Group], homes: Homes) -> dic
         if not isinstance(op, primitives.Map):
             return f"its reader is fused into {_READERS[type(op)]} instead"
         if has_fold(op.body):
-            return "its reader is a reduction, which cannot run in an epilogue"
+            return "a reduction cannot run in an epilogue"
         return "its reader cannot run in an epilogue"
 
     return {group.result: reason(group.result) for group in groups}

@@ -1,6 +1,6 @@
 """A neural-network graph compiler: an ONNX model in, one file of fast native code out."""
 
-from graphkiln.api import Session, compile, configure, load, tune
+from graphkiln.api import Session, advise_batch, compile, configure, load, profile, tune
 from graphkiln.errors import (
     FormatError,
     GraphkilnError,
@@ -23,8 +23,10 @@ __all__ = [
     "TargetError",
     "TensorSpec",
     "UnsupportedError",
+    "advise_batch",
     "compile",
     "configure",
     "load",
+    "profile",
     "tune",
 ]

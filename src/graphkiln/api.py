@@ -1,14 +1,17 @@
-"""`compile`, `load`, `tune`, and the three levels at which their options are set."""
+"""The public functions, and the three levels at which their options are set."""
 
 import os
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from graphkiln import runtime
+from graphkiln.errors import OptionError
 from graphkiln.options import Settings, parse, require_load_options, resolve
 from graphkiln.runtime import Model
 
 if TYPE_CHECKING:
+    from graphkiln.profiling.batches.advice import Advice
+    from graphkiln.profiling.result import Profile
     from graphkiln.tuning.result import Tuning
 
 _global_settings: dict[str, Any] = {}
@@ -107,6 +110,86 @@ class Session:
             raise KeyboardInterrupt
         return tuning
 
+    def profile(
+        self,
+        model: Any,
+        feeds: Mapping[str, Any] | None = None,
+        *,
+        trace: bool = False,
+        metrics: str | Sequence[str] = (),
+        simulate: bool = False,
+        runs: int | None = None,
+        seed: int = 0,
+    ) -> "Profile":
+        """Measure where a model's time goes. The result prints as nvprof's tables.
+
+        Args:
+            model: A `Model`, or else a `.kiln` file to load or a source to compile.
+            feeds: Inputs to run it on. Those not given are generated from `seed`.
+            trace: Also keep each launch of one run.
+            metrics: nvprof's names, such as `["ipc", "global_hit_rate"]`, or "all".
+            simulate: Count with Valgrind's cache simulator, which gives no times.
+            runs: How many runs to observe; by default, about two seconds' worth.
+        """
+        from graphkiln.profiling.profiler import profile_model
+
+        if not isinstance(model, Model):
+            model = self.load(model) if _is_kiln(model) else self.compile(model)
+        return profile_model(
+            *(model, {} if feeds is None else feeds, {}),
+            trace=trace,
+            metrics=metrics,
+            simulate=simulate,
+            runs=runs,
+            seed=seed,
+        )
+
+    def advise_batch(
+        self,
+        source: Any,
+        example_inputs: Any = None,
+        *,
+        shapes: Mapping[str, Sequence[int | str]] | None = None,
+        buckets: Mapping[str, Sequence[int]] | None = None,
+        inputs: Sequence[str] | None = None,
+        outputs: Sequence[str] | None = None,
+        max_latency: float | str | None = None,
+        max_batch: int | None = None,
+        batch_axis: str | None = None,
+        budget: float | str = 60,
+        feeds: Mapping[str, Any] | None = None,
+        options: Settings | None = None,
+        **keyword_options: Any,
+    ) -> "Advice":
+        """Measure a model over batch sizes, and recommend one. The result prints as a table.
+
+        A source is compiled with a bucket for each size, and takes the arguments of `compile`.
+        A `Model` or a `.kiln` file is measured as it is.
+
+        Args:
+            max_latency: The limit on the 99th percentile: seconds, or text such as "50ms".
+            max_batch: The largest size to try.
+            batch_axis: The open size that is the batch; by default, the first input's first axis.
+            budget: About how long to take: seconds, or text such as "5m".
+            feeds: Inputs to repeat along the batch. Those not given are generated.
+        """
+        from graphkiln.profiling.batches.adviser import Adviser
+        from graphkiln.profiling.batches.subject import Recipe
+
+        adviser = Adviser(max_latency, max_batch, batch_axis, budget)
+        settings = parse(options, keyword_options)
+        if _is_kiln(source):
+            source, settings = self.load(source, options=settings), {}
+        if not isinstance(source, Model):
+            resolved = resolve("compile", _global_settings, self._settings, settings)
+            source = Recipe(source, example_inputs, buckets or {}, inputs, outputs, resolved)
+        elif settings or buckets or inputs or outputs or example_inputs is not None:
+            raise OptionError(
+                "the model is already compiled, so the arguments of `compile` cannot change it. "
+                "Give the model that it was built from."
+            )
+        return adviser.run(source, shapes or {}, {} if feeds is None else feeds)
+
     def load(
         self,
         path: str | os.PathLike[str],
@@ -126,7 +209,13 @@ class Session:
         )
 
 
+def _is_kiln(source: object) -> bool:
+    return isinstance(source, str | os.PathLike) and os.fsdecode(source).endswith(".kiln")
+
+
 _default_session = Session()
 compile = _default_session.compile
 load = _default_session.load
 tune = _default_session.tune
+profile = _default_session.profile
+advise_batch = _default_session.advise_batch

@@ -249,5 +249,5 @@ def test_timing_sees_every_tile():
 
     started = time.monotonic()
     feeds = {"tiles": 10, "microseconds": 1000}
-    [seconds] = timing.kernel_seconds(Model(models.sleeper(), threads=2), feeds)
-    assert 0.005 <= seconds <= time.monotonic() - started
+    events = timing.trace(Model(models.sleeper(), threads=2), feeds)
+    assert 0.005 <= max(event.end for event in events) <= time.monotonic() - started

@@ -6,7 +6,18 @@ from collections.abc import Sequence
 
 import typer
 
-from graphkiln.cli import bank, check, compile, export, inspect, run, targets, tune
+from graphkiln.cli import (
+    advise_batch,
+    bank,
+    check,
+    compile,
+    export,
+    inspect,
+    profile,
+    run,
+    targets,
+    tune,
+)
 from graphkiln.cli.display import complain
 from graphkiln.errors import GraphkilnError
 
@@ -22,6 +33,8 @@ app.command("run")(run.command)
 app.command("inspect")(inspect.command)
 app.command("check")(check.command)
 app.command("tune")(tune.command)
+app.command("profile")(profile.command)
+app.command("advise-batch")(advise_batch.command)
 app.command("targets")(targets.command)
 app.command("export")(export.command)
 app.add_typer(bank.app, name="bank")

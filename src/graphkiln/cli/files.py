@@ -78,7 +78,11 @@ def write_outputs(path: Path, arrays: Mapping[str, Array]) -> None:
         for name, array in arrays.items():
             with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
                 np.save(member, array, allow_pickle=False)
+    write(path, buffer.getbuffer())
+
+
+def write(path: Path, data: bytes | memoryview) -> None:
     try:
-        write_atomically(path, buffer.getbuffer(), durable=True)
+        write_atomically(path, data, durable=True)
     except OSError as error:
         raise InputError(f"cannot write '{path}': {error.strerror}.") from None

@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
 from typing import Annotated, Any
 
 import typer
@@ -51,6 +52,9 @@ Seed = Annotated[
     typer.Option(
         min=0, max=2**32 - 1, metavar="N", help="For generated inputs and random operators."
     ),
+]
+Html = Annotated[
+    Path | None, typer.Option("--html", metavar="R.html", help="Also write a page, as one file.")
 ]
 Json = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
 

@@ -27,6 +27,12 @@ _DATA_OFFSET = object.__basicsize__
 _word_at = c_void_p.from_address
 
 
+class MemoryRefusedError(InputError):
+    """`wanted` is the bytes that the run would have held, had it been allowed to go on."""
+
+    wanted = 0
+
+
 class _Prepared(NamedTuple):
     """All that follows from the shapes of the inputs."""
 
@@ -53,7 +59,7 @@ class Engine:
         self.runtime = binding.shared_runtime(file.runtime(self.variant.arch))
         self._file = file
         self._manifest = manifest
-        self._memory_limit = memory_limit
+        self.threads, self.memory_limit = min(threads, binding.MAX_THREADS), memory_limit
         self._inputs = [(spec, spec.dtype) for spec in manifest.inputs]
         self._prepared: dict[tuple[Shape, ...], _Prepared] = {}
         self._output_axes = sum(len(spec.shape) for spec in manifest.outputs)
@@ -69,7 +75,7 @@ class Engine:
             input_count=len(manifest.inputs),
             output_count=len(manifest.outputs),
             output_axes=self._output_axes,
-            threads=min(threads, binding.MAX_THREADS),
+            threads=self.threads,
         )
         self._instance = self.runtime.gk_open(setup)
         if not self._instance:
@@ -128,7 +134,7 @@ class Engine:
         request = self._pack_request(
             self._instance,
             ctypes.addressof(sizes),
-            self._memory_limit - output_bytes,
+            self.memory_limit - output_bytes,
             flags,
             0 if seed is None else _seed_word(seed),
             observer,
@@ -160,7 +166,7 @@ class Engine:
         output_bytes = sum(
             math.prod(shape) * dtype.itemsize for shape, dtype in filter(None, allocations)
         )
-        if output_bytes > self._memory_limit:
+        if output_bytes > self.memory_limit:
             raise self._out_of_memory(output_bytes)
         flags = binding.KEEP_OUTPUTS if None in allocations else 0
         prepared = _Prepared(sizes, shapes, allocations, output_bytes, flags)
@@ -224,14 +230,14 @@ class Engine:
             named = ", ".join(f"node '{node}'" for node in sizing[:3])
             more = f" and {len(sizing) - 3} more" if len(sizing) > 3 else ""
             needs += f" (with sizes computed for {named}{more})"
-        if 0 < wanted <= self._memory_limit:
-            return InputError(
-                f"this run needs {needs}, which the system refuses. Use smaller inputs."
-            )
-        return InputError(
-            f"this run needs {needs}, but max_memory_bytes is {self._memory_limit:,}. "
-            "Use smaller inputs, or raise that limit."
-        )
+        if 0 < wanted <= self.memory_limit:
+            obstacle = "which the system refuses. Use smaller inputs."
+        else:
+            obstacle = f"but max_memory_bytes is {self.memory_limit:,}. "
+            obstacle += "Use smaller inputs, or raise that limit."
+        error = MemoryRefusedError(f"this run needs {needs}, {obstacle}")
+        error.wanted = wanted
+        return error
 
 
 def _entry_point(library: ctypes.CDLL, file: KilnFile) -> int:

@@ -1,0 +1,82 @@
+"""`graphkiln advise-batch`."""
+
+from dataclasses import asdict
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from graphkiln import options
+from graphkiln.cli import files, flags
+from graphkiln.cli.display import countdown_bar, print_json, say
+from graphkiln.cli.models import ModelRequest
+from graphkiln.errors import InputError, OptionError
+from graphkiln.runtime import Model
+
+
+@flags.with_option_flags
+def command(
+    model: Annotated[
+        Path, typer.Argument(metavar="MODEL", help="A source model or a .kiln.", readable=False)
+    ],
+    max_latency: Annotated[
+        str | None, typer.Option(metavar="TIME", help="A limit on the 99th percentile, as in 50ms.")
+    ] = None,
+    max_batch: Annotated[
+        int | None, typer.Option(min=1, metavar="N", help="The largest size to try.")
+    ] = None,
+    batch_axis: Annotated[
+        str | None,
+        typer.Option(
+            metavar="NAME", help="The batch's open size. [default: the first input's first axis]"
+        ),
+    ] = None,
+    budget: Annotated[str, typer.Option(metavar="TIME", help="About how long to take.")] = "60s",
+    html: flags.Html = None,
+    input_files: Annotated[
+        list[str] | None,
+        typer.Option(
+            "--input",
+            metavar="IN.npz|NAME=X.npy",
+            help="Input tensors to repeat along the batch. Those not given are generated.",
+        ),
+    ] = None,
+    seed: flags.Seed = 0,
+    shape: flags.Shapes = None,
+    bucket: flags.Buckets = None,
+    inputs: flags.Inputs = None,
+    outputs: flags.Outputs = None,
+    as_json: flags.Json = False,
+    **option_flags: Any,
+) -> None:
+    """Measure latency, throughput and memory over batch sizes, and recommend one."""
+    from graphkiln.profiling.batches.adviser import Adviser
+    from graphkiln.profiling.batches.subject import Recipe
+    from graphkiln.profiling.pages import advice_page
+
+    request = ModelRequest.from_flags(model, shape, bucket, inputs, outputs, option_flags)
+    try:
+        adviser = Adviser(max_latency, max_batch, batch_axis, budget)
+    except OptionError as error:
+        raise typer.BadParameter(str(error)) from None
+    given = files.read_inputs(input_files or ())
+    if html:
+        files.require_writable(html, model=model)
+    subject: Model | Recipe
+    if request.is_compiled:
+        subject = request.load_or_compile()
+    else:
+        resolved = options.resolve("compile", request.settings)
+        subject = Recipe(model, None, request.buckets, request.inputs, request.outputs, resolved)
+    with countdown_bar() as show:
+        advice = adviser.run(subject, request.shapes, given, seed, show)
+    if html:
+        files.write(html, advice_page(advice, model.absolute().name).encode())
+    if as_json:
+        print_json(asdict(advice))
+    else:
+        print(advice)
+        if html:
+            say(f"Wrote {html}.")
+    if advice.batch is None:
+        raise InputError(advice.recommendation)

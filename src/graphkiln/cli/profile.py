@@ -1,0 +1,109 @@
+"""`graphkiln profile`."""
+
+import json
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from graphkiln import targets
+from graphkiln.cli import files, flags
+from graphkiln.cli.display import complain, print_json, printable
+from graphkiln.cli.models import ModelRequest
+
+
+@flags.with_option_flags
+def command(
+    model: Annotated[
+        Path | None,
+        typer.Argument(metavar="MODEL", help="A .kiln or a source model.", readable=False),
+    ] = None,
+    trace: Annotated[bool, typer.Option("--trace", help="List each launch of one run.")] = False,
+    metrics: Annotated[
+        list[str] | None,
+        typer.Option("--metrics", metavar="a,b", help="Metrics by nvprof's names, or all."),
+    ] = None,
+    query_metrics: Annotated[
+        bool, typer.Option("--query-metrics", help="List the metrics that this machine offers.")
+    ] = False,
+    simulate: Annotated[
+        bool, typer.Option("--simulate", help="Count with Valgrind's cache simulator; no times.")
+    ] = False,
+    runs: Annotated[
+        int | None,
+        typer.Option(min=1, metavar="N", help="Runs to observe. [default: about two seconds]"),
+    ] = None,
+    as_csv: Annotated[bool, typer.Option("--csv", help="Print the table as CSV.")] = False,
+    html: flags.Html = None,
+    chrome_trace: Annotated[
+        Path | None, typer.Option(metavar="T.json", help="Also write the trace for Perfetto.")
+    ] = None,
+    input_files: flags.InputFiles = None,
+    seed: flags.Seed = 0,
+    shape: flags.Shapes = None,
+    bucket: flags.Buckets = None,
+    inputs: flags.Inputs = None,
+    outputs: flags.Outputs = None,
+    as_json: flags.Json = False,
+    **option_flags: Any,
+) -> None:
+    """Show where a model's time goes, by kernel, as nvprof does."""
+    from graphkiln.profiling import pages, tables
+    from graphkiln.profiling.counters.device import metric_names
+    from graphkiln.profiling.profiler import profile_model
+
+    conflicts = {
+        "--csv and --json cannot both be printed": as_csv and as_json,
+        "--csv prints one table: ask for --trace or --metrics": as_csv and trace and metrics,
+        "a trace is made of times, and --simulate gives none": simulate and (trace or chrome_trace),
+    }
+    if conflict := next((text for text, found in conflicts.items() if found), None):
+        raise typer.BadParameter(conflict)
+    names = metric_names(metrics or ())
+    if query_metrics:
+        _query(names or metric_names("all"), simulate, as_json, as_csv)
+        return
+    if model is None:
+        raise typer.BadParameter("name a model, or ask for --query-metrics", param_hint="MODEL")
+
+    request = ModelRequest.from_flags(model, shape, bucket, inputs, outputs, option_flags)
+    given = files.read_inputs(input_files or ())
+    for path in filter(None, (html, chrome_trace)):
+        files.require_writable(path, model=model)
+    with request.load_or_compile() as loaded:
+        whole = profile_model(
+            *(loaded, given, request.shapes),
+            trace=not simulate and bool(trace or html or chrome_trace),
+            metrics=names,
+            simulate=simulate,
+            runs=runs,
+            seed=seed,
+        )
+        if html:
+            files.write(html, pages.profile_page(whole, loaded, model.absolute().name).encode())
+    if chrome_trace:
+        files.write(chrome_trace, json.dumps(tables.chrome_trace(whole)).encode())
+
+    shown = whole if trace else replace(whole, launches=())
+    if as_json:
+        print_json(asdict(shown))
+    elif as_csv:
+        print(tables.profile_csv(shown), end="")
+        for line in (*tables.obstacles(shown.metrics), *shown.notes):
+            complain("warning", line)
+    else:
+        print(shown)
+        if written := [printable(str(path)) for path in (html, chrome_trace) if path]:
+            print(f"\nWrote {' and '.join(written)}.")
+
+
+def _query(names: list[str], simulate: bool, as_json: bool, as_csv: bool) -> None:
+    from graphkiln.profiling import tables
+    from graphkiln.profiling.counters.device import Device
+
+    offers = list(map(Device.cpu(targets.resolve("native").features, simulate).offer, names))
+    if as_json:
+        print_json({"metrics": list(map(asdict, offers))})
+    else:
+        print(tables.offers_csv(offers) if as_csv else tables.offers_text(offers) + "\n", end="")

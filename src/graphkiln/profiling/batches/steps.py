@@ -1,0 +1,87 @@
+"""Explains why throughput falls from one batch size to the next, by the kernel most to blame."""
+
+import re
+from collections import defaultdict
+
+import numpy as np
+
+from graphkiln.backends.cpu.multipliers import multiplier_for
+from graphkiln.backends.cpu.tiles import tallest
+from graphkiln.ir.dtypes import FLOAT32
+from graphkiln.profiling.runs import Run
+from graphkiln.profiling.text import amount, plural
+from graphkiln.runtime.formulas import evaluate
+from graphkiln.tuning.regions import Region, match
+
+# A cause is named if it makes a kernel at least this much less efficient.
+_NOTICEABLE = 0.02
+
+
+def explain_step(before: Run, after: Run, axis: str) -> str:
+    """Kernels are matched by their nodes, since each size may have kernels of its own."""
+    runs = before, after
+    infos = [{k: run.variant.kernels[k] for k in run.counts} for run in runs]
+    seconds = [np.bincount(run.kernels, run.timings.seconds / run.sizes[axis]) for run in runs]
+    alike: dict[tuple[str, ...], list[Region]] = defaultdict(list)
+    for region in match(*infos):
+        if region.old and region.new:
+            alike[tuple(infos[1][k].name for k in region.new)].append(region)
+
+    def growth(regions: list[Region]) -> float:
+        return float(sum(seconds[1][[*x.new]].sum() - seconds[0][[*x.old]].sum() for x in regions))
+
+    worst = max(alike.values(), key=growth, default=[])
+    if growth(worst) <= 0:
+        return "No kernel is slower for each item, so the loss lies between the kernels."
+    old = max(worst[0].old, key=lambda k: seconds[0][k])
+    new = max(worst[0].new, key=lambda k: seconds[1][k])
+    info = infos[1][new]
+    node = f" (node {info.nodes[0]!r})" if info.nodes else ""
+    return f"{info.name}{node} loses most. {_cause((before, old), (after, new), axis)}"
+
+
+def _cause(before: tuple[Run, int], after: tuple[Run, int], axis: str) -> str:
+    (old_run, old), (run, new) = before, after
+    threads, earlier = run.engine.threads, f"at {old_run.sizes[axis]}"
+    had, has = (evaluate(x.variant.kernels[k].work.tiles, x.sizes) for x, k in (before, after))
+    if not had or not has:
+        return "Its tiles depend on data, or the file does not record them."
+
+    def use(tiles: int) -> float:
+        return tiles / (-(-tiles // threads) * threads)
+
+    tiling = (
+        f"It has {plural(has, 'tile')} for {plural(threads, 'thread')}, and had {had} {earlier}"
+    )
+    if use(has) < use(had) - _NOTICEABLE:
+        return f"{tiling}: the last round leaves {plural(-has % threads, 'thread')} idle."
+    rows = [_register_tiles(*x) for x in (before, after)]
+    if (
+        rows[0]
+        and rows[1]
+        and rows[1][0] / rows[1][1] < rows[0][0] / rows[0][1] * (1 - _NOTICEABLE)
+    ):
+        return (
+            f"Its {rows[1][0]} rows take {plural(rows[1][1], 'register tile')}, each a pass over "
+            f"the weights, where {rows[0][0]} took {rows[0][1]}."
+        )
+    counts = old_run.counts[old], run.counts[new]
+    caches = {"L2": threads * run.target.l2_bytes, "L3": run.target.l3_bytes}
+    for level, capacity in caches.items():
+        if counts[0] and counts[1] and counts[0].tensor_bytes <= capacity < counts[1].tensor_bytes:
+            return f"{tiling}. Its tensors no longer fit the {amount(capacity, 'B')} of {level}."
+    return f"{tiling}, so idle threads are not the cause: each tile does less in its time."
+
+
+def _register_tiles(run: Run, kernel: int) -> tuple[int, int] | None:
+    """The rows of a matrix product of one block, and how many register tiles cover them."""
+    info, counts = run.variant.kernels[kernel], run.counts[kernel]
+    found = re.fullmatch(
+        r"matmul_(\d+)x\d+x\d+ vectors=(\d+).* rows=\1 .*", f"{info.name} {info.config}"
+    )
+    if not found or not counts or "float32" not in counts.operations:
+        return None
+    rows, vectors = map(int, found.groups())
+    return rows, -(
+        -rows // tallest(run.target, multiplier_for(FLOAT32, run.target), vectors).height
+    )

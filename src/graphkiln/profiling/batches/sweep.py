@@ -1,0 +1,105 @@
+"""Measures a model at many batch sizes: which sizes, their memory, and their times in turns."""
+
+import copy
+import random
+import time
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+
+import numpy as np
+
+from graphkiln.profiling.runs import Figures
+from graphkiln.runtime import Model
+from graphkiln.runtime.engine import MemoryRefusedError
+from graphkiln.runtime.feeds import Array
+
+Feeds = Mapping[str, Array]
+
+_LEAST_ROUNDS = 9
+_ENOUGH_ROUNDS = 20
+_ENOUGH_RUNS = 200
+# In its turn, a size runs for about this long. A shorter run is warmed up first.
+_TURN_SECONDS = 0.02
+_MOST_RUNS_IN_A_TURN = 4
+_ROUND_SECONDS = 0.12
+_MOST_TURNS = 4
+_LAST_HALFWAY = 192
+
+
+def sizes_to_try(most: int) -> Iterator[int]:
+    """Each power of two, its neighbours, the size halfway to the next, and `most` itself."""
+    powers = [1 << k for k in range(most.bit_length() + 1)]
+    halfway = (3 * x for x in powers if 3 * x <= _LAST_HALFWAY)
+    near = {most, *halfway, *(x + step for x in powers for step in (-1, 0, 1))}
+    return (size for size in sorted(near) if 1 <= size <= most)
+
+
+def seconds_of_a_run(model: Model, feeds: Feeds, seed: int) -> float:
+    start = time.perf_counter()
+    model.run(feeds, seed=seed)
+    return time.perf_counter() - start
+
+
+def memory_of_a_run(model: Model, feeds: Feeds, seed: int) -> int:
+    """The least `max_memory_bytes` under which it runs, to within 1%.
+
+    The allocator says what it was asked for when it refuses, so the limit need only follow that.
+    """
+    own, values = model._runnable(), model._in_order(feeds)
+    engine = copy.copy(own)
+    engine.memory_limit = 0
+    while True:
+        try:
+            engine.run(values, seed=seed)
+        except MemoryRefusedError as refusal:
+            if not engine.memory_limit < refusal.wanted <= own.memory_limit:
+                raise
+            engine.memory_limit = max(refusal.wanted, engine.memory_limit * 101 // 100)
+        else:
+            return engine.memory_limit
+
+
+@dataclass(frozen=True)
+class Samples:
+    """The seconds of each run of one size, and the median of each round's."""
+
+    runs: Figures
+    rounds: Figures
+
+
+def take_turns(
+    model: Model,
+    feeds: Mapping[int, Feeds],
+    seed: int,
+    deadline: float,
+    tick: Callable[[int, int], None],
+) -> dict[int, Samples]:
+    """Every round has every size, in a new order, so that the machine's drift hits all alike.
+
+    `deadline` is by `time.monotonic`, and `tick` hears each round and size.
+    """
+    shuffler, sizes = random.Random(seed), sorted(feeds, reverse=True)
+    guesses = {size: seconds_of_a_run(model, feeds[size], seed) for size in sizes}
+    rounds: list[dict[int, list[float]]] = []
+
+    def is_enough() -> bool:
+        fewest = min(sum(len(each[size]) for each in rounds) for size in sizes)
+        return len(rounds) >= _ENOUGH_ROUNDS and fewest >= _ENOUGH_RUNS
+
+    while len(rounds) < _LEAST_ROUNDS or not (time.monotonic() > deadline or is_enough()):
+        rounds.append({size: [] for size in sizes})
+        # The advice mostly turns on the small sizes, so those take several turns, far apart.
+        turns = {x: min(max(int(_ROUND_SECONDS / guesses[x]), 1), _MOST_TURNS) for x in sizes}
+        order = [size for size in sizes for _ in range(turns[size])]
+        shuffler.shuffle(order)
+        for size in order:
+            tick(len(rounds), size)
+            count = min(int(_TURN_SECONDS / guesses[size]), _MOST_RUNS_IN_A_TURN)
+            times = [seconds_of_a_run(model, feeds[size], seed) for _ in range(count + 1)]
+            rounds[-1][size] += times[-max(count, 1) :]
+            guesses[size] = min(times)
+    by_size = {size: [each[size] for each in rounds] for size in feeds}
+    return {
+        size: Samples(np.concatenate(each), np.array([np.median(x) for x in each]))
+        for size, each in by_size.items()
+    }

@@ -1,0 +1,1 @@
+"""One table of metrics, and the sources of the counters behind them."""

@@ -1,0 +1,63 @@
+"""The reports as pages. Each is one file, which asks nothing of the network."""
+
+import base64
+import hashlib
+import html
+import json
+from dataclasses import asdict, astuple, replace
+from pathlib import Path
+from string import Template
+from typing import Any
+
+from graphkiln.profiling.batches.advice import NEAR_BEST, Advice, findings
+from graphkiln.profiling.result import Profile
+from graphkiln.profiling.tables import obstacles, setting, totals
+from graphkiln.profiling.text import printable
+from graphkiln.profiling.work import buffers_of
+from graphkiln.runtime import Model
+
+
+def profile_page(profile: Profile, model: Model, title: str) -> str:
+    variant = next(x for x in model._manifest.variants if x.target == profile.target)
+    launched = {k for kernel in profile.kernels for k in kernel.positions}
+    places = {k: variant.kernels[k] for k in sorted(launched)}
+    data = asdict(replace(profile, launches=())) | {
+        "launches": [
+            [x.position, x.stream, x.start, x.duration, list(map(astuple, x.spans))]
+            for x in profile.launches
+        ],
+        "places": {
+            k: {"nodes": x.nodes, "config": x.config, "unfused": x.unfused}
+            for k, x in places.items()
+        },
+        "buffers": list(map(asdict, buffers_of(variant, profile.sizes, launched))),
+        "notes": [*totals(profile), *obstacles(profile.metrics), *profile.notes],
+    }
+    return _page(profile, title, "profile.html", ("plots.js", "profile.js"), data)
+
+
+def advice_page(advice: Advice, title: str) -> str:
+    data = asdict(advice) | {"notes": findings(advice), "near_best": NEAR_BEST}
+    return _page(advice, title, "advice.html", ("advice.js",), data)
+
+
+def _page(
+    report: Profile | Advice, title: str, body: str, scripts: tuple[str, ...], data: Any
+) -> str:
+    """Names reach the script as JSON, and the script only ever makes text of them."""
+    script = "\n".join(map(_read, ("common.js", *scripts)))
+    about = setting(report.target, report.threads, report.sizes, report.generated, report.seed)
+    return Template(_read("page.html")).substitute(
+        title=html.escape(printable(title)),
+        kind=body.removesuffix(".html").replace("advice", "batch sizes"),
+        setting=html.escape(about),
+        style=_read("style.css"),
+        body=_read(body),
+        data=json.dumps(data, separators=(",", ":"), allow_nan=False).replace("<", "\\u003c"),
+        script=script,
+        digest=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
+    )
+
+
+def _read(name: str) -> str:
+    return Path(__file__).with_name(name).read_text("utf-8")

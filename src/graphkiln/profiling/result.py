@@ -1,0 +1,98 @@
+"""What `profile` returns. Times are seconds, and None is a figure that is not known."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from graphkiln.profiling.counters.device import Offer
+from graphkiln.profiling.counters.source import Basis
+from graphkiln.profiling.roofline import Roofline
+
+
+@dataclass(frozen=True)
+class Statistics:
+    """Over the launches of a kernel."""
+
+    min: float
+    max: float
+    avg: float
+
+
+@dataclass(frozen=True)
+class KernelProfile:
+    """Equal kernels together. `calls`, `seconds`, `flops` and `bytes` are those of one run.
+
+    `positions` are their places among the summary's kernels. `roofline` is the least time that the
+    machine could take over the time taken, and `bound` is what sets that: "arithmetic" or "memory".
+    """
+
+    name: str
+    nodes: tuple[str, ...]
+    positions: tuple[int, ...]
+    unfused: tuple[str, ...]
+    calls: int
+    flops: int | None
+    bytes: int | None
+    metrics: Mapping[str, Statistics | None]
+    seconds: float | None = None
+    share: float | None = None
+    launch_seconds: Statistics | None = None
+    flops_per_second: float | None = None
+    bytes_per_second: float | None = None
+    roofline: float | None = None
+    bound: str | None = None
+
+
+@dataclass(frozen=True)
+class Span:
+    """Some tiles that one thread ran without a pause. Thread 0 is the caller."""
+
+    thread: int
+    tiles: int
+    start: float
+    duration: float
+
+
+@dataclass(frozen=True)
+class Launch:
+    name: str
+    nodes: tuple[str, ...]
+    position: int
+    stream: int
+    start: float
+    duration: float
+    spans: tuple[Span, ...]
+
+    @property
+    def threads(self) -> list[int]:
+        return sorted({span.thread for span in self.spans})
+
+    @property
+    def tiles(self) -> int:
+        return sum(span.tiles for span in self.spans)
+
+
+@dataclass(frozen=True)
+class Profile:
+    """`seconds` is a run without the profiler, and `launches` are those of the median run.
+
+    `generated` names the inputs that were made up. `basis` says where each kind of figure is from.
+    """
+
+    target: str
+    threads: int
+    sizes: Mapping[str, int]
+    generated: tuple[str, ...]
+    seed: int
+    runs: int
+    seconds: float | None
+    roofline: Roofline | None
+    kernels: tuple[KernelProfile, ...]
+    launches: tuple[Launch, ...]
+    metrics: tuple[Offer, ...]
+    basis: Mapping[str, Basis]
+    notes: tuple[str, ...]
+
+    def __str__(self) -> str:
+        from graphkiln.profiling.tables import profile_text
+
+        return profile_text(self)

@@ -1,0 +1,147 @@
+"""One model on one set of inputs, and the launches that its runs consist of."""
+
+import time
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+from numpy.typing import NDArray
+
+from graphkiln import targets
+from graphkiln.errors import InputError
+from graphkiln.profiling.work import Counts, counts_of
+from graphkiln.runtime.container import KilnFile
+from graphkiln.runtime.engine import Engine
+from graphkiln.runtime.feeds import Array, bind_sizes
+from graphkiln.runtime.timing import Recorder
+
+Integers = NDArray[np.int64]
+Figures = NDArray[np.float64]
+
+_SECONDS = 2
+_LEAST_RUNS = 5
+_MOST_RUNS = 100
+
+
+def launches_in(rows: Integers) -> tuple[Integers, NDArray[np.intp]]:
+    """Rows begin with a kernel and a stage. Gives the launches' keys, and each row's launch.
+
+    Keys are in the order in which one thread would run the launches.
+    """
+    return np.unique(rows[:, 1] << 32 | rows[:, 0], return_inverse=True)
+
+
+@dataclass(frozen=True)
+class Trace:
+    """One observed run. `events` are the recorder's rows, and `owners` their launches.
+
+    The rest is by launch, in seconds from the run's first tile. `busy` sums the threads' time.
+    """
+
+    events: Integers
+    owners: NDArray[np.intp]
+    keys: Integers
+    starts: Figures
+    seconds: Figures
+    busy: Figures
+
+    @staticmethod
+    def of(events: Integers) -> "Trace":
+        keys, owners = launches_in(events)
+        events[:, 4:] -= events[:, 4].min(initial=2**62)
+        begun, ended = events[:, 4:].T / 1e9
+        starts, ends, busy = np.full(len(keys), np.inf), np.zeros(len(keys)), np.zeros(len(keys))
+        np.minimum.at(starts, owners, begun)
+        np.maximum.at(ends, owners, ended)
+        np.add.at(busy, owners, ended - begun)
+        return Trace(events, owners, keys, starts, ends - starts, busy)
+
+
+@dataclass(frozen=True)
+class Timings:
+    """`traces` are the observed runs, fastest first. `plain` is the median of the other runs."""
+
+    traces: tuple[Trace, ...]
+    plain: float
+
+    @property
+    def typical(self) -> tuple[Trace, ...]:
+        """The middle half, which leaves out the runs that something else disturbed."""
+        quarter = (len(self.traces) + 1) // 4
+        return self.traces[quarter : len(self.traces) - quarter]
+
+    @cached_property
+    def seconds(self) -> Figures:
+        return np.asarray(np.mean([trace.seconds for trace in self.typical], axis=0))
+
+    @cached_property
+    def busy(self) -> Figures:
+        return np.asarray(np.mean([trace.busy for trace in self.typical], axis=0))
+
+
+class Run:
+    """Runs the model once at the start. With one seed, every later run has the same launches."""
+
+    def __init__(
+        self,
+        file: KilnFile,
+        engine: Engine,
+        feeds: Mapping[str, Array],
+        seed: int,
+        repeats: int | None = None,
+    ) -> None:
+        self.file, self.engine, self.variant = file, engine, engine.variant
+        self.seed, self.repeats = seed, repeats
+        self.values = [feeds[spec.name] for spec in file.manifest.inputs]
+        bound = bind_sizes(file.manifest, [x.shape for x in self.values])
+        self.sizes = dict(zip(file.manifest.symbols, bound, strict=True))
+        self._recorder = Recorder(engine)
+        self.first = Trace.of(self._recorder.run(self.values, seed))
+        # By launch, its position among the variant's kernels.
+        self.kernels: Integers = self.first.keys & 0xFFFFFFFF
+
+    @cached_property
+    def target(self) -> targets.Target:
+        """What the code was planned for. This machine's name stands for its own caches."""
+        native, name = targets.resolve("native"), self.variant.target
+        is_own = name == native.name and all(level.name != name for level in targets.LEVELS)
+        return native if is_own else targets.resolve(name)
+
+    @cached_property
+    def counts(self) -> dict[int, Counts | None]:
+        """Of each kernel that is launched."""
+        kernels = self.variant.kernels
+        return {k: counts_of(kernels[k].work, self.sizes) for k in np.unique(self.kernels).tolist()}
+
+    @cached_property
+    def timings(self) -> Timings:
+        """Plain and observed runs take turns, with no pause in which the threads could sleep."""
+        plain: list[float] = []
+        events: list[Integers] = []
+        deadline = time.perf_counter() + _SECONDS
+        self.engine.run(self.values, seed=self.seed)
+        while len(plain) < (self.repeats or _MOST_RUNS):
+            start = time.perf_counter()
+            if start > deadline and len(plain) >= (self.repeats or _LEAST_RUNS):
+                break
+            self.engine.run(self.values, seed=self.seed)
+            plain.append(time.perf_counter() - start)
+            events.append(self._recorder.run(self.values, self.seed))
+        traces = sorted(map(Trace.of, events), key=lambda trace: trace.seconds.sum())
+        for trace in traces:
+            self.require_same(trace.keys)
+        return Timings(tuple(traces), float(np.median(plain)))
+
+    def require_same(self, keys: Integers) -> None:
+        if not np.array_equal(keys, self.first.keys):
+            raise InputError(
+                "the model launched other kernels from one run to the next, so its figures cannot "
+                "be put together. Give it inputs on which its branches and loops are not in doubt."
+            )
+
+    def by_launch(self, rows: Integers, values: Figures) -> Figures:
+        """Sums a value of each row, where rows begin with a kernel and a stage."""
+        keys, owners = launches_in(rows)
+        self.require_same(keys)
+        return np.bincount(owners, values, len(keys)).astype(np.float64)

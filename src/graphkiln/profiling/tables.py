@@ -1,0 +1,214 @@
+"""A profile as nvprof's tables, for a terminal or as CSV, and as a trace for Perfetto."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+from graphkiln.profiling.counters.device import Offer
+from graphkiln.profiling.result import KernelProfile, Profile, Statistics
+from graphkiln.profiling.text import (
+    Cell,
+    amount,
+    csv_table,
+    duration,
+    figure,
+    listed,
+    plural,
+    printable,
+    table,
+)
+
+_NVPROF = ("Time(%)", "Time", "Calls", "Avg", "Min", "Max", "Name")
+_SUMMARY = (*_NVPROF, "GFLOP/s", "GB/s", "Roofline", "Bound", "Nodes")
+_TRACE = ("Start", "Duration", "Stream", "Thread", "Tiles", "Name", "Nodes")
+_METRICS = ("Invocations", "Metric Name", "Metric Description", "Min", "Max", "Avg", "Source")
+_TEXT = {"Name", "Bound", "Nodes", "Metric Name", "Metric Description", "Source", "Formula"}
+_BASIS = "Times and the roofline are measured. Operations and bytes are computed from the graph."
+# Perfetto takes track 0 for the idle task, and equal numbers in two processes for one thread.
+_FIRST_THREAD = 10_000
+
+
+def profile_text(profile: Profile) -> str:
+    parts = [
+        setting(profile.target, profile.threads, profile.sizes, profile.generated, profile.seed)
+    ]
+    if profile.launches:
+        parts.append(_trace_table(profile))
+    if profile.seconds is not None:
+        parts += [_summary_table(profile), "\n".join(totals(profile))]
+    if any(offer.source for offer in profile.metrics):
+        parts.append(table(_METRICS, _metric_rows(profile), _TEXT))
+    parts.append("\n".join([*obstacles(profile.metrics), *profile.notes]))
+    return "\n\n".join(filter(None, parts))
+
+
+def setting(
+    target: str, threads: int, sizes: Mapping[str, int], generated: Sequence[str], seed: int
+) -> str:
+    at = "".join(f", {name}={size}" for name, size in sizes.items())
+    inputs = f" Generated from seed {seed}: {', '.join(generated)}." if generated else ""
+    return printable(f"For {target} on {plural(threads, 'thread')}{at}.{inputs}")
+
+
+def totals(profile: Profile) -> Iterator[str]:
+    if profile.seconds is None or profile.roofline is None:
+        return
+    together = sum(kernel.seconds or 0 for kernel in profile.kernels)
+    yield (
+        f"Time and Calls are those of one run, of {profile.runs} observed. The kernels add up to "
+        f"{duration(together)}, and a run without the profiler takes {duration(profile.seconds)}."
+    )
+    peaks = (f"{x / 1e9:.0f} GFLOP/s in {dtype}" for dtype, x in profile.roofline.peaks.items())
+    levels = (
+        f"{x.bytes_per_second / 1e9:.0f} GB/s from {x.level}" for x in profile.roofline.bandwidths
+    )
+    yield f"The roofline is {listed([*peaks, *levels])}."
+    yield _BASIS
+
+
+def obstacles(offers: Iterable[Offer]) -> list[str]:
+    """A line for each reason why some metrics have no figures."""
+    names = defaultdict(list)
+    for offer in offers:
+        if offer.obstacle:
+            names[offer.obstacle].append(offer.name)
+    return [f"{', '.join(metrics)}: {reason}" for reason, metrics in names.items()]
+
+
+def offers_text(offers: Sequence[Offer]) -> str:
+    offered = [x for x in offers if x.source]
+    rows = ([x.name, x.description, f"{x.basis}: {x.source}", x.formula or ""] for x in offered)
+    counters = {name: text for offer in offered for name, text in offer.counters.items()}
+    parts = [
+        table(("Metric Name", "Metric Description", "Source", "Formula"), rows, _TEXT),
+        table(("Counter", "Made of"), counters.items(), ("Counter", "Made of")),
+        "\n".join(obstacles(offers)),
+    ]
+    return "\n\n".join(filter(None, parts))
+
+
+def offers_csv(offers: Sequence[Offer]) -> str:
+    rows = ([x.name, x.description, x.basis, x.source, x.formula, x.obstacle] for x in offers)
+    header = ("Metric Name", "Metric Description", "Basis", "Source", "Formula", "Obstacle")
+    return csv_table(header, rows)
+
+
+def _nodes(nodes: Sequence[str]) -> str:
+    return ", ".join(nodes) if len(nodes) <= 2 else f"{nodes[0]} and {len(nodes) - 1} more"
+
+
+def _summary(kernel: KernelProfile) -> list[Any]:
+    """In the units of the header, and seconds."""
+
+    def scaled(value: float | None, factor: float) -> float | None:
+        return None if value is None else value * factor
+
+    each = kernel.launch_seconds
+    assert each is not None
+    return [
+        *(scaled(kernel.share, 100), kernel.seconds, kernel.calls, each.avg, each.min, each.max),
+        *(
+            kernel.name,
+            scaled(kernel.flops_per_second, 1e-9),
+            scaled(kernel.bytes_per_second, 1e-9),
+        ),
+        *(scaled(kernel.roofline, 100), kernel.bound, kernel.nodes),
+    ]
+
+
+def _summary_table(profile: Profile) -> str:
+    formats: list[Any] = ["{:.2f}%".format, duration, str, duration, duration, duration, str]
+    formats += ["{:.1f}".format, "{:.1f}".format, "{:.0f}%".format, str, _nodes]
+    rows = (
+        ["n/a" if x is None else text(x) for text, x in zip(formats, _summary(kernel), strict=True)]
+        for kernel in profile.kernels
+    )
+    return table(_SUMMARY, rows, _TEXT)
+
+
+def _trace(profile: Profile) -> Iterator[list[Any]]:
+    for x in profile.launches:
+        threads = " ".join(map(str, x.threads))
+        yield [x.start, x.duration, x.stream, threads, x.tiles, x.name, x.nodes]
+
+
+def _trace_table(profile: Profile) -> str:
+    rows = ([*map(duration, x[:2]), *map(str, x[2:6]), _nodes(x[6])] for x in _trace(profile))
+    return table(_TRACE, rows, _TEXT)
+
+
+def _figures(statistics: Statistics | None) -> list[float | None]:
+    return [statistics.min, statistics.max, statistics.avg] if statistics else [None] * 3
+
+
+def _metric_text(value: float | None, unit: str) -> str:
+    if value is None:
+        return "n/a"
+    if unit:
+        return {"%": f"{value:.2f}%", "s": duration(value), "B/s": amount(value, unit)}[unit]
+    return str(int(value)) if value.is_integer() else figure(value)
+
+
+def _metric_rows(profile: Profile) -> Iterator[Sequence[str] | str]:
+    for kernel in profile.kernels:
+        yield f"  Kernel: {kernel.name} ({_nodes(kernel.nodes)})"
+        for x in profile.metrics:
+            if x.basis:
+                figures = (_metric_text(y, x.unit) for y in _figures(kernel.metrics[x.name]))
+                yield [str(kernel.calls), x.name, x.description, *figures, x.basis]
+
+
+def profile_csv(profile: Profile) -> str:
+    """One table: the metrics if there are any, else the trace if there is one, else the summary."""
+    if profile.metrics:
+        rows: Iterable[list[Cell]] = (
+            [
+                *(kernel.name, kernel.calls, x.name, x.description),
+                *(
+                    *_figures(kernel.metrics.get(x.name)),
+                    x.basis or x.obstacle,
+                    x.unit,
+                    kernel.nodes,
+                ),
+            ]
+            for kernel in profile.kernels
+            for x in profile.metrics
+        )
+        return csv_table(("Kernel", *_METRICS, "Unit", "Nodes"), rows)
+    if profile.launches:
+        return csv_table((*_TRACE, "Source"), ([*x, "measured"] for x in _trace(profile)))
+    return csv_table((*_SUMMARY, "Source"), ([*_summary(x), _BASIS] for x in profile.kernels))
+
+
+def chrome_trace(profile: Profile) -> dict[str, Any]:
+    """A track for each stream with its launches, and one for each thread with its tiles."""
+    streams, threads = 1, 2
+    events: list[dict[str, Any]] = []
+
+    def add(process: int, track: int, name: str, start: float, length: float, **args: Any) -> None:
+        times = {"ts": round(start * 1e6, 3), "dur": round(length * 1e6, 3)}
+        events.append(
+            {"ph": "X", "pid": process, "tid": track, "name": name, **times, "args": args}
+        )
+
+    for x in profile.launches:
+        add(streams, x.stream + 1, x.name, x.start, x.duration, nodes=x.nodes, tiles=x.tiles)
+        for span in x.spans:
+            add(
+                threads,
+                _FIRST_THREAD + span.thread,
+                x.name,
+                span.start,
+                span.duration,
+                tiles=span.tiles,
+            )
+    names = [
+        {"ph": "M", "pid": process, "name": "process_name", "args": {"name": name}}
+        for process, name in ((streams, "Streams"), (threads, "Threads"))
+    ]
+    for process, track in sorted({(event["pid"], event["tid"]) for event in events}):
+        name = f"stream {track - 1}" if process == streams else f"thread {track - _FIRST_THREAD}"
+        names.append(
+            {"ph": "M", "pid": process, "tid": track, "name": "thread_name", "args": {"name": name}}
+        )
+    return {"traceEvents": names + events, "displayTimeUnit": "ns"}

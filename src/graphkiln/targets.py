@@ -46,6 +46,57 @@ class Target:
     extensions: frozenset[str] = frozenset()
 
 
+# The `arch` of every GPU's code in a manifest.
+CUDA = "cuda"
+# By compute capability: the multiprocessors of the A100, A10, L4 and H100, and a block's most
+# shared memory in KiB.
+_GPUS = {80: (108, 163), 86: (72, 99), 89: (58, 99), 90: (132, 227)}
+
+
+@dataclass(frozen=True)
+class Gpu:
+    """An NVIDIA GPU as the code generator sees it. `capability` is 90 for sm_90."""
+
+    capability: int
+    multiprocessors: int
+    shared_bytes: int
+
+    @property
+    def name(self) -> str:
+        return f"{CUDA}:sm_{self.capability}"
+
+    def runs_on(self, capability: int) -> bool:
+        """Code serves the later GPUs of its generation. For sm_90 there are none."""
+        return capability // 10 == self.capability // 10 and capability >= self.capability
+
+    @staticmethod
+    def of(capability: int, subject: str, **measured: int) -> "Gpu":
+        known = [Gpu(x, count, shared * KIB) for x, (count, shared) in _GPUS.items()]
+        if not (usable := [gpu for gpu in known if gpu.runs_on(capability)]):
+            raise TargetError(
+                f"{subject} has the architecture sm_{capability}, but graphkiln writes code only "
+                f"for {', '.join(gpu.name for gpu in known)}."
+            )
+        return replace(usable[-1], **measured)
+
+    @staticmethod
+    def named(name: str) -> "Gpu":
+        if not (found := re.fullmatch(r"cuda:sm-?([0-9]{2,3})a?", _canonical(name))):
+            raise TargetError(
+                f"unknown target {name!r}. Use cuda for this machine's GPU, or one of "
+                f"{', '.join(f'{CUDA}:sm_{x}' for x in _GPUS)}."
+            )
+        return Gpu.of(int(found[1]), f"target {name!r}")
+
+
+def is_gpu(name: str) -> bool:
+    return _canonical(name).partition(":")[0] == CUDA
+
+
+def is_local_gpu(name: str) -> bool:
+    return _canonical(name) == CUDA
+
+
 _SSE4 = frozenset({"ssse3", "sse4_1", "sse4_2", "popcnt"})
 _AVX = _SSE4 | {"avx"}
 _AVX2 = _AVX | {"avx2", "fma", "f16c", "bmi1", "bmi2"}
@@ -99,8 +150,11 @@ def resolve(name: str) -> Target:
         return replace(resolve("aarch64"), name=spelling, tune=spelling, extensions=extensions)
     if spelling in _processors():
         return _describe(spelling, _processors()[spelling])
-    if spelling.partition(":")[0] == "cuda":
-        raise TargetError(f"target {name!r} is a GPU, but graphkiln builds only for CPUs.")
+    if is_gpu(name):
+        raise TargetError(
+            f"target {name!r} is a GPU, and a file holds code for processors or for GPUs. "
+            "Compile the model once for each."
+        )
     known = ["native", "portable", *(level.name for level in LEVELS)]
     nearest = difflib.get_close_matches(spelling, {*known, *_BOARD_CORES, *_processors()}, n=4)
     hint = f"The nearest names are {', '.join(nearest)}. " if nearest else ""

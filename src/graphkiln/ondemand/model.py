@@ -144,7 +144,7 @@ def _dtype(name: str) -> np.dtype[Any]:
 def _takes_shapes(model: Model, arrays: Mapping[str, Array]) -> bool:
     """Whether the model's checks on entry pass, so that a refusal is about values."""
     try:
-        model._runnable()._prepare(tuple(arrays[spec.name].shape for spec in model.inputs))
+        model._ready()._prepare(tuple(arrays[spec.name].shape for spec in model.inputs))
     except InputError:
         return False
     return True

@@ -17,6 +17,7 @@ import numpy as np
 from graphkiln.errors import FormatError, InputError
 from graphkiln.runtime.atomic import write_atomically
 from graphkiln.runtime.manifest import Manifest, count, mapping_of, record, tuple_of
+from graphkiln.targets import CUDA
 
 MAGIC = b"\x89KILN\r\n\x1a"
 FORMAT_VERSION = 1
@@ -176,7 +177,7 @@ class KilnFile:
             raise self._damaged(str(error)) from error
         variants = index.manifest.variants
         if {len(index.libraries), len(index.objects)} != {len(variants)} or any(
-            variant.arch not in index.runtimes for variant in variants
+            variant.arch not in (*index.runtimes, CUDA) for variant in variants
         ):
             raise self._damaged("the code for one of its targets is missing")
         if index.weights.offset % ALIGNMENT or len(self._contents(index.weights)) != (

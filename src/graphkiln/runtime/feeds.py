@@ -111,7 +111,7 @@ def check_out(
         taken.append((subject, array))
 
 
-def check_out_shape(name: str, array: Array, shape: Shape) -> None:
+def check_out_shape(name: str, array: Any, shape: Shape) -> None:
     if array.shape != shape:
         raise InputError(
             f"out[{name!r}] has shape {array.shape}, but for these inputs that output is {shape}."

@@ -3,7 +3,7 @@
 import os
 import warnings
 from collections.abc import Mapping
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 from graphkiln.errors import InputError, TargetError
 from graphkiln.runtime.container import KilnFile
@@ -12,7 +12,10 @@ from graphkiln.runtime.feeds import Array, listing, wrong_names
 from graphkiln.runtime.guard import choose_variant, waste
 from graphkiln.runtime.manifest import TensorSpec
 from graphkiln.runtime.summary import summarize
-from graphkiln.targets import usable_cores
+from graphkiln.targets import CUDA, usable_cores
+
+if TYPE_CHECKING:
+    from graphkiln.runtime.cuda.engine import GpuEngine
 
 
 class Model:
@@ -29,8 +32,15 @@ class Model:
         self._output_names = [spec.name for spec in self.outputs]
         self._limits = threads, max_memory_bytes
         self._file: KilnFile | None = file
-        self._engine: Engine | None = None
+        self._engine: Engine | GpuEngine | None = None
+        self._is_for_gpu = file.manifest.variants[0].arch == CUDA
         try:
+            if self._is_for_gpu:
+                from graphkiln.runtime.cuda import engine
+
+                self._engine = engine.GpuEngine(file, max_memory_bytes)
+                self._variant = self._engine.position
+                return
             self._variant = choose_variant(file)
         except TargetError as error:
             self._variant, self._obstacle = 0, str(error)
@@ -71,19 +81,20 @@ class Model:
         Args:
             feeds: Each input by name: an array, a list, a number or anything with DLPack. Floats
                 round to the input's float type and integers convert with a range check, but a
-                float does not become an integer.
+                float does not become an integer. If a GPU model gets a tensor on its device,
+                the outputs stay there too, and offer DLPack.
             out: Arrays of the caller's to write some of the outputs into. The others are new
                 arrays, which no later run touches.
             seed: Makes random operators repeatable. Without it they draw afresh.
         """
-        engine = self._engine or self._runnable()
+        engine = self._engine or self._ready()
         outputs = engine.run(self._in_order(feeds), out, seed)
         # Giving zip a keyword would add a tenth to the time of a small model's call.
         return dict(zip(self._output_names, outputs))  # noqa: B905
 
     def __call__(self, *inputs: Any) -> Any:
         """Takes the inputs by position. One output comes back bare, several as a tuple."""
-        engine = self._engine or self._runnable()
+        engine = self._engine or self._ready()
         if len(inputs) != len(self._input_names):
             raise InputError(
                 f"the model takes {len(self._input_names)} input(s), but got {len(inputs)}. "
@@ -135,6 +146,11 @@ class Model:
         return file
 
     def _runnable(self) -> Engine:
+        if not isinstance(engine := self._ready(), Engine):
+            raise TargetError(f"this works only on CPU models, but the model is for {self.target}.")
+        return engine
+
+    def _ready(self) -> "Engine | GpuEngine":
         engine = self._engine
         self._open_file()
         if engine is None:
@@ -148,8 +164,8 @@ def load(
     """Maps a .kiln file and loads the best of its targets that this machine can run."""
     file = KilnFile.open(path)
     model = Model(file, threads=threads, max_memory_bytes=max_memory_bytes)
-    model._runnable()
-    if message := waste(file, model._variant):
+    model._ready()
+    if not model._is_for_gpu and (message := waste(file, model._variant)):
         # The frame above is that of `graphkiln.load`.
         warnings.warn(message, RuntimeWarning, stacklevel=3)
     return model

@@ -1,0 +1,255 @@
+"""One variant of a model, loaded onto a GPU."""
+
+import contextlib
+import operator
+import os
+import threading
+import weakref
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from graphkiln.errors import InputError, TargetError
+from graphkiln.runtime import feeds
+from graphkiln.runtime.container import KilnFile
+from graphkiln.runtime.cuda import program as p
+from graphkiln.runtime.cuda.dlpack import DeviceArray, View
+from graphkiln.runtime.cuda.driver import Device
+from graphkiln.runtime.cuda.execution import Execution, Refusal, check_memory, require
+from graphkiln.runtime.cuda.resources import Holdings, Resources
+from graphkiln.runtime.cuda.transfers import (
+    Allocator,
+    Place,
+    Transfers,
+    bytes_of,
+    given_outputs,
+    source_of,
+)
+from graphkiln.runtime.feeds import Shape
+from graphkiln.runtime.manifest import CheckText
+from graphkiln.targets import Gpu
+
+_REMEMBERED_SHAPES = 1024
+
+
+@dataclass(frozen=True)
+class _Prepared:
+    """All that follows from the shapes of the inputs. A size of -1 depends on data."""
+
+    case: p.Case
+    frame: p.Frame
+    output_shapes: list[Shape]
+    output_bytes: int
+    refusal: Refusal
+
+
+class GpuEngine:
+    """Runs share one arena, so they take turns, on the host and on the device."""
+
+    def __init__(self, file: KilnFile, memory_limit: int | None) -> None:
+        device = Device()
+        self._manifest, self._memory_limit = file.manifest, memory_limit
+        self.ordinal, self.position = device.ordinal, _choose_variant(file, device)
+        self.variant = file.manifest.variants[self.position]
+        self._program, cubins = p.unpack(file.library(self.position), file.name)
+        needs = max((x.shared_bytes for x in self._program.functions), default=0)
+        if needs > (has := device.describe().shared_bytes):
+            raise _wrong_gpu(
+                f"{file.name} is for {self.variant.target} and needs {needs:,} bytes of shared "
+                f"memory in a block, but this GPU ({device.name}) has {has:,}"
+            )
+        self._prepared: dict[tuple[Shape, ...], _Prepared] = {}
+        self._lock = threading.Lock()
+        # The stream of the last run, if the host has not waited for that.
+        self._unfinished: int | None = None
+        self._holdings = Holdings(device)
+        self._resources = resources = Resources(self._holdings)
+        close = weakref.finalize(self, resources.close)
+        close.atexit = False
+        try:
+            with self._holdings.context:
+                resources.load(file, self._program, cubins, len(self.variant.checks))
+        except BaseException:
+            close()
+            raise
+
+    def run(
+        self,
+        values: Sequence[Any],
+        out: Mapping[str, Any] | None = None,
+        seed: int | None = None,
+        *,
+        stream: int | None = None,
+        allocate: Allocator | None = None,
+        timings: list[list[tuple[int, float]]] | None = None,
+    ) -> list[Any]:
+        """Takes a value for each input. If any is on the device, so are the outputs.
+
+        With a `stream` of the caller's, the work is put on it, and the call waits for the device
+        only if it must look at a result. `allocate` then makes the outputs.
+        """
+        manifest, waits = self._manifest, stream is None
+        stream = int(self._resources.stream) if stream is None else stream
+        sources = [
+            source_of(value, spec, self.ordinal, stream)
+            for value, spec in zip(values, manifest.inputs, strict=True)
+        ]
+        key = tuple([source.shape for source in sources])
+        prepared = self._prepared.get(key) or self._prepare(key)
+        given: dict[int, Place] = {}
+        if out is not None:
+            shapes = prepared.output_shapes
+            given = given_outputs(out, manifest, shapes, sources, self.ordinal, stream)
+        if allocate is None:
+            on_device = any(isinstance(source, View) for source in sources)
+            allocate = self._device_output if on_device else self._host_output
+
+        def place(position: int, shape: Shape) -> Place:
+            if position not in given:
+                return allocate(position, shape)
+            feeds.check_out_shape(manifest.outputs[position].name, given[position], shape)
+            return given[position]
+
+        seed_word = _seed_word(seed) if seed is not None or self._program.reads_seed else 0
+        execution = Execution(
+            self._resources,
+            stream,
+            prepared.frame.copy(),
+            prepared.refusal,
+            self._memory_limit,
+            timings,
+            prepared.output_bytes,
+        )
+        with self._holdings.context, self._lock:
+            try:
+                places = self._execute(execution, prepared, sources, place, seed_word, waits)
+            except BaseException:
+                # What is still under way uses the caller's memory, and may report a fault.
+                with contextlib.suppress(InputError, TargetError):
+                    execution.wait()
+                raise
+            finally:
+                execution.release_all()
+        results = [x.owner if isinstance(x, View) else x for x in places]
+        for position in given:
+            assert out is not None
+            results[position] = out[manifest.outputs[position].name]
+        return results
+
+    def _execute(
+        self,
+        execution: Execution,
+        prepared: _Prepared,
+        sources: Sequence[Place],
+        place: Allocator,
+        seed: int,
+        waits: bool,
+    ) -> list[Place]:
+        resources, manifest, case = self._resources, self._manifest, prepared.case
+        driver, stream = resources.driver, execution.stream
+        if self._unfinished not in (None, stream):
+            driver.cuStreamWaitEvent(stream, resources.finished, 0)
+        shapes = prepared.output_shapes
+        places = {k: place(k, shapes[k]) for k, x in enumerate(case.outputs) if not x.is_late}
+        transfers = Transfers(
+            execution,
+            list(zip(case.inputs, manifest.inputs, sources, strict=True)),
+            [(case.outputs[k].word, manifest.outputs[k], x) for k, x in places.items()],
+        )
+        transfers.send()
+        if self._program.reads_seed:
+            execution.write(resources.seed, seed)
+        execution.take(case.steps)
+        transfers.fetch()
+        for position, output in enumerate(case.outputs):
+            if output.is_late:
+                shape = tuple(p.value_of(x, execution.frame) for x in output.shape)
+                places[position] = late = place(position, shape)
+                count = bytes_of(manifest.outputs[position], shape)
+                self._copy_out(execution, late, execution.frame[output.word], count)
+        if waits or transfers.uses_host or self._program.checks_indices:
+            execution.wait()
+            self._unfinished = None
+            transfers.deliver()
+        else:
+            driver.cuEventRecord(resources.finished, stream)
+            self._unfinished = stream
+        return [places[position] for position in range(len(case.outputs))]
+
+    def _copy_out(self, execution: Execution, place: Place, source: int, byte_count: int) -> None:
+        if isinstance(place, View):
+            execution.copy(place.address, source, byte_count)
+        elif byte_count:
+            execution.wait()
+            self._resources.driver.cuMemcpyDtoH(place.ctypes.data, source, byte_count)
+
+    def _host_output(self, position: int, shape: Shape) -> Place:
+        spec = self._manifest.outputs[position]
+        try:
+            return np.empty(shape, spec.dtype)
+        except (MemoryError, ValueError):
+            raise InputError(
+                f"output {spec.name!r} needs {bytes_of(spec, shape):,} bytes, which the system "
+                "refuses. Use smaller inputs."
+            ) from None
+
+    def _device_output(self, position: int, shape: Shape) -> Place:
+        return DeviceArray(self._holdings, shape, self._manifest.outputs[position].dtype)._view()
+
+    def _prepare(self, input_shapes: tuple[Shape, ...]) -> _Prepared:
+        resources, manifest, cases = self._resources, self._manifest, self._program.cases
+        frame = {p.size_word(k): n for k, n in enumerate(feeds.bind_sizes(manifest, input_shapes))}
+        frame[p.WEIGHTS], frame[p.SEED] = resources.weights, resources.seed
+        frame[p.FAULTS] = resources.faults.address
+        named = dict(zip((spec.name for spec in manifest.inputs), input_shapes, strict=True))
+        refusal = partial(_refusal, self.variant.checks, named)
+        for check in self._program.checks:
+            require(check, frame, refusal)
+        case = next((x for x in cases[1:] if x.fixed.items() <= frame.items()), cases[0])
+        shapes = [
+            tuple(-1 if x.is_late else p.value_of(extent, frame) for extent in x.shape)
+            for x in case.outputs
+        ]
+        known = ((x, y) for x, y in zip(manifest.outputs, shapes, strict=True) if -1 not in y)
+        check_memory(output_bytes := sum(bytes_of(*x) for x in known), self._memory_limit)
+        if len(self._prepared) >= _REMEMBERED_SHAPES:
+            self._prepared.clear()
+        prepared = _Prepared(case, frame, shapes, output_bytes, refusal)
+        self._prepared[input_shapes] = prepared
+        return prepared
+
+
+def _refusal(
+    checks: Sequence[CheckText], shapes: Mapping[str, Shape], position: int, values: Sequence[int]
+) -> InputError:
+    check = checks[position]
+    blamed = " and ".join(f"input {name!r} has shape {shapes[name]}" for name in check.inputs)
+    return InputError((blamed and f"{blamed}, but ") + check.format(values))
+
+
+def _choose_variant(file: KilnFile, device: Device) -> int:
+    """The newest of those that this GPU can run."""
+    gpus = [Gpu.named(variant.target) for variant in file.manifest.variants]
+    usable = [k for k, gpu in enumerate(gpus) if gpu.runs_on(device.capability)]
+    if not usable:
+        raise _wrong_gpu(
+            f"{file.name} is for {', '.join(gpu.name for gpu in gpus)}, but this GPU "
+            f"({device.name}) has the architecture sm_{device.capability}"
+        )
+    return max(usable, key=lambda k: gpus[k].capability)
+
+
+def _wrong_gpu(mismatch: str) -> TargetError:
+    return TargetError(
+        f"{mismatch}. Compile it here with `graphkiln compile MODEL -o M.kiln --target cuda`."
+    )
+
+
+def _seed_word(seed: int | None) -> int:
+    try:
+        return int.from_bytes(os.urandom(8)) if seed is None else operator.index(seed) % 2**64
+    except TypeError:
+        raise InputError(f"`seed` must be an integer, but it is {seed!r}.") from None

@@ -1,0 +1,151 @@
+"""Brings a run's inputs to the device, and its outputs to where the caller wants them."""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from graphkiln.errors import InputError
+from graphkiln.runtime import feeds
+from graphkiln.runtime.cuda import dlpack
+from graphkiln.runtime.cuda.dlpack import View
+from graphkiln.runtime.cuda.execution import Execution
+from graphkiln.runtime.cuda.program import aligned
+from graphkiln.runtime.feeds import Array, Shape
+from graphkiln.runtime.manifest import Manifest, TensorSpec
+
+Place: TypeAlias = Array | View
+# Makes room for the output of some position, at some shape.
+Allocator = Callable[[int, Shape], Place]
+
+# Kernels read and write vectors of this many bytes.
+_VECTOR_BYTES = 16
+
+
+def bytes_of(spec: TensorSpec, shape: Shape) -> int:
+    return math.prod(shape) * spec.dtype.itemsize
+
+
+def source_of(value: Any, spec: TensorSpec, ordinal: int, stream: int) -> Place:
+    if isinstance(value, View):
+        return value
+    if type(value) is np.ndarray and value.dtype is spec.dtype:
+        return value
+    if not dlpack.is_on_device(value):
+        return feeds.convert(value, spec)
+    return _borrowed(value, f"input {spec.name!r}", spec, ordinal, stream)
+
+
+def _borrowed(value: Any, subject: str, spec: TensorSpec, ordinal: int, stream: int) -> View:
+    view = dlpack.borrow(value, subject, ordinal, stream)
+    if view.dtype_name != spec.dtype.name:
+        raise InputError(
+            f"{subject} has dtype {view.dtype_name}, but this model has {spec.dtype} there. "
+            "A tensor on the GPU is not converted, so convert it yourself."
+        )
+    return view
+
+
+def given_outputs(
+    out: Any,
+    manifest: Manifest,
+    shapes: Sequence[Shape],
+    sources: Sequence[Place],
+    ordinal: int,
+    stream: int,
+) -> dict[int, Place]:
+    """The caller's arrays and device tensors, by position. -1 in `shapes` is not known yet."""
+    views: dict[str, View] = {}
+    if isinstance(out, Mapping):
+        views = {
+            x.name: _borrowed(out[x.name], f"out[{x.name!r}]", x, ordinal, stream)
+            for x in manifest.outputs
+            if dlpack.is_on_device(out.get(x.name))
+        }
+        out = {name: array for name, array in out.items() if name not in views}
+    nothing = np.empty(0)
+    feeds.check_out(out, manifest, shapes, [nothing if isinstance(x, View) else x for x in sources])
+    taken = [
+        (f"input {spec.name!r}", x.address, x.address + bytes_of(spec, x.shape))
+        for spec, x in zip(manifest.inputs, sources, strict=True)
+        if isinstance(x, View)
+    ]
+    for spec in (x for x in manifest.outputs if x.name in views):
+        start, subject = views[spec.name].address, f"out[{spec.name!r}]"
+        end = start + bytes_of(spec, views[spec.name].shape)
+        for owner, low, high in taken:
+            if max(start, low) < min(end, high):
+                raise InputError(f"{subject} overlaps {owner}. Give it memory of its own.")
+        taken.append((subject, start, end))
+    places = {**out, **views}
+    return {k: places[x.name] for k, x in enumerate(manifest.outputs) if x.name in places}
+
+
+class Transfers:
+    """Kernels use a device tensor where it lies. Any other has a part of one block, the mirror.
+
+    Arrays pass between the mirror and the same part of the pinned memory.
+    """
+
+    def __init__(
+        self,
+        execution: Execution,
+        inputs: Sequence[tuple[str, TensorSpec, Place]],
+        outputs: Sequence[tuple[str, TensorSpec, Place]],
+    ) -> None:
+        """Each input and output comes with the word of the frame that is to have its address."""
+        self._execution, self._resources = execution, execution.resources
+        self._size = 0
+        self._inputs, self._outputs = self._parts(inputs), self._parts(outputs)
+        self.uses_host = False
+        if self._inputs or self._outputs:
+            self._mirror = self._resources.mirror.reserve(self._size)
+            for word, offset, _, place in self._inputs + self._outputs:
+                execution.frame[word] = self._mirror + offset
+                self.uses_host |= not isinstance(place, View)
+        if self.uses_host:
+            self._resources.staging.reserve(self._size)
+
+    def _parts(
+        self, tensors: Sequence[tuple[str, TensorSpec, Place]]
+    ) -> list[tuple[str, int, int, Place]]:
+        parts: list[tuple[str, int, int, Place]] = []
+        for word, spec, place in tensors:
+            if isinstance(place, View) and place.address % _VECTOR_BYTES == 0:
+                self._execution.frame[word] = place.address
+            else:
+                parts.append((word, self._size, count := bytes_of(spec, place.shape), place))
+                self._size += aligned(count)
+        return parts
+
+    def send(self) -> None:
+        staging, execution, end = self._resources.staging, self._execution, 0
+        for _, offset, count, place in self._inputs:
+            if count and not isinstance(place, View):
+                self._staged(place, offset)[...] = place
+                end = offset + count
+        if end:
+            upload = self._resources.driver.cuMemcpyHtoDAsync
+            upload(self._mirror, staging.address, end, execution.stream)
+        for _, offset, count, place in self._inputs:
+            if isinstance(place, View):
+                execution.copy(self._mirror + offset, place.address, count)
+
+    def fetch(self) -> None:
+        execution, download = self._execution, self._resources.driver.cuMemcpyDtoHAsync
+        for _, offset, count, place in self._outputs:
+            if isinstance(place, View):
+                execution.copy(place.address, self._mirror + offset, count)
+            elif count:
+                destination = self._resources.staging.address + offset
+                download(destination, self._mirror + offset, count, execution.stream)
+
+    def deliver(self) -> None:
+        """Once the device has finished."""
+        for _, offset, count, place in self._outputs:
+            if count and not isinstance(place, View):
+                place[...] = self._staged(place, offset)
+
+    def _staged(self, like: Array, offset: int) -> Array:
+        return np.ndarray(like.shape, like.dtype, self._resources.staging.bytes.data, offset)

@@ -7,6 +7,8 @@ from functools import partial
 from graphkiln import targets
 from graphkiln.backends.cpu.build import Backend, Specialisation
 from graphkiln.backends.cpu.toolchain import build_library, build_runtime
+from graphkiln.backends.cuda.build import GpuBackend, gpus_named
+from graphkiln.backends.cuda.precision import Precision
 from graphkiln.banks.lookup import Knowledge, search_order
 from graphkiln.decisions import DEFAULT, Adviser, Decisions
 from graphkiln.frontends import ImportedModel, import_model
@@ -19,6 +21,7 @@ from graphkiln.runtime import Model
 from graphkiln.runtime.container import KilnFile
 from graphkiln.runtime.manifest import Manifest, Variant
 from graphkiln.runtime.writer import KilnWriter
+from graphkiln.targets import Gpu, Target
 
 # Hears what is being done, how many of its steps are over, and how many it has.
 Progress = Callable[[str, int, int], None]
@@ -38,7 +41,7 @@ def compile_model(
 ) -> Model:
     """`advisers` are asked before the banks."""
     report = progress or (lambda *_: None)
-    chosen, banks = targets.resolve_all(options.target), search_order(options)
+    chosen, banks = chosen_targets(options), search_order(options)
     advice = {x: [*advisers, Knowledge(banks, x.name, options.threads)] for x in chosen}
     report("Reading", 0, 1)
     model = import_model(source, example_inputs, shapes=shapes, inputs=inputs, outputs=outputs)
@@ -46,11 +49,15 @@ def compile_model(
     return Model(file, threads=options.threads, max_memory_bytes=options.max_memory_bytes)
 
 
+def chosen_targets(options: Options) -> Sequence[Target | Gpu]:
+    return gpus_named(options.target) if options.for_gpus else targets.resolve_all(options.target)
+
+
 def build(
     model: ImportedModel,
     buckets: Mapping[str, Sequence[int]],
     options: Options,
-    advice: Mapping[targets.Target, Sequence[Adviser]],
+    advice: Mapping[Target | Gpu, Sequence[Adviser]],
     report: Progress = lambda *_: None,
 ) -> tuple[KilnFile, list[Decisions]]:
     """Use up a model to make a file for the targets in `advice`. Also gives what was decided."""
@@ -59,6 +66,8 @@ def build(
     open_sizes = open_size_names(takes)
     cases = [{}, *bucket_sizes(buckets, open_sizes)]
     graphs = [specialise(model.graph, sizes) for sizes in cases]
+    precision = Precision.of(options.precision, model.graph)
+    lowering = [("widening", precision.skip_widening)] * options.for_gpus
 
     # The targets share the passes' work, and so the first that has an answer decides for all.
     shared = Decisions([adviser for advisers in advice.values() for adviser in advisers])
@@ -66,23 +75,32 @@ def build(
     for position, (sizes, graph) in enumerate(zip(cases, graphs, strict=True)):
         report("Optimising", position, len(cases))
         dump = dumps.of_passes(position, graph)
-        optimised.append(Specialisation(sizes, run_passes(graph, shared, options.optimize, dump)))
+        graph = run_passes(graph, shared, options.optimize, dump, lowering)
+        optimised.append(Specialisation(sizes, graph))
 
     variants, libraries, decided = [], [], [shared]
     for target, advisers in advice.items():
         report(f"Writing kernels for {target.name}", 0, 1)
         decided.append(decisions := Decisions(advisers))
-        backend = Backend(target, options, decisions, writer.add_weight, len(advice) > 1)
-        variant, sources = backend.generate(optimised, open_sizes)
-        dumps.write_all(target.name, {x.name: x.text for x in sources})
+        progress = partial(report, f"Compiling for {target.name}")
+        if isinstance(target, Gpu):
+            gpu_backend = GpuBackend(target, options, decisions, precision, writer.add_weight)
+            program = gpu_backend.generate([(x.sizes, x.graph) for x in optimised], open_sizes)
+            dumps.write_all(target.name, {f"{x.name}.py": x.text for x in program.sources})
+            variant, library = program.variant, program.compile(progress)
+        else:
+            backend = Backend(target, options, decisions, writer.add_weight, len(advice) > 1)
+            variant, sources = backend.generate(optimised, open_sizes)
+            dumps.write_all(target.name, {x.name: x.text for x in sources})
+            library = build_library(sources, target, progress)
         variants.append(_crediting(variant, shared.sources()))
-        libraries.append(
-            build_library(sources, target, partial(report, f"Compiling for {target.name}"))
-        )
+        libraries.append(library)
 
     gives = output_specs(model, optimised[0].graph)
     manifest = Manifest(takes, gives, open_sizes, model.metadata, tuple(variants))
-    runtimes: dict[str, bytes] = {x.arch: build_runtime(x.arch) for x in advice}
+    runtimes: dict[str, bytes] = {
+        x.arch: build_runtime(x.arch) for x in advice if isinstance(x, Target)
+    }
     return writer.finish(manifest, libraries, runtimes), decided
 
 

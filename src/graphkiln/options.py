@@ -4,12 +4,12 @@ import difflib
 import operator
 import os
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any, Literal
 
 from graphkiln.errors import OptionError
-from graphkiln.targets import usable_cores
+from graphkiln.targets import is_gpu, usable_cores
 
 Settings = Mapping[str, Any]
 Step = Literal["compile", "load"]
@@ -92,7 +92,8 @@ class Options:
         ("native",),
         NAMES,
         "The processors to build for: native, x86-64-v2, x86-64-avx, x86-64-v3, x86-64-v4, "
-        "aarch64, a name such as zen3 or cortex-a57, or portable (v2, v3 and v4 together).",
+        "aarch64, a name such as zen3 or cortex-a57, or portable (v2, v3 and v4 together). "
+        "Or GPUs: cuda for this machine's, or a name such as cuda:sm_90.",
         default_text="native",
     )
     threads: int = _row(
@@ -130,7 +131,10 @@ class Options:
         alias="ge.bufferOptimize",
     )
     precision: str = _row(
-        "original", PRECISION, "Only original, the model's own dtypes, is supported."
+        "original",
+        PRECISION,
+        "original keeps the model's own dtypes. On a GPU, float16 and bfloat16 run float32 "
+        "products on tensor cores.",
     )
     op_bank_path: Path | None = _row(
         None,
@@ -150,6 +154,10 @@ class Options:
     dump_dir: Path | None = _row(
         None, FOLDER, "Write the graph after each pass, and the generated source, to this folder."
     )
+
+    @property
+    def for_gpus(self) -> bool:
+        return all(map(is_gpu, self.target))
 
 
 TABLE: dict[str, Option] = {each.name: each.metadata["option"] for each in fields(Options)}
@@ -188,6 +196,9 @@ def resolve(step: Step, *levels: Settings) -> Options:
         if name not in values and option.variable and (text := os.environ.get(option.variable)):
             values[name] = _parse_value(name, text, f"the environment variable {option.variable}")
     options = Options(**values)
+    if step == "compile" and options.for_gpus:
+        # A GPU's code, and so its records in the banks, do not depend on the host's cores.
+        return replace(options, threads=1)
     if step == "compile":
         _refuse_unsupported(options)
     return options

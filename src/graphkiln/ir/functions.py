@@ -1,4 +1,4 @@
-"""The scalar functions: for each, its type rule, its meaning in NumPy and its cost.
+"""The scalar functions: for each, its type rule, its meaning in NumPy and in Triton, its cost.
 
 The CPU back end has a C function `NAME_DTYPE` for every entry and every dtype that it accepts.
 """
@@ -30,6 +30,8 @@ class Function:
     """Broadcasts its operands, and never warns."""
     cost: float
     """About the number of vector instructions for float32."""
+    triton: str
+    """With a gap for each operand. `gk` is the CUDA back end's `library`."""
 
 
 def _anything(dtype: DType) -> bool:
@@ -112,6 +114,7 @@ def _define(
     arity: int,
     accepts: Callable[[DType], bool],
     formula: Callable[..., Any],
+    triton: str,
     cost: float = 1,
     *,
     predicate: bool = False,
@@ -129,11 +132,13 @@ def _define(
             result = np.asarray(formula(*map(widen, arrays)))
             return result.astype(BOOL if predicate else arrays[-1].dtype, copy=False)
 
-    return Function(name, arity, accepts, predicate, evaluate, cost)
+    return Function(name, arity, accepts, predicate, evaluate, cost, triton)
 
 
-def _transcendental(name: str, formula: Callable[[_Array], Any], cost: float) -> Function:
-    return _define(name, 1, is_float, formula, cost, precision=FLOAT64)
+def _transcendental(
+    name: str, formula: Callable[[_Array], Any], cost: float, module: str = "libdevice"
+) -> Function:
+    return _define(name, 1, is_float, formula, f"{module}.{name}({{}})", cost, precision=FLOAT64)
 
 
 # A call into the C library for each lane.
@@ -142,47 +147,47 @@ _LANE_BY_LANE = 200
 FUNCTIONS: dict[str, Function] = {
     function.name: function
     for function in (
-        _define("add", 2, _is_number, np.add),
-        _define("sub", 2, _is_number, np.subtract),
-        _define("mul", 2, _is_number, np.multiply),
-        _define("div", 2, _is_number, _div, 6),
-        _define("mod", 2, _is_number, np.mod, _LANE_BY_LANE),
-        _define("fmod", 2, _is_number, np.fmod, _LANE_BY_LANE),
-        _define("pow", 2, _is_number, _pow, 120),
-        _define("neg", 1, _is_number, np.negative),
-        _define("abs", 1, _is_number, np.abs),
-        _define("sign", 1, _is_number, np.sign, 4),
-        _define("max", 2, _anything, np.maximum, 3),
-        _define("min", 2, _anything, np.minimum, 3),
-        _define("fma", 3, _is_number, _fma, precision=FLOAT64),
-        _define("where", 3, _anything, np.where),
-        _define("eq", 2, _anything, np.equal, predicate=True),
-        _define("ne", 2, _anything, np.not_equal, predicate=True),
-        _define("lt", 2, _anything, np.less, predicate=True),
-        _define("le", 2, _anything, np.less_equal, predicate=True),
-        _define("and", 2, _is_bits, np.bitwise_and),
-        _define("or", 2, _is_bits, np.bitwise_or),
-        _define("xor", 2, _is_bits, np.bitwise_xor),
-        _define("not", 1, _is_bits, np.invert),
-        _define("shl", 2, is_integer, np.left_shift, 2),
-        _define("shr", 2, is_integer, np.right_shift, 2),
-        _define("isnan", 1, is_float, np.isnan, predicate=True),
-        _define("isinf", 1, is_float, np.isinf, 2, predicate=True),
-        _define("floor", 1, is_float, np.floor),
-        _define("ceil", 1, is_float, np.ceil),
-        _define("round", 1, is_float, np.rint),
-        _define("trunc", 1, is_float, np.trunc),
-        _define("sqrt", 1, is_float, np.sqrt, 8),
+        _define("add", 2, _is_number, np.add, "{} + {}"),
+        _define("sub", 2, _is_number, np.subtract, "{} - {}"),
+        _define("mul", 2, _is_number, np.multiply, "{} * {}"),
+        _define("div", 2, _is_number, _div, "gk.div({}, {})", 6),
+        _define("mod", 2, _is_number, np.mod, "gk.mod({}, {})", _LANE_BY_LANE),
+        _define("fmod", 2, _is_number, np.fmod, "gk.fmod({}, {})", _LANE_BY_LANE),
+        _define("pow", 2, _is_number, _pow, "gk.power({}, {})", 120),
+        _define("neg", 1, _is_number, np.negative, "gk.neg({})"),
+        _define("abs", 1, _is_number, np.abs, "tl.abs({})"),
+        _define("sign", 1, _is_number, np.sign, "gk.sign({})", 4),
+        _define("max", 2, _anything, np.maximum, "gk.maximum({}, {})", 3),
+        _define("min", 2, _anything, np.minimum, "gk.minimum({}, {})", 3),
+        _define("fma", 3, _is_number, _fma, "gk.fma({}, {}, {})", precision=FLOAT64),
+        _define("where", 3, _anything, np.where, "tl.where({}, {}, {})"),
+        _define("eq", 2, _anything, np.equal, "{} == {}", predicate=True),
+        _define("ne", 2, _anything, np.not_equal, "{} != {}", predicate=True),
+        _define("lt", 2, _anything, np.less, "{} < {}", predicate=True),
+        _define("le", 2, _anything, np.less_equal, "{} <= {}", predicate=True),
+        _define("and", 2, _is_bits, np.bitwise_and, "{} & {}"),
+        _define("or", 2, _is_bits, np.bitwise_or, "{} | {}"),
+        _define("xor", 2, _is_bits, np.bitwise_xor, "{} ^ {}"),
+        _define("not", 1, _is_bits, np.invert, "~{}"),
+        _define("shl", 2, is_integer, np.left_shift, "gk.shl({}, {})", 2),
+        _define("shr", 2, is_integer, np.right_shift, "gk.shr({}, {})", 2),
+        _define("isnan", 1, is_float, np.isnan, "{0} != {0}", predicate=True),
+        _define("isinf", 1, is_float, np.isinf, "tl.abs({}) == float('inf')", 2, predicate=True),
+        _define("floor", 1, is_float, np.floor, "tl.floor({})"),
+        _define("ceil", 1, is_float, np.ceil, "tl.ceil({})"),
+        _define("round", 1, is_float, np.rint, "libdevice.rint({})"),
+        _define("trunc", 1, is_float, np.trunc, "libdevice.trunc({})"),
+        _define("sqrt", 1, is_float, np.sqrt, "gk.sqrt({})", 8),
         _transcendental("exp", np.exp, 18),
         _transcendental("expm1", np.expm1, 24),
         _transcendental("log", np.log, 25),
         _transcendental("log1p", np.log1p, 30),
         _transcendental("erf", _erf, 34),
         _transcendental("tanh", np.tanh, 22),
-        _transcendental("sigmoid", _sigmoid, 18),
-        _transcendental("softplus", _softplus, 24),
-        _transcendental("gelu", _gelu, 14),
-        _transcendental("gelu_tanh", _gelu_tanh, 14),
+        _transcendental("sigmoid", _sigmoid, 18, "gk"),
+        _transcendental("softplus", _softplus, 24, "gk"),
+        _transcendental("gelu", _gelu, 14, "gk"),
+        _transcendental("gelu_tanh", _gelu_tanh, 14, "gk"),
         _transcendental("sin", np.sin, 20),
         _transcendental("cos", np.cos, 20),
         _transcendental("tan", np.tan, _LANE_BY_LANE),

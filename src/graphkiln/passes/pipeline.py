@@ -1,6 +1,6 @@
 """The order of the passes."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 
 from graphkiln.decisions import Decisions
@@ -18,9 +18,13 @@ from graphkiln.passes.spill import spill_constants
 
 
 def run_passes(
-    graph: Graph, decisions: Decisions, optimize: bool, after_each: Callable[[str, Graph], None]
+    graph: Graph,
+    decisions: Decisions,
+    optimize: bool,
+    after_each: Callable[[str, Graph], None],
+    lowering: Sequence[tuple[str, Callable[[Graph], None]]] = (),
 ) -> Graph:
-    """Make a graph ready for a back end. The given one is used up."""
+    """Use up a graph to make one that is ready for a back end, whose own passes are `lowering`."""
     graph = sharpen_sizes(graph)
     after_each("sizes", graph)
     estimate = Estimate.of(graph)
@@ -28,6 +32,7 @@ def run_passes(
         *rewrites(decisions, optimize),
         ("layouts", partial(assign_layouts, estimate=estimate, decisions=decisions)),
         ("reductions", partial(split_reductions, estimate=estimate)),
+        *lowering,
         *[("fusion", partial(fuse, estimate=estimate, decisions=decisions))] * optimize,
         ("boundaries", isolate_results),
         ("limits", refuse_vast_tensors),

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from graphkiln.ir.estimate import Estimate
 from graphkiln.ir.graph import Graph, symbols_used
 from graphkiln.ir.primitives import Concat, If, Loop, Result
-from graphkiln.ir.sizes import Symbol
+from graphkiln.ir.sizes import Size, Symbol
 from graphkiln.ir.tensor import Tensor
 from graphkiln.plan.arena import Lifetime, pack
 from graphkiln.plan.homes import Homes, byte_count
@@ -26,6 +26,8 @@ class Planner:
     kernels_of: Callable[[Graph], Sequence[Kernel]]
     most_streams: int
     reuse_memory: bool
+    # A back end may keep a tensor in a narrower type than its own.
+    byte_count: Callable[[Tensor], Size] = byte_count
 
     def plan(self, graph: Graph) -> Plan:
         return _GraphPlanner(self, graph).plan()
@@ -152,9 +154,12 @@ class _GraphPlanner:
                 writers_of(tensor)
         return [[k for x in kernel.reads for k in writers_of(x)] for kernel in kernels]
 
+    def _typical_bytes(self, owner: Tensor) -> int:
+        return self.settings.estimate(self.settings.byte_count(owner))
+
     def _ordered(self, kernels: Sequence[Kernel], shared: Container[Tensor]) -> list[Kernel]:
         written = {self.homes[kernel.result].owner for kernel in kernels}
-        sizes = {x: self.settings.estimate(byte_count(x)) for x in written if x not in shared}
+        sizes = {x: self._typical_bytes(x) for x in written if x not in shared}
         footprints = []
         for kernel, needs in zip(kernels, self._needs(kernels), strict=True):
             owners = (self.homes[x].owner for x in (kernel.result, *kernel.reads))
@@ -168,7 +173,7 @@ class _GraphPlanner:
         for k, kernel in enumerate(kernels):
             owner = self.homes[kernel.result].owner
             if owner not in shared:
-                typical = min(self.settings.estimate(byte_count(owner)), _LARGEST_BUFFER)
+                typical = min(self._typical_bytes(owner), _LARGEST_BUFFER)
                 lifetimes.setdefault(owner, Lifetime([owner], typical, [], [])).writers.append(k)
             for touched in (self.homes[x].owner for x in (kernel.result, *kernel.reads)):
                 if touched in lifetimes:

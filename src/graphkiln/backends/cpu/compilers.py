@@ -9,11 +9,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-import ziglang
-
 from graphkiln.errors import TargetError
 
-_ZIG = Path(ziglang.__file__).parent
 _HEADER_FAMILY = {"x86_64": "x86", "aarch64": "aarch64"}
 _LINK_FLAGS = ("--no-undefined", "--as-needed", "--gc-sections", "--hash-style=gnu", "-znow")
 
@@ -28,8 +25,15 @@ class Compiler:
     bundled: bool
 
 
+def _zig_folder() -> Path:
+    # A machine that compiles only for GPUs can do without it.
+    import ziglang
+
+    return Path(ziglang.__file__).parent
+
+
 def bundled_tool(name: str) -> tuple[str, ...]:
-    return str(_ZIG / "zig"), name
+    return str(_zig_folder() / "zig"), name
 
 
 def find_compiler(arch: str) -> Compiler:
@@ -67,8 +71,11 @@ def _bundled(arch: str) -> Compiler:
     # and lld do neither, but must be told where the headers are.
     family = _HEADER_FAMILY[arch]
     libc = (f"{family}-linux-gnu", "generic-glibc", f"{family}-linux-any", "any-linux-any")
-    headers = [_ZIG / "lib/include", *(_ZIG / "lib/libc/include" / name for name in libc)]
-    zig = str(_ZIG / "zig")
+    headers = [
+        _zig_folder() / "lib/include",
+        *(_zig_folder() / "lib/libc/include" / name for name in libc),
+    ]
+    zig = str(_zig_folder() / "zig")
     return Compiler(
         identity=f"ziglang {importlib.metadata.version('ziglang')} {arch}",
         compile=(

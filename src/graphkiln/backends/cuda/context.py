@@ -1,0 +1,102 @@
+"""What every template may ask about the GPU and the graph."""
+
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from graphkiln.backends.cuda.precision import Precision
+from graphkiln.decisions import Decisions
+from graphkiln.ir import sizes
+from graphkiln.ir.dtypes import DType
+from graphkiln.ir.estimate import Estimate
+from graphkiln.ir.expr import Expr, Load
+from graphkiln.ir.primitives import Input
+from graphkiln.ir.rewrite import replace_loads
+from graphkiln.ir.sizes import Size
+from graphkiln.ir.tensor import Tensor
+from graphkiln.plan.homes import Homes
+from graphkiln.runtime.cuda.program import ALIGNMENT
+from graphkiln.runtime.manifest import CheckText
+from graphkiln.targets import Gpu
+
+_ANY_LENGTH = 2**62
+
+
+@dataclass(frozen=True)
+class Weights:
+    offset: int
+
+
+@dataclass(frozen=True)
+class Scratch:
+    """Memory that the launches of one kernel share."""
+
+
+@dataclass(frozen=True, eq=False)
+class Fault:
+    """The record in which one index from data reports a bad value."""
+
+    text: CheckText
+
+
+# A tensor stands for the buffer that it owns.
+Memory: TypeAlias = Tensor | Weights | Scratch | Fault
+
+
+class Buffer(Tensor):
+    """Memory as a kernel sees it: elements of the type `stored`, which are read as `dtype`."""
+
+    def __init__(self, memory: Memory, dtype: DType, stored: DType | None = None) -> None:
+        super().__init__(Input("buffer"), (_ANY_LENGTH,), dtype)
+        self.memory, self.stored = memory, stored or dtype
+
+    def at(self, address: Size) -> Load:
+        return Load(self, (address,), self.dtype)
+
+
+def power_of_two(count: int) -> int:
+    """The least that is at least `count`."""
+    return 1 << max(count - 1, 0).bit_length()
+
+
+@dataclass
+class Context:
+    gpu: Gpu
+    homes: Homes
+    estimate: Estimate
+    decisions: Decisions
+    precision: Precision
+    # Puts an array among the model's weights, and gives its offset there.
+    store_weights: Callable[[np.ndarray[Any, Any]], int]
+    narrowed: dict[Tensor, DType] = field(default_factory=dict)
+    _buffers: dict[Hashable, Buffer] = field(default_factory=dict)
+
+    def stored(self, tensor: Tensor) -> DType:
+        return self.narrowed.get(self.homes[tensor].owner, tensor.dtype)
+
+    def byte_count(self, tensor: Tensor) -> Size:
+        return tensor.size * self.stored(tensor).itemsize
+
+    def padded_bytes(self, owner: Tensor) -> Size:
+        return sizes.ceildiv(self.byte_count(owner), ALIGNMENT) * ALIGNMENT
+
+    def buffer(self, tensor: Tensor) -> Buffer:
+        if (owner := self.homes[tensor].owner) not in self._buffers:
+            memory = owner if owner.value is None else Weights(self.store_weights(owner.value))
+            self._buffers[owner] = Buffer(memory, owner.dtype, self.stored(owner))
+        return self._buffers[owner]
+
+    def constant(self, array: np.ndarray[Any, Any], dtype: DType) -> Buffer:
+        """An array of a template's own making, which is read as `dtype`."""
+        return Buffer(Weights(self.store_weights(array)), dtype, array.dtype)
+
+    def place(self, tensor: Tensor, indices: Sequence[Size]) -> Load:
+        return self.buffer(tensor).at(self.homes[tensor].layout.at(indices))
+
+    def lower(self, body: Expr) -> Expr:
+        """Turn loads by indices into loads by address."""
+        return replace_loads(
+            body, lambda x: x if isinstance(x.tensor, Buffer) else self.place(x.tensor, x.indices)
+        )

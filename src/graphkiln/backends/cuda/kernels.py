@@ -1,0 +1,130 @@
+"""From kernel groups to kernels: chooses each one's template, and writes its source."""
+
+import hashlib
+from dataclasses import dataclass
+
+from graphkiln.backends.cuda.attention import Attention
+from graphkiln.backends.cuda.code import KERNEL_NAME, Code
+from graphkiln.backends.cuda.context import Context, Fault, Memory
+from graphkiln.backends.cuda.convolution import Convolution
+from graphkiln.backends.cuda.matmul import Matmul
+from graphkiln.backends.cuda.sequential import Scan, Scatter, Sort
+from graphkiln.backends.cuda.sweep import Loops
+from graphkiln.backends.cuda.template import Pass, Template
+from graphkiln.backends.cuda.toolchain import Source
+from graphkiln.decisions import DEFAULT
+from graphkiln.ir import primitives, sizes
+from graphkiln.ir.dtypes import BOOL, DType, short_name
+from graphkiln.ir.sizes import Size, Symbol
+from graphkiln.plan.facts import formula_of
+from graphkiln.plan.groups import Group
+from graphkiln.plan.model import Kernel
+from graphkiln.runtime.manifest import KernelInfo, Work
+
+_TEMPLATES: dict[type[primitives.Op], type[Template]] = {
+    primitives.Map: Loops,
+    primitives.Matmul: Matmul,
+    primitives.CodedMatmul: Matmul,
+    primitives.Conv: Convolution,
+    primitives.Attention: Attention,
+    primitives.Scan: Scan,
+    primitives.Sort: Sort,
+    primitives.Scatter: Scatter,
+}
+# With this many programs for each multiprocessor, a kernel gains nothing from company.
+_PROGRAMS_THAT_FILL = 8
+_HEADER = """\
+import triton
+import triton.language as tl
+from triton.language.extra import libdevice
+
+from graphkiln.backends.cuda import library as gk
+
+
+"""
+
+
+@dataclass(frozen=True)
+class Call:
+    """One launch. Its parameters are the pointers and then the sizes."""
+
+    source: Source
+    programs: Size
+    pointers: tuple[Memory, ...]
+    sizes: tuple[Symbol, ...]
+
+
+@dataclass(frozen=True, eq=False)
+class GpuKernel(Kernel):
+    calls: tuple[Call, ...]
+    info: KernelInfo
+
+
+def write_kernel(group: Group, context: Context, reason: str) -> GpuKernel:
+    """`reason` says why the result is stored."""
+    result, estimate = group.result, context.estimate
+    template = _TEMPLATES[type(group.anchor.op)](group, context)
+    is_filled = sizes.product(sizes.minimum(extent, 1) for extent in result.shape)
+    passes = template.passes() if is_filled != 0 else ()
+    calls = tuple(_call(template, x, is_filled) for x in passes)
+    for choice in template.choices:
+        context.decisions.apply(choice, group.nodes)
+    owners = [context.homes[x].owner for x in group.reads]
+    # Several threads may hold one element, and only one of them stores. A late one must not take
+    # that result for an index.
+    may_replace = not any(isinstance(x, Fault) for call in calls for x in call.pointers)
+    overwritable = tuple(
+        x
+        for x in group.overwritable()
+        if may_replace and owners.count(x) == 1 and context.stored(x) == context.stored(result)
+    )
+    programs = max((estimate(call.programs) for call in calls), default=0)
+    return GpuKernel(
+        result=result,
+        reads=group.reads,
+        overwritable=overwritable,
+        symbols=group.symbols,
+        scratch_bytes=template.scratch_bytes,
+        fills_pool=programs >= _PROGRAMS_THAT_FILL * context.gpu.multiprocessors,
+        calls=calls,
+        info=_describe(template, calls[0].programs if calls else 0, reason),
+    )
+
+
+def _describe(template: Template, programs: Size, reason: str) -> KernelInfo:
+    group, context = template.group, template.context
+    read = {x: template.bytes_read(x) for x in group.reads}
+    moved = context.byte_count(group.result) + sizes.total(read.values())
+    weights = sizes.total(count for x, count in read.items() if x.value is not None)
+    by_dtype = {dtype.name: formula_of(count) for dtype, count in template.operations.items()}
+    origins = (choice.source for choice in template.choices if choice.source != DEFAULT)
+    return KernelInfo(
+        name=template.title,
+        nodes=group.nodes,
+        config="; ".join(str(choice.value) for choice in template.choices),
+        config_source=next(origins, DEFAULT),
+        stream=0,
+        flops=sum(map(context.estimate, template.operations.values())),
+        bytes=context.estimate(moved),
+        work=Work(by_dtype, *map(formula_of, (moved, weights, programs))),
+        unfused=reason,
+    )
+
+
+def _call(template: Template, launch: Pass, is_filled: Size) -> Call:
+    programs = launch.write(code := Code(is_wide=False))
+    if code.overflows:
+        programs = launch.write(code := Code(is_wide=True))
+    pointers, symbols = code.pointers.values(), tuple(x for _, x in code.symbols.values())
+    types = (*(f"*{_type_code(dtype)}" for _, _, dtype in pointers), *["i64"] * len(symbols))
+    text = code.source()
+    digest = hashlib.sha256(repr((text, types, launch.warps, launch.stages)).encode()).hexdigest()
+    name = f"{template.name}_{digest[:10]}"
+    text = f"{_HEADER}{text.replace(KERNEL_NAME, name)}\n"
+    source = Source(name, text, types, launch.warps, launch.stages, template.group.nodes)
+    return Call(source, programs * is_filled, tuple(x for _, x, _ in pointers), symbols)
+
+
+def _type_code(dtype: DType) -> str:
+    name = "i1" if dtype == BOOL else short_name(dtype)
+    return f"fp{name[1:]}" if name.startswith("f") else name

@@ -1,0 +1,181 @@
+"""The scalar functions that take more than one operator in Triton. Kernels import this as `gk`.
+
+Floats are float32 or float64 here. Only the compiler's worker processes import this module.
+"""
+
+import triton
+import triton.language as tl
+from triton.language.extra import libdevice
+
+
+@triton.jit
+def add(a: tl.tensor, b: tl.tensor) -> tl.tensor:
+    return a + b
+
+
+@triton.jit
+def mul(a: tl.tensor, b: tl.tensor) -> tl.tensor:
+    return a * b
+
+
+@triton.jit
+def maximum(a: tl.tensor, b: tl.tensor) -> tl.tensor:
+    return tl.maximum(a, b, propagate_nan=tl.PropagateNan.ALL)
+
+
+@triton.jit
+def minimum(a: tl.tensor, b: tl.tensor) -> tl.tensor:
+    return tl.minimum(a, b, propagate_nan=tl.PropagateNan.ALL)
+
+
+@triton.jit
+def floor_div(a: tl.tensor, b: tl.tensor) -> tl.tensor:
+    """Of sizes: `b` is never negative, and 0 gives 0."""
+    divisor = tl.maximum(b, 1)
+    return tl.where(b == 0, 0, a // divisor - (a % divisor < 0).to(tl.int32))
+
+
+@triton.jit
+def floor_mod(a: tl.tensor, b: tl.tensor) -> tl.tensor:
+    divisor = tl.maximum(b, 1)
+    rest = a % divisor
+    return tl.where(rest < 0, rest + divisor, rest)
+
+
+@triton.jit
+def _harmless(b: tl.tensor) -> tl.tensor:
+    """LLVM leaves division by 0 undefined, and that of the lowest integer by -1."""
+    avoided = b == 0
+    if b.dtype.is_int_signed():
+        avoided = avoided | (b == -1)
+    return tl.where(avoided, 1, b)
+
+
+@triton.jit
+def div(a: tl.tensor, b: tl.tensor) -> tl.tensor:
+    if a.dtype.is_fp32():
+        # The operator may be off by two units, which would move a quantised value to another code.
+        result = tl.div_rn(a, b)
+    elif a.dtype.is_fp64():
+        result = a / b
+    else:
+        result = tl.where(b == 0, 0, a // _harmless(b))
+        if a.dtype.is_int_signed():
+            result = tl.where(b == -1, -a, result)
+    return result
+
+
+@triton.jit
+def fmod(a: tl.tensor, b: tl.tensor) -> tl.tensor:
+    if a.dtype.is_floating():
+        a, b = tl.broadcast(a, b)
+        result = libdevice.fmod(a, b)
+    else:
+        result = a % _harmless(b)
+    return result
+
+
+@triton.jit
+def mod(a: tl.tensor, b: tl.tensor) -> tl.tensor:
+    rest = fmod(a, b)
+    result = tl.where((rest != 0) & ((rest < 0) != (b < 0)), rest + b, rest)
+    if a.dtype.is_floating():
+        result = tl.where(rest == 0, tl.where(b < 0, neg(tl.abs(rest)), tl.abs(rest)), result)
+    return result
+
+
+@triton.jit
+def power(base: tl.tensor, exponent: tl.tensor) -> tl.tensor:
+    base, exponent = tl.broadcast(base, exponent)
+    if base.dtype.is_floating():
+        result = libdevice.pow(base, exponent)
+    else:
+        result = base * 0 + 1
+        square = base
+        bits = exponent
+        for _ in range(base.dtype.primitive_bitwidth):
+            result = tl.where(bits & 1 != 0, result * square, result)
+            square = square * square
+            bits = bits >> 1
+        result = tl.where((exponent < 0) & (tl.abs(base) != 1), 0, result)
+    return result
+
+
+@triton.jit
+def neg(x: tl.tensor) -> tl.tensor:
+    """Triton's minus subtracts from zero, which never gives -0."""
+    return x * -1 if x.dtype.is_floating() else -x
+
+
+@triton.jit
+def sign(x: tl.tensor) -> tl.tensor:
+    return tl.where(x != x, x, (x > 0).to(x.dtype) - (x < 0).to(x.dtype))
+
+
+@triton.jit
+def fma(a: tl.tensor, b: tl.tensor, c: tl.tensor) -> tl.tensor:
+    if a.dtype.is_floating():
+        a, b = tl.broadcast(a, b)
+        a, c = tl.broadcast(a, c)
+        a, b = tl.broadcast(a, b)
+        result = tl.fma(a, b, c)
+    else:
+        result = a * b + c
+    return result
+
+
+@triton.jit
+def shl(a: tl.tensor, count: tl.tensor) -> tl.tensor:
+    within = (count >= 0) & (count < a.dtype.primitive_bitwidth)
+    return tl.where(within, a << tl.where(within, count, 0), 0)
+
+
+@triton.jit
+def shr(a: tl.tensor, count: tl.tensor) -> tl.tensor:
+    within = (count >= 0) & (count < a.dtype.primitive_bitwidth)
+    return tl.where(within, a >> tl.where(within, count, 0), -((a < 0).to(a.dtype)))
+
+
+@triton.jit
+def sqrt(x: tl.tensor) -> tl.tensor:
+    return tl.sqrt_rn(x) if x.dtype.is_fp32() else tl.sqrt(x)
+
+
+@triton.jit
+def sigmoid(x: tl.tensor) -> tl.tensor:
+    return 1 / (1 + libdevice.exp(-x))
+
+
+@triton.jit
+def softplus(x: tl.tensor) -> tl.tensor:
+    return tl.where(x > 0, x, 0) + libdevice.log1p(libdevice.exp(-tl.abs(x)))
+
+
+@triton.jit
+def _gated(x: tl.tensor, gate: tl.tensor) -> tl.tensor:
+    """A shut gate gives 0 even for an infinite `x`."""
+    return tl.where(gate == 0, 0, x * gate)
+
+
+@triton.jit
+def gelu(x: tl.tensor) -> tl.tensor:
+    return _gated(x, 0.5 + 0.5 * libdevice.erf(x * 0.7071067811865476))
+
+
+@triton.jit
+def gelu_tanh(x: tl.tensor) -> tl.tensor:
+    return _gated(x, sigmoid(1.5957691216057308 * x * (1 + 0.044715 * x * x)))
+
+
+@triton.jit
+def saturated(x: tl.tensor, low: tl.tensor, high: tl.tensor, beyond: tl.tensor) -> tl.tensor:
+    """A float as an integer from `low` to `high`, with NaN as 0. `beyond` is `high + 1`."""
+    least = low.to(x.dtype)
+    inside = tl.where((x > least) & (x < beyond), x, 0).to(low.dtype)
+    return tl.where(x >= beyond, high, tl.where(x <= least, low, inside))
+
+
+@triton.jit
+def is_before(a: tl.tensor, b: tl.tensor) -> tl.tensor:
+    """In a sort, where NaN is the largest."""
+    return (a < b) | ((a == a) & (b != b))

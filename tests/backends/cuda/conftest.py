@@ -1,0 +1,1 @@
+from tests.cuda.standin import gpu, machine  # noqa: F401

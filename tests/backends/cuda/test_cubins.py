@@ -1,0 +1,155 @@
+"""Compiling with no GPU, and what NVIDIA's tools say of the result."""
+
+import importlib.metadata
+import subprocess
+import sys
+
+import pytest
+
+import graphkiln
+from graphkiln import TargetError, UnsupportedError
+from graphkiln.backends.cuda import toolchain
+from graphkiln.runtime.cuda.program import stages_of
+from graphkiln.targets import Gpu
+from tests.cuda import cubins, models, standin
+from tests.cuda.models import assert_close, on_gpu, program_of
+from tests.onnx_models import make_model, node, random, reference
+
+PRODUCTS = ("matmul", "conv", "attention")
+
+
+def check_products(model, variant, on_tensor_cores):
+    """The first launch of each product, which is the one that multiplies. Gives their kinds."""
+    program, images = program_of(model, variant)
+    kernels = model._manifest.variants[variant].kernels
+    launches = [x for stage in stages_of(program.cases[0].steps) for x in stage.launches]
+    first = {x.kernel: x.function for x in reversed(launches)}
+    products = {
+        y: kernels[x].name for x, y in first.items() if kernels[x].name.startswith(PRODUCTS)
+    }
+    for position, name in products.items():
+        used = {x.partition(".")[0] for x in cubins.instructions(images[position])}
+        assert bool(used & {"HMMA", "HGMMA"}) == on_tensor_cores, name
+        if on_tensor_cores:
+            assert program.functions[position].spilled_bytes == 0, name
+            assert not used & {"LDL", "STL"}, name
+        else:
+            assert "FFMA" in used, name
+    return {name.partition("_")[0] for name in products.values()}
+
+
+def three_products():
+    nodes = [
+        node("Conv", "x,filters", "a", pads=[1] * 4),
+        node("Reshape", "a,flat", "b"),
+        node("MatMul", "b,project", "c"),
+        node("Attention", "c,c,c", "y", q_num_heads=2, kv_num_heads=2),
+    ]
+    weights = {"filters": random(32, 16, 3, 3) / 12, "project": random(64, 64) / 16}
+    feeds = {"x": random(1, 16, 8, 8)}
+    return make_model(nodes, feeds, ["y"], weights | {"flat": [1, 32, 64]}, opset=23), feeds
+
+
+def test_float16_uses_tensor_cores_and_spills_nothing(machine):
+    model, feeds = three_products()
+    with standin.compiling():
+        compiled = on_gpu(model, target=["cuda:sm_80", "cuda:sm_90"], precision="float16")
+    for variant, capability in enumerate((80, 90)):
+        assert check_products(compiled, variant, on_tensor_cores=True) == set(PRODUCTS)
+        images = program_of(compiled, variant)[1]
+        assert {cubins.signature(x).capability for x in images} == {capability}
+    assert compiled.target == "cuda:sm_90"
+    assert_close(compiled.run(feeds)["y"], reference(model, feeds)[0], 3e-3)
+
+
+def test_float32_never_becomes_tf32(machine):
+    with standin.compiling():
+        compiled = on_gpu(three_products()[0], target="cuda:sm_90")
+    assert check_products(compiled, 0, on_tensor_cores=False) == set(PRODUCTS)
+
+
+def test_parameters_match_the_cubins_at_open_sizes(machine):
+    """The stand-in takes each signature, and the limit on shared memory, from the cubin."""
+    model, feeds = models.transformer(), models.tokens(2, 5)
+    with standin.compiling():
+        compiled = on_gpu(model, precision="bfloat16")
+    assert_close(compiled.run(feeds)["y"], reference(model, feeds)[0], 3e-2)
+
+
+def test_a_kernel_asks_for_shared_memory_beyond_48_kib(machine):
+    feeds = {"a": random(64, 512), "b": random(512, 64)}
+    nodes = [node("Cast", x, f"{x}16", to=10) for x in feeds] + [node("MatMul", "a16,b16", "y")]
+    model, large = (
+        make_model(nodes, feeds, ["y"]),
+        models.Arbitrary(0, "=64x32x128 warps=4 stages=4"),
+    )
+    with standin.compiling():
+        compiled = on_gpu(model, large)
+    needs = max(x.shared_bytes for x in program_of(compiled)[0].functions)
+    assert needs > 48 * 1024
+    assert [x[2] for name, x in machine.calls if name == "cuFuncSetAttribute"] == [needs]
+    assert_close(compiled.run(feeds)["y"], feeds["a"] @ feeds["b"], 3e-3)
+
+
+def test_a_kernel_that_triton_rejects_is_refused_by_name():
+    text = "import triton\n@triton.jit\ndef broken(x):\n    x = missing\n"
+    source = toolchain.Source("broken", text, ("*fp32",), 4, 1, ("layer",))
+    with pytest.raises(UnsupportedError, match=r"(?s)'layer' has no GPU kernel.*missing"):
+        toolchain.build_cubins([source], Gpu.named("cuda:sm_80"), lambda *_: None)
+
+
+def test_another_triton_is_refused(monkeypatch):
+    monkeypatch.setattr(importlib.metadata, "version", lambda _: "3.1.0")
+    with pytest.raises(TargetError, match=r"needs Triton 3\.6\.x, but 3\.1\.0 is installed"):
+        graphkiln.compile(models.scaled(), target="cuda:sm_90")
+
+
+@pytest.mark.parametrize(
+    ("target", "message"),
+    [
+        ("cuda:sm_70", "writes code only for cuda:sm_80"),
+        ("cuda:h100", "unknown target"),
+        (["cuda:sm_90", "native"], "for processors or for GPUs"),
+    ],
+)
+def test_wrong_targets(target, message):
+    with pytest.raises(TargetError, match=message):
+        graphkiln.compile(models.scaled(), target=target)
+
+
+def test_compiling_needs_no_gpu_no_c_compiler_and_no_triton_in_the_process(tmp_path):
+    (tmp_path / "m.onnx").write_bytes(models.scaled().SerializeToString())
+    script = """
+import sys
+sys.modules.update(ziglang=None, archspec=None, triton=None)
+import graphkiln
+graphkiln.compile("m.onnx", target="cuda:sm_80", dump_dir="dump").save("m.kiln")
+"""
+    subprocess.run([sys.executable, "-c", script], cwd=tmp_path, check=True)
+    assert graphkiln.runtime.read_summary(tmp_path / "m.kiln")["targets"] == ["cuda:sm_80"]
+    (dumped,) = (tmp_path / "dump/cuda:sm_80").iterdir()
+    assert "@triton.jit" in dumped.read_text()
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("precision", ["original", "float16"])
+@pytest.mark.parametrize(
+    "case",
+    [
+        "resnet50",
+        "mobilenetv2",
+        "minilm128",
+        "minilm16",
+        "distilbert",
+        "vit",
+        "distilgpt2",
+        "whisper",
+    ],
+)
+def test_the_suite_compiles(case, precision):
+    from benchmarks import suite
+
+    workload, targets = suite.prepare(case), ["cuda:sm_80", "cuda:sm_90"]
+    compiled = on_gpu(workload.path, shapes=workload.shapes, target=targets, precision=precision)
+    for variant in range(len(targets)):
+        assert check_products(compiled, variant, on_tensor_cores=precision == "float16")

@@ -23,7 +23,14 @@ from graphkiln.frontends.torch import nodes
 from graphkiln.frontends.torch.operators.randomness import draws, refuse_training
 from graphkiln.frontends.torch.program import Program
 from graphkiln.frontends.torch.registry import keeping_composites_whole
-from graphkiln.frontends.torch.tensors import formula_of, from_array, memory_order, to_array
+from graphkiln.frontends.torch.tensors import (
+    TORCH_DTYPES,
+    dtype_of,
+    formula_of,
+    from_array,
+    memory_order,
+    to_array,
+)
 from graphkiln.options import Settings
 from graphkiln.runtime import Model
 
@@ -131,6 +138,7 @@ class _Compiled:
         written = {k for k, x in enumerate(metadata.input_info) if x.mutates_data}
         self._weights = sorted(set(metadata.static_input_indices) - written)
         self._draws = draws(module)
+        self._gpus = _gpus_of([*self._placeholders, *self._ends.values()])
         self._builds: dict[tuple[int, ...], _Build] = {}
         self._lock = threading.Lock()
 
@@ -151,9 +159,40 @@ class _Compiled:
 
     def _run(self, arguments: list[Any]) -> dict[Any, Any]:
         build = self._current(arguments)
-        feeds = {name: _feed(arguments[k], build.orders.get(name)) for k, name in build.inputs}
-        found = build.model.run(feeds, seed=int(torch.randint(2**62, ())) if self._draws else None)
+        seed = int(torch.randint(2**62, ())) if self._draws else None
+        if self._gpus:
+            found = self._run_on_gpu(build, arguments, seed)
+        else:
+            feeds = {name: _feed(arguments[k], build.orders.get(name)) for k, name in build.inputs}
+            found = build.model.run(feeds, seed=seed)
         return {x: _result(found[name], build.orders.get(name)) for name, x in self._ends.items()}
+
+    def _run_on_gpu(self, build: _Build, arguments: list[Any], seed: int | None) -> dict[str, Any]:
+        """On PyTorch's current stream and in its memory, so that the host need not wait."""
+        from graphkiln.runtime.cuda.dlpack import View
+        from graphkiln.runtime.cuda.engine import GpuEngine
+
+        (device,), model, engine = self._gpus, build.model, build.model._ready()
+        assert isinstance(engine, GpuEngine)
+
+        def view(tensor: Any) -> View:
+            return View(tensor.data_ptr(), tuple(tensor.shape), dtype_of(tensor).name, tensor)
+
+        def allocate(position: int, shape: tuple[int, ...]) -> Any:
+            spec = model.outputs[position]
+            if not _is_on_gpu(self._ends[spec.name].meta["val"]):
+                return np.empty(shape, spec.dtype)
+            return view(torch.empty(shape, dtype=TORCH_DTYPES[spec.dtype], device=device))
+
+        feeds = {}
+        for k, name in build.inputs:
+            value, order = arguments[k], build.orders.get(name)
+            is_there = _is_on_gpu(value)
+            feeds[name] = view(_dense(value, order)) if is_there else _feed(value, order)
+        # DLPack and the driver call the default stream 1.
+        stream = torch.cuda.current_stream(device).cuda_stream or 1
+        outputs = engine.run(model._in_order(feeds), seed=seed, stream=stream, allocate=allocate)
+        return {spec.name: x for spec, x in zip(model.outputs, outputs, strict=True)}
 
     def _current(self, arguments: list[Any]) -> _Build:
         key = tuple([id(arguments[k]) for k in self._weights])
@@ -180,8 +219,11 @@ class _Compiled:
     ) -> _Build:
         if self._mode:
             raise OptionError(f"graphkiln has no mode {self._mode!r}. Pass settings in `options`")
-        if device := next((x.device for x in arguments if not getattr(x, "is_cpu", True)), None):
-            raise UnsupportedError(f"a tensor is on the device '{device}'. Move it to the CPU")
+        foreign = (x for x in arguments if not (getattr(x, "is_cpu", True) or _is_on_gpu(x)))
+        if device := next((x.device for x in foreign), None):
+            raise UnsupportedError(
+                f"a tensor is on the device '{device}'. Move it to the CPU or to an NVIDIA GPU"
+            )
         refuse_training(self._module)
         # A tensor that was made in inference mode has no version to watch.
         packed = [k for k in self._weights if k not in restless and not arguments[k].is_inference()]
@@ -195,9 +237,21 @@ class _Compiled:
         }
         weights = {self._placeholders[k]: arguments[k] for k in packed}
         program = Program(self._module, starts, weights, self._ends, orders=orders)
-        model = api.compile(program, options=self._options)
+        model = self._compile(program)
         storages = [weight.untyped_storage() for weight in weights.values()]
         return _Build(model, inputs, orders, packed, stamps, storages, streaks, restless)
+
+    def _compile(self, program: Program) -> Model:
+        if not self._gpus:
+            return api.compile(program, options=self._options)
+        if len(self._gpus) > 1:
+            named = " and ".join(sorted(map(str, self._gpus)))
+            raise UnsupportedError(f"one graph has tensors on {named}. Keep it to one GPU")
+        with torch.cuda.device(*self._gpus):
+            model = api.Session(target="cuda").compile(program, options=self._options)
+        if not model._is_for_gpu:
+            raise OptionError(f"the tensors are on a GPU, but `target` is {model.target}")
+        return model
 
     def _inputs(self, packed: Sequence[int]) -> list[tuple[int, str]]:
         """The tensors that are not packed, and the numbers that their shapes do not give."""
@@ -213,6 +267,19 @@ class _Compiled:
         return [(k, self._placeholders[k].name) for k in (*tensors, *numbers)]
 
 
+def _is_on_gpu(value: Any) -> bool:
+    return getattr(value, "is_cuda", False)
+
+
+def _gpus_of(ends: Sequence[Any]) -> set[Any]:
+    traced = (node.meta.get("val") for node in ends)
+    return {value.device for value in traced if _is_on_gpu(value)}
+
+
+def _dense(tensor: Any, order: Sequence[int] | None) -> Any:
+    return tensor.permute(order).contiguous().resolve_neg()
+
+
 def _forget(owner: "weakref.ref[_Compiled]", key: tuple[int, ...]) -> None:
     if (compiled := owner()) is not None:
         compiled._builds.pop(key, None)
@@ -223,4 +290,8 @@ def _feed(value: Any, order: Sequence[int] | None) -> Any:
 
 
 def _result(array: Any, order: Sequence[int] | None) -> Any:
-    return array.item() if order is None else from_array(array.transpose(np.argsort(order)))
+    if order is None:
+        return array.item()
+    if isinstance(array, np.ndarray):
+        return from_array(array.transpose(np.argsort(order)))
+    return array.permute(sorted(range(len(order)), key=order.__getitem__))

@@ -11,24 +11,27 @@ from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from pathlib import Path
+from typing import TypeVar
 
 import numpy as np
 
 from graphkiln import compiler
-from graphkiln.checking.difference import compare, default_tolerance
+from graphkiln.backends.cuda.precision import HALVES
+from graphkiln.checking.difference import default_tolerance
 from graphkiln.decisions import Adviser, Answer, Level, Question, Topic
 from graphkiln.errors import OptionError
 from graphkiln.frontends import ImportedModel
 from graphkiln.options import Options
 from graphkiln.runtime import Model
-from graphkiln.runtime.container import KilnFile
 from graphkiln.runtime.feeds import Array
 from graphkiln.runtime.manifest import Variant
-from graphkiln.targets import Target, usable_cores
-from graphkiln.tuning.race import Times, race
-from graphkiln.tuning.worker import Worker, WorkerError
+from graphkiln.targets import Gpu, Target, usable_cores
+from graphkiln.tuning.race import Times
+from graphkiln.tuning.referee import Referee, load
+from graphkiln.tuning.worker import Worker, WorkerError, afresh
 from graphkiln.tuning.workloads import Workload
 
+T = TypeVar("T")
 Answers = Mapping[Topic, str]
 Raced = tuple[Times, Times] | WorkerError
 
@@ -79,6 +82,11 @@ class Build:
     taken: Mapping[Topic, frozenset[str]]
     storage: _Storage | None = None
 
+    @property
+    def descriptor(self) -> int:
+        assert self.storage is not None
+        return self.storage.descriptor
+
     def nodes(self, topic: Topic) -> frozenset[str]:
         return self.sites[topic].nodes if topic in self.sites else frozenset()
 
@@ -97,7 +105,7 @@ class Bench:
     model: ImportedModel
     buckets: Mapping[str, Sequence[int]]
     options: Options
-    target: Target
+    target: Target | Gpu
     banks: Adviser
     sources: Mapping[Level, str]
     tick: Callable[[], None]
@@ -129,18 +137,11 @@ class Bench:
         return self._build_together([answers], dump=True)[0]
 
     def load(self, build: Build) -> Model:
-        assert build.storage is not None
-        file, options = KilnFile(build.storage.descriptor, "the tuned model"), self.options
-        return Model(file, threads=options.threads, max_memory_bytes=options.max_memory_bytes)
+        return load(build.descriptor, self.options)
 
     def calibrate(self, build: Build, workloads: Sequence[Workload]) -> Times:
         """Take a build's outputs for the right ones, and time it."""
-
-        def work() -> tuple[list[dict[str, Array]], Times]:
-            model = self.load(build)
-            outputs = [model.run(workload.feeds, seed=0) for workload in workloads]
-            return outputs, race([model], workloads, 3, 0.3, unobserved=True)[0]
-
+        work = self._on_files(Referee(self.options, workloads).calibrate, build)
         with Worker(work, math.inf) as worker:
             self._expected, times = worker.result(self.tick)
         self.workloads, self.run_seconds = workloads, float(np.median(times.runs.sum(axis=1)))
@@ -167,14 +168,9 @@ class Bench:
     def _race(
         self, old: Build, new: Build, rounds: int, seconds: float, unobserved: bool
     ) -> tuple[Times, Times]:
-        def work() -> list[Times]:
-            models = [self.load(old), self.load(new)]
-            self._check(models[1])
-            times = race(models, self.workloads, rounds, seconds, unobserved=unobserved)
-            # A fault may show only in memory that earlier runs have used.
-            self._check(models[1])
-            return times
-
+        referee = Referee(self.options, self.workloads, self._expected, self._tolerance)
+        race = partial(referee.race, rounds=rounds, seconds=seconds, unobserved=unobserved)
+        work = self._on_files(race, old, new)
         limit = seconds + _PATIENCE * self.race_seconds(rounds) + _GRACE_SECONDS
         with Worker(work, limit) as worker:
             before, after = worker.result(self.tick)
@@ -183,6 +179,11 @@ class Bench:
     def race_seconds(self, rounds: int) -> float:
         """About the least that so many rounds take, with the checks and the first touch."""
         return (2 * rounds + 6) * self.run_seconds
+
+    def _on_files(self, function: Callable[..., T], *builds: Build) -> Callable[[], T]:
+        descriptors = [build.descriptor for build in builds]
+        work = partial(function, *descriptors)
+        return partial(afresh, work, descriptors) if isinstance(self.target, Gpu) else work
 
     def _build_together(self, trials: Sequence[Answers], dump: bool) -> list[Build | WorkerError]:
         start, built = time.monotonic(), list[Build | WorkerError]()
@@ -229,16 +230,8 @@ class Bench:
     @cached_property
     def _tolerance(self) -> float:
         tensors = (x for graph in self.model.graph.nested() for x in graph.tensors())
-        return default_tolerance(x.dtype for x in tensors)
-
-    def _check(self, model: Model) -> None:
-        for workload, expected in zip(self.workloads, self._expected, strict=True):
-            for name, found in model.run(workload.feeds, seed=0).items():
-                # Most choices change no bit, and comparing closely takes as long as a run.
-                if np.array_equal(found, expected[name]):
-                    continue
-                if not compare(name, found, expected[name], self._tolerance).agrees:
-                    raise WorkerError("gave a wrong answer")
+        asked = (x for x in HALVES if x.name == self.options.precision)
+        return default_tolerance({*asked, *(x.dtype for x in tensors)})
 
 
 def _idle() -> None:

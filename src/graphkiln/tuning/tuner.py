@@ -10,6 +10,7 @@ from datetime import UTC, datetime
 from typing import Any
 
 from graphkiln import targets
+from graphkiln.backends.cuda.build import gpus_named
 from graphkiln.banks.lookup import Knowledge, destinations, search_order
 from graphkiln.banks.records import Record, Subject
 from graphkiln.decisions import LEVELS, Level, Question
@@ -124,6 +125,7 @@ class Tuner:
             return
         from graphkiln.tuning import cluster
 
+        assert isinstance(self._target, targets.Target)
         self._stage = "Joining the cluster"
         with (
             cluster.stations(self._ray, self._target, self._options.threads) as nodes,
@@ -242,7 +244,9 @@ def _address(ray: object) -> str | None:
     return ray
 
 
-def _target(options: Options, *, runs_here: bool) -> targets.Target:
+def _target(options: Options, *, runs_here: bool) -> targets.Target | targets.Gpu:
+    if options.for_gpus:
+        return _gpu(options, runs_here=runs_here)
     chosen = targets.resolve_all(options.target)
     for target in chosen if runs_here else ():
         if cause := targets.shortfall(targets.resolve("native"), target):
@@ -256,6 +260,19 @@ def _target(options: Options, *, runs_here: bool) -> targets.Target:
             "in turn, then compile for all."
         )
     return chosen[0]
+
+
+def _gpu(options: Options, *, runs_here: bool) -> targets.Gpu:
+    """This machine's, since a record is keyed by the number of multiprocessors too."""
+    if not runs_here:
+        raise OptionError("a Ray cluster tunes only for CPUs. Tune for a GPU on its own machine.")
+    (here,) = gpus_named([targets.CUDA])
+    if others := [gpu.name for gpu in gpus_named(options.target) if gpu.name != here.name]:
+        raise TargetError(
+            f"cannot tune for {', '.join(others)}: this machine's GPU is {here.name}. Tune on one "
+            "that has it; compiling here can then read its banks."
+        )
+    return here
 
 
 def _unmeasurable(error: WorkerError, generated: bool) -> GraphkilnError:

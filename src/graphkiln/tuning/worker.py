@@ -9,11 +9,14 @@ import ctypes
 import faulthandler
 import gc
 import os
+import pickle
 import resource
 import signal
+import subprocess
+import sys
 import time
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from multiprocessing import Pipe
 from multiprocessing.connection import Connection
 from typing import Any, Generic, NoReturn, Self, TypeVar
@@ -93,7 +96,7 @@ class Worker(Generic[T]):
 def _serve(function: Callable[[], Any], pipe: Connection, parent: int) -> NoReturn:
     try:
         os.setpgid(0, 0)
-        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))
+        _end_with_parent()
         if os.getppid() != parent:
             os._exit(0)
         resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
@@ -101,13 +104,45 @@ def _serve(function: Callable[[], Any], pipe: Connection, parent: int) -> NoRetu
         warnings.simplefilter("ignore")
         # Collecting would touch, and so copy, every page of the parent's objects.
         gc.freeze()
-        try:
-            outcome = function()
-        except WorkerError as error:
-            outcome = error
-        except Exception as error:
-            refusal = error if isinstance(error, GraphkilnError) else None
-            outcome = WorkerError(f"failed ({type(error).__name__}: {error})", refusal)
-        pipe.send(outcome)
+        pipe.send(_outcome(function))
     finally:
         os._exit(0)
+
+
+def _end_with_parent() -> None:
+    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))
+
+
+def _outcome(function: Callable[[], T]) -> T | WorkerError:
+    try:
+        return function()
+    except WorkerError as error:
+        return error
+    except Exception as error:
+        refusal = error if isinstance(error, GraphkilnError) else None
+        return WorkerError(f"failed ({type(error).__name__}: {error})", refusal)
+
+
+def afresh(function: Callable[[], T], descriptors: Sequence[int]) -> T:
+    """Run a function that can be pickled in a new interpreter, which inherits these files.
+
+    A fork cannot use a GPU if its parent has.
+    """
+    child = subprocess.run(
+        [sys.executable, "-P", "-c", f"import {__name__} as worker; worker._serve_afresh()"],
+        input=pickle.dumps(function),
+        stdout=subprocess.PIPE,
+        pass_fds=descriptors,
+        env={**os.environ, "PYTHONPATH": os.pathsep.join(sys.path)},
+    )
+    if child.returncode:
+        raise WorkerError("crashed")
+    outcome: T | WorkerError = pickle.loads(child.stdout)
+    if isinstance(outcome, WorkerError):
+        raise outcome
+    return outcome
+
+
+def _serve_afresh() -> None:
+    _end_with_parent()
+    pickle.dump(_outcome(pickle.load(sys.stdin.buffer)), sys.stdout.buffer)

@@ -1,0 +1,128 @@
+"""`torch.compile` and the tuner, with the CUDA back end."""
+
+import contextlib
+import ctypes
+import types
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+
+import graphkiln
+from graphkiln import InputError, OptionError, TargetError, _torch_backend
+from graphkiln.runtime.cuda import dlpack
+from tests.cuda import driver, models, standin
+from tests.cuda.standin import gpu, machine  # noqa: F401
+from tests.onnx_models import operator_model, random
+
+needs_a_gpu = pytest.mark.skipif(not standin.IS_REAL, reason="it needs a GPU, and TEST_GPU=1")
+
+
+@pytest.fixture(autouse=True)
+def _inference():
+    torch.manual_seed(0)
+    torch.compiler.reset()
+    with torch.no_grad():
+        yield
+
+
+def compiled(module, **arguments):
+    return torch.compile(module, backend=_torch_backend.compile_graph, **arguments)
+
+
+@pytest.fixture
+def current(machine, monkeypatch):  # noqa: F811
+    """Every tensor passes for one on the stand-in's device. Gives PyTorch's current stream."""
+    stream, view, lent = types.SimpleNamespace(cuda_stream=driver.new_stream()), dlpack.View, []
+
+    def lend(view_, address, shape, dtype_name, tensor):
+        memory = (ctypes.c_uint8 * tensor.nbytes).from_address(address)
+        machine.live[address] = "memory", np.frombuffer(memory, np.uint8)
+        lent.append(tensor)
+        plain(view_, address, shape, dtype_name, tensor)
+
+    plain = view.__init__
+    monkeypatch.setattr(view, "__init__", lend)
+    monkeypatch.setattr(_torch_backend, "_is_on_gpu", torch.is_tensor)
+    monkeypatch.setattr(torch.cuda, "device", contextlib.nullcontext)
+    monkeypatch.setattr(torch.cuda, "current_stream", lambda _: stream)
+    yield stream
+    driver.synchronize()
+    for tensor in lent:
+        machine.live.pop(tensor.data_ptr(), None)
+
+
+def test_a_call_joins_the_current_stream_and_does_not_wait(machine, current):  # noqa: F811
+    module = nn.Sequential(nn.Linear(16, 32), nn.ReLU(), nn.Linear(32, 8))
+    ours, x, later = compiled(module), torch.zeros(16, 4).T, torch.randn(4, 16)
+    ours(x)
+    machine.calls.clear()
+    driver.enqueue(current.cuda_stream, lambda: x.copy_(later))
+    first = ours(x)
+    # The arena is shared, so a run on another stream must wait for that one.
+    current.cuda_stream = driver.new_stream()
+    second = ours(x)
+    assert not [name for name in machine.names() if "Synchronize" in name or "Memcpy" in name]
+    driver._drain(driver._stream(current.cuda_stream))
+    for found in (first, second):
+        torch.testing.assert_close(found, module(later))
+    assert not machine.violations
+
+
+def test_a_call_that_checks_indices_waits(current):
+    ours = compiled(table := nn.Embedding(5, 4))
+    torch.testing.assert_close(ours(torch.tensor([1, 3])), table.weight[[1, 3]])
+    with pytest.raises(InputError, match="index 7 is out of range"):
+        ours(torch.tensor([1, 7]))
+
+
+def test_a_cpu_target_for_gpu_tensors_is_refused(current):
+    with pytest.raises(OptionError, match="the tensors are on a GPU"):
+        compiled(nn.ReLU(), options={"target": "native"})(torch.ones(3))
+
+
+@needs_a_gpu
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-4), (torch.float16, 1e-2)])
+def test_a_cuda_module_on_a_side_stream(dtype, tolerance):
+    layers = [nn.Conv2d(3, 16, 3), nn.BatchNorm2d(16), nn.ReLU(), nn.Flatten(), nn.Linear(576, 10)]
+    module, x = nn.Sequential(*layers).eval(), torch.randn(4, 3, 8, 8)
+    expected = module(x)
+    ours, x = compiled(module.to("cuda", dtype)), x.to("cuda", dtype)
+    ours(late := torch.zeros_like(x))
+    torch.cuda.synchronize()
+    with torch.cuda.stream(torch.cuda.Stream()):
+        torch.cuda._sleep(50_000_000)
+        found = ours(late.copy_(x)).float().cpu()
+    torch.testing.assert_close(found, expected, rtol=0, atol=tolerance)
+
+
+@needs_a_gpu
+def test_tensors_of_pytorch_pass_by_dlpack():
+    model, x = models.on_gpu(models.scaled()), torch.zeros(3, 4, device="cuda")
+    model(x)
+    with torch.cuda.stream(torch.cuda.Stream()):
+        torch.cuda._sleep(50_000_000)
+        found = torch.from_dlpack(model(x.fill_(3)))
+    assert found.is_cuda
+    assert found.tolist() == [[6] * 4] * 3
+
+
+def test_the_tuner_fills_a_bank_that_compiling_reads(gpu, tmp_path, monkeypatch):  # noqa: F811
+    if not standin.IS_REAL:
+        for name, value in standin.environment().items():
+            monkeypatch.setenv(name, value)
+    model, feeds = operator_model("MatMul", random(32, 32), random(32, 64), constant=[1])
+    options = {"target": "cuda", "op_bank_path": tmp_path, "precision": "float16"}
+    tuning = graphkiln.tune(model, job="operator", budget=60 if standin.IS_REAL else 10, **options)
+    models.assert_close(tuning.model.run(feeds)["y0"], feeds["x0"] @ random(32, 64), 3e-3)
+    assert list((tmp_path / tuning.model.target).glob("*.json"))
+    for threads in (1, 7):
+        (kernel,) = graphkiln.compile(model, threads=threads, **options).summary()["kernels"]
+        assert kernel["config_source"] == str(tmp_path)
+        assert kernel["config"] == tuning.model.summary()["kernels"][0]["config"]
+
+
+def test_tuning_for_another_gpu_is_refused(machine):  # noqa: F811
+    with pytest.raises(TargetError, match=r"cannot tune for cuda:sm_80: .* is cuda:sm_90"):
+        graphkiln.tune(models.scaled(), target="cuda:sm_80")

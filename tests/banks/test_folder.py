@@ -3,6 +3,7 @@ import os
 import random
 import time
 import warnings
+from pathlib import Path
 
 import pytest
 
@@ -76,6 +77,8 @@ CONFLICT = b'<<<<<<< HEAD\n  "choice": "a",\n=======\n  "choice": "b",\n>>>>>>> 
     ("damage", "words"),
     [
         (lambda x: x.replace(b'  "choice": "a",\n', CONFLICT), "line 8: a merge conflict"),
+        (lambda x: x.replace(b'"a",', b'"a",\n"choice": "b",'), "line 9: 'choice' has two values"),
+        (lambda x: x.replace(b"2026-01-02", b"01/02/2026"), 'line 14: "date" must be like'),
         (lambda x: x[: x.index(b'"version"')], "line 7: it is not JSON"),
         (lambda x: b"", "line 1: it is not JSON"),
         (lambda x: x.replace(b"matmul", b"\xff"), "line 6: it is not Unicode"),
@@ -141,9 +144,13 @@ def test_records_differ_by_bank_target_threads_and_version(tmp_path):
 @pytest.mark.parametrize("order", ["abc", "cba", "bac"])
 def test_merging_keeps_the_longer_search_and_then_the_later(tmp_path, order):
     times = {"x": 1.0, "y": 2.0}
-    stock(tmp_path / "a", record("k", "x", seconds=times, date="2020"), record("a"))
-    stock(tmp_path / "b", record("k", "y", seconds=times, date="2021"), record("b", target="zen"))
-    stock(tmp_path / "c", record("k", "z", seconds={"z": 0.1}, date="2022"))
+    stock(tmp_path / "a", record("k", "x", seconds=times, date="2020-01-01"), record("a"))
+    stock(
+        tmp_path / "b",
+        record("k", "y", seconds=times, date="2021-01-01"),
+        record("b", target="zen"),
+    )
+    stock(tmp_path / "c", record("k", "z", seconds={"z": 0.1}, date="2022-01-01"))
     *sources, destination = (tmp_path / name for name in order)
     merge(sources, destination)
     assert {x.subject.topic.key: x.choice for x in held(destination)} == {
@@ -154,15 +161,33 @@ def test_merging_keeps_the_longer_search_and_then_the_later(tmp_path, order):
     assert merge(sources, destination)[1] == 0
 
 
+@pytest.mark.parametrize(
+    "date", ["2026-01-02 03:04:05", "2026-01-02T03:04:05.000+00:00", "2026-01-01T22:04:05-0500"]
+)
+def test_a_date_in_another_spelling_is_the_same_moment(tmp_path, date):
+    assert held(stock(tmp_path, record(date=date)))[0].date == RECORD.date
+
+
+def test_merging_finds_the_home_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("HOME", str(tmp_path / "home"))
+    stock(tmp_path / "home/mine", RECORD)
+    merge([Path("~/mine")], Path("~/team"))
+    assert held(tmp_path / "home/team") == [RECORD]
+
+
 def test_merging_refuses_what_is_no_bank(tmp_path):
     (path,) = files(stock(tmp_path / "bank", RECORD))
     flaws = {tmp_path / "absent": "does not exist", path: "is a file", path.parent: "folder above"}
+    flaws[tmp_path] = f"such as '{tmp_path}/bank'"
     for source, words in flaws.items():
         with pytest.raises(FormatError, match=words):
             merge([source], tmp_path / "merged")
     assert not (tmp_path / "merged").exists()
     with pytest.raises(OptionError, match="a file is in its way"):
         merge([tmp_path / "bank"], path)
+    with pytest.raises(OptionError, match="folder above"):
+        merge([tmp_path / "bank"], path.parent)
 
 
 def test_two_writers_lose_no_record(tmp_path):

@@ -129,6 +129,19 @@ def test_a_setting_without_effect_gets_one_warning(tmp_path, monkeypatch, asked,
     ]
 
 
+def test_a_folder_that_just_misses_the_bank_is_named(tmp_path, asked, who_answers):
+    question = asked["operator"]
+    bank = stock(tmp_path / "banks/operator", answering(question))
+    (loop := tmp_path / "loop").symlink_to(loop)
+    flaws = {bank / TARGET.name: "above it", bank.parent: f"'{bank}'", loop: "cannot be reached"}
+    for folder, words in flaws.items():
+        source, (warning,) = who_answers(question, op_bank_path=folder)
+        assert source == "default"
+        assert words in warning
+    with pytest.raises(graphkiln.OptionError, match="above it"):
+        graphkiln.tune("absent.onnx", op_bank_path=bank / TARGET.name)
+
+
 @pytest.mark.parametrize("bank", OPTION)
 def test_the_switches(tmp_path, monkeypatch, asked, who_answers, bank):
     question = asked[bank]

@@ -4,7 +4,9 @@ People who tune different models thus never touch one file, and damage costs one
 need no lock, since a file appears whole, by a rename.
 """
 
+import glob
 import itertools
+import os
 import tempfile
 import warnings
 from collections import defaultdict
@@ -14,7 +16,7 @@ from pathlib import Path
 
 from filelock import FileLock
 
-from graphkiln.banks.records import Record, Subject, UnreadableError, parse_record
+from graphkiln.banks.records import FILE_PATTERNS, Record, Subject, UnreadableError, parse_record
 from graphkiln.errors import FormatError, OptionError
 from graphkiln.runtime.atomic import write_atomically
 
@@ -35,6 +37,14 @@ class Bank:
         folders = [self.folder / target] if target else _entries(self.folder)
         return best_of(record for x in folders for _, record in _read(x, warn=True))
 
+    def near_miss(self) -> str | None:
+        """What to name instead, if the records lie a level too high or too low to be found."""
+        if self._is_a_processors_part():
+            return "is one processor's part of a bank. Name the folder above it."
+        if not self._first_file("*/") and (found := self._first_file("*/*/")):
+            return f"has no records of its own. Name a bank in it, such as '{found.parents[1]}'."
+        return None
+
     def store(self, records: Iterable[Record], *, only_if_better: bool = False) -> int:
         """Put records in the place of any on their subjects, and count those that were written."""
         by_target: dict[str, list[Record]] = defaultdict(list)
@@ -48,6 +58,8 @@ class Bank:
     def require_writable(self, target: str = "") -> None:
         """Create the folder, and refuse it now rather than after the work that fills it."""
         try:
+            if self._is_a_processors_part():
+                raise OptionError(f"'{self.folder}' {self.near_miss()}")
             (self.folder / target).mkdir(parents=True, exist_ok=True)
             tempfile.TemporaryFile(dir=self.folder / target).close()
             if target:
@@ -55,6 +67,14 @@ class Bank:
                     pass
         except OSError as error:
             raise self._unwritable(error) from None
+
+    def _is_a_processors_part(self) -> bool:
+        return bool(self._first_file("")) and not self._first_file("*/")
+
+    def _first_file(self, within: str) -> Path | None:
+        """Unlike Path's, this glob passes over folders that are hidden or vanish meanwhile."""
+        found = (glob.iglob(within + x, root_dir=self.folder) for x in FILE_PATTERNS)  # noqa: PTH207
+        return next((self.folder / name for names in found for name in names), None)
 
     def _unwritable(self, error: OSError) -> OptionError:
         is_file = isinstance(error, FileExistsError | NotADirectoryError)
@@ -70,22 +90,26 @@ def best_of(records: Iterable[Record]) -> dict[Subject, Record]:
 
 def existing(folder: Path) -> Bank:
     """A bank that the user named for its contents."""
-    if not folder.is_dir():
-        cause = "is a file" if folder.exists() else "does not exist"
+    bank = _named(folder)
+    if not bank.folder.is_dir():
+        cause = "is a file" if bank.folder.exists() else "does not exist"
         raise FormatError(f"'{folder}' {cause}. A bank is a folder, with one for each processor.")
-    if any(folder.glob("operator-*.json")) or any(folder.glob("subgraph-*.json")):
-        raise FormatError(
-            f"'{folder}' is one processor's part of a bank. Name the folder above it."
-        )
-    return Bank.at(folder)
+    if flaw := bank.near_miss():
+        raise FormatError(f"'{folder}' {flaw}")
+    return bank
 
 
 def merge(sources: Sequence[Path], destination: Path) -> tuple[int, int]:
     """Give how many subjects the sources have records on, and how many of those were written."""
-    banks, merged = [existing(folder) for folder in sources], Bank.at(destination)
+    banks, merged = [existing(folder) for folder in sources], _named(destination)
     merged.require_writable()
     records = best_of(record for bank in banks for record in bank.records().values())
     return len(records), merged.store(records.values(), only_if_better=True)
+
+
+def _named(folder: Path) -> Bank:
+    """A shell leaves the tilde in `--output=~/bank`. Path's own method fails on an unknown user."""
+    return Bank.at(Path(os.path.expanduser(folder)))  # noqa: PTH111
 
 
 def _entries(folder: Path) -> list[Path]:

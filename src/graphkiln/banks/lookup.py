@@ -29,14 +29,17 @@ class _Setting:
         return f"{self.name} ('{self.bank.name}')"
 
     @property
-    def is_in_effect(self) -> bool:
+    def obstacle(self) -> str | None:
+        """Why it is not in effect."""
         try:
             mode = self.bank.folder.stat().st_mode
-        except OSError:
-            return False
+        except (FileNotFoundError, NotADirectoryError):
+            return "there is no such folder"
+        except OSError as error:
+            return f"it cannot be reached ({error.strerror})"
         if not stat.S_ISDIR(mode):
             raise OptionError(f"{self} is a file, but a bank is a folder. Name a folder.")
-        return True
+        return None
 
 
 def _settings(options: Options, level: Level) -> list[_Setting]:
@@ -66,10 +69,12 @@ def search_order(options: Options) -> Order:
             continue
         winner = None
         for setting in _settings(options, level):
-            if not setting.is_in_effect and winner is None:
-                complaints.append(f"{setting} is not in effect: there is no such folder.")
+            if (obstacle := setting.obstacle) and winner is None:
+                complaints.append(f"{setting} is not in effect: {obstacle}.")
             elif winner is None:
                 winner = setting
+                if flaw := setting.bank.near_miss():
+                    complaints.append(f"{setting} {flaw}")
             elif os.path.realpath(setting.bank.folder) != os.path.realpath(winner.bank.folder):
                 complaints.append(
                     f"{setting} is not searched for the {level} bank, because {winner} comes first."

@@ -6,11 +6,14 @@ import re
 import reprlib
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from datetime import UTC, datetime
 from typing import Any
 
 from graphkiln.decisions import LEVELS, Topic
 
 FORMAT_VERSION = 1
+# What the names of the files that graphkiln writes look like.
+FILE_PATTERNS = tuple(f"{level}-*-{'[0-9a-f]' * 12}*.json" for level in LEVELS)
 
 
 @dataclass(frozen=True, order=True)
@@ -80,6 +83,20 @@ def _is_timings(value: object) -> bool:
     )
 
 
+def _in_utc(date: str) -> str | None:
+    """In the one spelling, in which dates compare as text. None if it is no date."""
+    try:
+        moment = datetime.fromisoformat(date)
+        moment = moment.astimezone(UTC) if moment.tzinfo else moment
+    except (ValueError, OverflowError):
+        return None if date else ""
+    return f"{moment.replace(tzinfo=None).isoformat(timespec='seconds')}Z"
+
+
+def _is_date(value: object) -> bool:
+    return type(value) is str and _in_utc(value) is not None
+
+
 _FIELDS: dict[str, tuple[str, Callable[[object], bool]]] = {
     "format": ("a whole number", _is_count),
     "bank": ('"operator" or "subgraph"', LEVELS.__contains__),
@@ -89,7 +106,7 @@ _FIELDS: dict[str, tuple[str, Callable[[object], bool]]] = {
     "version": ("a whole number", _is_count),
     "choice": ("text", _is_text),
     "seconds": ("an object of positive times", _is_timings),
-    "date": ("text", _is_text),
+    "date": ("like 2026-01-02T03:04:05Z", _is_date),
 }
 _OPTIONAL: dict[str, Any] = {"seconds": {}, "date": ""}
 
@@ -115,12 +132,21 @@ def parse_record(data: bytes, target: str) -> Record:
         raise flaw("target", f"it is for {reprlib.repr(fields['target'])}, unlike its folder")
     topic = Topic(fields["bank"], fields["key"], fields["version"])
     subject = Subject(target, fields["threads"], topic)
-    return Record(subject, fields["choice"], fields["seconds"], fields["date"])
+    return Record(subject, fields["choice"], fields["seconds"], _in_utc(fields["date"]) or "")
 
 
 def _decode(data: bytes) -> Any:
+    def unambiguous(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+        """Keeping both sides of a merge conflict can leave valid JSON."""
+        last = dict(pairs)
+        for name, value in pairs:
+            if value is not last[name] and value != last[name]:
+                line = _line(data, data.rfind(f'"{name}":'.encode()))
+                raise UnreadableError(line, f"{reprlib.repr(name)} has two values")
+        return last
+
     try:
-        return json.loads(data, parse_float=_number)
+        return json.loads(data, parse_float=_number, object_pairs_hook=unambiguous)
     except json.JSONDecodeError as error:
         if conflict := re.search(rb"(?m)^<{7}", data):
             raise UnreadableError(_line(data, conflict.start()), "a merge conflict") from None

@@ -36,9 +36,22 @@ def test_export_replaces_its_own_files_but_not_a_projects(cli, kiln, tmp_path):
     assert not list(tmp_path.glob("*.weights"))
 
 
+def test_export_keeps_a_sample_that_was_edited(cli, kiln, tmp_path):
+    cli("export", kiln, "-o", "kit")
+    example = tmp_path / "kit/example.c"
+    example.write_text(edited := example.read_text() + "/* An hour's work. */")
+    again = cli("export", kiln, "-o", "kit")
+    assert again.status == 0
+    assert "example.c' is kept" in again.err
+    assert "CMakeLists.txt" in again.out
+    cli("export", kiln, "-o", "kit", "--name", "other").assert_refused("example.c")
+    assert example.read_text() == edited
+
+
 def test_a_file_for_two_architectures_needs_a_choice(cli):
     graphkiln.compile(models.encoder(), target=["x86-64-v2", "aarch64"]).save("both.kiln")
     cli("export", "both.kiln", "-o", "kit").assert_refused("aarch64 and x86_64", "--arch")
+    cli("export", "both.kiln", "-o", "kit", "--arch", "arm").assert_refused("--arch is 'arm'")
     assert "libkiln_both.so" in cli("export", "both.kiln", "-o", "kit", "--arch", "aarch64").out
 
 

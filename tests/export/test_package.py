@@ -116,6 +116,22 @@ def test_cmake_builds_the_example(tmp_path):
     assert not np.array_equal(first["r"], second["r"])
 
 
+def test_the_example_passes_over_no_argument(kit):
+    call("gcc", "example.c", "libkiln_sums.a", "-lm", "-pthread", "-o", "example", cwd=kit)
+    command = "./example", "kiln_sums.weights"
+    np.ones((2, 256), np.float32).tofile(kit / "day=1.bin")
+    assert "[2, 256]" in call(*command, "day=1.bin", "n=2", cwd=kit)
+    assert np.fromfile(kit / "output_0.bin", np.float32)[1] == 256
+    mistakes = {
+        "m=2": "neither an open size nor a readable file: m=2",
+        "n=two": "a size is a number",
+        "n=2 day=1.bin more.bin": "no input is left for more.bin",
+    }
+    for arguments, words in mistakes.items():
+        with pytest.raises(AssertionError, match=words):
+            call(*command, *arguments.split(), cwd=kit)
+
+
 def test_a_plugin_that_holds_the_static_library_is_never_unloaded(kit, tmp_path):
     (tmp_path / "CMakeLists.txt").write_text(f"""
         cmake_minimum_required(VERSION 3.10)

@@ -6,6 +6,7 @@ instead, so the linker or the loader keeps one copy of it, and all models share 
 
 import hashlib
 import re
+import warnings
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -47,8 +48,13 @@ def export(file: KilnFile, folder: Path, name: str, arch: str | None = None) -> 
         contents[template.replace(_PLACEHOLDER, prefix)] = [_filled(template, prefix).encode()]
     try:
         folder.mkdir(parents=True, exist_ok=True)
-        for sample in _SAMPLES:
-            _refuse_to_replace_others(folder / sample)
+        for sample in [x for x in _SAMPLES if not _may_replace(folder / x, prefix)]:
+            del contents[sample]
+            warnings.warn(
+                f"'{folder / sample}' is kept, since it differs from what an export writes. "
+                "Delete it to get a new one.",
+                stacklevel=2,
+            )
         for each, parts in contents.items():
             write_atomically(folder / each, *parts, durable=False)
     except OSError as error:
@@ -66,21 +72,29 @@ def _check_name(name: str) -> None:
         raise InputError(f"kiln_{name} is a type of the C interface. Give another --name.")
 
 
-def _refuse_to_replace_others(path: Path) -> None:
-    """A C project has files with these names too. An earlier export's start as the template."""
-    start = (_NATIVE / path.name).read_bytes().partition(_PLACEHOLDER.encode())[0]
-    if path.exists() and not path.read_bytes().startswith(start):
-        raise InputError(
-            f"the export would replace '{path}', which is not from an earlier one. "
-            "Give -o a folder of its own."
-        )
+def _may_replace(path: Path, prefix: str) -> bool:
+    """People edit the samples, and a C project has files with these names too."""
+    if not path.exists():
+        return True
+    text = path.read_text(encoding="utf-8", errors="replace")
+    start = _filled(path.name, _PLACEHOLDER).partition(_PLACEHOLDER)[0]
+    earlier = re.match(rf"{re.escape(start)}(\w+)", text)
+    if earlier and text == _filled(path.name, earlier[1]):
+        return True
+    if earlier and earlier[1] == prefix:
+        return False
+    raise InputError(
+        f"the export would replace '{path}', which is not as an earlier one left it. "
+        "Give -o a folder of its own."
+    )
 
 
 def _architecture(file: KilnFile, asked: str | None) -> str:
     held = sorted({variant.arch for variant in file.manifest.variants})
     if asked in held or (asked is None and len(held) == 1):
         return asked or held[0]
-    raise TargetError(f"{file.name} holds code for {' and '.join(held)}. Name one with --arch.")
+    advice = ". Name one with --arch" if asked is None else f", but --arch is {asked!r}"
+    raise TargetError(f"{file.name} holds code for {' and '.join(held)}{advice}.")
 
 
 def _filled(template: str, prefix: str) -> str:

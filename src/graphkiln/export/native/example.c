@@ -17,12 +17,37 @@ static void require(int holds, const char *message, const char *subject) {
     exit(1);
 }
 
+/* The N, if the argument is NAME=N. */
+static const char *value_of(const char *name, const char *argument) {
+    size_t length = name ? strlen(name) : 0;
+    if (!name || strncmp(argument, name, length) || argument[length] != '=') return NULL;
+    return argument + length + 1;
+}
+
 static int64_t open_size(const char *name, char **arguments) {
-    size_t length = strlen(name);
-    for (; *arguments; arguments++)
-        if (!strncmp(*arguments, name, length) && (*arguments)[length] == '=')
-            return atol(*arguments + length + 1);
+    for (; *arguments; arguments++) {
+        const char *digits = value_of(name, *arguments);
+        if (!digits) continue;
+        require(*digits && !digits[strspn(digits, "0123456789")], "a size is a number, unlike in ",
+                *arguments);
+        return strtoll(digits, NULL, 10);
+    }
     return 1;
+}
+
+static int gives_size(const char *argument) {
+    size_t count;
+    const kiln_spec *takes = kiln_MODEL_inputs(&count);
+    for (size_t k = 0; k < count; k++)
+        for (int axis = 0; axis < takes[k].rank; axis++)
+            if (value_of(takes[k].size_names[axis], argument)) return 1;
+    return 0;
+}
+
+/* Steps over the next argument that gives no size. NULL if there is none. */
+static const char *next_file(char ***arguments) {
+    while (**arguments && gives_size(**arguments)) ++*arguments;
+    return **arguments ? *(*arguments)++ : NULL;
 }
 
 static void read_input(kiln_tensor *input, const kiln_spec *spec, char **sizes, const char *path) {
@@ -38,7 +63,7 @@ static void read_input(kiln_tensor *input, const kiln_spec *spec, char **sizes, 
     require(input->data != NULL, "no memory for input ", spec->name);
     if (!path) return;
     FILE *file = fopen(path, "rb");
-    require(file != NULL, "cannot read ", path);
+    require(file != NULL, "neither an open size nor a readable file: ", path);
     require(fread(input->data, 1, input->bytes + 1, file) == input->bytes,
             "the input's shape does not fit the size of ", path);
     fclose(file);
@@ -70,9 +95,10 @@ int main(int argument_count, char **arguments) {
     require(inputs != NULL, "out of memory", "");
     kiln_tensor *outputs = inputs + input_count;
     char **files = arguments + 2;
-    while (*files && strchr(*files, '=')) files++;
     for (size_t k = 0; k < input_count; k++)
-        read_input(&inputs[k], &takes[k], arguments + 2, *files ? *files++ : NULL);
+        read_input(&inputs[k], &takes[k], arguments + 2, next_file(&files));
+    const char *extra = next_file(&files);
+    require(!extra, "no input is left for ", extra);
 
     status = kiln_MODEL_run(model, inputs, input_count, outputs, output_count, NULL);
     require(status == KILN_OK, kiln_MODEL_last_error(), "");

@@ -23,7 +23,8 @@ typedef enum kiln_status {
     KILN_MEMORY_ERROR = 5
 } kiln_status;
 
-/* The number that ONNX gives to an element type. Those with fewer than 8 bits take a byte each. */
+/* The number that ONNX gives to an element type. Those with fewer than 8 bits lie in the low bits
+ * of a byte each. A bool is a byte too, and any but 0 is true. */
 typedef int32_t kiln_dtype;
 enum {
     KILN_FLOAT32 = 1,

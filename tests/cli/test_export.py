@@ -1,7 +1,10 @@
 import platform
+from dataclasses import replace
 
 import graphkiln
 from graphkiln import targets
+from graphkiln.runtime.container import KilnFile, Library
+from graphkiln.runtime.writer import KilnWriter
 from tests.cli import models
 
 
@@ -53,6 +56,13 @@ def test_a_file_for_two_architectures_needs_a_choice(cli):
     cli("export", "both.kiln", "-o", "kit").assert_refused("aarch64 and x86_64", "--arch")
     cli("export", "both.kiln", "-o", "kit", "--arch", "arm").assert_refused("--arch is 'arm'")
     assert "libkiln_both.so" in cli("export", "both.kiln", "-o", "kit", "--arch", "aarch64").out
+
+
+def test_a_file_for_a_gpu_is_refused(cli, kiln):
+    manifest = KilnFile.open(kiln).manifest
+    variant = replace(manifest.variants[0], target="cuda:sm_90", arch=targets.CUDA)
+    KilnWriter().finish(replace(manifest, variants=(variant,)), [Library(b"")], {}).save("gpu.kiln")
+    cli("export", "gpu.kiln", "-o", "kit").assert_refused("cuda:sm_90", "only code for CPUs")
 
 
 def test_targets(cli):

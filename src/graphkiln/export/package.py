@@ -17,6 +17,7 @@ from graphkiln.export.description import describe
 from graphkiln.export.symbols import defined_symbols, renamed
 from graphkiln.runtime.atomic import write_atomically
 from graphkiln.runtime.container import ABI_VERSION, WEIGHTS_OFFSET, KilnFile
+from graphkiln.targets import CUDA
 
 _NATIVE = Path(__file__).parent / "native"
 _PLACEHOLDER = "kiln_MODEL"
@@ -91,6 +92,11 @@ def _may_replace(path: Path, prefix: str) -> bool:
 
 def _architecture(file: KilnFile, asked: str | None) -> str:
     held = sorted({variant.arch for variant in file.manifest.variants})
+    if CUDA in held:
+        raise TargetError(
+            f"{file.name} is for {file.manifest.variants[0].target}, but export takes only code "
+            "for CPUs. Compile the model again with a processor as --target."
+        )
     if asked in held or (asked is None and len(held) == 1):
         return asked or held[0]
     advice = ". Name one with --arch" if asked is None else f", but --arch is {asked!r}"

@@ -2,6 +2,7 @@ import csv
 import io
 import json
 import re
+import sys
 from pathlib import Path
 
 import pytest
@@ -63,6 +64,14 @@ def test_refusals_come_before_the_work(cli):
         assert cli("profile", "absent.onnx", *wrong).status == 2
     assert cli("profile").status == 2
     assert cli("advise-batch", "absent.onnx", "--max-latency", "50").status == 2
+
+
+def test_a_terminal_without_unicode_gets_plain_bars(cli, kiln, monkeypatch):
+    monkeypatch.setattr(sys, "stdout", io.TextIOWrapper(written := io.BytesIO(), "ascii"))
+    flags = ["--shape", "ids=batch,4", "--max-batch", 2, "--budget", 1]
+    assert cli("advise-batch", kiln, *flags).status == 0
+    sys.stdout.flush()
+    assert b"#" * 32 in written.getvalue()
 
 
 def test_advise_batch(cli, kiln, source):

@@ -124,8 +124,7 @@ def test_any_cache_gets_a_geometry_that_valgrind_takes(kib):
 
 @pytest.fixture
 def counting():
-    if (error := perf._try(CLOCK)) in (errno.EACCES, errno.EPERM, errno.ENOSYS):
-        pytest.skip(perf._cause(error, any_hardware=False))
+    assert not (error := perf._try(CLOCK)), perf._cause(error, any_hardware=False)
 
 
 @pytest.mark.parametrize("most_events", [8, 1])

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import graphkiln
-from graphkiln.profiling import tables
+from graphkiln.profiling import crowding, tables
 from graphkiln.profiling.roofline import Bandwidth, Roofline, measure_roofline
 from graphkiln.profiling.runs import Trace
 from graphkiln.profiling.work import Counts, buffers_of
@@ -113,7 +113,9 @@ def test_the_roofline_takes_weights_from_afar_and_tensors_from_where_they_fit():
 
 def test_the_last_roof_holds_the_whole_run():
     assert [x.level for x in measure_roofline(1, 1000, False).bandwidths] == ["L2"]
-    assert measure_roofline(1, 20 << 20, False).bandwidths[-1].capacity >= 20 << 20
+    levels = measure_roofline(1, 20 << 20, False).bandwidths
+    assert levels[-1].capacity >= 20 << 20
+    assert levels[0].bytes_per_second >= levels[-1].bytes_per_second > 0
 
 
 def test_a_copy_is_bound_by_memory_and_a_large_product_by_arithmetic():
@@ -138,6 +140,19 @@ def test_names_stay_text_in_a_terminal_and_in_a_spreadsheet():
         cells = [x for row in csv.reader(io.StringIO(tables.profile_csv(profile))) for x in row]
         assert any(cell.startswith("'=1+1") for cell in cells)
         assert all(x.isprintable() and not x.lstrip().startswith(("=", "@")) for x in cells)
+
+
+def test_threads_that_waited_for_a_core_are_reported(monkeypatch, tmp_path):
+    (tmp_path / "1").mkdir()
+    (tmp_path / "1/schedstat").write_text("7 2500000000 3\n")
+    monkeypatch.setattr(crowding, "_TASKS", tmp_path)
+    assert crowding._seconds_waited() == 2.5
+    assert graphkiln.profile(models.copy(), runs=1).notes == ()
+
+    monkeypatch.setattr(crowding, "_seconds_waited", time.monotonic)
+    assert "waited for a core" in str(graphkiln.profile(models.copy(), runs=1))
+    advice = graphkiln.advise_batch(models.copy(), max_batch=2, budget=1)
+    assert "waited for a core" in str(advice)
 
 
 def test_an_empty_run_has_no_kernels():

@@ -8,7 +8,7 @@ import typer
 
 from graphkiln import options
 from graphkiln.cli import files, flags
-from graphkiln.cli.display import countdown_bar, print_json, say
+from graphkiln.cli.display import countdown_bar, print_json, print_report, say
 from graphkiln.cli.models import ModelRequest
 from graphkiln.errors import InputError, OptionError
 from graphkiln.runtime import Model
@@ -75,7 +75,7 @@ def command(
     if as_json:
         print_json(asdict(advice))
     else:
-        print(advice)
+        print_report(str(advice))
         if html:
             say(f"Wrote {html}.")
     if advice.batch is None:

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any, Literal
 
 from rich import box, filesize
@@ -10,6 +10,8 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
 from rich.table import Table
 from rich.text import Text
+
+from graphkiln.profiling.text import printable
 
 _UNWRAPPED_WIDTH = 10_000
 
@@ -19,11 +21,6 @@ def _console(*, stderr: bool = False) -> Console:
     if not console.is_terminal:
         console.width = _UNWRAPPED_WIDTH
     return console
-
-
-def printable(text: str) -> str:
-    """Spell out control characters, with which a name could otherwise drive the terminal."""
-    return "".join(each if each.isprintable() else repr(each)[1:-1] for each in text)
 
 
 def bytes_text(count: int) -> str:
@@ -36,6 +33,14 @@ def time_text(seconds: float) -> str:
 
 def say(text: str) -> None:
     _console().print(printable(text), soft_wrap=True)
+
+
+def print_report(text: str) -> None:
+    """Text that is laid out already. Bars and names make do with the terminal's encoding."""
+    encoding = _console().encoding
+    if not encoding.startswith("utf"):
+        text = text.replace("█", "#").replace("▌", "")
+    print(text.encode(encoding, "backslashreplace").decode(encoding))
 
 
 def complain(level: Literal["error", "warning"], message: str) -> None:
@@ -60,6 +65,12 @@ def print_table(
     for row in rows:
         table.add_row(*(printable(str(cell)) for cell in row))
     _console().print(table, "")
+
+
+def spinner(phase: str) -> AbstractContextManager[object]:
+    """For long work whose progress is not known, if there is a terminal."""
+    console = _console(stderr=True)
+    return console.status(Text(phase)) if console.is_terminal else nullcontext()
 
 
 @contextmanager

@@ -1,6 +1,7 @@
 """`graphkiln profile`."""
 
 import json
+from contextlib import nullcontext
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Annotated, Any
@@ -9,7 +10,7 @@ import typer
 
 from graphkiln import targets
 from graphkiln.cli import files, flags
-from graphkiln.cli.display import complain, print_json, printable
+from graphkiln.cli.display import complain, print_json, print_report, say, spinner
 from graphkiln.cli.models import ModelRequest
 
 
@@ -71,7 +72,9 @@ def command(
     given = files.read_inputs(input_files or ())
     for path in filter(None, (html, chrome_trace)):
         files.require_writable(path, model=model)
-    with request.load_or_compile() as loaded:
+    # A spinner has a thread, which would disturb times.
+    waiting = spinner("Simulating, which can take minutes") if simulate else nullcontext()
+    with request.load_or_compile() as loaded, waiting:
         whole = profile_model(
             *(loaded, given, request.shapes),
             trace=not simulate and bool(trace or html or chrome_trace),
@@ -89,13 +92,13 @@ def command(
     if as_json:
         print_json(asdict(shown))
     elif as_csv:
-        print(tables.profile_csv(shown), end="")
+        print_report(tables.profile_csv(shown))
         for line in (*tables.obstacles(shown.metrics), *shown.notes):
             complain("warning", line)
     else:
-        print(shown)
-        if written := [printable(str(path)) for path in (html, chrome_trace) if path]:
-            print(f"\nWrote {' and '.join(written)}.")
+        print_report(str(shown))
+        for path in filter(None, (html, chrome_trace)):
+            say(f"Wrote {path}.")
 
 
 def _query(names: list[str], simulate: bool, as_json: bool, as_csv: bool) -> None:
@@ -106,4 +109,4 @@ def _query(names: list[str], simulate: bool, as_json: bool, as_csv: bool) -> Non
     if as_json:
         print_json({"metrics": list(map(asdict, offers))})
     else:
-        print(tables.offers_csv(offers) if as_csv else tables.offers_text(offers) + "\n", end="")
+        print_report(tables.offers_csv(offers) if as_csv else tables.offers_text(offers))

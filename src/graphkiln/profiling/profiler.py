@@ -21,7 +21,6 @@ from graphkiln.runtime import Model
 from graphkiln.runtime.engine import Engine
 from graphkiln.tuning.workloads import checked_feeds
 
-_WORTH_JOINING_SECONDS = 20e-6
 _SIMULATED_BY_DEFAULT = (
     "gld_transactions",
     "gst_transactions",
@@ -156,15 +155,6 @@ def _launches(run: Run, trace: Trace) -> tuple[Launch, ...]:
     return tuple(map(launch_at, np.argsort(trace.starts, kind="stable").tolist()))
 
 
-def _absent_threads(run: Run) -> int:
-    """Of those for which some launch was long enough, and had a tile."""
-    typical = run.timings.typical
-    tiles = np.bincount(run.first.owners, run.first.events[:, 3])
-    wanted = int(tiles[run.timings.seconds > _WORTH_JOINING_SECONDS].max(initial=0))
-    seen = int(np.median([len(np.unique(trace.events[:, 2])) for trace in typical]))
-    return min(wanted, run.engine.threads) - seen
-
-
 def _notes(run: Run, shipped: str, simulate: bool) -> Iterator[str]:
     if simulate:
         first, second = run.target.l1_bytes >> 10, run.target.l2_bytes >> 10
@@ -172,11 +162,8 @@ def _notes(run: Run, shipped: str, simulate: bool) -> Iterator[str]:
             f"Simulated by Valgrind on one thread, with {first} KiB of L1, {second} KiB of L2 and "
             "no prefetching."
         )
-    elif (absent := _absent_threads(run)) > 0:
-        yield (
-            f"{absent} of the {run.engine.threads} threads took no tile in most runs. "
-            "Other programs may be using the cores."
-        )
+    else:
+        yield from run.timings.notes
     if run.variant.target != shipped:
         yield (
             f"Valgrind cannot run AVX-512 or AVX-VNNI, so this is the file's code for "

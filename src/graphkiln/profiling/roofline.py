@@ -70,11 +70,10 @@ def measure_roofline(threads: int, working_set: int, with_bytes: bool) -> Roofli
     def peak(name: str, terms: int) -> float:
         return 2 * lanes * terms * _rate(library, name, threads, 256, _STEPS_IN_A_TRY)
 
-    def bandwidth(level: str, capacity: int, probed: int) -> Bandwidth:
+    def bandwidth(probed: int) -> float:
         each = min(probed, _LARGEST_PROBE) // threads
         turns = max(_BYTES_IN_A_TRY // each, 1)
-        rates = (_rate(library, x, threads, each, turns) for x in ("read_ahead", "read_streams"))
-        return Bandwidth(level, capacity, max(rates))
+        return max(_rate(library, x, threads, each, turns) for x in ("read_ahead", "read_streams"))
 
     second, third = threads * target.l2_bytes, target.l3_bytes
     levels = [("L2", second, second // 2)]
@@ -85,16 +84,17 @@ def measure_roofline(threads: int, working_set: int, with_bytes: bool) -> Roofli
     steps = {"float32": ("multiply_floats", 1)}
     if with_bytes:
         steps["uint8"] = "multiply_bytes", multiplier.terms
-    peaks, bandwidths = dict.fromkeys(steps, 0.0), []
+    peaks, rates = dict.fromkeys(steps, 0.0), [0.0] * len(levels)
     try:
-        # The peaks are taken several times apart, since one slow moment would flatter every kernel.
-        for level in [*levels, None, None]:
+        # Each is taken several times apart, since one slow moment would flatter every kernel.
+        for k in [*range(len(levels))] * 2:
             peaks = {dtype: max(peaks[dtype], peak(*step)) for dtype, step in steps.items()}
-            if level:
-                bandwidths.append(bandwidth(*level))
+            rates[k] = max(rates[k], bandwidth(levels[k][2]))
     finally:
         close_library(library)
-    return Roofline(peaks, tuple(bandwidths))
+    # What a farther level can deliver passes through the nearer ones.
+    roofs = (Bandwidth(name, size, max(rates[k:])) for k, (name, size, _) in enumerate(levels))
+    return Roofline(peaks, tuple(roofs))
 
 
 def _rate(library: ctypes.CDLL, name: str, threads: int, byte_count: int, turns: int) -> float:

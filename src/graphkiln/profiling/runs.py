@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from graphkiln import targets
 from graphkiln.errors import InputError
+from graphkiln.profiling.crowding import Crowding
 from graphkiln.profiling.work import Counts, counts_of
 from graphkiln.runtime.container import KilnFile
 from graphkiln.runtime.engine import Engine
@@ -64,6 +65,7 @@ class Timings:
 
     traces: tuple[Trace, ...]
     plain: float
+    notes: tuple[str, ...]
 
     @property
     def typical(self) -> tuple[Trace, ...]:
@@ -119,7 +121,7 @@ class Run:
         """Plain and observed runs take turns, with no pause in which the threads could sleep."""
         plain: list[float] = []
         events: list[Integers] = []
-        deadline = time.perf_counter() + _SECONDS
+        deadline, crowding = time.perf_counter() + _SECONDS, Crowding(self.engine.threads)
         self.engine.run(self.values, seed=self.seed)
         while len(plain) < (self.repeats or _MOST_RUNS):
             start = time.perf_counter()
@@ -128,10 +130,11 @@ class Run:
             self.engine.run(self.values, seed=self.seed)
             plain.append(time.perf_counter() - start)
             events.append(self._recorder.run(self.values, self.seed))
+        notes = crowding.notes()
         traces = sorted(map(Trace.of, events), key=lambda trace: trace.seconds.sum())
         for trace in traces:
             self.require_same(trace.keys)
-        return Timings(tuple(traces), float(np.median(plain)))
+        return Timings(tuple(traces), float(np.median(plain)), notes)
 
     def require_same(self, keys: Integers) -> None:
         if not np.array_equal(keys, self.first.keys):

@@ -75,4 +75,4 @@ def csv_table(header: Sequence[str], rows: Iterable[Sequence[Cell]]) -> str:
     buffer = io.StringIO()
     writer = csv.writer(buffer, quoting=csv.QUOTE_NONNUMERIC, lineterminator="\n")
     writer.writerows([header, *([*map(written, row)] for row in rows)])
-    return buffer.getvalue()
+    return buffer.getvalue().removesuffix("\n")

@@ -22,6 +22,7 @@ from graphkiln.profiling.batches.advice import (
 )
 from graphkiln.profiling.batches.steps import explain_step
 from graphkiln.profiling.batches.subject import Inputs, Recipe, Shapes, batch_axis_of, shape_flags
+from graphkiln.profiling.crowding import Crowding
 from graphkiln.profiling.profiler import whole_number
 from graphkiln.profiling.runs import Run
 from graphkiln.profiling.text import duration, figure
@@ -109,9 +110,11 @@ class Adviser:
             notes.append("The model was measured as it is. A source gets a bucket for each size.")
         memory = {size: sweep.memory_of_a_run(model, x, seed) for size, x in batches.items()}
         deadline = time.monotonic() + max(budget.left, budget.seconds / 3)
+        crowding = Crowding(model._runnable().threads)
         samples = sweep.take_turns(
             model, batches, seed, deadline, lambda k, size: show(f"Round {k}", f"batch {size}")
         )
+        notes += crowding.notes()
 
         def observed(size: int) -> Run:
             return Run(model._open_file(), model._runnable(), batches[size], seed, _RUNS_OF_A_STEP)

@@ -1,0 +1,33 @@
+"""Tells whether other programs kept this one's threads from their cores during a measurement."""
+
+import contextlib
+import time
+from pathlib import Path
+
+_TASKS = Path("/proc/self/task")
+_NOTICEABLE = 0.1
+
+
+def _seconds_waited() -> float:
+    """Linux counts, for each thread, the time for which it could run but had no core."""
+    nanoseconds = 0
+    for path in _TASKS.glob("*/schedstat"):
+        with contextlib.suppress(OSError):  # the thread has ended
+            nanoseconds += int(path.read_text().split()[1])
+    return nanoseconds / 1e9
+
+
+class Crowding:
+    """It watches from its creation."""
+
+    def __init__(self, threads: int) -> None:
+        self._threads, self._start, self._before = threads, time.monotonic(), _seconds_waited()
+
+    def notes(self) -> tuple[str, ...]:
+        seconds = self._threads * (time.monotonic() - self._start)
+        if (share := (_seconds_waited() - self._before) / seconds) < _NOTICEABLE:
+            return ()
+        return (
+            f"The threads waited for a core {min(share, 1):.0%} of the time, which distorts these "
+            "times. Measure on an idle machine, with no more threads than cores.",
+        )

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 
+from tests.cuda.standin import gpu  # noqa: F401
 from tests.profiling.conftest import _brief_probes  # noqa: F401
 
 
@@ -53,6 +54,16 @@ def test_metrics_are_listed_without_a_model(cli):
     )
     assert offers["achieved_occupancy"]["nearest"] == "sm_efficiency"
     assert cli("profile", "--query-metrics", "--csv").out.count("\n") == len(offers) + 1
+
+
+def test_a_gpu_has_its_own_metrics(cli, source, gpu):  # noqa: F811
+    assert cli("compile", source, "-o", "m.kiln", "--target", "cuda").status == 0
+    for subject in (["m.kiln"], ["--target", "cuda"]):
+        [offer] = cli("profile", *subject, "--query-metrics", "--metrics", "ipc", "--json").json[
+            "metrics"
+        ]
+        assert offer["formula"] == "smsp__inst_executed.avg.per_cycle_active"
+    cli("profile", "m.kiln", "--simulate").assert_refused("runs code for a CPU")
 
 
 def test_refusals_come_before_the_work(cli):

@@ -1,7 +1,9 @@
 import pytest
 
 import graphkiln
+from graphkiln.profiling import gpu_roofline
 from graphkiln.profiling.pages import advice_page, profile_page
+from tests.cuda import models as gpu_models
 from tests.onnx_models import random
 from tests.profiling import models
 from tests.profiling.browser import started
@@ -99,6 +101,21 @@ def test_a_simulated_profile_shows_no_times(show):
     page = show(page_of(model, models.rows(2), simulate=True)[1])
     assert page.each("#roofline-card, #timeline-card", "x.hidden") == [True, True]
     assert "gld_transactionssimulated" in page.each("th")
+    assert len(page.each("#arena .buffer")) == 2
+
+
+@pytest.mark.parametrize("has_roofline", [True, False])
+def test_a_profile_of_a_gpu_has_no_threads(show, gpu, monkeypatch, has_roofline):
+    def refuse(*_, **__):
+        raise graphkiln.TargetError("there is no Triton.")
+
+    if not has_roofline:
+        monkeypatch.setattr(gpu_roofline, "compile_model", refuse)
+    page = show(page_of(gpu_models.on_gpu(models.layers()), models.rows(20))[1])
+    assert page.each("#roofline-card, #timeline-card", "x.hidden") == [not has_roofline, False]
+    assert ("not measured: there is no Triton" in page.each("#notes")[0]) != has_roofline
+    assert "thread 0" not in page.each("#timeline text")
+    assert len(page.each("#timeline .mark")) == 3
     assert len(page.each("#arena .buffer")) == 2
 
 

@@ -8,10 +8,11 @@ from typing import Annotated, Any
 
 import typer
 
-from graphkiln import targets
+from graphkiln import options, targets
 from graphkiln.cli import files, flags
 from graphkiln.cli.display import complain, print_json, print_report, say, spinner
 from graphkiln.cli.models import ModelRequest
+from graphkiln.runtime.cuda import driver
 
 
 @flags.with_option_flags
@@ -63,7 +64,8 @@ def command(
         raise typer.BadParameter(conflict)
     names = metric_names(metrics or ())
     if query_metrics:
-        _query(names or metric_names("all"), simulate, as_json, as_csv)
+        on_gpu = _is_for_gpu(model, option_flags)
+        _query(names or metric_names("all"), on_gpu, simulate, as_json, as_csv)
         return
     if model is None:
         raise typer.BadParameter("name a model, or ask for --query-metrics", param_hint="MODEL")
@@ -101,11 +103,28 @@ def command(
             say(f"Wrote {path}.")
 
 
-def _query(names: list[str], simulate: bool, as_json: bool, as_csv: bool) -> None:
+def _is_for_gpu(model: Path | None, option_flags: options.Settings) -> bool:
+    """Refuses if the answer is yes, and this machine has none."""
+    if (
+        model
+        and (
+            request := ModelRequest.from_flags(model, None, None, None, None, option_flags)
+        ).is_compiled
+    ):
+        with request.load_or_compile() as loaded:
+            return targets.is_gpu(loaded.target)
+    if is_for_gpu := options.resolve("compile", flags.parse_settings(option_flags)).for_gpus:
+        driver.Device()
+    return is_for_gpu
+
+
+def _query(names: list[str], on_gpu: bool, simulate: bool, as_json: bool, as_csv: bool) -> None:
     from graphkiln.profiling import tables
     from graphkiln.profiling.counters.device import Device
 
-    offers = list(map(Device.cpu(targets.resolve("native").features, simulate).offer, names))
+    features = targets.resolve("native").features
+    device = Device.gpu(simulate) if on_gpu else Device.cpu(features, simulate)
+    offers = list(map(device.offer, names))
     if as_json:
         print_json({"metrics": list(map(asdict, offers))})
     else:

@@ -4,6 +4,9 @@ import contextlib
 import time
 from pathlib import Path
 
+from graphkiln.runtime.cuda.engine import GpuEngine
+from graphkiln.runtime.engine import Engine
+
 _TASKS = Path("/proc/self/task")
 _NOTICEABLE = 0.1
 
@@ -20,8 +23,9 @@ def _seconds_waited() -> float:
 class Crowding:
     """It watches from its creation."""
 
-    def __init__(self, threads: int) -> None:
-        self._threads, self._start, self._before = threads, time.monotonic(), _seconds_waited()
+    def __init__(self, engine: Engine | GpuEngine) -> None:
+        self._threads = engine.threads if isinstance(engine, Engine) else 1
+        self._start, self._before = time.monotonic(), _seconds_waited()
 
     def notes(self) -> tuple[str, ...]:
         seconds = self._threads * (time.monotonic() - self._start)

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from graphkiln.checking.generate import missing_inputs
-from graphkiln.errors import OptionError
+from graphkiln.errors import OptionError, TargetError
 from graphkiln.profiling.counters.device import Device, metric_names
 from graphkiln.profiling.counters.simulator import variant_to_simulate
 from graphkiln.profiling.counters.source import Basis
@@ -18,6 +18,7 @@ from graphkiln.profiling.runs import Figures, Run, Trace
 from graphkiln.profiling.text import plural
 from graphkiln.profiling.work import working_set
 from graphkiln.runtime import Model
+from graphkiln.runtime.cuda.engine import GpuEngine
 from graphkiln.runtime.engine import Engine
 from graphkiln.tuning.workloads import checked_feeds
 
@@ -45,30 +46,31 @@ def profile_model(
     names = metric_names(metrics) or (_SIMULATED_BY_DEFAULT if simulate else ())
     if trace and simulate:
         raise OptionError("a trace is made of times, and the simulator gives none. Ask for one.")
-    engine, file = model._runnable(), model._open_file()
-    if simulate:
-        engine = Engine(file, variant_to_simulate(file, engine.variant), 1, engine.memory_limit)
+    engine, file = model._ready(), model._open_file()
+    if isinstance(engine, GpuEngine):
+        device = Device.gpu(simulate)
+    else:
+        if simulate:
+            engine = Engine(file, variant_to_simulate(file, engine.variant), 1, engine.memory_limit)
+        device = Device.cpu(engine.variant.features, simulate) if names else Device("cpu", ())
     given = checked_feeds(feeds, model.inputs)
     generated = missing_inputs(model.inputs, given, shapes, whole_number("seed", seed, 0))
     repeats = None if runs is None else whole_number("runs", runs, 1)
     run = Run(file, engine, given | generated, seed, repeats)
 
-    device = Device.cpu(run.variant.features, simulate) if names else Device("cpu", ())
     offers = tuple(map(device.offer, names))
     values = device.measure(run, offers)
     groups = _equal_kernels(run)
     kernels = [_counted(run, launches, values) for launches in groups]
     basis: dict[str, Basis] = {"flops": "computed", "bytes": "computed"}
     result = Profile(
-        *(run.variant.target, engine.threads, run.sizes, tuple(generated), seed, 1, None, None),
+        *(run.variant.target, run.workers, run.sizes, tuple(generated), seed, 1, None, None),
         *(tuple(kernels), (), offers, basis, tuple(_notes(run, model.target, simulate))),
     )
     if simulate:
         return result
 
-    timings, counts = run.timings, [x for x in run.counts.values() if x]
-    with_bytes = any("uint8" in x.operations for x in counts)
-    roofline = measure_roofline(engine.threads, working_set(counts), with_bytes)
+    timings, (roofline, obstacles) = run.timings, _roofline(run)
     timed = (_timed(run, *pair, roofline) for pair in zip(groups, kernels, strict=True))
     return replace(
         result,
@@ -78,7 +80,22 @@ def profile_model(
         kernels=tuple(sorted(timed, key=lambda kernel: -(kernel.seconds or 0))),
         launches=_launches(run, timings.traces[len(timings.traces) // 2]) if trace else (),
         basis={"seconds": "measured", "roofline": "measured", **basis},
+        notes=result.notes + obstacles,
     )
+
+
+def _roofline(run: Run) -> tuple[Roofline | None, tuple[str, ...]]:
+    """Or else why there is none: a GPU's probes need Triton, and running a model does not."""
+    counts = [x for x in run.counts.values() if x]
+    dtypes = {dtype for x in counts for dtype in x.operations}
+    if isinstance(run.engine, Engine):
+        return measure_roofline(run.workers, working_set(counts), "uint8" in dtypes), ()
+    from graphkiln.profiling.gpu_roofline import measure_gpu_roofline
+
+    try:
+        return measure_gpu_roofline(run.engine, dtypes), ()
+    except TargetError as error:
+        return None, (f"The roofline was not measured: {error}",)
 
 
 def whole_number(name: str, value: Any, least: int) -> int:
@@ -117,7 +134,7 @@ def _counted(run: Run, launches: list[int], metrics: Mapping[str, Figures]) -> K
 
 
 def _timed(
-    run: Run, launches: list[int], kernel: KernelProfile, roofline: Roofline
+    run: Run, launches: list[int], kernel: KernelProfile, roofline: Roofline | None
 ) -> KernelProfile:
     timings = run.timings
     # A coarse clock may not tick during a small kernel.
@@ -130,12 +147,17 @@ def _timed(
     )
     if (counts := run.counts[kernel.positions[0]]) is None:
         return kernel
-    arithmetic, memory = roofline.arithmetic_seconds(counts), roofline.memory_seconds(counts)
     each = seconds / kernel.calls
-    return replace(
+    kernel = replace(
         kernel,
         flops_per_second=sum(counts.operations.values()) / each,
         bytes_per_second=counts.bytes / each,
+    )
+    if roofline is None:
+        return kernel
+    arithmetic, memory = roofline.arithmetic_seconds(counts), roofline.memory_seconds(counts)
+    return replace(
+        kernel,
         roofline=max(arithmetic, memory) / each,
         bound="arithmetic" if arithmetic >= memory else "memory",
     )
@@ -150,7 +172,10 @@ def _launches(run: Run, trace: Trace) -> tuple[Launch, ...]:
     def launch_at(k: int) -> Launch:
         info = run.variant.kernels[position := int(run.kernels[k])]
         times = float(trace.starts[k]), float(trace.seconds[k])
-        return Launch(info.name, info.nodes, position, info.stream, *times, tuple(spans[k]))
+        head = info.name, info.nodes, position, info.stream, *times
+        if run.is_on_gpu:
+            return Launch(*head, run.tiles(position), ())
+        return Launch(*head, sum(span.tiles for span in spans[k]), tuple(spans[k]))
 
     return tuple(map(launch_at, np.argsort(trace.starts, kind="stable").tolist()))
 
@@ -164,6 +189,11 @@ def _notes(run: Run, shipped: str, simulate: bool) -> Iterator[str]:
         )
     else:
         yield from run.timings.notes
+    if run.is_on_gpu:
+        yield (
+            "Kernels were timed by CUDA events, one at a time. A run without the profiler lets "
+            "them overlap, and also copies the inputs and outputs."
+        )
     if run.variant.target != shipped:
         yield (
             f"Valgrind cannot run AVX-512 or AVX-VNNI, so this is the file's code for "

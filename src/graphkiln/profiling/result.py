@@ -54,21 +54,20 @@ class Span:
 
 @dataclass(frozen=True)
 class Launch:
+    """On a GPU there are no `spans`, and `tiles` are blocks of threads."""
+
     name: str
     nodes: tuple[str, ...]
     position: int
     stream: int
     start: float
     duration: float
+    tiles: int | None
     spans: tuple[Span, ...]
 
     @property
     def threads(self) -> list[int]:
         return sorted({span.thread for span in self.spans})
-
-    @property
-    def tiles(self) -> int:
-        return sum(span.tiles for span in self.spans)
 
 
 @dataclass(frozen=True)
@@ -76,6 +75,7 @@ class Profile:
     """`seconds` is a run without the profiler, and `launches` are those of the median run.
 
     `generated` names the inputs that were made up. `basis` says where each kind of figure is from.
+    On a GPU, `threads` are its multiprocessors.
     """
 
     target: str

@@ -1,20 +1,23 @@
 """One model on one set of inputs, and the launches that its runs consist of."""
 
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 
 import numpy as np
 from numpy.typing import NDArray
 
 from graphkiln import targets
 from graphkiln.errors import InputError
+from graphkiln.profiling import gpu
 from graphkiln.profiling.crowding import Crowding
 from graphkiln.profiling.work import Counts, counts_of
 from graphkiln.runtime.container import KilnFile
+from graphkiln.runtime.cuda.engine import GpuEngine
 from graphkiln.runtime.engine import Engine
 from graphkiln.runtime.feeds import Array, bind_sizes
+from graphkiln.runtime.formulas import evaluate
 from graphkiln.runtime.timing import Recorder
 
 Integers = NDArray[np.int64]
@@ -88,7 +91,7 @@ class Run:
     def __init__(
         self,
         file: KilnFile,
-        engine: Engine,
+        engine: Engine | GpuEngine,
         feeds: Mapping[str, Array],
         seed: int,
         repeats: int | None = None,
@@ -98,10 +101,26 @@ class Run:
         self.values = [feeds[spec.name] for spec in file.manifest.inputs]
         bound = bind_sizes(file.manifest, [x.shape for x in self.values])
         self.sizes = dict(zip(file.manifest.symbols, bound, strict=True))
-        self._recorder = Recorder(engine)
-        self.first = Trace.of(self._recorder.run(self.values, seed))
+        self.is_on_gpu, self.workers = isinstance(engine, GpuEngine), gpu.workers_of(engine)
+        self._record: Callable[[Sequence[Array], int], Integers]
+        if isinstance(engine, GpuEngine):
+            empty = {k for k in range(len(self.variant.kernels)) if self.tiles(k) == 0}
+            self._record = partial(gpu.record, engine, empty)
+        else:
+            self._record = Recorder(engine).run
+        self.first = Trace.of(self._record(self.values, seed))
         # By launch, its position among the variant's kernels.
         self.kernels: Integers = self.first.keys & 0xFFFFFFFF
+
+    @property
+    def cpu_engine(self) -> Engine:
+        """For the sources of counters that only a CPU has."""
+        assert isinstance(self.engine, Engine)
+        return self.engine
+
+    def tiles(self, kernel: int) -> int | None:
+        """By the manifest. On a GPU they are blocks of threads."""
+        return evaluate(self.variant.kernels[kernel].work.tiles, self.sizes)
 
     @cached_property
     def target(self) -> targets.Target:
@@ -121,7 +140,7 @@ class Run:
         """Plain and observed runs take turns, with no pause in which the threads could sleep."""
         plain: list[float] = []
         events: list[Integers] = []
-        deadline, crowding = time.perf_counter() + _SECONDS, Crowding(self.engine.threads)
+        deadline, crowding = time.perf_counter() + _SECONDS, Crowding(self.engine)
         self.engine.run(self.values, seed=self.seed)
         while len(plain) < (self.repeats or _MOST_RUNS):
             start = time.perf_counter()
@@ -129,7 +148,7 @@ class Run:
                 break
             self.engine.run(self.values, seed=self.seed)
             plain.append(time.perf_counter() - start)
-            events.append(self._recorder.run(self.values, self.seed))
+            events.append(self._record(self.values, self.seed))
         notes = crowding.notes()
         traces = sorted(map(Trace.of, events), key=lambda trace: trace.seconds.sum())
         for trace in traces:

@@ -16,6 +16,7 @@ from graphkiln.profiling.text import (
     plural,
     printable,
     table,
+    worker_noun,
 )
 
 _NVPROF = ("Time(%)", "Time", "Calls", "Avg", "Min", "Max", "Name")
@@ -23,6 +24,7 @@ _SUMMARY = (*_NVPROF, "GFLOP/s", "GB/s", "Roofline", "Bound", "Nodes")
 _TRACE = ("Start", "Duration", "Stream", "Thread", "Tiles", "Name", "Nodes")
 _METRICS = ("Invocations", "Metric Name", "Metric Description", "Min", "Max", "Avg", "Source")
 _TEXT = {"Name", "Bound", "Nodes", "Metric Name", "Metric Description", "Source", "Formula"}
+_TEXT |= {"Counter", "Made of"}
 _BASIS = "Times and the roofline are measured. Operations and bytes are computed from the graph."
 # Perfetto takes track 0 for the idle task, and equal numbers in two processes for one thread.
 _FIRST_THREAD = 10_000
@@ -47,22 +49,23 @@ def setting(
 ) -> str:
     at = "".join(f", {name}={size}" for name, size in sizes.items())
     inputs = f" Generated from seed {seed}: {', '.join(generated)}." if generated else ""
-    return printable(f"For {target} on {plural(threads, 'thread')}{at}.{inputs}")
+    return printable(f"For {target} on {plural(threads, worker_noun(target))}{at}.{inputs}")
 
 
 def totals(profile: Profile) -> Iterator[str]:
-    if profile.seconds is None or profile.roofline is None:
+    if profile.seconds is None:
         return
     together = sum(kernel.seconds or 0 for kernel in profile.kernels)
     yield (
         f"Time and Calls are those of one run, of {profile.runs} observed. The kernels add up to "
         f"{duration(together)}, and a run without the profiler takes {duration(profile.seconds)}."
     )
-    peaks = (f"{x / 1e9:.0f} GFLOP/s in {dtype}" for dtype, x in profile.roofline.peaks.items())
-    levels = (
-        f"{x.bytes_per_second / 1e9:.0f} GB/s from {x.level}" for x in profile.roofline.bandwidths
-    )
-    yield f"The roofline is {listed([*peaks, *levels])}."
+    if roofline := profile.roofline:
+        peaks = (f"{x / 1e9:.0f} GFLOP/s in {dtype}" for dtype, x in roofline.peaks.items())
+        levels = (
+            f"{x.bytes_per_second / 1e9:.0f} GB/s from {x.level}" for x in roofline.bandwidths
+        )
+        yield f"The roofline is {listed([*peaks, *levels])}."
     yield _BASIS
 
 
@@ -78,10 +81,11 @@ def obstacles(offers: Iterable[Offer]) -> list[str]:
 def offers_text(offers: Sequence[Offer]) -> str:
     offered = [x for x in offers if x.source]
     rows = ([x.name, x.description, f"{x.basis}: {x.source}", x.formula or ""] for x in offered)
-    counters = {name: text for offer in offered for name, text in offer.counters.items()}
+    counters = {x: text for offer in offered for x, text in offer.counters.items() if text != x}
     parts = [
-        table(("Metric Name", "Metric Description", "Source", "Formula"), rows, _TEXT),
-        table(("Counter", "Made of"), counters.items(), ("Counter", "Made of")),
+        table(("Metric Name", "Metric Description", "Source", "Formula"), rows, _TEXT)
+        * bool(offered),
+        table(("Counter", "Made of"), counters.items(), _TEXT) * bool(counters),
         "\n".join(obstacles(offers)),
     ]
     return "\n\n".join(filter(None, parts))
@@ -128,12 +132,15 @@ def _summary_table(profile: Profile) -> str:
 
 def _trace(profile: Profile) -> Iterator[list[Any]]:
     for x in profile.launches:
-        threads = " ".join(map(str, x.threads))
+        threads = " ".join(map(str, x.threads)) or None
         yield [x.start, x.duration, x.stream, threads, x.tiles, x.name, x.nodes]
 
 
 def _trace_table(profile: Profile) -> str:
-    rows = ([*map(duration, x[:2]), *map(str, x[2:6]), _nodes(x[6])] for x in _trace(profile))
+    rows = (
+        [*map(duration, x[:2]), *("n/a" if y is None else str(y) for y in x[2:6]), _nodes(x[6])]
+        for x in _trace(profile)
+    )
     return table(_TRACE, rows, _TEXT)
 
 

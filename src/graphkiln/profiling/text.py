@@ -4,6 +4,8 @@ import csv
 import io
 from collections.abc import Collection, Iterable, Sequence
 
+from graphkiln.targets import is_gpu
+
 Cell = str | int | float | tuple[str, ...] | None
 
 # A longer cell pushes the rest of its row to the next line, so that the columns stay narrow.
@@ -36,6 +38,10 @@ def amount(count: float, unit: str) -> str:
 
 def plural(count: int, noun: str) -> str:
     return f"{count} {noun}{'s' * (count != 1)}"
+
+
+def worker_noun(target: str) -> str:
+    return "multiprocessor" if is_gpu(target) else "thread"
 
 
 def listed(items: Iterable[object]) -> str:

@@ -9,7 +9,7 @@ from datetime import timedelta
 from numbers import Real
 from typing import Any
 
-from graphkiln.errors import InputError, OptionError
+from graphkiln.errors import GraphkilnError, InputError, OptionError
 from graphkiln.profiling.batches import sweep
 from graphkiln.profiling.batches.advice import (
     NEAR_BEST,
@@ -23,10 +23,12 @@ from graphkiln.profiling.batches.advice import (
 from graphkiln.profiling.batches.steps import explain_step
 from graphkiln.profiling.batches.subject import Inputs, Recipe, Shapes, batch_axis_of, shape_flags
 from graphkiln.profiling.crowding import Crowding
+from graphkiln.profiling.gpu import workers_of
 from graphkiln.profiling.profiler import whole_number
 from graphkiln.profiling.runs import Run
 from graphkiln.profiling.text import duration, figure
 from graphkiln.runtime import Model
+from graphkiln.runtime.cuda.driver import DeviceMemoryError
 from graphkiln.runtime.engine import MemoryRefusedError
 from graphkiln.tuning.budget import Budget, seconds_of
 from graphkiln.tuning.workloads import checked_feeds
@@ -90,7 +92,7 @@ class Adviser:
             model = (
                 subject if isinstance(subject, Model) else subject.compile(shapes, {}, compiling)
             )
-            model._runnable()
+            model._ready()
             axis = batch_axis_of(model.inputs, self._axis, model is subject)
             given = checked_feeds(feeds, model.inputs)
             return model, Inputs.of(model.inputs, axis, given, shapes, seed)
@@ -110,14 +112,14 @@ class Adviser:
             notes.append("The model was measured as it is. A source gets a bucket for each size.")
         memory = {size: sweep.memory_of_a_run(model, x, seed) for size, x in batches.items()}
         deadline = time.monotonic() + max(budget.left, budget.seconds / 3)
-        crowding = Crowding(model._runnable().threads)
+        crowding = Crowding(model._ready())
         samples = sweep.take_turns(
             model, batches, seed, deadline, lambda k, size: show(f"Round {k}", f"batch {size}")
         )
         notes += crowding.notes()
 
         def observed(size: int) -> Run:
-            return Run(model._open_file(), model._runnable(), batches[size], seed, _RUNS_OF_A_STEP)
+            return Run(model._open_file(), model._ready(), batches[size], seed, _RUNS_OF_A_STEP)
 
         measurements = [Measurement.of(size, x, memory[size]) for size, x in samples.items()]
         steps = [
@@ -133,7 +135,7 @@ class Adviser:
             axis=inputs.axis,
             max_latency=self._limit,
             target=model.target,
-            threads=model._runnable().threads,
+            threads=workers_of(model._ready()),
             sizes=inputs.sizes,
             generated=inputs.generated,
             seed=seed,
@@ -156,16 +158,16 @@ class Adviser:
         longest = longest if self._limit is None else _HOPELESS * self._limit
         sizes = sorted({*sweep.sizes_to_try(self._most or _LARGEST_BATCH), *wanted} - {0})
         batches: dict[int, sweep.Feeds] = {}
-        refusals: list[tuple[int, InputError]] = []
+        refusals: list[tuple[int, GraphkilnError]] = []
         for size in sizes[:_MOST_SIZES]:
             show("Trying sizes", f"batch {size}")
             try:
                 feeds = inputs.at(size)
                 runs = (sweep.seconds_of_a_run(model, feeds, inputs.seed) for _ in range(2))
                 is_slow = all(seconds > longest for seconds in runs)
-            except InputError as error:
+            except (InputError, DeviceMemoryError) as error:
                 refusals.append((size, error))
-                if isinstance(error, MemoryRefusedError):
+                if isinstance(error, MemoryRefusedError | DeviceMemoryError):
                     break
                 continue
             batches[size] = feeds

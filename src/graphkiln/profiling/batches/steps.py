@@ -9,8 +9,7 @@ from graphkiln.backends.cpu.multipliers import multiplier_for
 from graphkiln.backends.cpu.tiles import tallest
 from graphkiln.ir.dtypes import FLOAT32
 from graphkiln.profiling.runs import Run
-from graphkiln.profiling.text import amount, plural
-from graphkiln.runtime.formulas import evaluate
+from graphkiln.profiling.text import amount, plural, worker_noun
 from graphkiln.tuning.regions import Region, match
 
 # A cause is named if it makes a kernel at least this much less efficient.
@@ -42,35 +41,37 @@ def explain_step(before: Run, after: Run, axis: str) -> str:
 
 def _cause(before: tuple[Run, int], after: tuple[Run, int], axis: str) -> str:
     (old_run, old), (run, new) = before, after
-    threads, earlier = run.engine.threads, f"at {old_run.sizes[axis]}"
-    had, has = (evaluate(x.variant.kernels[k].work.tiles, x.sizes) for x, k in (before, after))
+    workers, worker = run.workers, worker_noun(run.variant.target)
+    had, has = old_run.tiles(old), run.tiles(new)
     if not had or not has:
         return "Its tiles depend on data, or the file does not record them."
 
     def use(tiles: int) -> float:
-        return tiles / (-(-tiles // threads) * threads)
+        return tiles / (-(-tiles // workers) * workers)
 
-    tiling = (
-        f"It has {plural(has, 'tile')} for {plural(threads, 'thread')}, and had {had} {earlier}"
-    )
+    earlier = f"had {had} at {old_run.sizes[axis]}"
+    tiling = f"It has {plural(has, 'tile')} for {plural(workers, worker)}, and {earlier}"
     if use(has) < use(had) - _NOTICEABLE:
-        return f"{tiling}: the last round leaves {plural(-has % threads, 'thread')} idle."
-    rows = [_register_tiles(*x) for x in (before, after)]
-    if (
-        rows[0]
-        and rows[1]
-        and rows[1][0] / rows[1][1] < rows[0][0] / rows[0][1] * (1 - _NOTICEABLE)
-    ):
+        return f"{tiling}: the last round leaves {plural(-has % workers, worker)} idle."
+    if not run.is_on_gpu and (cause := _cause_in_a_core(before, after)):
+        return f"{tiling}. {cause}"
+    return f"{tiling}, so idle {worker}s are not the cause: each tile does less in its time."
+
+
+def _cause_in_a_core(before: tuple[Run, int], after: tuple[Run, int]) -> str | None:
+    (old_run, old), (run, new) = before, after
+    had, has = _register_tiles(*before), _register_tiles(*after)
+    if had and has and has[0] / has[1] < had[0] / had[1] * (1 - _NOTICEABLE):
         return (
-            f"Its {rows[1][0]} rows take {plural(rows[1][1], 'register tile')}, each a pass over "
-            f"the weights, where {rows[0][0]} took {rows[0][1]}."
+            f"Its {has[0]} rows take {plural(has[1], 'register tile')}, each a pass over "
+            f"the weights, where {had[0]} took {had[1]}."
         )
     counts = old_run.counts[old], run.counts[new]
-    caches = {"L2": threads * run.target.l2_bytes, "L3": run.target.l3_bytes}
+    caches = {"L2": run.workers * run.target.l2_bytes, "L3": run.target.l3_bytes}
     for level, capacity in caches.items():
         if counts[0] and counts[1] and counts[0].tensor_bytes <= capacity < counts[1].tensor_bytes:
-            return f"{tiling}. Its tensors no longer fit the {amount(capacity, 'B')} of {level}."
-    return f"{tiling}, so idle threads are not the cause: each tile does less in its time."
+            return f"Its tensors no longer fit the {amount(capacity, 'B')} of {level}."
+    return None
 
 
 def _register_tiles(run: Run, kernel: int) -> tuple[int, int] | None:
@@ -82,6 +83,5 @@ def _register_tiles(run: Run, kernel: int) -> tuple[int, int] | None:
     if not found or not counts or "float32" not in counts.operations:
         return None
     rows, vectors = map(int, found.groups())
-    return rows, -(
-        -rows // tallest(run.target, multiplier_for(FLOAT32, run.target), vectors).height
-    )
+    tile = tallest(run.target, multiplier_for(FLOAT32, run.target), vectors)
+    return rows, -(-rows // tile.height)

@@ -1,15 +1,18 @@
 """Measures a model at many batch sizes: which sizes, their memory, and their times in turns."""
 
+import bisect
 import copy
 import random
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
+from graphkiln.errors import InputError
 from graphkiln.profiling.runs import Figures
 from graphkiln.runtime import Model
+from graphkiln.runtime.cuda.engine import GpuEngine
 from graphkiln.runtime.engine import MemoryRefusedError
 from graphkiln.runtime.feeds import Array
 
@@ -45,7 +48,9 @@ def memory_of_a_run(model: Model, feeds: Feeds, seed: int) -> int:
 
     The allocator says what it was asked for when it refuses, so the limit need only follow that.
     """
-    own, values = model._runnable(), model._in_order(feeds)
+    own, values = model._ready(), model._in_order(feeds)
+    if isinstance(own, GpuEngine):
+        return _memory_on_a_gpu(copy.copy(own), values, seed)
     engine = copy.copy(own)
     engine.memory_limit = 0
     while True:
@@ -57,6 +62,21 @@ def memory_of_a_run(model: Model, feeds: Feeds, seed: int) -> int:
             engine.memory_limit = max(refusal.wanted, engine.memory_limit * 101 // 100)
         else:
             return engine.memory_limit
+
+
+def _memory_on_a_gpu(engine: GpuEngine, values: Sequence[Array], seed: int) -> int:
+    """By bisection, among limits that are half a percent apart."""
+
+    def fits(limit: int) -> bool:
+        engine._memory_limit = limit
+        try:
+            engine.run(values, seed=seed)
+        except InputError:
+            return False
+        return True
+
+    limits = np.geomspace(1, 2**42, 6000).astype(np.int64).tolist()
+    return int(limits[bisect.bisect_left(limits, True, key=fits)])
 
 
 @dataclass(frozen=True)

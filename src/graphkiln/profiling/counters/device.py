@@ -1,22 +1,20 @@
 """Which metrics a device's sources can give, and their values."""
 
 import difflib
-import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
 import numpy as np
 
-from graphkiln.errors import InputError
+from graphkiln.errors import InputError, TargetError
+from graphkiln.profiling.counters.ncu import ncu_source
 from graphkiln.profiling.counters.own import CLOCK, GRAPH
 from graphkiln.profiling.counters.perf import perf_source
 from graphkiln.profiling.counters.simulator import AVX2_FLAG, beyond_valgrind, simulator_source
 from graphkiln.profiling.counters.source import Basis, Source
-from graphkiln.profiling.counters.table import METRICS
+from graphkiln.profiling.counters.table import COUNTER, METRICS, counters_in
 from graphkiln.profiling.runs import Figures, Run
-
-_COUNTER = re.compile(r"[a-z][\w.]*")
 
 
 @dataclass(frozen=True)
@@ -68,6 +66,15 @@ class Device:
         way_out = f"--simulate gives counts and hit rates without them{build}."
         return Device("cpu", (GRAPH, CLOCK, perf_source(way_out)))
 
+    @staticmethod
+    def gpu(simulate: bool) -> "Device":
+        if simulate:
+            raise TargetError(
+                "--simulate runs code for a CPU, but this is for a GPU. Leave it out, and Nsight "
+                "Compute counts the metrics."
+            )
+        return Device("cuda", (ncu_source(),))
+
     def offer(self, name: str) -> Offer:
         metric = METRICS[name]
         head = name, metric.description, metric.unit
@@ -75,7 +82,7 @@ class Device:
             device = "a CPU" if self.kind == "cpu" else "this GPU"
             obstacle = f"no counterpart on {device}. The nearest is {metric.nearest}."
             return Offer(*head, None, {}, obstacle=obstacle, nearest=metric.nearest)
-        needed = _COUNTER.findall(formula)
+        needed = counters_in(formula)
         obstacles = (x.obstacles[y] for y in needed for x in self.sources if y in x.obstacles)
         if reason := next(obstacles, None):
             return Offer(*head, formula, {}, obstacle=reason)
@@ -98,7 +105,7 @@ class Device:
 
 def _value(formula: str, unit: str, counters: Mapping[str, Figures]) -> Figures:
     """Formulas come from the table alone."""
-    code = _COUNTER.sub(lambda name: f"counters[{name[0]!r}]", formula)
+    code = COUNTER.sub(lambda name: f"counters[{name[0]!r}]", formula)
     with np.errstate(all="ignore"):
         values = np.asarray(eval(code, {"__builtins__": {}, "counters": counters}), np.float64)
     values = np.where(np.isfinite(values), values, np.nan)

@@ -21,7 +21,7 @@ def _from_clock(run: Run, names: Sequence[str]) -> dict[str, Figures]:
     return {
         "seconds": seconds,
         "busy_seconds": busy,
-        "thread_seconds": run.engine.threads * seconds,
+        "thread_seconds": run.workers * seconds,
     }
 
 

@@ -123,7 +123,7 @@ def _count_pass(run: Run, group: Sequence[Event]) -> Figures:
         # The first run has no room for its rows. It opens the events and warms the caches.
         while len(samples) < min(run.repeats or _RUNS_IN_A_PASS, _RUNS_IN_A_PASS):
             library.gk_counting_restart(observer, rows.ctypes.data, len(rows))
-            run.engine.run(run.values, seed=run.seed, observer=observer)
+            run.cpu_engine.run(run.values, seed=run.seed, observer=observer)
             if (count := library.gk_counting_restart(observer, None, 0)) > len(rows):
                 rows = np.full((2 * count, rows.shape[1]), 0)
                 continue

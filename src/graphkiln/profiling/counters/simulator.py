@@ -111,7 +111,7 @@ def _count(run: Run, names: Sequence[str]) -> dict[str, Figures]:
 
 def _write_job(run: Run, folder: Path, warm_up: bool) -> None:
     file, manifest = run.file, run.file.manifest
-    prepared = run.engine._prepare(tuple(x.shape for x in run.values))
+    prepared = run.cpu_engine._prepare(tuple(x.shape for x in run.values))
     (folder / "runtime.so").write_bytes(file.runtime(run.variant.arch))
     (folder / "kernels.so").write_bytes(file.library(manifest.variants.index(run.variant)))
     (folder / "replay.so").write_bytes(observer_library("replay.c"))
@@ -133,7 +133,7 @@ def _write_job(run: Run, folder: Path, warm_up: bool) -> None:
         list(prepared.sizes),
         inputs + outputs,
         f"{binding.REQUEST_FORMAT}{len(inputs + outputs)}P",
-        (run.engine.memory_limit, binding.SEEDED, run.seed % 2**64),
+        (run.cpu_engine.memory_limit, binding.SEEDED, run.seed % 2**64),
         warm_up,
     )
     (folder / "job").write_bytes(marshal.dumps(job))

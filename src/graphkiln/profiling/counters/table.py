@@ -3,7 +3,10 @@
 The formulas for CUDA follow the table in NVIDIA's guide from nvprof to Nsight Compute.
 """
 
+import re
 from dataclasses import dataclass
+
+COUNTER = re.compile(r"[a-z][\w.]*")
 
 
 @dataclass(frozen=True)
@@ -16,6 +19,10 @@ class Metric:
     cpu: str | None
     cuda: str | None
     nearest: str | None = None
+
+
+def counters_in(formula: str) -> list[str]:
+    return COUNTER.findall(formula)
 
 
 def _global(*kinds: str, ending: str = "") -> str:

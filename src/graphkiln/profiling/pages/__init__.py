@@ -9,28 +9,34 @@ from pathlib import Path
 from string import Template
 from typing import Any
 
+from graphkiln.profiling import gpu
 from graphkiln.profiling.batches.advice import NEAR_BEST, Advice, findings
 from graphkiln.profiling.result import Profile
 from graphkiln.profiling.tables import obstacles, setting, totals
 from graphkiln.profiling.text import printable
 from graphkiln.profiling.work import buffers_of
 from graphkiln.runtime import Model
+from graphkiln.runtime.cuda.engine import GpuEngine
 
 
 def profile_page(profile: Profile, model: Model, title: str) -> str:
     variant = next(x for x in model._manifest.variants if x.target == profile.target)
     launched = {k for kernel in profile.kernels for k in kernel.positions}
     places = {k: variant.kernels[k] for k in sorted(launched)}
+    if isinstance(engine := model._ready(), GpuEngine):
+        buffers = gpu.buffers_of(engine, profile.sizes, launched)
+    else:
+        buffers = buffers_of(variant, profile.sizes, launched)
     data = asdict(replace(profile, launches=())) | {
         "launches": [
-            [x.position, x.stream, x.start, x.duration, list(map(astuple, x.spans))]
+            [x.position, x.stream, x.start, x.duration, x.tiles, list(map(astuple, x.spans))]
             for x in profile.launches
         ],
         "places": {
             k: {"nodes": x.nodes, "config": x.config, "unfused": x.unfused}
             for k, x in places.items()
         },
-        "buffers": list(map(asdict, buffers_of(variant, profile.sizes, launched))),
+        "buffers": list(map(asdict, buffers)),
         "notes": [*totals(profile), *obstacles(profile.metrics), *profile.notes],
     }
     return _page(profile, title, "profile.html", ("plots.js", "profile.js"), data)

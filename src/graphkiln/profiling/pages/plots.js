@@ -47,7 +47,7 @@ function spanner(plot, x) {
 function drawTimeline(launches, view, zoom) {
   const [STREAM, THREAD] = [26, Math.min(Math.max(130 / data.threads, 3), 13)];
   const streams = most([0, ...launches.map((x) => x.stream)]) + 1;
-  const threads = most([0, ...launches.flatMap((x) => x.spans.map((span) => span.thread))]) + 1;
+  const threads = most([-1, ...launches.flatMap((x) => x.spans.map((span) => span.thread))]) + 1;
   const plot = chart("timeline", streams * STREAM + threads * THREAD + 36, "Launches by stream and thread");
   const x = linear(...view, plot.left, plot.right), span = spanner(plot, x);
   plot.across(x, time);
@@ -57,12 +57,12 @@ function drawTimeline(launches, view, zoom) {
     plot.text(plot.left - 7, threadTop(k) + 9, "end", `thread ${k}`);
 
   for (const launch of launches) {
-    const { kernel, place, stream, start, end, spans } = launch;
+    const { kernel, place, stream, start, end, tiles, spans } = launch;
     const box = span(`stream ${stream}`, start, end);
     if (box) {
       const shape = plot.add("rect", { ...box, y: streamTop(stream), height: STREAM - 3, rx: 1.5 });
       mark(shape, kernel, () => [
-        `${time(end - start)} from ${time(start)}, in ${plural(sum(spans.map((s) => s.tiles)), "tile")}`,
+        `${time(end - start)} from ${time(start)}${tiles == null ? "" : `, in ${plural(tiles, "tile")}`}`,
         someNodes(place.nodes),
       ]);
       const room = Math.floor((box.width - 6) / 6);

@@ -1,6 +1,6 @@
 // The profile's page: its figures, its table, and what ties the plots to that.
 
-const isTimed = data.seconds != null;
+const isTimed = data.seconds != null, hasRoofline = data.roofline != null;
 const FAMILIES = ["matmul", "conv", "winograd", "depthwise", "attention", "reduce", "map"];
 const { kernels } = data;
 
@@ -13,10 +13,10 @@ for (const kernel of kernels) {
 }
 const coloured = (family) => ({ style: `--colour:var(--${family})` });
 
-const launches = data.launches.map(([position, stream, start, duration, spans]) => {
+const launches = data.launches.map(([position, stream, start, duration, tiles, spans]) => {
   const place = data.places[position];
   spans = spans.map(([thread, tiles, start, duration]) => ({ thread, tiles, start, end: start + duration }));
-  const launch = { kernel: place.kernel, place, stream, start, end: start + duration, spans };
+  const launch = { kernel: place.kernel, place, stream, start, end: start + duration, tiles, spans };
   place.launches.push(launch);
   return launch;
 });
@@ -135,12 +135,13 @@ showFigures([
   isTimed && ["One run", time(data.seconds)],
   ["Launches", total((x) => x.calls)],
   isCounted && ["GFLOP/s", giga(total((x) => x.flops) / data.seconds)],
-  isCounted && ["Of the roofline", percent(total((x) => x.roofline * x.seconds) / data.seconds)],
+  isCounted && hasRoofline && ["Of the roofline", percent(total((x) => x.roofline * x.seconds) / data.seconds)],
   stays.length > 0 && ["Arena", bytes(most(stays.map((x) => x.offset + x.bytes)))],
 ].filter(Boolean));
 for (const family of [...FAMILIES, "other"].filter((x) => kernels.some((kernel) => kernel.family === x)))
   byId("legend").append(html("li", coloured(family), html("span", { class: "swatch" }), family));
-byId("roofline-card").hidden = byId("timeline-card").hidden = !isTimed;
+byId("roofline-card").hidden = !hasRoofline;
+byId("timeline-card").hidden = !isTimed;
 
 const whole = [0, isTimed ? most([1e-8, ...launches.map((x) => x.end)]) : Object.keys(data.places).length];
 let view = whole;
@@ -154,6 +155,6 @@ function zoom(...ends) {
 function draw() {
   if (isTimed) drawTimeline(launches, view, zoom);
   drawArena(stays, view, zoom, 190);
-  if (isTimed) drawRoofline(kernels, Math.max(byId("timeline").offsetHeight + 232, 300));
+  if (hasRoofline) drawRoofline(kernels, Math.max(byId("timeline").offsetHeight + 232, 300));
 }
 drawAndRedraw(draw);

@@ -128,7 +128,7 @@ draws. `LogSoftmax`'s body rounds 1 + tiny to 1 before its logarithm; the operat
 The `DFT` cases expect 1.9e-7, give or take 1e-7, where the answer is 0, and agree with float64.
 
 `make test-full` also compares whole models with ONNX Runtime, each at several sizes from one
-compile: a Piper voice, DistilGPT2 decoding with its key-value cache, and a bidirectional LSTM.
+compile: a Piper voice, DETR, DistilGPT2 with its key-value cache, and a bidirectional LSTM.
 
 ## Adding an operator
 

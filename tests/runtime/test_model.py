@@ -19,6 +19,7 @@ from graphkiln.runtime import Model, binding, load, read_summary
 from graphkiln.runtime.container import Library
 from graphkiln.runtime.writer import KilnWriter
 from graphkiln.targets import LEVELS
+from graphkiln.tuning.worker import Worker
 from tests.runtime import models
 from tests.runtime.models import TABLE, lookup_feeds
 
@@ -270,6 +271,9 @@ def test_a_library_without_an_entry_point_is_refused():
     file = with_features(["future"], [], library=bytes(models.lookup().runtime(ARCH)))
     with pytest.raises(FormatError, match="no entry point"):
         Model(file)
+    # That library was a runtime, whose handler for forks must outlive the refusal.
+    with Worker(os.getppid, 60) as child:
+        assert child.result() == os.getpid()
 
 
 def test_running_imports_nothing_heavy(tmp_path):

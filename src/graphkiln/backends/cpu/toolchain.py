@@ -79,7 +79,8 @@ def runtime_objects(arch: str) -> list[bytes]:
 
 
 def build_runtime(arch: str) -> bytes:
-    return _Builder(arch, {}).link(runtime_objects(arch))
+    # Its threads stay, and so does the handler that every fork calls.
+    return _Builder(arch, {}).link(runtime_objects(arch), "-znodelete")
 
 
 def link_shared(objects: Mapping[str, bytes], arch: str, soname: str) -> bytes:

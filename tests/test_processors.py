@@ -60,7 +60,8 @@ def fleet(tmp_path_factory):
 )
 def test_older_processors(fleet, processor, best, has_avx, unused):
     folder, model, x, expected = fleet
-    emulator = ["qemu-x86_64", "-cpu", processor]
+    # That variable would force the host's instructions on NumPy.
+    emulator = ["qemu-x86_64", "-cpu", processor, "-U", "OPENBLAS_CORETYPE"]
     chosen = {"portable": best, "x86-64-avx": "x86-64-avx" if has_avx else None, "x86-64-v4": None}
     files = [f"{name}.kiln" for name in chosen]
     report = json.loads(programs.call(*emulator, sys.executable, "-c", LOAD, *files, cwd=folder))

@@ -103,6 +103,9 @@ def test_cache_sizes_skip_the_instruction_cache(tmp_path):
     ("name", "message"),
     [
         ("zen33", "nearest names are zen3"),
+        ("avx2", "lowest target with it is x86-64-v3"),
+        ("AVX-512", "lowest target with it is x86-64-v4"),
+        ("sse4.2", "lowest target with it is x86-64-v2"),
         ("", "Use one of native, portable"),
         ("core2", "lacks popcnt, sse4_1, sse4_2"),
         ("cuda:sm_90", "is a GPU"),

@@ -158,6 +158,10 @@ def resolve(name: str) -> Target:
     known = ["native", "portable", *(level.name for level in LEVELS)]
     nearest = difflib.get_close_matches(spelling, {*known, *_BOARD_CORES, *_processors()}, n=4)
     hint = f"The nearest names are {', '.join(nearest)}. " if nearest else ""
+    feature = re.sub(r"[-.]", "_", spelling.replace("avx-", "avx"))
+    having = (x.name for x in LEVELS if x.features & {feature, f"{feature}f"})
+    if level := next(having, None):
+        hint = f"That is an instruction set; the lowest target with it is {level}. "
     raise TargetError(
         f"unknown target {name!r}. {hint}"
         f"Use one of {', '.join(known)}, or a processor's name such as zen3 or cortex-a57."

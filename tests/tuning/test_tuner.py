@@ -170,6 +170,14 @@ def test_a_model_that_refuses_generated_inputs_takes_real_ones(tmp_path):
         tune(tmp_path, model, feeds={"idz": [0]})
 
 
+@pytest.mark.parametrize(
+    ("shape", "words"), [((1, 32, 24), "takes rank 4"), ((0, 32, 24, 24), "nothing to time")]
+)
+def test_given_inputs_are_checked_even_where_buckets_would_replace_them(tmp_path, shape, words):
+    with pytest.raises(graphkiln.InputError, match=words):
+        tune(tmp_path, network(batch="n"), feeds={"x": noise(*shape)}, buckets={"n": [2]})
+
+
 FOREIGN = next(x.name for x in targets.LEVELS if x.arch != TARGET.arch)
 LOWEST = next(x.name for x in targets.LEVELS if x.arch == TARGET.arch)
 

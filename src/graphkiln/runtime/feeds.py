@@ -46,8 +46,14 @@ def convert(value: Any, spec: TensorSpec) -> Array:
 
 def bind_sizes(manifest: Manifest, shapes: Sequence[Shape]) -> list[int]:
     """Checks the inputs' shapes, and gives the value of each of the manifest's symbols."""
+    bound = open_sizes(manifest.inputs, shapes)
+    return [bound[symbol] for symbol in manifest.symbols]
+
+
+def open_sizes(specs: Sequence[TensorSpec], shapes: Sequence[Shape]) -> dict[str, int]:
+    """Checks the inputs' shapes, and gives the open sizes that they set."""
     bound: dict[str, tuple[int, str, int]] = {}
-    for spec, shape in zip(manifest.inputs, shapes, strict=True):
+    for spec, shape in zip(specs, shapes, strict=True):
         found = f"input {spec.name!r} has shape {shape}"
         if len(shape) != len(spec.shape):
             raise InputError(
@@ -69,7 +75,7 @@ def bind_sizes(manifest: Manifest, shapes: Sequence[Shape]) -> list[int]:
                     f"{found}, which makes {wanted!r} {size} (axis {axis}), but input {other!r} "
                     f"makes it {first} (axis {other_axis}). They must agree."
                 )
-    return [bound[symbol][0] for symbol in manifest.symbols]
+    return {name: size for name, (size, _, _) in bound.items()}
 
 
 def check_out(

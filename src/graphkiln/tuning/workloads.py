@@ -5,7 +5,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from graphkiln.checking.generate import missing_inputs
-from graphkiln.runtime.feeds import Array, convert, wrong_names
+from graphkiln.errors import InputError
+from graphkiln.runtime.feeds import Array, convert, open_sizes, wrong_names
 from graphkiln.runtime.manifest import TensorSpec
 
 Sizes = Mapping[str, int]
@@ -21,7 +22,12 @@ class Workload:
 def checked_feeds(feeds: Mapping[str, Any], specs: Sequence[TensorSpec]) -> dict[str, Array]:
     if not isinstance(feeds, Mapping) or feeds.keys() - {spec.name for spec in specs}:
         raise wrong_names(feeds, specs)
-    return {x.name: convert(feeds[x.name], x) for x in specs if x.name in feeds}
+    fed = [x for x in specs if x.name in feeds]
+    arrays = {x.name: convert(feeds[x.name], x) for x in fed}
+    open_sizes(fed, [x.shape for x in arrays.values()])
+    if len(fed) == len(specs) and arrays and not any(x.size for x in arrays.values()):
+        raise InputError("every input is empty, which leaves nothing to time. Give typical ones.")
+    return arrays
 
 
 def workloads(
@@ -32,7 +38,7 @@ def workloads(
     seed: int,
 ) -> list[Workload]:
     """The general code's is the last. The given arrays serve wherever their sizes are wanted."""
-    own = {x.name: _open_sizes(x, given[x.name].shape) for x in specs if x.name in given}
+    own = {x.name: open_sizes([x], [given[x.name].shape]) for x in specs if x.name in given}
     general = dict(typical) | {name: n for sizes in own.values() for name, n in sizes.items()}
     cases = [general | dict(bucket) for bucket in buckets]
     if general in cases:
@@ -52,7 +58,3 @@ def workloads(
         return Workload(sizes, fitting | generated, tuple(generated))
 
     return [workload(sizes) for sizes in (*cases, general)]
-
-
-def _open_sizes(spec: TensorSpec, shape: Sequence[int]) -> dict[str, int]:
-    return {x: n for x, n in zip(spec.shape, shape, strict=False) if isinstance(x, str)}

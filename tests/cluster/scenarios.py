@@ -15,6 +15,7 @@ from ray.cluster_utils import Cluster
 
 import graphkiln
 from graphkiln.ray import Predictor, ship
+from graphkiln.tuning import tuner
 from graphkiln.tuning.cluster import ClusterBench
 from tests.banks import stocks
 from tests.onnx_models import make_model, node, random, reference
@@ -24,11 +25,11 @@ _TOKENS = 16
 
 
 @contextmanager
-def two_nodes():
-    head = {"num_cpus": 1, "include_dashboard": False, **_STORE}
+def two_nodes(cpus=1):
+    head = {"num_cpus": cpus, "include_dashboard": False, **_STORE}
     cluster = Cluster(initialize_head=True, head_node_args=head)
     try:
-        second = cluster.add_node(num_cpus=1, **_STORE)
+        second = cluster.add_node(num_cpus=cpus, **_STORE)
         cluster.wait_for_nodes()
         yield cluster, second
     finally:
@@ -117,7 +118,7 @@ def _assert_tuned(model, source, bank):
 
 
 def tuning(folder, seconds):
-    """A whole node is lost while it races."""
+    """A whole node is lost while it races. However slow the machine, `seconds` are left then."""
     source, bank, used, races = stocks.network(2), folder / "bank", [], ClusterBench.races
     with two_nodes() as (cluster, second):
         with pytest.raises(graphkiln.TargetError, match=r"has 1 CPU\(s\), but `threads` is 2"):
@@ -132,6 +133,7 @@ def tuning(folder, seconds):
                 used.append({bench._homes[id(x)] for x in builds})
                 if len(used[-1]) == 2 and second in cluster.worker_nodes:
                     tick = bench.tick
+                    budget.seconds = budget.spent + seconds
                     bench.tick = lambda: (
                         second in cluster.worker_nodes and cluster.remove_node(second, False),
                         tick(),
@@ -139,9 +141,11 @@ def tuning(folder, seconds):
             return races(bench, old, builds, *terms)
 
         ClusterBench.races = races_then_loses
+        budget = tuner.Budget(600)
+        tuner.Budget = lambda _: budget
         banks = {"op_bank_path": bank, "mdl_bank_path": bank}
         with pytest.warns(UserWarning, match="a worker is lost"):
-            tuned = graphkiln.tune(source, ray="auto", threads=1, budget=seconds, **banks)
+            tuned = graphkiln.tune(source, ray="auto", threads=1, **banks)
         assert ray.is_initialized()
     assert max(map(len, used)) == 2
     assert tuned.after <= tuned.before
@@ -160,5 +164,4 @@ def local(folder, seconds):
 
 
 if __name__ == "__main__":
-    subprocess.run(["ip", "link", "set", "lo", "up"], check=True)
     globals()[sys.argv[1]](Path(sys.argv[2]), int(sys.argv[3]))

@@ -1,13 +1,11 @@
-import os
-import subprocess
 import sys
-import tempfile
 from pathlib import Path
 
 import pytest
 
 import graphkiln
 from tests.banks import stocks
+from tests.cluster.apart import run_apart
 
 ROOT = Path(__file__).parents[2]
 full = pytest.mark.full
@@ -17,7 +15,7 @@ full = pytest.mark.full
     ("scenario", "amount"),
     [
         ("embedding", 400),
-        ("tuning", 40),
+        ("tuning", 20),
         pytest.param("embedding", 10_000, marks=full),
         pytest.param("local", 40, marks=full),
     ],
@@ -28,13 +26,8 @@ def test_scenario(tmp_path, scenario, amount):
 
         for file in ("tokenizer.json", "onnx/model.onnx"):
             hf_hub_download("Xenova/all-MiniLM-L6-v2", file)
-    # With processes of its own, nothing of the cluster outlives the scenario.
-    apart = ["unshare", "--map-root-user", "--net", "--pid", "--kill-child", "--mount-proc"]
     command = [sys.executable, "-m", "tests.cluster.scenarios", scenario, tmp_path, str(amount)]
-    # The paths of Ray's sockets must be short.
-    with tempfile.TemporaryDirectory() as folder:
-        variables = {"RAY_TMPDIR": folder, "RAY_USAGE_STATS_ENABLED": "0", "HF_HUB_OFFLINE": "1"}
-        subprocess.run([*apart, *command], cwd=ROOT, env=os.environ | variables, check=True)
+    run_apart(command, ROOT)
 
 
 @pytest.mark.parametrize("address", ["", True, 6379])

@@ -1,0 +1,18 @@
+"""Run a program with a network of its own, which has only loopback."""
+
+import os
+import subprocess
+import tempfile
+
+# With processes of its own too, nothing of a cluster outlives the program.
+_UNSHARE = ["unshare", "--map-root-user", "--net", "--pid", "--kill-child", "--mount-proc"]
+_LOOPBACK = ["sh", "-c", 'ip link set lo up && exec "$@"', "sh"]
+
+
+def run_apart(command, cwd):
+    # The paths of Ray's sockets must be short.
+    with tempfile.TemporaryDirectory() as folder:
+        variables = {"RAY_TMPDIR": folder, "RAY_USAGE_STATS_ENABLED": "0", "HF_HUB_OFFLINE": "1"}
+        subprocess.run(
+            [*_UNSHARE, *_LOOPBACK, *command], cwd=cwd, env=os.environ | variables, check=True
+        )

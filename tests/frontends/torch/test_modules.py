@@ -179,6 +179,13 @@ def test_arithmetic_on_sizes():
     assert_agrees(evaluator(module, floats(2, 8), shapes={"x": (2, "n")}), module, floats(2, 11))
 
 
+def test_a_size_rounds_to_even():
+    module = module_of(lambda x: x + round(x.shape[0] / 2))
+    ours = evaluator(module, floats(4), shapes={"x": ("n",)})
+    for length in (5, 7):
+        assert_agrees(ours, module, floats(length))
+
+
 def test_sizes_from_data():
     def forward(x):
         count = (x > 0).sum().item()
@@ -301,6 +308,27 @@ def test_training_mode_is_refused(layer):
         import_model(module, x)
 
 
+class Replacing(nn.Module):
+    def __init__(self, hold, following):
+        super().__init__()
+        self.kept, self.following = hold(floats(2).double()), following
+
+    def forward(self, x):
+        self.kept = self.following(self.kept, x)
+        return x + self.kept
+
+
+@pytest.mark.filterwarnings("ignore:The tensor attribute")
+@pytest.mark.parametrize("hold", [nn.Buffer, torch.clone])
+def test_state_that_is_assigned_is_refused_but_a_cache_is_not(hold):
+    x = floats(2, seed=1)
+    with pytest.raises(UnsupportedError, match=r"changes its own '0\.kept'"):
+        import_model(nn.Sequential(Replacing(hold, torch.add)).eval(), x)
+    for following in (lambda kept, x: kept.to(x), lambda kept, x: torch.ones(len(kept))):
+        module = Replacing(hold, following).eval()
+        assert_agrees(evaluator(module, x), module, x)
+
+
 class Counting(nn.Module):
     def __init__(self):
         super().__init__()
@@ -308,6 +336,12 @@ class Counting(nn.Module):
 
     def forward(self, x):
         return x * self.calls.add_(1)
+
+
+def test_a_nested_tensor_is_refused():
+    rows = torch.nested.nested_tensor([floats(2), floats(3)], layout=torch.jagged)
+    with pytest.raises(UnsupportedError, match="'input' is a nested tensor"):
+        import_model(nn.ReLU().eval(), rows)
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
@@ -320,6 +354,7 @@ class Counting(nn.Module):
         (lambda: nn.Linear(2, 2).state_dict(), None, "state dict.*load_state_dict"),
         (lambda: torch.jit.trace(nn.ReLU(), floats(1)), floats(1), "TorchScript"),
         (lambda: nn.ReLU().eval(), [Result(None, {"k": floats(1)})], "'input' is a Result"),
+        (lambda: nn.ReLU().eval(), np.array(["a"]), "'input' is an array of type <U1"),
         (lambda: floats(1), None, "type Tensor"),
         (lambda: Counting().eval(), floats(1), "changes its own 'calls'"),
         (lambda: module_of(lambda x: x if x.sum() > 0 else -x), floats(1), "torch.cond"),

@@ -10,7 +10,8 @@ from torch.export.graph_signature import InputKind, OutputKind
 
 from graphkiln.errors import InputError, UnsupportedError
 from graphkiln.frontends.interface import Shapes
-from graphkiln.frontends.torch import archive, files, tracing, trees
+from graphkiln.frontends.torch import archive, files, state, tracing, trees
+from graphkiln.frontends.torch.names import distinct
 from graphkiln.frontends.torch.operators.randomness import refuse_training
 from graphkiln.frontends.torch.program import Program
 from graphkiln.frontends.torch.registry import decompositions
@@ -56,7 +57,7 @@ def _program(exported: Any, names: Sequence[str], root: str = "") -> Program:
     with tracing.blaming_pytorch("decompose the exported program"):
         lowered = exported.run_decompositions(decompositions())
     signature, stored = lowered.graph_signature, lowered.constants | lowered.state_dict
-    inputs, weights, unused = {}, {}, iter(trees.distinct(names))
+    inputs, weights, unused = {}, {}, iter(distinct(names))
     placeholders = lowered.graph.find_nodes(op="placeholder")
     for node, spec in zip(placeholders, signature.input_specs, strict=True):
         if spec.kind != InputKind.USER_INPUT:
@@ -71,13 +72,9 @@ def _program(exported: Any, names: Sequence[str], root: str = "") -> Program:
     if changed := [
         spec.target.removeprefix(f"{root}.") for _, spec in returned if spec.kind in kept
     ]:
-        raise UnsupportedError(
-            f"the module changes its own {', '.join(map(repr, changed))}, but a compiled model "
-            "keeps no state between runs. Pass the state in and return the new one, or use "
-            "torch.compile(module, backend='graphkiln')"
-        )
+        raise state.refusal(changed)
     results = [x for x, spec in returned if spec.kind == OutputKind.USER_OUTPUT]
-    labels = trees.distinct(trees.leaf_names(lowered.call_spec.out_spec))
+    labels = distinct(trees.leaf_names(lowered.call_spec.out_spec))
     outputs = {
         name: x for name, x in zip(labels, results, strict=True) if not isinstance(x, str | None)
     }

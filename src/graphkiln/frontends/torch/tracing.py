@@ -14,7 +14,8 @@ from torch.utils import _pytree as pytree
 from graphkiln.errors import GraphkilnError, InputError, UnsupportedError
 from graphkiln.frontends import interface
 from graphkiln.frontends.interface import Axis, Shapes
-from graphkiln.frontends.torch import trees
+from graphkiln.frontends.torch import state, trees
+from graphkiln.frontends.torch.names import distinct
 from graphkiln.frontends.torch.operators.recurrent import WholeRecurrences
 from graphkiln.frontends.torch.tensors import from_array
 
@@ -61,8 +62,9 @@ class _Flat(torch.nn.Module):  # type: ignore[misc]
 
     def forward(self, *flat_args: Any) -> Any:
         positional, keywords = self.arguments(flat_args)
-        with WholeRecurrences():
-            return trees.plain(self.get_submodule(ROOT)(*positional, **keywords))
+        module = self.get_submodule(ROOT)
+        with state.refusing_replacements(module), WholeRecurrences():
+            return trees.plain(module(*positional, **keywords))
 
 
 def export(module: Any, example_inputs: object, shapes: Shapes) -> tuple[Any, list[str]]:
@@ -77,13 +79,10 @@ def export(module: Any, example_inputs: object, shapes: Shapes) -> tuple[Any, li
     positional, keywords, names = _arguments(module, example_inputs)
     leaves, structure = pytree.tree_flatten((positional, keywords))
     by_position, by_keyword = structure.children()
-    labels = trees.distinct([*trees.leaf_names(by_position, names), *trees.leaf_names(by_keyword)])
+    labels = distinct([*trees.leaf_names(by_position, names), *trees.leaf_names(by_keyword)])
     given = dict(zip(labels, leaves, strict=True))
-    tensors = {
-        name: x if isinstance(x, torch.Tensor) else from_array(np.empty_like(x, order="C"))
-        for name, x in given.items()
-        if isinstance(x, torch.Tensor | np.ndarray)
-    }
+    arrays = {name: x for name, x in given.items() if isinstance(x, torch.Tensor | np.ndarray)}
+    tensors = {name: _tensor(name, x) for name, x in arrays.items()}
     for name, x in given.items():
         if name not in tensors and trees.hides_tensors(x):
             raise UnsupportedError(
@@ -108,6 +107,19 @@ def export(module: Any, example_inputs: object, shapes: Shapes) -> tuple[Any, li
             dynamic_shapes=(tuple(dynamic),) if any(dynamic) else None,
         )
     return exported, list(tensors)
+
+
+def _tensor(name: str, example: Any) -> Any:
+    if isinstance(example, np.ndarray):
+        try:
+            return from_array(np.empty(example.shape, example.dtype.newbyteorder("=")))
+        except TypeError:
+            raise InputError(
+                f"the argument '{name}' is an array of type {example.dtype}, but must hold numbers"
+            ) from None
+    if example.is_nested:
+        raise UnsupportedError(f"the argument '{name}' is a nested tensor. Pad it, and pass a mask")
+    return example
 
 
 def _arguments(module: Any, examples: Any) -> tuple[tuple[Any, ...], dict[str, Any], list[str]]:

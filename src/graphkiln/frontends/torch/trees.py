@@ -43,15 +43,6 @@ def _paths(spec: Any, name: str) -> list[str]:
     ]
 
 
-def distinct(names: Iterable[str]) -> list[str]:
-    result: dict[str, None] = {}
-    for name in names:
-        while name in result:
-            name += "_"
-        result[name] = None
-    return list(result)
-
-
 def plain(value: Any) -> Any:
     """A module's result in dicts and tuples, which `torch.export` takes without registration."""
     if hasattr(value, "_fields"):

@@ -12,7 +12,7 @@ from graphkiln.errors import UnsupportedError
 from graphkiln.frontends.torch import scalars
 from graphkiln.frontends.torch.registry import COMPLEX_CONVERTERS, Call, converts
 from graphkiln.frontends.torch.tensors import dtype_of
-from graphkiln.frontends.torch.values import Operand, as_tensor
+from graphkiln.frontends.torch.values import Operand, Scalar, as_tensor
 from graphkiln.ir import control, dtypes, known
 from graphkiln.ir.dtypes import BOOL, INT64
 from graphkiln.ir.tensor import Tensor, constant
@@ -21,12 +21,20 @@ from graphkiln.ir.tensor import Tensor, constant
 Body: TypeAlias = Callable[..., list[Any]]
 
 for _target, _function in scalars.FUNCTIONS.items():
-    converts(_target)(_function.__call__)
+    if _target is not round:
+        converts(_target)(_function.__call__)
 converts(torch.sym_sum)(lambda terms: reduce(scalars.FUNCTIONS[operator.add], terms))
 converts("sym_size.int")(lambda x, axis: x.shape[axis])
 converts("sym_numel")(lambda x: x.size)
 converts("sym_stride.int sym_storage_offset")(lambda *, call: call.size_of(call.node.meta["val"]))
 converts("_assert_scalar")(scalars.require)
+
+
+@converts(round)
+def rounded(number: Scalar, digits: int | None = None) -> Scalar:
+    if digits is not None:
+        raise UnsupportedError("rounding a Python number to some digits is not supported")
+    return scalars.FUNCTIONS[round](number)
 
 
 @converts("_assert_async", "default msg")

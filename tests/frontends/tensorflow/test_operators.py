@@ -55,6 +55,28 @@ def test_elementwise(sweep):
     sweep(graph, {"x": x, "y": y, "i": integers(-20, 20, 4, 6), "j": j})
 
 
+def test_integers_at_the_ends_of_their_ranges(sweep):
+    def graph(x, small, large, targets, lengths):
+        return {
+            "quotients": [n // d for n in (small, large) for d in (3, -3)],
+            "rolled": [tf.roll(x, shift, 0) for shift in (-(2**31), large[0], large[1])],
+            "in_top": tf.math.in_top_k(targets, x, 4),
+            "rest": tf.split(x, lengths, 1, num=2),
+        }
+
+    feeds = {"x": normal(3, 4), "small": np.int8([-128, 127]), "targets": np.int32([-1, 4, 3])}
+    sweep(graph, feeds | {"large": np.int32([-(2**31), 2**31 - 1]), "lengths": np.int32([1, -1])})
+
+
+def test_a_range_of_floats_has_tensorflows_length(sweep):
+    def graph(start, limit, delta):
+        return {"open": tf.range(start, limit, delta), "fixed": tf.range(0, 0.3, 0.1)}
+
+    tenths = itertools.product((0, 1, 7), range(1, 8), (1, -3))
+    bounds = (np.float32([a / 10, (a + n * step) / 10, step / 10]) for a, n, step in tenths)
+    sweep(graph, *(dict(zip(("start", "limit", "delta"), x, strict=True)) for x in bounds))
+
+
 def test_views(sweep):
     def graph(x):
         pads, shape = [[0, 0], [1, 2], [3, 0], [0, 1]], tf.shape(x)

@@ -5,10 +5,16 @@ import re
 from pathlib import Path
 
 import pytest
+from tensorflow import raw_ops
 from tensorflow.python.framework import op_def_registry
 
 from graphkiln.frontends.tensorflow.attributes import value_of
-from graphkiln.frontends.tensorflow.operators import CONVERTERS, OUTPUT_NAMES, is_incidental
+from graphkiln.frontends.tensorflow.operators import (
+    CONVERTERS,
+    OUTPUT_NAMES,
+    WRITERS,
+    is_incidental,
+)
 
 
 def test_attributes_defaults_and_outputs_are_tensorflows():
@@ -29,6 +35,20 @@ def test_attributes_defaults_and_outputs_are_tensorflows():
         if len(outputs) > 1 and OUTPUT_NAMES.get(name, [])[: len(outputs)] != outputs:
             wrong.append((name, outputs))
     assert not wrong
+
+
+def test_every_operator_that_updates_a_variable_is_known():
+    definitions = filter(None, map(op_def_registry.get, dir(raw_ops)))
+    updating = [
+        x.name
+        for x in definitions
+        if (x.input_arg and x.input_arg[0].name in ("ref", "var") and x.input_arg[0].is_ref)
+        or re.match("Resource.*(Apply[A-Z]|Scatter|Assign|CountUpTo)", x.name)
+    ]
+    readers = ["DestroyTemporaryVariable", "IsVariableInitialized"]
+    others = [x for x in updating if not x.startswith(WRITERS) and "Accumulator" not in x]
+    assert others == readers
+    assert not any(name.startswith(WRITERS) for name in CONVERTERS)
 
 
 def test_the_manual_lists_every_operator():

@@ -13,7 +13,9 @@ for _module in pkgutil.iter_modules(__path__):
 # How the names of the operators that change a variable begin.
 WRITERS = (
     *("Assign", "Apply", "ResourceApply", "ResourceScatter", "ResourceStridedSliceAssign"),
-    *("ScatterAdd", "ScatterSub", "ScatterUpdate", "ScatterNdUpdate", "ScatterNdAdd", "CountUpTo"),
+    *("SparseApply", "ResourceSparseApply", "StridedSliceAssign", "CountUpTo", "ResourceCountUpTo"),
+    *(f"Scatter{x}" for x in ("Update", "Add", "Sub", "Mul", "Div", "Max", "Min")),
+    *(f"ScatterNd{x}" for x in ("Update", "Add", "Sub", "Max", "Min")),
 )
 
 _REASONS = {

@@ -12,13 +12,23 @@ from graphkiln.frontends.onnx.operators.creation import range_
 from graphkiln.frontends.tensorflow.arguments import real_dtype
 from graphkiln.frontends.tensorflow.registry import converts
 from graphkiln.ir import expr, sizes
-from graphkiln.ir.dtypes import INT64
+from graphkiln.ir.dtypes import INT64, is_float
 from graphkiln.ir.expr import Expr
 from graphkiln.ir.sizes import Size
-from graphkiln.ir.tensor import Tensor, apply, tabulate
+from graphkiln.ir.tensor import Tensor, apply, constant, tabulate
+from graphkiln.ops.precision import widened
 from graphkiln.ops.views import require_shape
 
-converts("Range")(range_)
+
+@converts("Range")
+def steps_between(start: Tensor, limit: Tensor, delta: Tensor) -> Tensor:
+    """Floats are counted in their own type, so float32 has 3 steps of 0.1 below 0.3, not 4."""
+    if not is_float(start.dtype):
+        return range_(start, limit, delta)
+    start, limit, delta = (scalar_argument(x, "a range's bound") for x in (start, limit, delta))
+    count = widened((limit - start) / delta)
+    steps = range_(constant(0, count.dtype), count, constant(1, count.dtype))
+    return (widened(start) + steps * widened(delta)).astype(start.dtype)
 
 
 @converts("Fill", partwise=True)

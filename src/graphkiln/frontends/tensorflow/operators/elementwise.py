@@ -33,7 +33,7 @@ def _floor_quotient(a: Expr, b: Expr) -> Expr:
     x, y = expr.as_size(a), expr.as_size(b)
     if x is not None and isinstance(y, int) and y > 0:
         return expr.size_value(x // y, a.dtype)
-    return (a - expr.call("mod", a, b)) / b
+    return special.floor_divide(a, b)
 
 
 def _floor_remainder(a: Expr, b: Expr) -> Expr:

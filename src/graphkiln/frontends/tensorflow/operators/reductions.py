@@ -100,10 +100,12 @@ def nth_element(x: Tensor, n: Tensor, *, reverse: bool = False) -> Tensor:
 
 @converts("InTopKV2")
 def in_top_k(scores: Tensor, targets: Tensor, k: Tensor) -> Tensor:
-    own = ops.gather_elements(scores, ops.unsqueeze(targets, [1]), 1)
+    """A target that is no class is not among the best."""
+    valid = apply("and", apply("le", 0, targets), apply("lt", targets, scores.shape[1]))
+    own = ops.gather_elements(scores, ops.unsqueeze(ops.where(valid, targets, 0), [1]), 1)
     better = ops.reduce("add", apply("lt", own, scores).astype(k.dtype), [1])
     finite = ops.reduce("min", apply("eq", scores - scores, 0).astype(INT32), [1]).astype(BOOL)
-    return apply("and", finite, apply("lt", better, k))
+    return apply("and", apply("and", valid, finite), apply("lt", better, k))
 
 
 @converts("Unique", "UniqueV2", outputs="y idx")

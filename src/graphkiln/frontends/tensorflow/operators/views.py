@@ -16,13 +16,13 @@ from graphkiln.frontends.tensorflow.arguments import (
     axis_argument,
     pairs_argument,
     real_dtype,
-    signed_size,
 )
 from graphkiln.frontends.tensorflow.registry import converts
 from graphkiln.frontends.tensorflow.values import Complex
 from graphkiln.ir import known, limits, scope, sizes
+from graphkiln.ir.dtypes import INT64
 from graphkiln.ir.sizes import Shape, Size
-from graphkiln.ir.tensor import Tensor, broadcast_shape, tabulate
+from graphkiln.ir.tensor import Tensor, apply, broadcast_shape, tabulate
 from graphkiln.ops.run_time import agreed_shapes, stretched
 from graphkiln.ops.views import replaced
 
@@ -116,7 +116,11 @@ def split_evenly(axis: Tensor, x: Tensor, *, num_split: int) -> list[Tensor]:
 
 @converts("SplitV", partwise=True)
 def split(x: Tensor, lengths: Tensor, axis: Tensor, *, num_split: int) -> list[Tensor]:
-    along, parts = ops.normalize_axis(axis_argument(axis), x.rank), sizes_argument(lengths)
+    """A length of -1 takes the rest."""
+    along = ops.normalize_axis(axis_argument(axis), x.rank)
+    if (parts := known.known_sizes(lengths)) is None:
+        spare = x.shape[along] - ops.reduce("add", ops.relu(lengths), [0])
+        parts = sizes_argument(ops.where(apply("eq", lengths, -1), spare, lengths))
     rest = x.shape[along] - sizes.total(n for n in parts if n != -1)
     return ops.split(x, along, [rest if n == -1 else n for n in parts])
 
@@ -141,7 +145,11 @@ def _rolled(x: Tensor, axis: int, shift: Size) -> Tensor:
 def roll(x: Tensor, shifts: Tensor, axes: Tensor) -> Tensor:
     amounts = ops.split(shifts.reshape([shifts.size]), 0, [1] * len(ints_argument(axes, "axis")))
     for axis, amount in zip(ints_argument(axes, "axis"), amounts, strict=True):
-        x = _rolled(x, ops.normalize_axis(axis, x.rank), signed_size(amount))
+        along = ops.normalize_axis(axis, x.rank)
+        if not (found := known.known_sizes(amount)):
+            turn = sizes.maximum(x.shape[along], 1)
+            found = sizes_argument(apply("mod", amount.astype(INT64), turn))
+        x = _rolled(x, along, found[0])
     return x
 
 

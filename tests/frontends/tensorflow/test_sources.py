@@ -134,6 +134,46 @@ def test_functions_and_modules():
         import_model(module, (normal(3), {"bias": x}))
 
 
+def test_names_that_collide_keep_their_tensors():
+    function = tf.function(lambda a, a_0: {"b": [a[0] - a_0], "output_b_0": a_0})
+    first, second = normal(2, 3)
+    found = run(function, first, second, example_inputs=([first], second))
+    assert list(found) == ["output_b_0", "output_b_0_"]
+    np.testing.assert_array_equal(list(found.values()), [first - second, second])
+
+
+def test_examples_that_are_not_dense_arrays():
+    class Boxed(tf.experimental.ExtensionType):
+        value: tf.Tensor
+
+    function, x = tf.function(lambda x, kind=np.float32: tf.cast(x, kind)), normal(2, 3)
+    assert run(function, x, example_inputs=(x, np.float16))["output_0"].dtype == np.float16
+    assert ends(function, (tf.Variable(x),))[0] == {"x": [2, 3]}
+    ragged = (tf.RaggedTensor.from_tensor(x), tf.RaggedTensorSpec([2, None]))
+    for example in (*ragged, tf.sparse.from_dense(x), Boxed(x)):
+        with pytest.raises(UnsupportedError, match=f"a {type(example).__name__}, but must be"):
+            import_model(function, (example,))
+    with pytest.raises(InputError, match="array of type datetime64"):
+        import_model(function, (np.zeros(2, "datetime64[s]"),))
+    with pytest.raises(InputError, match=r"\]: ValueError: Dimensions must be equal"):
+        import_model(tf.function(lambda a, b: a + b), (x, x.T))
+
+
+def test_a_loaded_saved_model_and_its_functions(tmp_path):
+    module, x = tf.Module(), normal(3)
+    module.weight = tf.Variable(2.0)
+    module.f = tf.function(lambda a: a * module.weight, input_signature=[tf.TensorSpec([3])])
+    tf.saved_model.save(module, tmp_path, module.f)
+    loaded = tf.saved_model.load(tmp_path)
+    for examples in (None, (x,), {"a": x}):
+        np.testing.assert_array_equal(run(loaded.f, x, example_inputs=examples)["output_0"], x * 2)
+        assert ends(loaded.f, examples)[0] == {"a": [3]}
+    with pytest.raises(UnsupportedError, match="Leave it out"):
+        import_model(loaded, (x,))
+    with pytest.raises(InputError, match="list of names"):
+        import_model(tmp_path, outputs=3)
+
+
 def test_keras_models_name_their_ends():
     class Doubler(keras.Model):
         def call(self, inputs):

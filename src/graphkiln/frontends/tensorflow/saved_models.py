@@ -1,7 +1,7 @@
 """Read a SavedModel of either version. Nothing in it is run, so TensorFlow is not needed."""
 
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import cache, partial
 from pathlib import Path
@@ -60,7 +60,7 @@ def _signature(
 ) -> Message | None:
     """The default one, unless `outputs` are another's. Without any, tensors go by their nodes."""
     names = sorted(x for x in signatures if not x.startswith("__saved_model"))
-    wanted = [x for x in outputs or () if isinstance(x, str)]
+    wanted = [x for x in outputs if isinstance(x, str)] if isinstance(outputs, Iterable) else []
     fitting = [x for x in names if entries(signatures[x].outputs).keys() >= set(wanted)]
     if "serving_default" in (fitting or names):
         return signatures["serving_default"]

@@ -15,6 +15,7 @@ from graphkiln.frontends.interface import Shapes
 from graphkiln.frontends.tensorflow.messages import CLASSES
 from graphkiln.frontends.tensorflow.nodes import Node, Ref
 from graphkiln.frontends.tensorflow.program import Program
+from graphkiln.frontends.torch.names import distinct
 
 _Path = tuple[str, ...]
 
@@ -59,7 +60,9 @@ def leaves(structure: Any, path: _Path = ()) -> Iterator[tuple[_Path, Any]]:
 def _names(paths: Sequence[_Path]) -> list[str]:
     """A key stands alone where it can. A position needs what it is a position in."""
     uses = Counter(path[-1] for path in paths)
-    return [x[-1] if uses[x[-1]] == 1 and not x[-1].isdecimal() else "_".join(x) for x in paths]
+    return distinct(
+        x[-1] if uses[x[-1]] == 1 and not x[-1].isdecimal() else "_".join(x) for x in paths
+    )
 
 
 class Tracer:
@@ -69,13 +72,28 @@ class Tracer:
 
     def specs(self, structure: Any) -> Any:
         """Arrays become descriptions of tensors. Numbers, flags and text stay as they are."""
+        tf = self.tf
 
         def spec(x: Any) -> Any:
-            if not hasattr(x, "dtype") or isinstance(x, self.tf.TensorSpec):
+            if isinstance(x, tf.TensorSpec | type):
                 return x
-            return self.tf.TensorSpec(x.shape, self.tf.as_dtype(x.dtype))
+            is_composite = isinstance(x, tf.TypeSpec | tf.__internal__.CompositeTensor)
+            if is_composite and not isinstance(x, tf.Variable):
+                raise UnsupportedError(
+                    f"an input is a {type(x).__name__}, but must be a dense tensor. "
+                    "Wrap the model in a function that takes its parts"
+                )
+            if not hasattr(x, "dtype"):
+                return x
+            try:
+                return tf.TensorSpec(x.shape, tf.as_dtype(x.dtype))
+            except TypeError:
+                raise InputError(
+                    f"`example_inputs` has an array of type {x.dtype}, which TensorFlow does not "
+                    "know. Pass NumPy arrays or TensorFlow's own tensors"
+                ) from None
 
-        return self.tf.nest.map_structure(spec, structure)
+        return tf.nest.map_structure(spec, structure)
 
     def trace(
         self, call: Callable[..., Any], arguments: dict[str, Any], labels: Sequence[str] = ()
@@ -104,7 +122,9 @@ class Tracer:
             concrete = tf.function(rebuilt).get_concrete_function(*specs)
         # The user's own code runs here.
         except Exception as error:
-            raise InputError(f"TensorFlow cannot trace the model on {specs}: {error}") from error
+            # AutoGraph puts a traceback before the reason.
+            reason = getattr(getattr(error, "ag_error_metadata", None), "cause_message", error)
+            raise InputError(f"TensorFlow cannot trace the model on {specs}: {reason}") from error
         return _of_concrete(concrete, names, labels)
 
     def _reshaped(self, name: str, spec: Any) -> Any:
@@ -170,7 +190,9 @@ def program_of(source: Any, examples: object, shapes: Shapes) -> Program:
         refuse_examples(examples, "a graph")
         return _of_graph(source.as_graph_def() if hasattr(source, "as_graph_def") else source)
     tracer = Tracer(shapes)
-    if examples is None and "serving_default" in getattr(source, "signatures", ()):
+    is_served = examples is None or not callable(source)
+    if is_served and "serving_default" in getattr(source, "signatures", ()):
+        refuse_examples(examples, "a loaded SavedModel")
         source = source.signatures["serving_default"]
     if isinstance(source, tracer.tf.Module) and callable(source):
         source = source.__call__

@@ -4,6 +4,8 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
+
 from graphkiln.errors import InputError, OptionError
 from graphkiln.runtime import Model
 from graphkiln.runtime.container import KilnFile
@@ -36,5 +38,20 @@ class Predictor:
     def __call__(self, batch: Mapping[str, Array]) -> dict[str, Array]:
         """The columns that are named as inputs are replaced by the outputs. Others pass through."""
         names = {spec.name for spec in self.model.inputs}
-        outputs = self.model.run({name: x for name, x in batch.items() if name in names})
+        outputs = self.model.run({name: _dense(name, batch[name]) for name in names & {*batch}})
         return {name: x for name, x in batch.items() if name not in names} | outputs
+
+
+def _dense(name: str, column: Array) -> Array:
+    """Ray gives a column of lists, as Parquet files have them, as an array of arrays."""
+    if np.asarray(column).dtype != object:
+        return column
+    try:
+        return np.array(_nested(column))
+    except ValueError:
+        raise InputError(f"the rows of column {name!r} differ in shape. Pad them.") from None
+
+
+def _nested(value: Any) -> Any:
+    is_list = isinstance(value, np.ndarray) and value.dtype == object
+    return [_nested(x) for x in value] if is_list else value

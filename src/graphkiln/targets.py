@@ -160,8 +160,8 @@ def resolve(name: str) -> Target:
     hint = f"The nearest names are {', '.join(nearest)}. " if nearest else ""
     feature = re.sub(r"[-.]", "_", spelling.replace("avx-", "avx"))
     having = (x.name for x in LEVELS if x.features & {feature, f"{feature}f"})
-    if level := next(having, None):
-        hint = f"That is an instruction set; the lowest target with it is {level}. "
+    if lowest := next(having, None):
+        hint = f"That is an instruction set; the lowest target with it is {lowest}. "
     raise TargetError(
         f"unknown target {name!r}. {hint}"
         f"Use one of {', '.join(known)}, or a processor's name such as zen3 or cortex-a57."

@@ -2,6 +2,7 @@
  * gets one that driver.py has written in Python. */
 
 #include <stdint.h>
+#include <string.h>
 
 int PyGILState_Ensure(void);
 void PyGILState_Release(int);
@@ -12,6 +13,11 @@ void PyErr_Print(void);
 
 int cuGetProcAddress_v2(const char *name, void **function, int version, uint64_t flags,
                         int *status) {
+    if (status) *status = 0;
+    if (!strcmp(name, "cuGetProcAddress")) {
+        *function = cuGetProcAddress_v2;
+        return 0;
+    }
     int state = PyGILState_Ensure();
     void *module = PyImport_ImportModule("tests.cuda.driver");
     void *address = module ? PyObject_CallMethod(module, "address_of", "s", name) : 0;

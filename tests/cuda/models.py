@@ -10,6 +10,8 @@ from graphkiln.options import parse, resolve
 from graphkiln.runtime.cuda import program
 from tests.onnx_models import make_graph, make_model, node, random
 
+PRODUCTS = ("matmul", "conv", "attention")
+
 
 class Arbitrary:
     """Takes any candidate, but one that holds the `preferred` text if there is such."""
@@ -33,6 +35,11 @@ def program_of(model, variant=0):
 
 def kernel_names(model):
     return [kernel["name"] for kernel in model.summary()["kernels"]]
+
+
+def product_types(model):
+    products = (x for x in model._manifest.variants[0].kernels if x.name.startswith(PRODUCTS))
+    return {dtype for kernel in products for dtype in kernel.work.operations}
 
 
 def assert_close(found, expected, tolerance=2e-5):

@@ -23,6 +23,7 @@ from graphkiln.runtime.cuda.program import Function
 from tests.cuda import driver
 
 IS_REAL = os.environ.get("TEST_GPU") == "1"
+CUDA_MAJOR = 12
 _build_cubins = toolchain.build_cubins
 
 
@@ -42,10 +43,9 @@ def _record(source, gpu, shared_bytes):
 
 def _uncompiled(sources, gpu, progress):
     """Compiling a kernel takes a hundred times as long as interpreting it on a small tensor."""
-    return [
-        (Function(x.name, 32 * x.warps, 0, 0, 0), json.dumps(_record(x, gpu, 0)).encode() + b"\0")
-        for x in sources
-    ]
+    functions = (Function(x.name, 32 * x.warps, 0, 0, 0, CUDA_MAJOR) for x in sources)
+    images = (json.dumps(_record(x, gpu, 0)).encode() + b"\0" for x in sources)
+    return list(zip(functions, images, strict=True))
 
 
 def _compiled(sources, gpu, progress):

@@ -4,18 +4,18 @@ import importlib.metadata
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 
 import graphkiln
+from benchmarks import suite
 from graphkiln import TargetError, UnsupportedError
 from graphkiln.backends.cuda import toolchain
 from graphkiln.runtime.cuda.program import stages_of
 from graphkiln.targets import Gpu
 from tests.cuda import cubins, models, standin
-from tests.cuda.models import assert_close, on_gpu, program_of
+from tests.cuda.models import PRODUCTS, assert_close, on_gpu, program_of
 from tests.onnx_models import make_model, node, random, reference
-
-PRODUCTS = ("matmul", "conv", "attention")
 
 
 def check_products(model, variant, on_tensor_cores):
@@ -91,6 +91,16 @@ def test_a_kernel_asks_for_shared_memory_beyond_48_kib(machine):
     assert_close(compiled.run(feeds)["y"], feeds["a"] @ feeds["b"], 3e-3)
 
 
+def test_float32_operands_shorten_a_pipeline_that_would_not_fit():
+    """Tiles are sized for 16 bits, but these are narrowed only after they reach shared memory."""
+    inputs = {name: (np.float32, [1, 1, 512, 128]) for name in "qkv"}
+    model = make_model([node("Attention", "q,k,v", "y")], inputs, ["y"], opset=23)
+    deep = models.Arbitrary(0, "=128x32 warps=8 stages=3")
+    compiled = on_gpu(model, deep, target="cuda:sm_86", precision="float16")
+    assert deep.preferred in compiled.summary()["kernels"][0]["config"]
+    assert 48 * 1024 < program_of(compiled)[0].functions[0].shared_bytes <= 99 * 1024
+
+
 def test_a_kernel_that_triton_rejects_is_refused_by_name():
     text = "import triton\n@triton.jit\ndef broken(x):\n    x = missing\n"
     source = toolchain.Source("broken", text, ("*fp32",), 4, 1, ("layer",))
@@ -100,7 +110,7 @@ def test_a_kernel_that_triton_rejects_is_refused_by_name():
 
 def test_another_triton_is_refused(monkeypatch):
     monkeypatch.setattr(importlib.metadata, "version", lambda _: "3.1.0")
-    with pytest.raises(TargetError, match=r"needs Triton 3\.6\.x, but 3\.1\.0 is installed"):
+    with pytest.raises(TargetError, match=r"needs Triton 3\.6 to 3\.\d+, but 3\.1\.0 is installed"):
         graphkiln.compile(models.scaled(), target="cuda:sm_90")
 
 
@@ -133,22 +143,8 @@ graphkiln.compile("m.onnx", target="cuda:sm_80", dump_dir="dump").save("m.kiln")
 
 @pytest.mark.full
 @pytest.mark.parametrize("precision", ["original", "float16"])
-@pytest.mark.parametrize(
-    "case",
-    [
-        "resnet50",
-        "mobilenetv2",
-        "minilm128",
-        "minilm16",
-        "distilbert",
-        "vit",
-        "distilgpt2",
-        "whisper",
-    ],
-)
+@pytest.mark.parametrize("case", suite.SUITE)
 def test_the_suite_compiles(case, precision):
-    from benchmarks import suite
-
     workload, targets = suite.prepare(case), ["cuda:sm_80", "cuda:sm_90"]
     compiled = on_gpu(workload.path, shapes=workload.shapes, target=targets, precision=precision)
     for variant in range(len(targets)):

@@ -141,6 +141,19 @@ def test_what_is_wrong_with_the_machine(machine, saved, state, message):
     assert (dict.fromkeys(machine.live), machine.holds) == before
 
 
+def test_a_driver_older_than_the_assembler(machine, monkeypatch):
+    monkeypatch.setattr(standin, "CUDA_MAJOR", 13)
+    machine.version = 12080
+    with pytest.raises(TargetError, match=r"too old: it supports CUDA 12\.8.* needs 13\.0.* 580"):
+        on_gpu(models.scaled())(random(1, 4))
+
+
+def test_a_gpu_with_less_shared_memory_than_a_kernel_needs(machine, saved):
+    vars(machine).update(capability=86, shared_bytes=-1)
+    with pytest.raises(TargetError, match=r"sm_80 and needs 0 bytes of shared memory"):
+        graphkiln.load(saved)
+
+
 def test_code_serves_the_later_gpus_of_its_generation(machine, saved):
     machine.capability = 86
     assert graphkiln.load(saved).target == "cuda:sm_80"
@@ -200,6 +213,18 @@ def test_without_a_driver_or_its_bindings(saved, hidden, message):
     last = python(script, saved).stderr.splitlines()[-1]
     assert last.startswith("graphkiln.errors.TargetError")
     assert message in last
+
+
+def test_bindings_that_ask_for_more_than_the_driver_has(saved):
+    script = """
+import sys, graphkiln
+from tests.cuda import driver
+driver.machine.capability = 80
+del driver._FUNCTIONS["cuGraphAddKernelNode"]
+graphkiln.load(sys.argv[1])([[1, 2, 3, 4]])
+"""
+    last = python(script, saved, **standin.environment()).stderr.splitlines()[-1]
+    assert "TargetError: the NVIDIA driver is too old for the installed cuda-bindings" in last
 
 
 def test_running_imports_only_numpy_and_the_bindings(machine, tmp_path):

@@ -20,6 +20,7 @@ from graphkiln.ir import dtypes, expr, sizes
 from graphkiln.ir.addressing import flatten, indices_of, unflatten
 from graphkiln.ir.dtypes import FLOAT32, INT8, INT32, UINT8, DType
 from graphkiln.ir.expr import Expr
+from graphkiln.ir.functions import FUNCTIONS
 from graphkiln.ir.rewrite import FIRST_FOLD_VARIABLE
 from graphkiln.ir.sizes import Index, Shape, Size
 from graphkiln.ir.tensor import Tensor
@@ -30,6 +31,8 @@ Array = np.ndarray[Any, Any]
 _PADDING = 16
 # A group with fewer filters would leave most of a tile empty.
 _FEWEST_COLUMNS = 8
+# In the units of the table of functions.
+_SHORT_EPILOGUE = 8
 
 
 class Product(Template):
@@ -86,6 +89,7 @@ class Product(Template):
             run=run & -run if isinstance(run, int) and run else 2**31,
             # With open sizes, the parts might come to need far more memory than the result.
             may_split=isinstance(anchor.size, int),
+            has_long_epilogue=self._has_long_epilogue(),
         )
         tile = self.choose("tiles", tiles_for(problem, self.context.gpu))
         parts = Buffer(Scratch(), anchor.dtype) if tile.split > 1 else None
@@ -105,6 +109,14 @@ class Product(Template):
         if self.packed and operand in self.group.anchor.op.direct_operands[1:]:
             return math.prod(self.packed.shape) * self.dtype.itemsize
         return super().bytes_read(operand)
+
+    def _has_long_epilogue(self) -> bool:
+        anchor = self.group.anchor
+        _, body = self.finished(anchor.indices, expr.Placeholder("sums", anchor.dtype))
+        nodes = list(expr.walk(body))
+        cost = sum(FUNCTIONS[x.name].cost for x in nodes if isinstance(x, expr.Call))
+        loads = (x for x in nodes if isinstance(x, expr.Load))
+        return cost > _SHORT_EPILOGUE or any(x.free - {anchor.indices[-1]} for x in loads)
 
     def _in_each_lane(self) -> Pass:
         anchor = self.group.anchor

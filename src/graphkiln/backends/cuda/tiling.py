@@ -32,6 +32,8 @@ class Problem:
     # stays within one tap, whose addresses are then found once for a row and not for each lane.
     run: int
     may_split: bool
+    # An epilogue that does more than scale, shift and clip needs registers beside each sum.
+    has_long_epilogue: bool
 
 
 @dataclass(frozen=True)
@@ -76,6 +78,7 @@ def tiles_for(problem: Problem, gpu: Gpu) -> list[Tile]:
         tile = Tile(rows, columns, depth, warps, stages, split)
         fits = tile.shared_bytes(problem.itemsize) <= gpu.shared_bytes
         fits &= on_tensor_cores or rows * columns * depth <= 128 * 128 * 16
+        fits &= not problem.has_long_epilogue or rows * columns <= 64 * 32 * warps
         # Each thread also keeps the address of every 16 bytes that it copies in a step.
         fits &= (rows + columns) * depth * problem.itemsize <= 16 * 12 * 32 * warps
         is_sensible = stages <= max(steps, 2) and (split == 1 or steps >= 2)
@@ -117,6 +120,9 @@ def _cycles(tile: Tile, problem: Problem, gpu: Gpu) -> float:
     addressing = tile.rows * tile.depth / 32 * (tile.depth > problem.run)
     step = max(arithmetic, copying) + 0.2 * min(arithmetic, copying) + addressing + 30
     step = max(step, _MEMORY_LATENCY / (tile.stages - 1) / together)
+    if tile.stages == 2:
+        # One buffer is still being multiplied when its next copy could start, so that comes late.
+        step += _MEMORY_LATENCY / 2 / together
     ends = 2 * _MEMORY_LATENCY / together + tile.rows * tile.columns / 12
     cycles = each * (steps * step + ends + 5 * tile.stages)
 

@@ -21,8 +21,8 @@ from graphkiln.runtime.cuda.program import Function
 from graphkiln.targets import Gpu, usable_cores
 
 _HERE = Path(__file__).parent
-# The parameters that Triton adds to a kernel differ from one version to the next.
-_TRITON = "3.6."
+# How a cubin is launched is Triton's private matter. Each CUDA build of PyTorch pins one version.
+_TRITONS = ("3.6", "3.7", "3.8", "3.9")
 # Starting a worker takes about as long as compiling this many small kernels.
 _KERNELS_FOR_A_WORKER = 4
 
@@ -44,10 +44,11 @@ def triton_version() -> str:
         version = importlib.metadata.version("triton")
     except importlib.metadata.PackageNotFoundError:
         version = None
-    if version is None or not version.startswith(_TRITON):
+    if version is None or ".".join(version.split(".")[:2]) not in _TRITONS:
         found = f"{version} is installed" if version else "it is not installed"
         raise TargetError(
-            f"compiling for a GPU needs Triton {_TRITON}x, but {found}. Install graphkiln[cuda]."
+            f"compiling for a GPU needs Triton {_TRITONS[0]} to {_TRITONS[-1]}, but {found}. "
+            "Install graphkiln[cuda]."
         )
     return version
 
@@ -57,7 +58,7 @@ def build_cubins(
 ) -> list[tuple[Function, bytes]]:
     cache = Cache(Cache.default().folder.with_name("cuda"))
     tools = [(_HERE / name).read_bytes() for name in ("library.py", "worker.py")]
-    common = key_of(triton_version(), gpu.name, *tools)
+    common = key_of(triton_version(), gpu.name, str(gpu.shared_bytes), *tools)
     keys = {x: key_of(common, x.text, repr((x.types, x.warps, x.stages))) for x in sources}
     built = {source: entry for source, key in keys.items() if (entry := cache.get(key))}
     waiting: SimpleQueue[Source] = SimpleQueue()
@@ -125,7 +126,8 @@ class _Worker:
         process, path = self._process, self._folder / f"{source.name}.py"
         assert process.stdout is not None
         path.write_text(source.text)
-        job = [source.name, source.types, source.warps, source.stages, self._gpu.capability]
+        limits = self._gpu.capability, self._gpu.shared_bytes
+        job = [source.name, source.types, source.warps, source.stages, *limits]
         print(json.dumps(job), file=process.stdin, flush=True)
         report = []
         for line in process.stdout:

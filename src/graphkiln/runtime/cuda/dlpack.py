@@ -57,7 +57,11 @@ class View:
 def is_on_device(value: Any) -> bool:
     if isinstance(value, np.ndarray) or not hasattr(value, "__dlpack_device__"):
         return False
-    return value.__dlpack_device__()[0] in (_CUDA, _CUDA_MANAGED)
+    try:
+        return value.__dlpack_device__()[0] in (_CUDA, _CUDA_MANAGED)
+    except (BufferError, RuntimeError, TypeError, ValueError):
+        # Converting it on the host then says what is wrong with it.
+        return False
 
 
 def borrow(value: Any, subject: str, ordinal: int, stream: int) -> View:

@@ -9,8 +9,8 @@ from typing import Any
 from graphkiln.errors import TargetError
 from graphkiln.targets import Gpu
 
-# Cubins from any CUDA 12 assembler load on every driver of that major version.
-_OLDEST_DRIVER = 12000
+# By CUDA's major version. Cubins load on every driver of their assembler's, whatever the minor.
+_FIRST_DRIVERS = {12: 525, 13: 580}
 _ELSEWHERE = "To build for another machine, name its GPU, as in target='cuda:sm_90'."
 _UPGRADE = "Upgrade the NVIDIA driver"
 _MEANINGS = {
@@ -21,6 +21,8 @@ _MEANINGS = {
     "CUDA_ERROR_SYSTEM_DRIVER_MISMATCH": "the NVIDIA driver's library and its kernel module are "
     "of different versions. Restart the machine, or install the driver again.",
     "CUDA_ERROR_CALL_REQUIRES_NEWER_DRIVER": f"the NVIDIA driver is too old. {_UPGRADE}.",
+    "CUDA_ERROR_NO_BINARY_FOR_GPU": "the NVIDIA driver refuses the model's code for this GPU's "
+    "architecture. Compile it here, with target='cuda'.",
     "CUDA_ERROR_OUT_OF_MEMORY": "the GPU has too little memory left. Free some, or use another.",
 }
 
@@ -47,12 +49,18 @@ class Driver:
                 f"there is no NVIDIA driver: libcuda.so.1 cannot be loaded. {_ELSEWHERE}"
             ) from None
         _check("cuDriverGetVersion", status)
-        if version < _OLDEST_DRIVER:
-            raise TargetError(
-                f"the NVIDIA driver is too old: it supports CUDA {version // 1000}."
-                f"{version % 1000 // 10}, and graphkiln needs 12.0. {_UPGRADE} to 525 or later."
-            )
+        self._version: int = version
+        self.require(min(_FIRST_DRIVERS), "graphkiln")
         self.cuInit(0)
+
+    def require(self, cuda_major: int, subject: str) -> None:
+        if self._version // 1000 < cuda_major:
+            first = _FIRST_DRIVERS.get(cuda_major)
+            raise TargetError(
+                f"the NVIDIA driver is too old: it supports CUDA {self._version // 1000}."
+                f"{self._version % 1000 // 10}, and {subject} needs {cuda_major}.0. "
+                f"{_UPGRADE}{f' to {first} or later' if first else ''}."
+            )
 
     def __getattr__(self, name: str) -> Callable[..., Any]:
         self.__dict__[name] = method = partial(_call, name, getattr(self.types, name))

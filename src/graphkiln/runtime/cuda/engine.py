@@ -55,6 +55,8 @@ class GpuEngine:
         self.ordinal, self.position = device.ordinal, _choose_variant(file, device)
         self.variant = file.manifest.variants[self.position]
         self._program, cubins = p.unpack(file.library(self.position), file.name)
+        for major in {function.cuda_major for function in self._program.functions}:
+            device.driver.require(major, f"the code in {file.name}")
         needs = max((x.shared_bytes for x in self._program.functions), default=0)
         if needs > (has := device.describe().shared_bytes):
             raise _wrong_gpu(

@@ -40,13 +40,17 @@ def value_of(formula: Formula, frame: Frame) -> int:
 
 @dataclass(frozen=True)
 class Function:
-    """A cubin's one entry point. `registers` and `spilled_bytes` are the assembler's report."""
+    """A cubin's one entry point. `registers` and `spilled_bytes` are the assembler's report.
+
+    A driver loads it if it supports `cuda_major`, the version of that assembler, or a later one.
+    """
 
     name: str
     threads: int
     shared_bytes: int
     registers: int
     spilled_bytes: int
+    cuda_major: int
 
 
 @dataclass(frozen=True)

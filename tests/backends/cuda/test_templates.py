@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from graphkiln import UnsupportedError
-from tests.cuda.models import Arbitrary, assert_close, kernel_names, on_gpu
+from tests.cuda.models import Arbitrary, assert_close, kernel_names, on_gpu, product_types
 from tests.onnx_models import assert_same, make_model, node, operator_model, random, reference
 
 pytestmark = pytest.mark.usefixtures("gpu")
@@ -242,3 +242,30 @@ def test_a_model_in_16_bits_multiplies_in_its_own_type(dtype):
     assert compiled.summary()["weight_bytes"] == w.nbytes
     expected = (x.astype(np.float64) @ w.astype(np.float64)).astype(dtype)
     assert_close(compiled(x), expected, TOLERANCES[np.dtype(dtype).name] / 3)
+
+
+@pytest.mark.parametrize(
+    ("operator", "shapes", "attributes"),
+    [
+        ("Gemm", [(8, 16), (16, 8), (8,)], {"alpha": 0.5}),
+        ("Conv", [(1, 16, 6, 6), (16, 16, 3, 3), (16,)], {"pads": [1] * 4}),
+        ("ConvTranspose", [(1, 16, 6, 6), (16, 16, 3, 3)], {}),
+        ("Attention", [(1, 2, 8, 16)] * 3, {"is_causal": 1}),
+    ],
+)
+def test_operators_in_float16_use_tensor_cores(operator, shapes, attributes):
+    arrays = (random(*shape, dtype=np.float16) for shape in shapes)
+    model, _ = operator_model(operator, *arrays, opset=23, **attributes)
+    assert product_types(on_gpu(model)) == {"float16"}
+
+
+def test_float32_stays_float32_beside_float16():
+    x, half = random(1, 2, 8, 16), random(1, 2, 8, 16, dtype=np.float16)
+    model, _ = operator_model("Attention", x, x, half, opset=23)
+    assert product_types(on_gpu(model)) == {"float32"}
+
+
+def test_a_sum_within_one_operator_is_not_narrowed():
+    a, b = np.full((4, 16), 2**-10, np.float16), np.full((3, 16, 4), 30000, np.float16)
+    model, feeds = operator_model("Einsum", a, b, equation="ik,zkj->ij")
+    assert_close(on_gpu(model).run(feeds)["y0"], np.full((4, 4), 90000 / 64), 1e-3)

@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from graphkiln.ir import primitives as p
 from graphkiln.ir.access import strided_view, viewed
 from graphkiln.ir.dtypes import BFLOAT16, FLOAT16, FLOAT32, DType
-from graphkiln.ir.expr import Cast, Load
+from graphkiln.ir.expr import Cast, Fold, Load
 from graphkiln.ir.graph import Graph
 from graphkiln.ir.rewrite import element
 from graphkiln.ir.tensor import Tensor
@@ -23,6 +23,21 @@ def _widened(tensor: Tensor) -> Cast | None:
     body = tensor.op.body if isinstance(tensor.op, p.Map) else None
     is_widening = isinstance(body, Cast) and body.dtype == FLOAT32 and body.value.dtype in HALVES
     return body if isinstance(body, Cast) and is_widening else None
+
+
+def _is_sum(tensor: Tensor) -> bool:
+    while load := viewed(tensor):
+        tensor = load.tensor
+    op = tensor.op
+    return isinstance(op, p.HEAVY) or (isinstance(op, p.Map) and isinstance(op.body, Fold))
+
+
+def _needs_float32(tensor: Tensor) -> bool:
+    """Whether its operator takes a float32 operand too, or multiplies a sum of its own making."""
+    wide = [x for x in tensor.op.operands if x.dtype == FLOAT32 and x.value is None]
+    if any(x.nodes != tensor.nodes for x in wide):
+        return True
+    return isinstance(tensor.op, p.HEAVY) and any(map(_is_sum, wide))
 
 
 @dataclass(frozen=True)
@@ -43,6 +58,8 @@ class Precision:
         for tensor in tensors:
             if cast := _widened(tensor):
                 by_node.update((x, cast.value.dtype) for x in tensor.nodes if x in by_node)
+        for tensor in filter(_needs_float32, tensors):
+            by_node.update((x, FLOAT32) for x in tensor.nodes if x in by_node)
         return Precision({x.name: x for x in HALVES}.get(option), by_node)
 
     def of_product(self, anchor: Tensor) -> DType:

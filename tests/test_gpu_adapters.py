@@ -1,4 +1,4 @@
-"""`torch.compile` and the tuner, with the CUDA back end."""
+"""`torch.compile`, the tuner, the commands and the adapters, with the CUDA back end."""
 
 import contextlib
 import ctypes
@@ -10,8 +10,10 @@ import torch
 from torch import nn
 
 import graphkiln
+import graphkiln.onnxruntime
 from graphkiln import InputError, OptionError, TargetError, _torch_backend
 from graphkiln.runtime.cuda import dlpack
+from tests.cli.conftest import cli  # noqa: F401
 from tests.cuda import driver, models, standin
 from tests.cuda.standin import gpu, machine  # noqa: F401
 from tests.onnx_models import operator_model, random
@@ -77,6 +79,42 @@ def test_a_call_that_checks_indices_waits(current):
         ours(torch.tensor([1, 7]))
 
 
+def test_the_operators_that_pytorch_chooses_on_a_gpu(current):
+    def normalised(x, gain, mean, variance):
+        x = torch.ops.aten.cudnn_batch_norm(x, gain, mean, mean, variance, False, 0.1, 1e-5)[0]
+        return torch.ops.aten._fused_rms_norm(x, [3], gain, 1e-5)[0]
+
+    x, gain, mean, variance = torch.randn(2, 3, 3), torch.randn(3), torch.randn(3), torch.rand(3)
+    found = compiled(normalised)(x, gain, mean, variance)
+    driver.synchronize()
+    expected = nn.functional.batch_norm(x, mean, variance, gain, mean)
+    torch.testing.assert_close(found, nn.functional.rms_norm(expected, [3], gain, 1e-5))
+
+
+class Block(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.stem = nn.Sequential(nn.Conv1d(16, 32, 3), nn.BatchNorm1d(32), nn.GELU())
+        self.layer = nn.TransformerEncoderLayer(32, 2, 64, batch_first=True)
+        self.left, self.right = nn.Linear(32, 16), nn.Linear(32, 16)
+
+    def forward(self, x):
+        x = self.layer(self.stem(x).transpose(1, 2))
+        return self.left(x) @ self.right(x).transpose(1, 2)
+
+
+def test_a_module_in_float16_uses_tensor_cores_throughout(gpu):  # noqa: F811
+    module, x = Block().eval().half(), torch.randn(1, 16, 10).half()
+    model = graphkiln.compile(module, (x,), target="cuda")
+    assert models.product_types(model) == {"float16"}
+    models.assert_close(model(x), module.float()(x.float()), 3e-3)
+
+
+def test_a_tensor_with_no_memory_is_refused(gpu):  # noqa: F811
+    with pytest.raises(InputError, match="input 'x'"):
+        models.on_gpu(models.scaled())(torch.ones(2, 4, device="meta"))
+
+
 def test_a_cpu_target_for_gpu_tensors_is_refused(current):
     with pytest.raises(OptionError, match="the tensors are on a GPU"):
         compiled(nn.ReLU(), options={"target": "native"})(torch.ones(3))
@@ -126,3 +164,30 @@ def test_the_tuner_fills_a_bank_that_compiling_reads(gpu, tmp_path, monkeypatch)
 def test_tuning_for_another_gpu_is_refused(machine):  # noqa: F811
     with pytest.raises(TargetError, match=r"cannot tune for cuda:sm_80: .* is cuda:sm_90"):
         graphkiln.tune(models.scaled(), target="cuda:sm_80")
+
+
+def test_tuning_for_a_gpu_on_a_cluster_is_refused():
+    with pytest.raises(OptionError, match="a Ray cluster tunes only for CPUs"):
+        graphkiln.tune(models.scaled(), target="cuda:sm_80", ray="local")
+
+
+def test_the_adapters_follow_the_global_target(gpu):  # noqa: F811
+    graphkiln.configure(target="cuda")
+    try:
+        session = graphkiln.onnxruntime.InferenceSession(models.scaled().SerializeToString())
+        (found,) = session.run(None, {"x": (x := random(3, 4))})
+    finally:
+        graphkiln.configure(target=None)
+    np.testing.assert_array_equal(found, 2 * x)
+    assert standin.IS_REAL or "cuGraphLaunch" in driver.machine.names()
+
+
+def test_the_commands(gpu, cli, tmp_path):  # noqa: F811
+    (tmp_path / "m.onnx").write_bytes(models.cnn()[0].SerializeToString())
+    flags = ["--target", "cuda", "--precision", "bfloat16"]
+    assert cli("compile", "m.onnx", "-o", "m.kiln", *flags).status == 0
+    assert cli("run", "m.kiln").status == 0
+    assert "cuda:sm_" in cli("inspect", "m.kiln", "--verify").out
+    report = cli("check", "m.onnx", "--json", *flags).json
+    assert report["tolerance"] == 0.1
+    assert [output["agrees"] for output in report["outputs"]] == [True]

@@ -65,7 +65,8 @@ def check(
         raise InputError(f"the model compiles, but refuses these inputs: {error}") from None
     reference, note, expected = _first_reference(examined, feeds, list(results))
     dtypes = [*examined.inner_dtypes(), *(spec.dtype for spec in (*model.inputs, *model.outputs))]
-    allowed = default_tolerance(dtypes) if tolerance is None else tolerance
+    usual = default_tolerance(dtypes, subject.options.precision)
+    allowed = usual if tolerance is None else tolerance
 
     def judge(compiled: Model, actual: Mapping[str, Array]) -> Trial:
         if missing := [name for name in actual if name not in expected]:

@@ -32,8 +32,8 @@ class Difference:
     detail: str
 
 
-def default_tolerance(dtypes: Iterable[np.dtype[Any]]) -> float:
-    return max((_TOLERANCES.get(x.name, _TOLERANCE) for x in dtypes), default=_TOLERANCE)
+def default_tolerance(dtypes: Iterable[np.dtype[Any]], precision: str = "original") -> float:
+    return max(_TOLERANCES.get(x, _TOLERANCE) for x in (precision, *(x.name for x in dtypes)))
 
 
 def compare(name: str, actual: Array, expected: Array, tolerance: float) -> Difference:

@@ -73,9 +73,16 @@ def code_digest() -> str:
 
 
 def options_digest(options: Options) -> str:
-    """Covers the options, what their targets stand for, the banks and the C compiler."""
+    """Covers the options, what their targets stand for, the banks and the toolchain."""
     parts = [repr(replace(options, max_memory_bytes=None, dump_dir=None))]
     banks = search_order(options)
+    if options.for_gpus:
+        from graphkiln.backends.cuda.build import gpus_named
+        from graphkiln.backends.cuda.toolchain import triton_version
+
+        for gpu in gpus_named(options.target):
+            parts += [repr(gpu), Knowledge(banks, gpu.name, options.threads).fingerprint()]
+        return key_of(*parts, triton_version())
     for target in targets.resolve_all(options.target):
         sets = {"features": sorted(target.features), "extensions": sorted(target.extensions)}
         described = asdict(target) | sets

@@ -16,7 +16,6 @@ from typing import TypeVar
 import numpy as np
 
 from graphkiln import compiler
-from graphkiln.backends.cuda.precision import HALVES
 from graphkiln.checking.difference import default_tolerance
 from graphkiln.decisions import Adviser, Answer, Level, Question, Topic
 from graphkiln.errors import OptionError
@@ -230,8 +229,7 @@ class Bench:
     @cached_property
     def _tolerance(self) -> float:
         tensors = (x for graph in self.model.graph.nested() for x in graph.tensors())
-        asked = (x for x in HALVES if x.name == self.options.precision)
-        return default_tolerance({*asked, *(x.dtype for x in tensors)})
+        return default_tolerance((x.dtype for x in tensors), self.options.precision)
 
 
 def _idle() -> None:

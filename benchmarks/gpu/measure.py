@@ -100,7 +100,9 @@ class Trial:
         paths = [self.folder / f"{position}.kiln" for position in range(len(models))]
         for model, path in zip(models, paths, strict=True):
             model.save(path)
-        command = [sanitizer, "--error-exitcode", "1", sys.executable, "-c", _RUN_ONCE, feeds]
+        # cuda-bindings asks the driver for every function that it knows, and some are refused.
+        flags = ["--error-exitcode", "1", "--report-api-errors", "no"]
+        command = [sanitizer, *flags, sys.executable, "-c", _RUN_ONCE, feeds]
         return subprocess.run([*command, *paths], stdout=sys.stderr).returncode == 0
 
     def race(self, calls: Mapping[str, Call]) -> dict[str, float]:

@@ -1,11 +1,18 @@
+import math
+import os
+import sys
+
+import onnx
 import pytest
 import torch
 from torch import nn
 
+from benchmarks import suite
 from benchmarks.gpu import results
+from benchmarks.gpu.__main__ import main
 from benchmarks.gpu.measure import Trial
 from tests.cuda.standin import machine  # noqa: F401
-from tests.onnx_models import make_model, node, random
+from tests.onnx_models import make_model, node, random, reference
 
 
 @pytest.mark.parametrize("factor", [1, 1.01])
@@ -39,3 +46,32 @@ def test_the_report_holds_the_geometric_mean_to_the_target():
         "batch 1: 1.00x reduce-overhead; the target is 1.1x (MISSED)",
         "batch 32: 2.00x reduce-overhead; the target is 0.9x (without b)",
     ]
+
+
+def test_the_command_says_when_there_is_no_gpu(machine, tmp_path, monkeypatch, capsys):  # noqa: F811
+    machine.devices = 0
+    monkeypatch.setattr(os, "environ", os.environ.copy())
+    monkeypatch.setattr(sys, "argv", ["gpu", "vit", "--results", str(tmp_path)])
+    with pytest.raises(SystemExit, match="1"):
+        main()
+    assert "finds no GPU" in capsys.readouterr().err
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("case", suite.SUITE)
+def test_a_seeded_case_has_the_sizes_of_the_suites(case):
+    from benchmarks.gpu import cases
+
+    workload = suite.prepare(case)
+    module = cases.module_of(case, workload.feeds)
+    with torch.no_grad():
+        found = module(*map(torch.from_numpy, workload.feeds.values()))
+    (expected,) = reference(workload.path, workload.feeds)
+    assert found.shape == expected.shape
+    assert found.isfinite().all()
+    stored = onnx.load(workload.path, load_external_data=False).graph.initializer
+    # An exporter folds batch norms away, and may store a shared matrix twice.
+    counts = [x.numel() for _, x in module.named_parameters(remove_duplicate=False)]
+    wanted = sum(math.prod(x.dims) for x in stored)
+    shared = sum(x.numel() for x in module.parameters())
+    assert wanted in (pytest.approx(sum(counts), rel=0.02), pytest.approx(shared, rel=0.02))

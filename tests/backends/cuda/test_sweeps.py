@@ -11,6 +11,11 @@ from tests.node_cases import numeric_cases
 
 pytestmark = pytest.mark.usefixtures("gpu")
 SHARDS = 40
+ATTENTION_IN_FLOAT64 = {
+    "test_attention_local_window_gqa_rank4_mask",
+    "test_flexattention_double",
+    "test_flexattention_double_expanded_ver26",
+}
 
 
 def compiled(case, optimize):
@@ -31,8 +36,12 @@ def test_random_graphs(seed, monkeypatch):
 @pytest.mark.full
 @pytest.mark.parametrize("shard", range(SHARDS))
 def test_the_node_tests_of_onnx(shard):
+    cases = numeric_cases()[shard::SHARDS]
+    for case in (x for x in cases if x.name in ATTENTION_IN_FLOAT64):
+        with pytest.raises(graphkiln.UnsupportedError, match="it is attention in float64"):
+            on_gpu(case.model)
     graphkiln.configure(target="cuda")
     try:
-        assert_as_promised(numeric_cases()[shard::SHARDS])
+        assert_as_promised(x for x in cases if x.name not in ATTENTION_IN_FLOAT64)
     finally:
         graphkiln.configure(target=None)

@@ -1,0 +1,1 @@
+"""What releases have offered and stored must keep working."""

@@ -1,0 +1,67 @@
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+
+import graphkiln
+from graphkiln.banks.folder import Bank
+from graphkiln.runtime.container import KilnFile
+from tests.banks import stocks
+from tests.compatibility.__main__ import BANK_TARGET, FOLDER, NAMES, source
+from tests.compatibility.surface import surface
+from tests.onnx_models import assert_same, reference
+
+KILNS = sorted(FOLDER.glob("*.kiln"))
+pytestmark = pytest.mark.filterwarnings("ignore:.* unused")
+
+
+def test_every_released_name_argument_and_flag_is_still_there():
+    assert set(NAMES.read_text().splitlines()) - set(surface()) == set()
+
+
+def test_nothing_becomes_public_unnoticed():
+    added = set(surface()) - set(NAMES.read_text().splitlines())
+    assert not added, "if they are to stay for good, run: python -m tests.compatibility"
+
+
+@pytest.mark.parametrize("path", KILNS, ids=lambda x: x.stem)
+def test_a_released_file_opens_whole_and_runs(path):
+    KilnFile.open(path).verify_weights()
+    model = graphkiln.load(path, threads=2)
+    assert model.metadata == {"author": "graphkiln"}
+    assert model.inputs[0] == graphkiln.TensorSpec("ids", np.dtype(np.int64), ("n",))
+    assert len(model.summary()["targets"]) == 4
+    with pytest.raises(graphkiln.InputError, match=r"index 9 .*embed"):
+        model([9], True)
+    for flag in (True, False):
+        feeds = {"ids": np.int64([3, 0, 8, -1]), "flag": np.array(flag)}
+        assert_same(model(*feeds.values()), reference(source(), feeds))
+
+
+@pytest.mark.parametrize("path", KILNS, ids=lambda x: x.stem)
+def test_a_released_runtime_serves_a_new_model(path, tmp_path):
+    """The first file that a process loads supplies the runtime for all."""
+    graphkiln.compile(source()).save(tmp_path / "new.kiln")
+    script = """if True:
+        import sys, graphkiln
+        old, new = (graphkiln.load(path)([3, 0], True)[0] for path in sys.argv[1:])
+        sys.exit(int(abs(old - new).max() > 1e-5))
+    """
+    subprocess.run([sys.executable, "-c", script, path, tmp_path / "new.kiln"], check=True)
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("folder", sorted(FOLDER.glob("bank-*")), ids=lambda x: x.name)
+def test_a_released_bank_opens_whole_and_is_used(folder):
+    held = [record.to_json() for record in Bank.at(folder).records().values()]
+    assert sorted(held, key=str) == sorted(stocks.contents(folder), key=str)
+    assert {record["bank"] for record in held} == {"subgraph", "operator"}
+    for option in ("op_bank_path", "mdl_bank_path"):
+        settings = {option: folder, "target": BANK_TARGET, "threads": stocks.THREADS}
+        assert str(folder) in stocks.sources(graphkiln.compile(stocks.network(), **settings))
+
+
+def test_there_are_released_files():
+    assert KILNS
+    assert list(FOLDER.glob("bank-*"))

@@ -1,0 +1,164 @@
+"""What each page takes for granted: files in the working folder, and names in Python.
+
+A stage is a generator. It yields the names, and checks the outcome when the page has run.
+"""
+
+import contextlib
+import json
+import threading
+import urllib.error
+import urllib.request
+from http.server import ThreadingHTTPServer
+from pathlib import Path
+from types import SimpleNamespace
+
+import numpy as np
+import onnx
+import pytest
+
+import graphkiln
+from graphkiln.runtime import read_summary
+from tests.banks import stocks
+from tests.onnx_models import assert_same, make_model, node, random, reference
+
+_TOKENS = {"input_ids": np.arange(128)[None], "attention_mask": np.arange(128)[None] % 2}
+
+
+def _encoder():
+    """Writes `model.onnx`, `model.kiln` and `in.npz`."""
+    nodes = [
+        node("Mul", "input_ids,attention_mask", "kept"),
+        node("Gather", "table,kept", "rows"),
+        node("MatMul", "rows,w", "y"),
+    ]
+    inputs = dict.fromkeys(_TOKENS, (np.int64, ["batch", 128]))
+    model = make_model(nodes, inputs, ["y"], {"table": random(512, 16), "w": random(16, 16)})
+    onnx.save(model, "model.onnx")
+    graphkiln.compile(model).save("model.kiln")
+    np.savez("in.npz", **_TOKENS)
+    return model
+
+
+def _classifier(path):
+    nodes = [node("GlobalAveragePool", "pixel_values", "logits")]
+    feeds = {"pixel_values": random(1, 3, 224, 224)}
+    onnx.save(model := make_model(nodes, feeds, ["logits"]), path)
+    return model, feeds
+
+
+def any_page():
+    model = _encoder()
+    ids, mask = _TOKENS.values()
+    yield {"ids": ids, "mask": mask, "model": graphkiln.load("model.kiln")}
+    assert_same([graphkiln.load("model.kiln").run(_TOKENS)["y"]], reference(model, _TOKENS))
+
+
+def tuning():
+    for bank in ("laptop-bank", "server-bank"):
+        stocks.stock(Path(bank), stocks.record(bank))
+    yield from any_page()
+    assert len(stocks.contents(Path("team-bank"))) == 2
+
+
+def operators():
+    from graphkiln import ops
+    from graphkiln.ir.tensor import Tensor
+
+    names = {"converts": lambda *_, **__: lambda function: function, "ops": ops, "Tensor": Tensor}
+    yield names
+    assert callable(names["softmax"])
+
+
+def onnxruntime():
+    model, feeds = _classifier("model.onnx")
+    image = feeds["pixel_values"]
+    yield (names := {"image": image, "x": image, "model": model, "onnx": onnx})
+    assert_same([names["logits"], names["outputs"][0]], reference(model, feeds) * 2)
+    assert_same([names["y"]], [np.maximum(image, 0)])
+
+
+def export():
+    _classifier("net.onnx")
+    yield {}
+    assert Path("build/output_0.bin").read_bytes() == bytes(12)
+
+
+def cuda():
+    """The stand-in's device memory is the host's, so NumPy plays PyTorch."""
+    from tests.cuda import standin
+    from tests.runtime.cuda.test_dlpack import Foreign, OnHost
+
+    model, feeds = _classifier("model.onnx")
+    image, torch = feeds["pixel_values"], SimpleNamespace()
+    torch.from_dlpack = lambda array: np.from_dlpack(OnHost(array))
+    with standin.installed():
+        yield (names := {"image": image, "image_on_gpu": Foreign(image), "torch": torch})
+        assert_same([names["logits"]], reference(model, feeds))
+    assert read_summary("model.kiln")["targets"] == ["cuda:sm_80", "cuda:sm_90"]
+
+
+def pytorch():
+    import torch
+
+    yield (names := {"x": torch.tensor([[101, 7592, 102]])})
+    with torch.no_grad():
+        expected = names["module"](names["x"]).last_hidden_state
+    torch.testing.assert_close(names["result"].last_hidden_state, expected, rtol=1e-4, atol=1e-4)
+
+
+def tensorflow():
+    from tests.frontends.tensorflow.graphs import build, tf, v1
+
+    build(lambda x: {"y": tf.tanh(x)}, {"x": random(2, 3)}).saved(Path("frozen.pb"))
+    with tf.Graph().as_default() as graph:
+        pixels = tf.raw_ops.DecodeJpeg(contents=v1.placeholder(tf.string), name="DecodeJpeg")
+        tf.nn.softmax(tf.reduce_mean(tf.cast(pixels, tf.float32), [0, 1]), name="softmax")
+    Path("inception.pb").write_bytes(graph.as_graph_def().SerializeToString())
+    image = tf.keras.Input((None, None, 3), name="image")
+    keras_model = tf.keras.Model(image, tf.keras.layers.Conv2D(2, 1)(image))
+    keras_model.export("saved_model")
+    example = random(2, 128)
+    names = {"keras_model": keras_model, "example": example}
+    yield (names := names | {"tf_function": tf.function(lambda x: x + 1)})
+    assert_same([names["model"](example[:1])], [example[:1] + 1])
+
+
+def _post(body):
+    request = urllib.request.Request("http://127.0.0.1:8000", json.dumps(body).encode())
+    return json.load(urllib.request.build_opener(urllib.request.ProxyHandler({})).open(request))
+
+
+def deployment():
+    import pyarrow
+    import pyarrow.parquet
+    import ray
+
+    from tests.cluster.scenarios import two_nodes
+
+    model, serve, replies = _encoder(), ThreadingHTTPServer.serve_forever, []
+    (expected,) = reference(model, _TOKENS)
+
+    def serve_two_requests(server):
+        threading.Thread(target=serve, args=[server]).start()
+        with contextlib.ExitStack() as stack:
+            stack.callback(server.shutdown)
+            replies.append(_post({name: x.tolist() for name, x in _TOKENS.items()}))
+            with pytest.raises(urllib.error.HTTPError, match="400"):
+                _post({})
+
+    ThreadingHTTPServer.serve_forever = serve_two_requests
+    columns = {name: x.tolist() * 100 for name, x in _TOKENS.items()}
+    pyarrow.parquet.write_table(pyarrow.table({"id": range(100), **columns}), "tokens.parquet")
+    with two_nodes(cpus=2) as (cluster, _):
+        ray.init(cluster.address, log_to_driver=False)
+        yield {}
+        rows = ray.data.read_parquet("embeddings").take_all()
+    assert_same([np.float32(replies[0]["y"])], [expected])
+    assert sorted(row["id"] for row in rows) == list(range(100))
+    assert_same([rows[0]["y"]], [expected[0]])
+
+
+OWN = {
+    stage.__name__: stage
+    for stage in (tuning, operators, onnxruntime, export, cuda, pytorch, tensorflow, deployment)
+}

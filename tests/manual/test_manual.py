@@ -1,0 +1,76 @@
+import os
+import re
+import shlex
+import subprocess
+import sys
+import tomllib
+from pathlib import Path
+
+import pytest
+
+from tests.cluster.apart import run_apart
+from tests.manual import pages
+from tests.manual.pages import PAGES, ROOT
+
+_SLOW = ("cli", "tuning", "profiling", "cuda", "pytorch", "tensorflow", "deployment")
+
+
+@pytest.mark.parametrize(
+    "page",
+    [
+        pytest.param(page, marks=[pytest.mark.full] * (page in _SLOW))
+        for page in PAGES
+        if any(pages.examples(page))
+    ],
+)
+def test_the_examples_run(page, tmp_path, monkeypatch):
+    monkeypatch.setenv("PATH", str(Path(sys.executable).parent), prepend=os.pathsep)
+    monkeypatch.setenv("PYTHONPATH", str(ROOT), prepend=os.pathsep)
+    monkeypatch.setenv("XDG_DATA_HOME", str(tmp_path / "data"))
+    command = [sys.executable, "-m", "tests.manual", page]
+    if page == "deployment":
+        run_apart(command, tmp_path)
+    else:
+        subprocess.run(command, cwd=tmp_path, check=True)
+
+
+def _output(*command):
+    variables = os.environ | {"COLUMNS": "300"}
+    return subprocess.check_output(command, cwd=ROOT, env=variables, text=True)
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("command", pages.upkeep())
+def test_a_command_of_upkeep_names_what_exists(command):
+    match shlex.split(command[pages.UPKEEP.match(command).start(2) :], comments=True):
+        case ["pip", "install", requirement]:
+            project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+            assert {*re.findall(r"\[(\w+)]", requirement)} <= {*project["optional-dependencies"]}
+        case ["make", *arguments]:
+            assert _output("make", "--dry-run", *arguments)
+        case ["python", "-m", module, *arguments]:
+            usage = _output(sys.executable, "-m", module, "--help")
+            assert [x for x in arguments if x.startswith("--") and x not in usage] == []
+        case ["pytest", *arguments]:
+            assert "test_" in _output(sys.executable, "-m", "pytest", "--co", "-q", *arguments)
+        case words:
+            pytest.fail(f"nothing checks {words}")
+
+
+def _anchors(path):
+    headings = re.findall(r"^#+ (.*)", path.read_text(), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+@pytest.mark.parametrize("page", PAGES)
+def test_every_link_leads_somewhere(page):
+    for link in re.findall(r"]\((?!https?:)(\S+?)\)", PAGES[page].read_text()):
+        file, _, anchor = link.partition("#")
+        path = PAGES[page].parent / file if file else PAGES[page]
+        assert path.exists(), link
+        assert not anchor or anchor in _anchors(path), link
+
+
+def test_the_readme_lists_every_page():
+    readme = PAGES["README"].read_text()
+    assert [page for page in PAGES if f"(docs/{page}.md)" not in readme] == ["README"]

@@ -79,8 +79,8 @@ def test_steps_are_explained_by_tiles_and_threads():
 def test_steps_are_explained_by_register_tiles():
     inputs = {"x": (np.float32, ("batch", 64))}
     source = make_model([node("MatMul", "x,w", "y")], inputs, ["y"], {"w": random(64, 96)})
-    model = graphkiln.compile(source, buckets={"batch": range(4, 10)}, threads=1)
-    texts = [explained(model, n, n + 1) for n in range(4, 9)]
+    model = graphkiln.compile(source, buckets={"batch": range(2, 10)}, threads=1)
+    texts = [explained(model, n, n + 1) for n in range(2, 9)]
     assert any("rows take 2 register tiles" in x and x.endswith("took 1.") for x in texts), texts
 
 

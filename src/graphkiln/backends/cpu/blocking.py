@@ -20,6 +20,8 @@ _WORTH_OFFERING = 1.5
 _TILE_OVERHEAD = 200
 # Filling and emptying a register tile takes as long as this many terms.
 _TILE_TERMS = 4
+_MANY_ROWS = 48
+_LOSS_ON_MANY_ROWS = 1.2
 
 
 @dataclass(frozen=True)
@@ -46,6 +48,8 @@ class Problem:
     compression: float = 1
     # A panel's vectors must be a multiple of this.
     granule: int = 1
+    # Whether a run may have many more rows than these.
+    is_open: bool = False
 
     @property
     def weight_bytes(self) -> int:
@@ -79,6 +83,8 @@ def choose_blocking(template: Template, problem: Problem) -> Blocking:
     """
     context, key = template.context, template.weights_key
     ranked = _blockings(problem, context.target, context.threads, context.packings.get(key))
+    if problem.is_open and problem.rows * problem.row_height < _MANY_ROWS:
+        ranked = _fit_for_many_rows(problem, context.target, ranked)
     near = (x.vectors for x in ranked if x.cycles <= _WORTH_OFFERING * ranked[0].cycles)
     template.packing[key] = vectors = template.setting("vectors", near)
     by_rows = {x.rows: x for x in ranked if x.vectors == vectors}
@@ -89,6 +95,15 @@ def choose_blocking(template: Template, problem: Problem) -> Blocking:
     split = template.choose(aspect, splits, tiling=True)
     template.runs_down = split.order == "down"
     return replace(blocking, panels=split.panels, cycles=ranked[0].cycles)
+
+
+def _fit_for_many_rows(problem: Problem, target: Target, ranked: list[Blocking]) -> list[Blocking]:
+    """An open batch is taken to be 1, where the widest tile wins. With 16 registers that tile is
+    one row high, and takes twice the time on a large batch.
+    """
+    products = replace(problem, row_height=1, finishing_cycles=0, packing_cycles=0)
+    cycles = {x.vectors: block_cycles(products, target, x.vectors, _MANY_ROWS) for x in ranked}
+    return [x for x in ranked if cycles[x.vectors] <= _LOSS_ON_MANY_ROWS * min(cycles.values())]
 
 
 def _splits(problem: Problem, blocking: Blocking, target: Target, threads: int) -> list[_Split]:

@@ -112,6 +112,7 @@ class Product(Template):
             packing_cycles=vector_cycles * right_vectors,
             compression=self.decoder.compression if self.decoder else 1,
             granule=STRIP // context.lanes if self.in_strips else 1,
+            is_open=not isinstance(self.rows, int),
         )
         blocking = choose_blocking(self, problem)
         self.panels = Panels(columns, blocking.vectors, context.lanes)

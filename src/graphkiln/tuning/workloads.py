@@ -25,8 +25,6 @@ def checked_feeds(feeds: Mapping[str, Any], specs: Sequence[TensorSpec]) -> dict
     fed = [x for x in specs if x.name in feeds]
     arrays = {x.name: convert(feeds[x.name], x) for x in fed}
     open_sizes(fed, [x.shape for x in arrays.values()])
-    if len(fed) == len(specs) and arrays and not any(x.size for x in arrays.values()):
-        raise InputError("every input is empty, which leaves nothing to time. Give typical ones.")
     return arrays
 
 
@@ -38,6 +36,8 @@ def workloads(
     seed: int,
 ) -> list[Workload]:
     """The general code's is the last. The given arrays serve wherever their sizes are wanted."""
+    if given and len(given) == len(specs) and not any(x.size for x in given.values()):
+        raise InputError("every input is empty, which leaves nothing to time. Give typical ones.")
     own = {x.name: open_sizes([x], [given[x.name].shape]) for x in specs if x.name in given}
     general = dict(typical) | {name: n for sizes in own.values() for name, n in sizes.items()}
     cases = [general | dict(bucket) for bucket in buckets]

@@ -77,7 +77,8 @@ def test_layers_of_a_quantised_encoder():
     ids = np.arange(10, dtype=np.int32).reshape(2, 5)
     tables = [codes(n, 16) for n in (12, 7, 2)] + [codes(16), codes(16, seed=1)]
     coding = [np.float32(k / 200) for k in range(1, 6)] + [np.uint8(k) for k in range(126, 131)]
-    projection = (codes(2, 5, 16), codes(16, 48, dtype=np.int8), random(48), np.float32(0.01))
+    # Without VNNI, ONNX Runtime's products by signed weights saturate unless those have 7 bits.
+    projection = (codes(2, 5, 16), codes(16, 48, dtype=np.int8) >> 1, random(48), np.float32(0.01))
     per_column = (np.abs(random(48)) / 200, np.int32([5, 3]), np.uint8(120), np.zeros(48, np.int8))
     check_variants(
         [

@@ -117,6 +117,11 @@ def test_keywords_and_nested_values_are_named():
     assert [y[0] for y in found] == [3, 5, 3, 3]
 
 
+def test_keys_that_give_one_name_are_refused():
+    with pytest.raises(InputError, match="give one name"):
+        import_model(module_of(lambda x: {1: x + 1, "1": x + 2}), (floats(2),))
+
+
 def test_positions_name_what_has_no_name():
     model = import_model(
         module_of(lambda *xs: (xs[0], None, xs[1].shape[0])), (floats(2), floats(3))

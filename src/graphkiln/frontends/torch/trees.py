@@ -6,6 +6,8 @@ from typing import Any
 
 import torch
 
+from graphkiln.errors import InputError
+
 
 def keys_of(context: Any, count: int) -> list[str] | None:
     """The keys of a container, from its pytree context. One that only counts has none."""
@@ -50,6 +52,8 @@ def plain(value: Any) -> Any:
     elif dataclasses.is_dataclass(value) and not isinstance(value, Mapping):
         value = {x.name: getattr(value, x.name) for x in dataclasses.fields(value)}
     if isinstance(value, Mapping):
+        if len({str(key) for key in value}) < len(value):
+            raise InputError(f"two keys of the result {list(value)} give one name. Rename one")
         return {str(key): plain(inner) for key, inner in value.items()}
     if isinstance(value, Iterable) and not isinstance(value, torch.Tensor | str | bytes):
         return tuple(map(plain, value))

@@ -211,6 +211,7 @@ def test_model_still_runs_after_an_index_out_of_range():
     (variant("ScatterND", X, np.array([[0]]), X), "wrong shape"),
     (variant("ScatterElements", X[0, 0], np.array([5]), random(1)), "out of range"),
     (variant("ReverseSequence", X, np.array([5, 1, 1])), "out of range"),
+    (variant("ReverseSequence", X, np.array([-1, 1, 1])), "out of range"),
     (variant("Compress", X[0], np.ones(4, bool), axis=0), "out of range"),
     (variant("TopK", X, [6], outputs=2), "top 6 of 5"),
     (variant("Range", 0, 5, 0), "cannot be 0"),

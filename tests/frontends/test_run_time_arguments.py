@@ -81,6 +81,15 @@ def test_sizes_from_data_broadcast_both_ways():
         load(model)(feeds((2, 3), (3, 3)))
 
 
+@pytest.mark.parametrize("scale", [0, -0.01, np.nan])
+def test_a_scale_from_data_must_be_positive(scale):
+    inputs = {"x": X, "scales": np.float32([1, 1, 2])}
+    model = load(make_model([node("Resize", "x,,scales", "y")], inputs, ["y"]))
+    with pytest.raises(InputError, match=r"a scale must be positive.*node '"):
+        model(inputs | {"scales": np.float32([1, 1, scale])})
+    assert model(inputs)[0].shape == (2, 3, 8)
+
+
 def test_numbers_beside_data_stay_fixed():
     nodes = [node("Concat", "rows,width", "shape", axis=0), node("Reshape", "x,shape", "y")]
     graph = import_model(make_model(nodes, {"x": X, "rows": data(6)}, ["y"], {"width": [4]})).graph

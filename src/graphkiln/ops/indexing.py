@@ -8,7 +8,7 @@ from graphkiln.ir.addressing import dense_strides, unflatten
 from graphkiln.ir.dtypes import BOOL, INT64
 from graphkiln.ir.expr import Combine, Expr
 from graphkiln.ir.sizes import Shape, Size
-from graphkiln.ir.tensor import Tensor, apply, tabulate
+from graphkiln.ir.tensor import Tensor, apply, elementwise, tabulate
 from graphkiln.ir.undecided import undecided
 from graphkiln.ops.creation import full
 from graphkiln.ops.views import normalize_axes, normalize_axis, replaced, stack
@@ -136,13 +136,25 @@ def write_window(x: Tensor, updates: Tensor, starts: Tensor, axis: int, circular
     return build.scatter(x, updates.shape, position, lambda *at: updates[at])
 
 
+def checked_lengths(lengths: Tensor, most: Size) -> Tensor:
+    """The lengths as int64. One that is negative or above `most` is an error at run time."""
+
+    def checked(length: Expr) -> Expr:
+        # A negative index would count from the end, so it is moved further out.
+        index = expr.where(expr.call("lt", length, 0), length - (most + 1), length)
+        return expr.size_value(build.checked_index(index, most + 1))
+
+    return elementwise(checked, lengths.astype(INT64))
+
+
 def reverse_sequences(x: Tensor, lengths: Tensor, batch_axis: int, time_axis: int) -> Tensor:
     """Reverse the first `lengths[b]` steps of each item of the batch."""
     batch_axis, time_axis = normalize_axes((batch_axis, time_axis), x.rank)
     _require_shape(lengths, [x.shape[batch_axis]], "the lengths")
+    lengths = checked_lengths(lengths, x.shape[time_axis])
 
     def element(*at: Size) -> Expr:
-        length, time = expr.cast(lengths[at[batch_axis]], INT64), at[time_axis]
+        length, time = lengths[at[batch_axis]], at[time_axis]
         source = expr.where(expr.call("lt", time, length), length - 1 - time, time)
         return x[replaced(at, time_axis, _index(source, x.shape[time_axis]))]
 

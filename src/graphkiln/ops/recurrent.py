@@ -4,13 +4,11 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
-from graphkiln.ir import build, control, expr, scope
-from graphkiln.ir.dtypes import INT64
-from graphkiln.ir.expr import Expr
+from graphkiln.ir import build, control, scope
 from graphkiln.ir.known import from_sizes
-from graphkiln.ir.sizes import Size
-from graphkiln.ir.tensor import Tensor, apply, constant, elementwise, tabulate
+from graphkiln.ir.tensor import Tensor, apply, constant, tabulate
 from graphkiln.ops.elementwise import where
+from graphkiln.ops.indexing import checked_lengths
 from graphkiln.ops.linear import matmul
 from graphkiln.ops.views import broadcast_to, flip, narrow, split
 
@@ -87,17 +85,6 @@ class LstmCell:
         keep = 1 - admit if self.coupled else gate(2, memory)
         memory = keep * memory + admit * self.candidate(sums[3])
         return [gate(1, memory) * self.output(memory), memory]
-
-
-def checked_lengths(lengths: Tensor, most: Size) -> Tensor:
-    """The lengths as int64. One that is negative or above `most` is an error at run time."""
-
-    def checked(length: Expr) -> Expr:
-        # A negative index would count from the end, so it is moved further out.
-        index = expr.where(expr.call("lt", length, 0), length - (most + 1), length)
-        return expr.size_value(build.checked_index(index, most + 1))
-
-    return elementwise(checked, lengths.astype(INT64))
 
 
 def recur(

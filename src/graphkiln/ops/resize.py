@@ -21,6 +21,7 @@ from graphkiln.ir.tensor import Tensor, apply, tabulate
 from graphkiln.ops.elementwise import where
 from graphkiln.ops.precision import real_type, rounded_to
 from graphkiln.ops.reductions import reduce
+from graphkiln.ops.run_time import require_all
 from graphkiln.ops.views import replaced
 
 Filter = Literal["nearest", "linear", "cubic"]
@@ -81,7 +82,9 @@ def _exact(scale: Tensor) -> Fraction | None:
 def stretch_by(x: Tensor, axis: int, scale: Tensor) -> Stretch:
     scale, extent = scale.astype(FLOAT32), x.shape[axis]
     ratio = _exact(scale)
-    if ratio is not None and ratio.denominator <= _EXACT_DENOMINATOR:
+    if ratio is None:
+        require_all(apply("lt", 0, scale), "a scale must be positive")
+    elif ratio.denominator <= _EXACT_DENOMINATOR:
         return Stretch(axis, extent * ratio.numerator // ratio.denominator, scale)
     return Stretch(axis, _size_of(scale[()] * extent), scale)
 

@@ -14,8 +14,8 @@ from graphkiln.ir.expr import Expr, call
 from graphkiln.ir.sizes import Size
 from graphkiln.ir.tensor import Tensor, apply, tabulate
 from graphkiln.ops.attention import Scoring, Visibility
+from graphkiln.ops.indexing import checked_lengths
 from graphkiln.ops.precision import widened
-from graphkiln.ops.recurrent import checked_lengths
 
 _FILTER_VALUE = -10000.0
 

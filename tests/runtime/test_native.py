@@ -229,6 +229,13 @@ def test_memory_is_bounded_over_any_sizes_and_returned_on_close(allocator):
     assert resident_bytes() - before < largest
 
 
+def test_models_share_their_callers_memory(allocator):
+    size, loaded = 32 << 20, [Model(allocator) for _ in range(6)]
+    before = resident_bytes()
+    assert [model([size]) for model in loaded] == [1] * 6
+    assert resident_bytes() - before < 2 * size
+
+
 def test_the_memory_limit_counts_live_blocks_and_outputs(allocator):
     model = Model(allocator, max_memory_bytes=1008)
     assert model([600, 400, 600, 0, 1000]) == 5

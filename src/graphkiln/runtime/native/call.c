@@ -5,11 +5,14 @@
 #include "heap.h"
 #include "pool.h"
 
-#define IDLE_CONTEXTS 64
+#define SHELF_PLACES 64
+
+/* Things that no call is using. It has no lock, which a fork could leave held. */
+typedef _Atomic(void *) shelf[SHELF_PLACES];
 
 struct gk_instance {
     gk_setup setup;
-    _Atomic(gk_context *) idle[IDLE_CONTEXTS];
+    shelf idle_contexts;
 };
 
 struct gk_context {
@@ -18,17 +21,40 @@ struct gk_context {
     gk_observer *observer;
     int64_t stages_run;
     gk_watch watch;
-    gk_heap heap;
+    gk_heap *heap;
+    uint64_t closes_before;
     /* The frame, which workers read, then the outputs and their shapes. */
     _Alignas(GK_APART) gk_word words[];
 };
 
+/* All models share the heaps, so that memory follows the number of callers and not of models.
+ * A heap may have grown for a model that is then closed, so none outlasts a close. */
+static shelf idle_heaps;
+static _Atomic uint64_t closes;
+
+static void *take_from(shelf places) {
+    for (int i = 0; i < SHELF_PLACES; i++) {
+        if (!atomic_load_explicit(&places[i], memory_order_relaxed)) continue;
+        void *thing = atomic_exchange(&places[i], NULL);
+        if (thing) return thing;
+    }
+    return NULL;
+}
+
+static bool put_on(shelf places, void *thing) {
+    for (int i = 0; i < SHELF_PLACES; i++) {
+        void *none = NULL;
+        if (atomic_compare_exchange_strong(&places[i], &none, thing)) return true;
+    }
+    return false;
+}
+
 static void *allocate(gk_call *call, int64_t bytes) {
-    return gk_heap_allocate(&((gk_context *)call)->heap, bytes);
+    return gk_heap_allocate(((gk_context *)call)->heap, bytes);
 }
 
 static void release(gk_call *call, void *block) {
-    gk_heap_release(&((gk_context *)call)->heap, block);
+    gk_heap_release(((gk_context *)call)->heap, block);
 }
 
 static bool precedes(const gk_task *task, int32_t position) {
@@ -90,27 +116,26 @@ static gk_context *new_context(gk_instance *instance) {
     return context;
 }
 
-static void free_context(gk_context *context) {
-    gk_heap_destroy(&context->heap);
-    free(context);
+static void free_heap(gk_heap *heap) {
+    gk_heap_destroy(heap);
+    free(heap);
 }
 
-static gk_context *take_idle_context(gk_instance *instance) {
-    for (int i = 0; i < IDLE_CONTEXTS; i++) {
-        if (!atomic_load_explicit(&instance->idle[i], memory_order_relaxed)) continue;
-        gk_context *context = atomic_exchange(&instance->idle[i], NULL);
-        if (context) return context;
-    }
+static gk_context *take_context(gk_instance *instance) {
+    gk_context *context = take_from(instance->idle_contexts);
+    if (!context && !(context = new_context(instance))) return NULL;
+    context->closes_before = closes;
+    context->heap = take_from(idle_heaps);
+    if (context->heap || (context->heap = calloc(1, sizeof(gk_heap)))) return context;
+    free(context);
     return NULL;
 }
 
 void gk_finish(gk_context *context) {
-    gk_heap_release_all(&context->heap);
-    for (int i = 0; i < IDLE_CONTEXTS; i++) {
-        gk_context *none = NULL;
-        if (atomic_compare_exchange_strong(&context->instance->idle[i], &none, context)) return;
-    }
-    free_context(context);
+    gk_heap *heap = context->heap;
+    gk_heap_release_all(heap);
+    if (context->closes_before != closes || !put_on(idle_heaps, heap)) free_heap(heap);
+    if (!put_on(context->instance->idle_contexts, context)) free(context);
 }
 
 /* The clock tells apart the children of a fork, which share the rest. */
@@ -131,8 +156,8 @@ static void begin_call(gk_context *context, const gk_request *request) {
     call->fault = (gk_fault){0};
     context->observer = request->observer;
     context->stages_run = 0;
-    context->heap.limit = request->memory_limit;
-    context->heap.wanted = 0;
+    context->heap->limit = request->memory_limit;
+    context->heap->wanted = 0;
     context->watch = (gk_watch){
         .host = setup->host,
         .interruptible = setup->host && request->flags & GK_INTERRUPTIBLE,
@@ -142,8 +167,8 @@ static void begin_call(gk_context *context, const gk_request *request) {
 gk_status gk_run(const gk_request *request, gk_reply *reply) {
     gk_instance *instance = request->instance;
     *reply = (gk_reply){0};
-    gk_context *context = take_idle_context(instance);
-    if (!context && !(context = new_context(instance))) return GK_OUT_OF_MEMORY;
+    gk_context *context = take_context(instance);
+    if (!context) return GK_OUT_OF_MEMORY;
 
     begin_call(context, request);
     gk_leave_host(&context->watch);
@@ -151,7 +176,7 @@ gk_status gk_run(const gk_request *request, gk_reply *reply) {
     gk_enter_host(&context->watch);
 
     reply->fault = context->call.fault;
-    reply->bytes_wanted = context->heap.wanted;
+    reply->bytes_wanted = context->heap->wanted;
     if (status == GK_OK && request->flags & GK_KEEP_OUTPUTS) {
         reply->kept = context;
         reply->outputs = context->call.outputs;
@@ -181,6 +206,8 @@ gk_instance *gk_open(const gk_setup *setup) {
 }
 
 void gk_close(gk_instance *instance) {
-    for (gk_context *context; (context = take_idle_context(instance));) free_context(context);
+    closes++;
+    for (gk_heap *heap; (heap = take_from(idle_heaps));) free_heap(heap);
+    for (gk_context *context; (context = take_from(instance->idle_contexts));) free(context);
     free(instance);
 }

@@ -1,4 +1,4 @@
-/* One context's memory. Released blocks are kept for later calls, so that a steady run takes no
+/* One call's memory. Released blocks are kept for later calls, so that a steady run takes no
  * page faults, but never more than twice what has been in use at once. Not thread-safe. */
 #ifndef GK_HEAP_H
 #define GK_HEAP_H

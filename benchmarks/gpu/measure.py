@@ -30,7 +30,10 @@ for path in sys.argv[2:]:
 
 @dataclass(frozen=True)
 class Trial:
-    """`export` writes a module as ONNX, given its inputs and a path."""
+    """`export` writes a module as ONNX, given its inputs and a path.
+
+    `be_alone` returns once nothing else runs. All timing comes after it, a peer's own included.
+    """
 
     module: nn.Module
     feeds: Mapping[str, np.ndarray]
@@ -39,6 +42,7 @@ class Trial:
     device: str = "cuda"
     rounds: int = 7
     seconds_in_a_round: float = 0.2
+    be_alone: Callable[[], None] = lambda: None
 
     def tensors(self, device: str, floats: torch.dtype = torch.float32) -> dict[str, Tensor]:
         given = {name: torch.from_numpy(x).to(device) for name, x in self.feeds.items()}
@@ -54,10 +58,12 @@ class Trial:
             graphkiln.compile(source, target="cuda", precision=precision, use_banks=False)
             for precision in ("original", "float16")
         )
+        is_clean = self.is_clean([wide, narrow]) if batch == 1 else None
         full, halves = self.tensors(self.device), self.tensors(self.device, torch.float16)
         reference = copy.deepcopy(self.module).to(self.device)
         expected = reference(*full.values())
         half = reference.half()
+        peers = self.peers(half, halves)
 
         def error(found: object) -> float:
             return float((torch.from_dlpack(found) - expected).abs().max() / expected.abs().max())
@@ -70,9 +76,8 @@ class Trial:
         calls: dict[str, Call] = {
             "graphkiln": lambda: narrow(*full.values()),
             "eager": lambda: half(*halves.values()),
-            **self.peers(half, halves),
+            **peers,
         }
-        is_clean = self.is_clean([wide, narrow]) if batch == 1 else None
         return Result(case, batch, errors, is_clean, self.race(calls))
 
     def peers(self, half: nn.Module, halves: dict[str, Tensor]) -> dict[str, Call]:
@@ -83,6 +88,10 @@ class Trial:
             torch.compiler.cudagraph_mark_step_begin()
             return compiled(*halves.values())
 
+        # cuDNN and Inductor choose their kernels by timing them, in the run that follows compiling.
+        torch._dynamo.on_compile_end(lambda _: self.be_alone())
+        replay()
+        self.be_alone()
         calls: dict[str, Call] = {COMPILED: replay}
         if importlib.util.find_spec("onnxruntime"):
             import onnxruntime

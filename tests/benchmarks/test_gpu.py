@@ -1,6 +1,9 @@
 import math
 import os
 import sys
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
 
 import onnx
 import pytest
@@ -8,7 +11,7 @@ import torch
 from torch import nn
 
 from benchmarks import suite
-from benchmarks.gpu import results
+from benchmarks.gpu import results, turns
 from benchmarks.gpu.__main__ import main
 from benchmarks.gpu.measure import Trial
 from tests.cuda.standin import machine  # noqa: F401
@@ -34,6 +37,26 @@ def test_a_trial_finds_a_wrong_model(machine, tmp_path, monkeypatch, factor):  #
     (result,) = results.load(tmp_path)
     assert len(list(result.faults())) == (0 if factor == 1 else 2)
     assert list(result.seconds) == ["graphkiln", "eager", results.COMPILED]
+
+
+def test_jobs_prepare_together_and_measure_alone(tmp_path):
+    together, busy = threading.Barrier(3, timeout=60), set()
+
+    def job(name):
+        with turns.sharing(tmp_path / "lock") as be_alone:
+            busy.add(name)
+            together.wait()
+            time.sleep(0.05 * name)
+            busy.remove(name)
+            be_alone()
+            busy.add(name)
+            time.sleep(0.05)
+            company = busy - {name}
+            busy.remove(name)
+        return company
+
+    with ThreadPoolExecutor(3) as pool:
+        assert not any(pool.map(job, range(3)))
 
 
 def test_the_report_holds_the_geometric_mean_to_the_target():

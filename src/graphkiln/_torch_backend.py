@@ -169,14 +169,14 @@ class _Compiled:
 
     def _run_on_gpu(self, build: _Build, arguments: list[Any], seed: int | None) -> dict[str, Any]:
         """On PyTorch's current stream and in its memory, so that the host need not wait."""
-        from graphkiln.runtime.cuda.dlpack import View
+        from graphkiln.runtime.cuda.dlpack import View, name_of
         from graphkiln.runtime.cuda.engine import GpuEngine
 
         (device,), model, engine = self._gpus, build.model, build.model._ready()
         assert isinstance(engine, GpuEngine)
 
         def view(tensor: Any) -> View:
-            return View(tensor.data_ptr(), tuple(tensor.shape), dtype_of(tensor).name, tensor)
+            return View(tensor.data_ptr(), tuple(tensor.shape), name_of(dtype_of(tensor)), tensor)
 
         def allocate(position: int, shape: tuple[int, ...]) -> Any:
             spec = model.outputs[position]

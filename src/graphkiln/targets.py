@@ -65,6 +65,11 @@ class Gpu:
     def name(self) -> str:
         return f"{CUDA}:sm_{self.capability}"
 
+    @property
+    def starts_kernels_early(self) -> bool:
+        """Whether it has programmatic dependent launches."""
+        return self.capability >= 90
+
     def runs_on(self, capability: int) -> bool:
         """Code serves the later GPUs of its generation. For sm_90 there are none."""
         return capability // 10 == self.capability // 10 and capability >= self.capability

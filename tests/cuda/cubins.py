@@ -37,5 +37,5 @@ def signature(cubin):
 
 
 def instructions(cubin):
-    """The names of its machine instructions, with their suffixes."""
-    return set(re.findall(r"\*/\s+(?:@!?U?P\d+ )?([A-Z][\w.]+)", dump(cubin, "--dump-sass")))
+    """The names of its machine instructions, in order and with their suffixes."""
+    return re.findall(r"\*/\s+(?:@!?U?P\d+ )?([A-Z][\w.]+)", dump(cubin, "--dump-sass"))

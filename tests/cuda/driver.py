@@ -16,7 +16,7 @@ import threading
 import traceback
 from collections import deque
 from ctypes import c_char_p, c_float, c_int, c_size_t, c_uint, c_uint64, c_void_p
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
@@ -60,6 +60,7 @@ class Node:
     programs: int = 0
     values: tuple = ()
     event: int | None = None
+    starts_early: bool = False
 
 
 @dataclass
@@ -435,6 +436,22 @@ def _(graph, dependencies, count, place):
     return _add(graph, dependencies, count, **_launch_of(place))
 
 
+@api("cuGraphAddDependencies", c_uint64, *[ctypes.POINTER(c_uint64)] * 3, c_size_t)
+def _(graph, firsts, seconds, edges, count):
+    """A programmatic edge orders nothing, unless the second kernel waits before any access."""
+    assert machine.version >= 12030
+    # The bytes of the edge are the two ports and the type.
+    assert (count, edges[0]) == (1, 0x01_00_01)
+    first, second = (_get("graph", graph)[x[0]] for x in (firsts, seconds))
+    assert first.function
+    before, waits, _ = function_of(second.function).source["text"].partition("gk.take_turn()")
+    assert waits
+    assert "tl.load" not in before
+    assert "tl.store" not in before
+    second.after.append(firsts[0])
+    second.starts_early = True
+
+
 @api("cuGraphAddEventRecordNode", *_EDGES, c_uint64, gives=c_uint64)
 def _(graph, dependencies, count, event):
     return _add(graph, dependencies, count, event=event)
@@ -449,7 +466,7 @@ def _(graph, flags):
 def _(executable, node, place):
     graph, nodes = _get("executable", executable)
     assert node in _get("graph", graph)
-    nodes[node] = Node(nodes[node].after, **_launch_of(place))
+    nodes[node] = replace(nodes[node], **_launch_of(place))
 
 
 @api("cuGraphLaunch", c_uint64, c_uint64)

@@ -43,7 +43,7 @@ def _rewritten(function):
 
 def _mends(check_access):
     import triton.language as tl
-    from triton.language.extra import libdevice
+    from triton.language.extra import cuda, libdevice
     from triton.runtime import interpreter
     from triton.runtime.jit import JITFunction
 
@@ -106,7 +106,15 @@ def _mends(check_access):
             data, step = np.concatenate([data[:, :step], sums[:, step:]], 1), 2 * step
         return [self.to_tensor(data, dtype)]
 
+    def prefetch(assembly, constraints, arguments, *_, **__):
+        address, size = (x.handle.data.item() for x in arguments)
+        if size > 0:
+            assert address % 16 == size % 16 == 0
+            check_access(np.array([address], np.uint64), size)
+
     return [
+        (tl, "inline_asm_elementwise", prefetch),
+        *((cuda, name, lambda: None) for name in ("gdc_wait", "gdc_launch_dependents")),
         (JITFunction, "__call__", lambda self, *a, **k: _rewritten(self.fn)(*a, **k)),
         (builder, "options", dataclasses.replace(builder.options, sanitize_overflow=False)),
         (type(builder), "cast_impl", cast),

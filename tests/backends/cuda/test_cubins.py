@@ -38,6 +38,17 @@ def check_products(model, variant, on_tensor_cores):
     return {name.partition("_")[0] for name in products.values()}
 
 
+def check_early_starts(model, variant):
+    """ACQBULK is the wait for the kernel before. No compiler may have moved an access above it."""
+    program, images = program_of(model, variant)
+    for function, image in zip(program.functions, images, strict=True):
+        names = [x.partition(".")[0] for x in cubins.instructions(image)]
+        assert ("ACQBULK" in names) == program.starts_early, function.name
+        if program.starts_early:
+            before = names[: names.index("ACQBULK")]
+            assert not {"LD", "LDG", "LDGSTS", "ST", "STG", "EXIT"} & {*before}, function.name
+
+
 def three_products():
     nodes = [
         node("Conv", "x,filters", "a", pads=[1] * 4),
@@ -56,6 +67,7 @@ def test_float16_uses_tensor_cores_and_spills_nothing(machine):
         compiled = on_gpu(model, target=["cuda:sm_80", "cuda:sm_90"], precision="float16")
     for variant, capability in enumerate((80, 90)):
         assert check_products(compiled, variant, on_tensor_cores=True) == set(PRODUCTS)
+        check_early_starts(compiled, variant)
         images = program_of(compiled, variant)[1]
         assert {cubins.signature(x).capability for x in images} == {capability}
     assert compiled.target == "cuda:sm_90"
@@ -149,3 +161,4 @@ def test_the_suite_compiles(case, precision):
     compiled = on_gpu(workload.path, shapes=workload.shapes, target=targets, precision=precision)
     for variant in range(len(targets)):
         assert check_products(compiled, variant, on_tensor_cores=precision == "float16")
+        check_early_starts(compiled, variant)

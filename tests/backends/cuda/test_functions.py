@@ -19,9 +19,10 @@ pytestmark = pytest.mark.usefixtures("gpu")
 VALUES = [0, -0.0, 1, -1, 2, -3, 7, 0.5, -2.5, 0.01, 33, 64, 200, 3e9, -1e30, math.inf, -math.inf]
 
 
-def run_both(outputs_of, dtype):
+def run_both(outputs_of, dtype, feeds=None):
     values = dtypes.convert(np.array([*VALUES, math.nan]), dtype)
-    feeds = [np.array(x, dtype) for x in zip(*itertools.product(values, values), strict=True)]
+    pairs = itertools.product(values, values)
+    feeds = feeds or [np.array(x, dtype) for x in zip(*pairs, strict=True)]
     with scope.building() as graph:
         a, b = (build.graph_input(name, feeds[0].shape, dtype) for name in "ab")
         outputs = outputs_of(a, b)
@@ -66,6 +67,18 @@ def test_every_function(dtype):
     tolerance = {"float16": 1e-3, "bfloat16": 8e-3, "float32": 1e-6}.get(dtype.name, 1e-13)
     for name, found, expected in run_both(outputs_of, dtype):
         assert_equal(name, found, expected, tolerance)
+
+
+@pytest.mark.parametrize("name", ["gelu", "gelu_tanh"])
+def test_a_gelu_is_within_two_units_of_its_input(name):
+    x = np.linspace(-20, 20, 20_000, dtype=np.float32)
+    (_, found, _), _ = run_both(lambda a, b: {name: apply(name, a), "b": -b}, x.dtype, [x, x])
+    wide = x.astype(np.float64)
+    if name == "gelu":
+        gate = 1 + np.vectorize(math.erf)(wide / math.sqrt(2))
+    else:
+        gate = 1 + np.tanh(math.sqrt(2 / math.pi) * (wide + 0.044715 * wide**3))
+    assert np.abs((found - wide * gate / 2) / wide).max() < 2 * 2**-23
 
 
 @pytest.mark.parametrize("dtype", dtypes.ALL, ids=str)

@@ -3,6 +3,7 @@
 import gc
 import os
 import pickle
+import re
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -40,6 +41,29 @@ def test_the_graph_has_the_edges_of_the_plan(machine, monkeypatch):
     assert next(handles, None) is None
     assert any(len(task.predecessors) > 1 for task in stage.tasks)
     assert any(len(task.kernel.calls) > 1 for task in stage.tasks)
+
+
+@pytest.mark.parametrize(
+    ("capability", "version", "can"), [(90, 12030, True), (90, 12020, False), (80, 13000, False)]
+)
+def test_a_kernel_that_follows_one_other_starts_early(machine, capability, version, can):
+    machine.capability, machine.version, machine.runs_kernels = capability, version, False
+    model, feeds = models.cnn()
+    (compiled := on_gpu(model)).run(feeds)
+    nodes = list(machine.all("graph").values())[-1].values()
+    assert [x.starts_early for x in nodes] == [can and len(x.after) == 1 for x in nodes]
+    timing.trace(compiled, feeds)
+    assert not any(x.starts_early for x in list(machine.all("graph").values())[-1].values())
+
+
+def test_weights_are_prefetched_but_not_a_table(machine):
+    compiled = on_gpu(models.transformer(), precision="float16")
+    compiled.run(models.tokens(1, 2))
+    nodes = list(machine.all("graph").values())[-1].values()
+    text = "".join(driver.function_of(x.function).source["text"] for x in nodes)
+    counts = set(map(int, re.findall(r"gk.prefetch\(\w+, (\d+)\)", text)))
+    assert 32 * 64 * 2 in counts
+    assert 50 * 32 * 4 not in counts
 
 
 def test_a_later_run_is_one_launch_between_two_copies(machine):

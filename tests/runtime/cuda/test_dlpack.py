@@ -45,6 +45,32 @@ class Foreign:
         return capsule
 
 
+@ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.py_object, ctypes.c_void_p)
+def _describe(tensor, place):
+    Exchanged.stream, tensor.capsule = tensor.stream, tensor.array.__dlpack__()
+    field(tensor.capsule, DEVICE_TYPE).value = 2
+    ctypes.memmove(place, _pointer(tensor.capsule, b"dltensor"), 48)
+    return 0
+
+
+@ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.c_int32, ctypes.c_int32, ctypes.POINTER(ctypes.c_uint64))
+def _current_stream(kind, ordinal, place):
+    place[0] = Exchanged.stream
+    return 0
+
+
+class Exchanged(Foreign):
+    """Its library offers DLPack's table of C functions, and so makes no stream wait."""
+
+    table = (ctypes.c_void_p * 7)(
+        1, 0, 0, 0, 0, *(ctypes.cast(x, ctypes.c_void_p) for x in (_describe, _current_stream))
+    )
+    __dlpack__ = None
+    __dlpack_c_exchange_api__ = ctypes.PYFUNCTYPE(
+        ctypes.py_object, ctypes.c_void_p, ctypes.c_char_p, ctypes.c_void_p
+    )(("PyCapsule_New", ctypes.pythonapi))(table, name := b"dlpack_exchange_api", None)
+
+
 class OnHost:
     """The stand-in's device memory is the host's, so NumPy can play the consumer."""
 
@@ -58,11 +84,12 @@ class OnHost:
         return capsule
 
 
-def test_nothing_is_copied_and_the_producer_is_waited_for(machine):
+@pytest.mark.parametrize("kind", [Foreign, Exchanged])
+def test_nothing_is_copied_and_the_producer_is_waited_for(machine, kind):
     compiled = on_gpu(models.scaled())
     machine.calls.clear()
     inputs = [random(3, 4, seed=k) for k in range(3)]
-    results = [compiled(Foreign(x)) for x in inputs]
+    results = [compiled(kind(x)) for x in inputs]
     assert not [name for name in machine.names() if name.startswith("cuMemcpy")]
     assert machine.names().count("cuGraphInstantiateWithFlags") == 1
     for x, y in zip(inputs, results, strict=True):

@@ -14,7 +14,7 @@ from graphkiln.backends.cuda.values import Values, literal
 from graphkiln.ir import expr, primitives, sizes
 from graphkiln.ir.addressing import affine, indices_of, unflatten
 from graphkiln.ir.dtypes import FLOAT32
-from graphkiln.ir.expr import Expr, Guarded
+from graphkiln.ir.expr import Call, Const, Expr, Guarded
 from graphkiln.ir.rewrite import bind, substitute
 from graphkiln.ir.sizes import Index, Shape, Size
 from graphkiln.plan.groups import Group
@@ -22,6 +22,7 @@ from graphkiln.plan.groups import Group
 # Longer heads are taken in pieces.
 _WIDEST_HEAD = 128
 _LOG2_E = math.log2(math.e)
+_HIDDEN = expr.const(-np.inf, FLOAT32)
 _DOT = 'input_precision="ieee"'
 
 
@@ -34,6 +35,18 @@ class Tile:
 
     def __str__(self) -> str:
         return f"tile={self.queries}x{self.keys} warps={self.warps} stages={self.stages}"
+
+
+def _without_scale(score: Expr) -> tuple[Expr, float]:
+    """A last positive factor can join the one inside the exponential, and cost nothing."""
+    if isinstance(score, Guarded) and score.otherwise is _HIDDEN:
+        value, scale = _without_scale(score.value)
+        return expr.guarded(score.conditions, value, _HIDDEN), scale
+    if isinstance(score, Call) and score.name == "mul":
+        value, factor = score.arguments
+        if isinstance(factor, Const) and 2**-20 <= factor.value <= 1:
+            return value, float(factor.value)
+    return score, 1.0
 
 
 class Attention(Template):
@@ -55,6 +68,7 @@ class Attention(Template):
         self.depth_lanes, self.width_lanes = (
             min(max(power_of_two(estimate(x)), 16), _WIDEST_HEAD) for x in (self.depth, self.width)
         )
+        self.score, self.scale = _without_scale(op.score)
         masks = sum(x.dtype.itemsize for x in op.loads)
         self.tile = self.choose(f"blocks with masks of {masks}", self._tiles(masks))
         self.warps, self.stages = self.tile.warps, self.tile.stages
@@ -113,8 +127,9 @@ class Attention(Template):
             highest = code.let("highest", f"tl.maximum({top}, tl.max({scores}, 1, keep_dims=True))")
             # While all keys so far are hidden, their weights are 0 and not NaN.
             shift = code.let("shift", f"tl.where({highest} == -float('inf'), 0, {highest})")
-            weights = code.let("weights", f"tl.exp2(({scores} - {shift}) * {_LOG2_E!r})")
-            fade = code.let("fade", f"tl.exp2(({top} - {shift}) * {_LOG2_E!r})")
+            factor = self.scale * _LOG2_E
+            weights = code.let("weights", f"tl.exp2(({scores} - {shift}) * {factor!r})")
+            fade = code.let("fade", f"tl.exp2(({top} - {shift}) * {factor!r})")
             with values.scope():
                 code.lanes(key, "key", first, (tile.keys, 1))
                 value = self.operand(op.value, (batch, head, key, feature))
@@ -174,17 +189,19 @@ class Attention(Template):
             scores = values.filled(self._score(at), block)
             assert isinstance(key, Index)
             if exists := code.bound[key].mask:
-                return code.let("scores", f"tl.where({exists}, {scores}, -float('inf'))")
+                scores = code.variable("scores", scores)
+                code.line(f"if {first_key} + {tile.keys} > {code.size(self.keys)}:")
+                code.line(f"    {scores} = tl.where({exists}, {scores}, -float('inf'))")
             return scores
 
     def _score(self, at: Shape) -> Expr:
         moved = bind(indices_of(self.op.score_shape), at)
-        return self.context.lower(substitute(self.op.score, moved))
+        return self.context.lower(substitute(self.score, moved))
 
     def _visible_keys(self, at: Shape, last_query: Size) -> Size:
         """How many keys a causal mask leaves to the queries up to this one."""
         score, count, own = self.op.score, self.keys, indices_of(self.op.score_shape)
-        is_hidden = isinstance(score, Guarded) and score.otherwise is expr.const(-np.inf, FLOAT32)
+        is_hidden = isinstance(score, Guarded) and score.otherwise is _HIDDEN
         for condition in score.sizes if is_hidden and not score.lookups else ():
             form = affine(condition, own)
             if form and sizes.at_most(0, form.strides[2]) and form.strides[3] == -1:

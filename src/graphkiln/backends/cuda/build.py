@@ -57,9 +57,8 @@ class Generated:
     def compile(self, progress: Callable[[int, int], None]) -> Library:
         built, listing = toolchain.build_cubins(self.sources, self.gpu, progress), self.listing
         functions = [function for function, _ in built]
-        whole = program.Program(
-            functions, self.checks, self.cases, listing.checks_indices, listing.reads_seed
-        )
+        traits = listing.checks_indices, listing.reads_seed, self.gpu.starts_kernels_early
+        whole = program.Program(functions, self.checks, self.cases, *traits)
         return Library(program.pack(whole, [cubin for _, cubin in built]))
 
 

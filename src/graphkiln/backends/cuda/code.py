@@ -1,7 +1,7 @@
 """The Triton source of one kernel: its lines, its parameters, and sizes as text."""
 
 from collections import ChainMap, Counter
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 
@@ -45,6 +45,8 @@ class Code:
         # Set when an index may not fit, so that the kernel must be written again.
         self.overflows = False
         self.pointers: dict[Hashable, tuple[str, Memory, DType]] = {}
+        # Memory of which only some is read, where data says.
+        self.tables: set[Memory] = set()
         self.symbols: dict[Hashable, tuple[str, Symbol]] = {}
         self.bound: ChainMap[Atom, Bound] = ChainMap()
         self._known: ChainMap[str, str] = ChainMap()
@@ -52,9 +54,10 @@ class Code:
         self._counts: Counter[str] = Counter()
         self._depth = 1
 
-    def source(self) -> str:
+    def source(self, prologue: Sequence[str]) -> str:
         names = [x[0] for x in self.pointers.values()] + [x[0] for x in self.symbols.values()]
-        return "\n".join(["@triton.jit", f"def {KERNEL_NAME}({', '.join(names)}):", *self._lines])
+        head = ["@triton.jit", f"def {KERNEL_NAME}({', '.join(names)}):"]
+        return "\n".join([*head, *(f"    {line}" for line in prologue), *self._lines])
 
     def line(self, text: str) -> None:
         self._lines.append("    " * self._depth + text)

@@ -27,6 +27,7 @@ _ANY_LENGTH = 2**62
 @dataclass(frozen=True)
 class Weights:
     offset: int
+    byte_count: int
 
 
 @dataclass(frozen=True)
@@ -84,13 +85,16 @@ class Context:
 
     def buffer(self, tensor: Tensor) -> Buffer:
         if (owner := self.homes[tensor].owner) not in self._buffers:
-            memory = owner if owner.value is None else Weights(self.store_weights(owner.value))
+            memory = owner if owner.value is None else self._weights(owner.value)
             self._buffers[owner] = Buffer(memory, owner.dtype, self.stored(owner))
         return self._buffers[owner]
 
     def constant(self, array: np.ndarray[Any, Any], dtype: DType) -> Buffer:
         """An array of a template's own making, which is read as `dtype`."""
-        return Buffer(Weights(self.store_weights(array)), dtype, array.dtype)
+        return Buffer(self._weights(array), dtype, array.dtype)
+
+    def _weights(self, array: np.ndarray[Any, Any]) -> Weights:
+        return Weights(self.store_weights(array), array.nbytes)
 
     def place(self, tensor: Tensor, indices: Sequence[Size]) -> Load:
         return self.buffer(tensor).at(self.homes[tensor].layout.at(indices))

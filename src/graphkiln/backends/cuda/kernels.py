@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from graphkiln.backends.cuda.attention import Attention
 from graphkiln.backends.cuda.code import KERNEL_NAME, Code
-from graphkiln.backends.cuda.context import Context, Fault, Memory
+from graphkiln.backends.cuda.context import Context, Fault, Memory, Weights
 from graphkiln.backends.cuda.convolution import Convolution
 from graphkiln.backends.cuda.matmul import Matmul
 from graphkiln.backends.cuda.sequential import Scan, Scatter, Sort
@@ -33,6 +33,8 @@ _TEMPLATES: dict[type[primitives.Op], type[Template]] = {
 }
 # With this many programs for each multiprocessor, a kernel gains nothing from company.
 _PROGRAMS_THAT_FILL = 8
+# More would push other data out of L2.
+_PREFETCHED_BYTES = range(16, 2**24)
 _HEADER = """\
 import triton
 import triton.language as tl
@@ -117,12 +119,23 @@ def _call(template: Template, launch: Pass, is_filled: Size) -> Call:
         programs = launch.write(code := Code(is_wide=True))
     pointers, symbols = code.pointers.values(), tuple(x for _, x in code.symbols.values())
     types = (*(f"*{_type_code(dtype)}" for _, _, dtype in pointers), *["i64"] * len(symbols))
-    text = code.source()
+    text = code.source(_early_start(code) if template.context.gpu.starts_kernels_early else ())
     digest = hashlib.sha256(repr((text, types, launch.warps, launch.stages)).encode()).hexdigest()
     name = f"{template.name}_{digest[:10]}"
     text = f"{_HEADER}{text.replace(KERNEL_NAME, name)}\n"
     source = Source(name, text, types, launch.warps, launch.stages, template.group.nodes)
     return Call(source, programs * is_filled, tuple(x for _, x, _ in pointers), symbols)
+
+
+def _early_start(code: Code) -> list[str]:
+    """While the kernel before still runs, this one may touch only weights."""
+    prefetches = [
+        f"gk.prefetch({name}, {memory.byte_count})"
+        for name, memory, _ in code.pointers.values()
+        if isinstance(memory, Weights) and memory not in code.tables
+        if memory.byte_count in _PREFETCHED_BYTES
+    ]
+    return [*prefetches, "gk.take_turn()"]
 
 
 def _type_code(dtype: DType) -> str:

@@ -1,11 +1,11 @@
-"""The scalar functions that take more than one operator in Triton. Kernels import this as `gk`.
+"""The functions that take more than one operator in Triton. Kernels import this as `gk`.
 
 Floats are float32 or float64 here. Only the compiler's worker processes import this module.
 """
 
 import triton
 import triton.language as tl
-from triton.language.extra import libdevice
+from triton.language.extra import cuda, libdevice
 
 
 @triton.jit
@@ -159,12 +159,32 @@ def _gated(x: tl.tensor, gate: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def gelu(x: tl.tensor) -> tl.tensor:
-    return _gated(x, 0.5 + 0.5 * libdevice.erf(x * 0.7071067811865476))
+    """In float32 it does without `erf`, which is long for a product's epilogue."""
+    if x.dtype.is_fp32():
+        # A minimax fit of log2 of the normal distribution's tail, which is then within 2e-8.
+        # It falls without end, so the tail is 0 well before 16.
+        t = tl.minimum(tl.abs(x), 16.0)
+        q = tl.fma(t, -2.33494373e-6, 3.37377507e-5)
+        q = tl.fma(t, q, -1.61293513e-4)
+        q = tl.fma(t, q, -1.91704342e-4)
+        q = tl.fma(t, q, 7.12686621e-3)
+        q = tl.fma(t, q, -5.25336139e-2)
+        q = tl.fma(t, q, -0.459198281)
+        q = tl.fma(t, q, -1.15110604)
+        q = tl.fma(t, q, -1.0)
+        result = tl.fma(neg(t), tl.exp2(q), maximum(x, 0.0))
+    else:
+        result = _gated(x, 0.5 + 0.5 * libdevice.erf(x * 0.7071067811865476))
+    return result
 
 
 @triton.jit
 def gelu_tanh(x: tl.tensor) -> tl.tensor:
-    return _gated(x, sigmoid(1.5957691216057308 * x * (1 + 0.044715 * x * x)))
+    if x.dtype.is_fp32():
+        gate = 1 / (1 + tl.exp2(x * tl.fma(x * x, -0.102943240, -2.30220819)))
+    else:
+        gate = sigmoid(1.5957691216057308 * x * (1 + 0.044715 * x * x))
+    return _gated(x, gate)
 
 
 @triton.jit
@@ -179,3 +199,31 @@ def saturated(x: tl.tensor, low: tl.tensor, high: tl.tensor, beyond: tl.tensor) 
 def is_before(a: tl.tensor, b: tl.tensor) -> tl.tensor:
     """In a sort, where NaN is the largest."""
     return (a < b) | ((a == a) & (b != b))
+
+
+@triton.jit
+def prefetch(pointer: tl.tensor, byte_count: tl.constexpr) -> None:
+    """One thread of each program asks for that program's share to be brought to L2."""
+    share = tl.cdiv(tl.cdiv(byte_count, 1024), tl.num_programs(0)) * 1024
+    start = tl.program_id(0) * share
+    tl.inline_asm_elementwise(
+        """{
+        .reg .pred asks;
+        mov.u32 $0, %tid.x;
+        setp.eq.u32 asks, $0, 0;
+        setp.gt.and.s32 asks, $2, 0, asks;
+        @asks cp.async.bulk.prefetch.L2.global [$1], $2;
+        }""",
+        "=&r,l,r",
+        [pointer.to(tl.int64) + start, tl.minimum(share, byte_count // 16 * 16 - start)],
+        tl.int32,
+        is_pure=False,
+        pack=1,
+    )
+
+
+@triton.jit
+def take_turn() -> None:
+    """Waits for the results of the kernel before, and lets the next one start and wait likewise."""
+    cuda.gdc_wait()
+    cuda.gdc_launch_dependents()

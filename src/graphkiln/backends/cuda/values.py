@@ -133,6 +133,8 @@ class Values:
         buffer, code, over = place.tensor, self.code, sizes.free_of(*over)
         assert isinstance(buffer, Buffer)
         self._look_up(address := place.indices[0])
+        if any(isinstance(x, Lookup) for x in sizes.atoms(address)):
+            code.tables.add(buffer.memory)
         mask, block = self._mask([*sizes.atoms(address), *place.free, *over])
         least = broadcast(least, code.block_of(over))
         pointer = code.pointer(buffer, "weights" if isinstance(buffer.memory, Weights) else hint)

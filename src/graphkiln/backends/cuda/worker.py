@@ -13,6 +13,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.backends.nvidia.compiler import get_ptxas
 from triton.compiler import ASTSource
+from triton.runtime.errors import PTXASError
 
 _WARP = 32
 _REGISTERS_OF_A_BLOCK, _REGISTERS_OF_A_THREAD = 65536, 255
@@ -36,7 +37,21 @@ def compile_kernel(
         facts, cubin = _compile(
             source, capability, num_warps=warps, num_stages=stages, maxnreg=most
         )
+    elif limit := _limit_for_another_block(facts, shared_bytes):
+        # The assembler gives up if one instruction alone needs more.
+        with contextlib.suppress(PTXASError):
+            tight = _compile(source, capability, num_warps=warps, num_stages=stages, maxnreg=limit)
+            facts, cubin = (facts, cubin) if tight[0]["spilled_bytes"] else tight
     return json.dumps(facts).encode() + b"\n" + cubin
+
+
+def _limit_for_another_block(facts: dict[str, int], shared_bytes: int) -> int | None:
+    """With so few blocks on a multiprocessor, its tensor cores rest during their other work."""
+    blocks = _REGISTERS_OF_A_BLOCK // (facts["threads"] * -(-facts["registers"] // 8) * 8) + 1
+    limit = _REGISTERS_OF_A_BLOCK // (blocks * facts["threads"]) // 8 * 8
+    has_room = blocks * facts["shared_bytes"] <= shared_bytes
+    is_near = limit >= 128 and facts["registers"] <= 1.5 * limit
+    return limit if blocks <= 3 and has_room and is_near else None
 
 
 def _compile(source: ASTSource, capability: int, **settings: int) -> tuple[dict[str, int], bytes]:

@@ -1,6 +1,7 @@
 """Tensors in device memory, taken from other libraries and given to them without a copy."""
 
 import ctypes
+import functools
 import math
 import weakref
 from dataclasses import dataclass
@@ -16,6 +17,7 @@ from graphkiln.runtime.feeds import Shape
 _CUDA, _CUDA_MANAGED = 2, 13
 _TYPE_CODES = {"int": 0, "uint": 1, "float": 2, "bfloat": 4, "complex": 5, "bool": 6}
 _TYPE_KINDS = {code: kind for kind, code in _TYPE_CODES.items()}
+_REFUSALS = (BufferError, RuntimeError, TypeError, ValueError)
 
 
 class _Tensor(ctypes.Structure):
@@ -35,6 +37,22 @@ class _Tensor(ctypes.Structure):
     )
 
 
+class _Exchange(ctypes.Structure):
+    """DLPackExchangeAPI, which describes a tensor without running any of its library's Python."""
+
+    _fields_ = (
+        ("version", ctypes.c_uint32 * 2),
+        ("unused", ctypes.c_void_p * 4),
+        ("describe", ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.py_object, ctypes.POINTER(_Tensor))),
+        (
+            "current_stream",
+            ctypes.PYFUNCTYPE(
+                ctypes.c_int, ctypes.c_int32, ctypes.c_int32, ctypes.POINTER(ctypes.c_uint64)
+            ),
+        ),
+    )
+
+
 _capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
     ("PyCapsule_GetPointer", ctypes.pythonapi)
 )
@@ -44,52 +62,82 @@ def _tensor_in(capsule: Any) -> _Tensor:
     return _Tensor.from_address(_capsule_pointer(capsule, b"dltensor"))
 
 
-@dataclass(frozen=True)
+@functools.lru_cache(64)
+def _exchange_of(kind: type) -> _Exchange | None:
+    """A subclass inherits the table, but may keep its data elsewhere."""
+    if (capsule := vars(kind).get("__dlpack_c_exchange_api__")) is None:
+        return None
+    table = _Exchange.from_address(_capsule_pointer(capsule, b"dlpack_exchange_api"))
+    return table if table.version[0] == 1 and table.describe else None
+
+
+@dataclass(slots=True)
 class View:
-    """A dense tensor in device memory, which is valid while `owner` lives."""
+    """A dense tensor in device memory, which is valid while `owner` lives.
+
+    It is ready once the work that is now on `stream` is done, if that is given.
+    """
 
     address: int
     shape: Shape
     dtype_name: str
     owner: Any
+    stream: int | None = None
 
 
-def is_on_device(value: Any) -> bool:
-    if isinstance(value, np.ndarray) or not hasattr(value, "__dlpack_device__"):
-        return False
+@functools.cache
+def name_of(dtype: np.dtype[Any]) -> str:
+    """NumPy spells it anew each time, which takes microseconds."""
+    return dtype.name
+
+
+def borrow(value: Any, subject: str, ordinal: int, stream: int) -> View | None:
+    """None if the value is not on a GPU. A producer may be asked to make `stream` wait for it."""
+    exchange, tensor = _exchange_of(type(value)), _Tensor()  # type: ignore[arg-type]
     try:
-        return value.__dlpack_device__()[0] in (_CUDA, _CUDA_MANAGED)
-    except (BufferError, RuntimeError, TypeError, ValueError):
+        if exchange:
+            exchange.describe(value, tensor)
+            kind, found = tensor.device_type, tensor.device_id
+        else:
+            kind, found = value.__dlpack_device__()
+    except (AttributeError, *_REFUSALS):
         # Converting it on the host then says what is wrong with it.
-        return False
-
-
-def borrow(value: Any, subject: str, ordinal: int, stream: int) -> View:
-    """The producer makes `stream` wait until the tensor is ready.
-
-    The capsule is kept unconsumed, so that dropping it calls the producer's deleter.
-    """
-    if (found := value.__dlpack_device__()[1]) != ordinal:
+        return None
+    if kind not in (_CUDA, _CUDA_MANAGED):
+        return None
+    if found != ordinal:
         raise InputError(f"{subject} is on GPU {found}, but the model is on GPU {ordinal}.")
+    if exchange:
+        exchange.current_stream(kind, found, current := ctypes.c_uint64())
+        return _view_of(tensor, subject, value, current.value)
     try:
+        # The capsule is kept unconsumed, so that dropping it calls the producer's deleter.
         capsule = value.__dlpack__(stream=stream)
-        tensor = _tensor_in(capsule)
-    except (BufferError, RuntimeError, TypeError, ValueError) as error:
+        return _view_of(_tensor_in(capsule), subject, capsule, None)
+    except _REFUSALS as error:
         raise InputError(
             f"{subject}, of type {type(value).__name__}, cannot be read through DLPack: {error}"
         ) from error
+
+
+def _view_of(tensor: _Tensor, subject: str, owner: Any, stream: int | None) -> View:
     shape = tuple(tensor.shape[: tensor.ndim])
-    if tensor.strides and 0 not in shape:
-        dense = (math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
-        axes = zip(shape, tensor.strides[: tensor.ndim], dense, strict=True)
-        if any(stride != wanted and extent > 1 for extent, stride, wanted in axes):
-            raise InputError(
-                f"{subject} is a strided tensor on the GPU, which is read where it lies. "
-                "Make it contiguous."
-            )
-    kind = _TYPE_KINDS.get(tensor.code, f"DLPack's type {tensor.code} of bits ")
+    if tensor.strides and not _is_dense(shape, tuple(tensor.strides[: len(shape)])):
+        raise InputError(
+            f"{subject} is a strided tensor on the GPU, which is read where it lies. "
+            "Make it contiguous."
+        )
+    kind = _TYPE_KINDS.get(tensor.code) or f"DLPack's type {tensor.code} of bits "
     name = kind if kind == "bool" else f"{kind}{tensor.bits}"
-    return View(tensor.data + tensor.byte_offset, shape, name, capsule)
+    return View(tensor.data + tensor.byte_offset, shape, name, owner, stream)
+
+
+@functools.lru_cache(1024)
+def _is_dense(shape: Shape, strides: Shape) -> bool:
+    return 0 in shape or all(
+        stride == math.prod(shape[axis + 1 :]) or shape[axis] == 1
+        for axis, stride in enumerate(strides)
+    )
 
 
 class DeviceArray:
@@ -142,4 +190,4 @@ class DeviceArray:
         return f"<{self.dtype}{list(self.shape)} on GPU {self.__dlpack_device__()[1]}>"
 
     def _view(self) -> View:
-        return View(self._address, self.shape, self.dtype.name, self)
+        return View(self._address, self.shape, name_of(self.dtype), self)

@@ -50,6 +50,7 @@ class Driver:
             ) from None
         _check("cuDriverGetVersion", status)
         self._version: int = version
+        self.has_edge_data = version >= 12030
         self.require(min(_FIRST_DRIVERS), "graphkiln")
         self.cuInit(0)
 
@@ -61,6 +62,15 @@ class Driver:
                 f"{self._version % 1000 // 10}, and {subject} needs {cuda_major}.0. "
                 f"{_UPGRADE}{f' to {first} or later' if first else ''}."
             )
+
+    def add_early_edge(self, graph: Any, first: Any, second: Any) -> None:
+        """The kernel `second` may start as soon as `first` lets it."""
+        edge = self.types.CUgraphEdgeData()
+        edge.from_port = self.types.CU_GRAPH_KERNEL_NODE_PORT_PROGRAMMATIC
+        edge.type = int(self.types.CUgraphDependencyType.CU_GRAPH_DEPENDENCY_TYPE_PROGRAMMATIC)
+        # cuda-bindings 13 dropped the suffix.
+        name = "cuGraphAddDependencies" + "_v2" * hasattr(self.types, "cuGraphAddDependencies_v2")
+        getattr(self, name)(graph, [first], [second], [edge], 1)
 
     def __getattr__(self, name: str) -> Callable[..., Any]:
         self.__dict__[name] = method = partial(_call, name, getattr(self.types, name))

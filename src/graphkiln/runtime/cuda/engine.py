@@ -127,6 +127,7 @@ class GpuEngine:
         )
         with self._holdings.context, self._lock:
             try:
+                self._await_producers([*sources, *given.values()], stream)
                 places = self._execute(execution, prepared, sources, place, seed_word, waits)
             except BaseException:
                 # What is still under way uses the caller's memory, and may report a fault.
@@ -140,6 +141,12 @@ class GpuEngine:
             assert out is not None
             results[position] = out[manifest.outputs[position].name]
         return results
+
+    def _await_producers(self, places: Sequence[Place], stream: int) -> None:
+        driver, event = self._resources.driver, self._resources.produced
+        for producer in {x.stream for x in places if isinstance(x, View)} - {None}:
+            driver.cuEventRecord(event, producer)
+            driver.cuStreamWaitEvent(stream, event, 0)
 
     def _execute(
         self,

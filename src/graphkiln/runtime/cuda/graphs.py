@@ -44,7 +44,8 @@ class _Node:
 class Graph:
     """When a buffer has moved since the last launch, only the nodes that use it are changed.
 
-    A `timed` graph runs its kernels one at a time, with an event between each two.
+    A `timed` graph runs its kernels one at a time, with an event between each two. In an `early`
+    one, a kernel that follows just one other starts while that still runs, and waits on the device.
     """
 
     def __init__(
@@ -55,6 +56,7 @@ class Graph:
         frame: Frame,
         starts: Sequence[int],
         timed: bool,
+        early: bool,
     ) -> None:
         self._driver, self._stage = driver, stage
         # For each word, the parameters that are an offset from the address in it.
@@ -65,9 +67,15 @@ class Graph:
         try:
             nodes: list[Any] = []
             last = self._mark([]) if timed else None
-            for launch in stage.launches:
+            is_kernel = [value_of(launch.programs, frame) > 0 for launch in stage.launches]
+            for position, launch in enumerate(stage.launches):
                 after = [last] if timed else [nodes[k] for k in launch.after]
-                nodes.append(self._add(launch, functions[launch.function], after, frame, starts))
+                loaded, pair = functions[launch.function], (*launch.after, position)
+                if early and len(after) == 1 and all(is_kernel[k] for k in pair):
+                    nodes.append(self._add(launch, loaded, [], frame, starts))
+                    driver.add_early_edge(self._graph, after[0], nodes[-1])
+                else:
+                    nodes.append(self._add(launch, loaded, after, frame, starts))
                 last = self._mark(nodes[-1:]) if timed else None
             self._executable = driver.cuGraphInstantiate(self._graph, 0)
         except BaseException:

@@ -193,13 +193,17 @@ class Case:
 
 @dataclass(frozen=True)
 class Program:
-    """`checks` are on the inputs' sizes. The first case is the general one."""
+    """`checks` are on the inputs' sizes. The first case is the general one.
+
+    If it `starts_early`, each function itself waits for the launch before it.
+    """
 
     functions: Sequence[Function]
     checks: Sequence[Require]
     cases: Sequence[Case]
     checks_indices: bool
     reads_seed: bool
+    starts_early: bool
 
 
 def aligned(byte_count: int) -> int:

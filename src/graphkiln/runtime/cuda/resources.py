@@ -52,10 +52,10 @@ class Resources:
         self._most_graphs = _REMEMBERED_GRAPHS * max(
             len(list(stages_of(case.steps))) for case in program.cases
         )
+        self._starts_early = program.starts_early and driver.has_edge_data
         self.stream = driver.cuStreamCreate(int(types.CUstream_flags.CU_STREAM_NON_BLOCKING))
         undo.callback(driver.cuStreamDestroy, self.stream)
-        self.finished = driver.cuEventCreate(int(types.CUevent_flags.CU_EVENT_DISABLE_TIMING))
-        undo.callback(driver.cuEventDestroy, self.finished)
+        self.finished, self.produced = self._new_event(), self._new_event()
         self._functions += map(self._load_function, program.functions, cubins)
         size = len(file.weights)
         self.weights = allocate(driver, size, "the model's weights need", "Use a larger one")
@@ -68,6 +68,12 @@ class Resources:
         self.faults.bytes[:] = 0
         # A copy from pageable memory may return early, and no other stream waits for it.
         driver.cuCtxSynchronize()
+
+    def _new_event(self) -> Any:
+        untimed = self.driver.types.CUevent_flags.CU_EVENT_DISABLE_TIMING
+        event = self.driver.cuEventCreate(int(untimed))
+        self._undo.callback(self.driver.cuEventDestroy, event)
+        return event
 
     def _load_function(self, function: Function, cubin: bytes) -> Loaded:
         driver = self.driver
@@ -95,7 +101,8 @@ class Resources:
     ) -> Graph:
         if len(self._graphs) >= self._most_graphs:
             self._graphs.popitem(last=False)[1][0].close()
-        graph = Graph(self.driver, self._functions, stage, frame, placed[0], timed)
+        early = self._starts_early and not timed
+        graph = Graph(self.driver, self._functions, stage, frame, placed[0], timed, early)
         self._graphs[key] = graph, placed[1]
         return graph
 

@@ -32,14 +32,13 @@ def source_of(value: Any, spec: TensorSpec, ordinal: int, stream: int) -> Place:
         return value
     if type(value) is np.ndarray and value.dtype is spec.dtype:
         return value
-    if not dlpack.is_on_device(value):
-        return feeds.convert(value, spec)
-    return _borrowed(value, f"input {spec.name!r}", spec, ordinal, stream)
+    view = _borrowed(value, f"input {spec.name!r}", spec, ordinal, stream)
+    return view or feeds.convert(value, spec)
 
 
-def _borrowed(value: Any, subject: str, spec: TensorSpec, ordinal: int, stream: int) -> View:
+def _borrowed(value: Any, subject: str, spec: TensorSpec, ordinal: int, stream: int) -> View | None:
     view = dlpack.borrow(value, subject, ordinal, stream)
-    if view.dtype_name != spec.dtype.name:
+    if view and view.dtype_name != dlpack.name_of(spec.dtype):
         raise InputError(
             f"{subject} has dtype {view.dtype_name}, but this model has {spec.dtype} there. "
             "A tensor on the GPU is not converted, so convert it yourself."
@@ -59,9 +58,9 @@ def given_outputs(
     views: dict[str, View] = {}
     if isinstance(out, Mapping):
         views = {
-            x.name: _borrowed(out[x.name], f"out[{x.name!r}]", x, ordinal, stream)
+            x.name: view
             for x in manifest.outputs
-            if dlpack.is_on_device(out.get(x.name))
+            if (view := _borrowed(out.get(x.name), f"out[{x.name!r}]", x, ordinal, stream))
         }
         out = {name: array for name, array in out.items() if name not in views}
     nothing = np.empty(0)

@@ -1,5 +1,6 @@
 import os
 import shutil
+import signal
 import tempfile
 
 from graphkiln.options import BANK_VARIABLE, TABLE
@@ -7,6 +8,8 @@ from graphkiln.options import BANK_VARIABLE, TABLE
 
 def pytest_configure(config):
     """Runs before xdist starts its workers, which therefore inherit this environment."""
+    # A shell's background job starts with Ctrl-C ignored, and some tests press it.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     for variable in (BANK_VARIABLE, *(x.variable for x in TABLE.values() if x.variable)):
         os.environ.pop(variable, None)
     # The default banks lie there, and tests must neither read nor write the user's own.

@@ -162,6 +162,16 @@ def test_tensors_that_do_not_fit(machine, make, message):
         on_gpu(models.scaled())(make())
 
 
+def test_a_tensor_that_autograd_tracks_is_not_overwritten(machine):
+    def refuse(stream):
+        raise BufferError("it requires a gradient")
+
+    out = Exchanged(random(3, 4))
+    out.requires_grad, out.__dlpack__ = True, refuse
+    with pytest.raises(InputError, match="it requires a gradient"):
+        on_gpu(models.scaled()).run({"x": random(3, 4)}, out={"y": out})
+
+
 def test_outputs_that_do_not_fit(machine):
     compiled, x = on_gpu(models.scaled()), Foreign(random(3, 4))
     with pytest.raises(InputError, match="overlaps input 'x'"):

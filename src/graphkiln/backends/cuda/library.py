@@ -204,8 +204,10 @@ def is_before(a: tl.tensor, b: tl.tensor) -> tl.tensor:
 @triton.jit
 def prefetch(pointer: tl.tensor, byte_count: tl.constexpr) -> None:
     """One thread of each program asks for that program's share to be brought to L2."""
-    share = tl.cdiv(tl.cdiv(byte_count, 1024), tl.num_programs(0)) * 1024
-    start = tl.program_id(0) * share
+    pieces = tl.cdiv(byte_count, 1024)
+    share = tl.cdiv(pieces, tl.num_programs(0)) * 1024
+    # Later programs have no share, and their offsets might overflow.
+    start = tl.minimum(tl.program_id(0), pieces) * share
     tl.inline_asm_elementwise(
         """{
         .reg .pred asks;

@@ -94,6 +94,9 @@ def name_of(dtype: np.dtype[Any]) -> str:
 def borrow(value: Any, subject: str, ordinal: int, stream: int) -> View | None:
     """None if the value is not on a GPU. A producer may be asked to make `stream` wait for it."""
     exchange, tensor = _exchange_of(type(value)), _Tensor()  # type: ignore[arg-type]
+    # Only `__dlpack__` refuses a tensor that autograd may have saved, and `out` would overwrite.
+    if getattr(value, "requires_grad", False):
+        exchange = None
     try:
         if exchange:
             exchange.describe(value, tensor)

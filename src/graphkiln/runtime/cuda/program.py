@@ -203,7 +203,7 @@ class Program:
     cases: Sequence[Case]
     checks_indices: bool
     reads_seed: bool
-    starts_early: bool
+    starts_early: bool = False
 
 
 def aligned(byte_count: int) -> int:

@@ -5,6 +5,7 @@ import numbers
 from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import TypeAlias
 
 from graphkiln.errors import InputError
@@ -24,7 +25,8 @@ class ImportedModel:
     """The names go with the graph's inputs and outputs. Every open input axis is a bare symbol.
 
     The dtypes are those that the user sees. They differ from the graph's for a storage type such as
-    int4 or float8, whose bytes the graph takes as uint8.
+    int4 or float8, whose bytes the graph takes as uint8. `files` are those that the model was read
+    from, which nothing that is made from it may overwrite.
     """
 
     graph: Graph
@@ -33,6 +35,7 @@ class ImportedModel:
     metadata: Mapping[str, str]
     input_dtypes: tuple[DType, ...]
     output_dtypes: tuple[DType, ...]
+    files: tuple[Path, ...] = ()
 
 
 def require_names(argument: str, names: Collection[str], known: Collection[str], kind: str) -> None:

@@ -1,18 +1,41 @@
 """What `dump_dir` gets: the graph after each pass, and the generated source."""
 
 import itertools
-from collections.abc import Callable, Mapping
+import os
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from graphkiln.errors import OptionError
 from graphkiln.ir.graph import Graph
 from graphkiln.ir.printer import format_graph
+from graphkiln.runtime.atomic import AnyPath, identity, write_atomically
+
+_PATTERNS = ("[0-9][0-9]-*.txt", "bucket-*/[0-9][0-9]-*.txt", "*/*.c", "*/*.py")
 
 
 @dataclass(frozen=True)
 class Dumps:
+    """`kept` are files that a dump may not take the place of, such as the model's own."""
+
     folder: Path | None
+    kept: Sequence[AnyPath] = ()
+
+    def __post_init__(self) -> None:
+        if self.folder is None:
+            return
+        folder = Path(os.path.realpath(self.folder))
+        earlier = {identity(x) for pattern in _PATTERNS for x in folder.glob(pattern)} - {None}
+        for kept in self.kept:
+            path = Path(os.path.realpath(kept))
+            is_named_so = any(
+                path.match(x) and path.parents[x.count("/")] == folder for x in _PATTERNS
+            )
+            if is_named_so or folder.is_relative_to(path) or identity(path) in earlier:
+                raise OptionError(
+                    f"dump_dir '{self.folder}' would take the place of '{kept}'. "
+                    "Choose another folder."
+                )
 
     def write_all(self, subfolder: str, files: Mapping[str, str]) -> None:
         if self.folder is None:
@@ -20,8 +43,8 @@ class Dumps:
         try:
             (self.folder / subfolder).mkdir(parents=True, exist_ok=True)
             for name, text in files.items():
-                path = self.folder / subfolder / name
-                path.write_text(text, encoding="utf-8", errors="backslashreplace")
+                content = text.encode(errors="backslashreplace")
+                write_atomically(self.folder / subfolder / name, content, durable=False)
         except OSError as error:
             raise OptionError(
                 f"cannot write to dump_dir {self.folder}: {error.strerror}."

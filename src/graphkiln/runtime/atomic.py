@@ -1,21 +1,144 @@
-"""Writing a file so that readers see all of it or none."""
+"""Writing a file so that readers see all of it or none, and so that no other file is lost."""
 
 import contextlib
+import errno
 import os
+import re
+import stat
+from collections.abc import Iterable, Iterator
 from pathlib import Path
+from typing import BinaryIO, TypeAlias
+
+from graphkiln.errors import InputError
+
+AnyPath: TypeAlias = str | os.PathLike[str]
+
+_ACCESS_LIST = "system.posix_acl_access"
 
 
-def write_atomically(path: Path, *parts: bytes | memoryview, durable: bool) -> None:
-    """Replaces `path` by a rename. `durable` waits for the disk, so a power cut cannot tear it."""
-    staging = path.parent / f".graphkiln-{os.urandom(8).hex()}.tmp"
+def write_atomically(
+    path: AnyPath, *parts: bytes | memoryview, durable: bool, private: bool = False
+) -> None:
+    with writing(path, durable=durable, private=private) as file:
+        file.writelines(parts)
+
+
+@contextlib.contextmanager
+def writing(path: AnyPath, *, durable: bool, private: bool = False) -> Iterator[BinaryIO]:
+    """Replaces the file that `path` leads to by a rename, and keeps its owner and permissions.
+
+    A device, a pipe or an open descriptor such as /dev/stdout is written in place. `durable` waits
+    for the disk, so a power cut cannot tear the file. `private` is for graphkiln's own files: it
+    follows no link, and only the owner may read the result.
+    """
+    old = None if private else _status(path)
+    if old is not None and is_stream(path):
+        descriptor = _descriptor(path)
+        opened = os.open(path, os.O_WRONLY) if descriptor is None else os.dup(descriptor)
+        with os.fdopen(opened, "wb") as out:
+            yield out
+        return
+    target = Path(path) if private else Path(os.path.realpath(path))
+    staging = target.parent / f".graphkiln-{os.urandom(8).hex()}.tmp"
+    mode = 0o600 if private or old else 0o666
     try:
-        with staging.open("xb") as file:
-            file.writelines(parts)
+        with open(staging, "xb", opener=lambda name, flags: os.open(name, flags, mode)) as file:
+            yield file
+            file.flush()
+            if old is not None:
+                _inherit(file.fileno(), target, old)
             if durable:
-                file.flush()
                 os.fsync(file.fileno())
-        staging.replace(path)
+        staging.replace(target)
     except BaseException:
         with contextlib.suppress(OSError):
             staging.unlink()
         raise
+
+
+def require_writable(path: AnyPath) -> None:
+    """Raises the OSError that `writing` would, as far as that can be told without writing."""
+    is_in_place = _status(path) is not None and is_stream(path)
+    folder = Path(os.path.realpath(path)).parent
+    if not is_in_place and not folder.is_dir():
+        raise OSError(errno.ENOENT, f"the folder '{folder}' does not exist")
+    if not is_in_place and not os.access(folder, os.W_OK | os.X_OK):
+        raise OSError(errno.EACCES, f"the folder '{folder}' is not writable")
+
+
+def is_stream(path: AnyPath) -> bool:
+    """Whether an existing path is written in place."""
+    return not Path(path).is_file() or _descriptor(path) is not None
+
+
+def require_distinct(destinations: Iterable[AnyPath], sources: Iterable[AnyPath] = ()) -> None:
+    """Refuses to write over a source, or to write one file twice, under whatever names."""
+    read = {identity(x): x for x in sources if os.path.exists(x)}  # noqa: PTH110
+    written: dict[object, AnyPath] = {}
+    for path in destinations:
+        if (file := identity(path)) is None:
+            continue
+        if file in read:
+            flaw = f"that would overwrite '{read[file]}', which is an input"
+        elif file in written:
+            flaw = f"another output, '{written[file]}', is the same file"
+        else:
+            written[file] = path
+            continue
+        raise InputError(f"cannot write '{path}': {flaw}. Choose another name.")
+
+
+def identity(path: AnyPath) -> object:
+    """Equal for all names of one file. None for a terminal or /dev/null, where nothing can be lost."""
+    try:
+        status = Path(path).stat()
+    except OSError:
+        return os.path.realpath(path)
+    return None if stat.S_ISCHR(status.st_mode) else (status.st_dev, status.st_ino)
+
+
+def _status(path: AnyPath) -> os.stat_result | None:
+    """Of a destination that exists. Refuses those that a shell's `>` would."""
+    # Path would drop the slash.
+    if os.fspath(path).endswith(("/", "/.")):
+        raise OSError(errno.EISDIR, "that is the name of a folder, not of a file")
+    try:
+        status = Path(path).stat()
+    except FileNotFoundError:
+        return None
+    if stat.S_ISDIR(status.st_mode):
+        raise OSError(errno.EISDIR, "it is a folder, not a file")
+    # Not os.access alone: a team replaces each other's files by its right to their folder.
+    if not status.st_mode & 0o222 and not os.access(path, os.W_OK):
+        raise OSError(errno.EACCES, "it is read-only")
+    return status
+
+
+def _descriptor(path: AnyPath) -> int | None:
+    """The open file that an existing path names. Opening it afresh would undo a shell's `>>`."""
+    link = Path(path)
+    while link.is_symlink():
+        folder = link.parent.resolve()
+        if re.fullmatch(rf"{Path('/proc/self').resolve()}(/task/\d+)?/fd", str(folder)):
+            return int(link.name)
+        link = folder / link.readlink()
+    return None
+
+
+def _inherit(descriptor: int, path: Path, old: os.stat_result) -> None:
+    """Each step may be beyond this user or this file system, and then the file stays private."""
+    for owner in (old.st_uid, -1):
+        with contextlib.suppress(OSError):
+            os.fchown(descriptor, owner, old.st_gid)
+            break
+    mode = old.st_mode & 0o777
+    if os.fstat(descriptor).st_gid != old.st_gid:
+        # The new group gets only what everyone had.
+        mode = mode & 0o707 | (mode & 0o007) << 3
+    with contextlib.suppress(OSError):
+        # It would be the folder's default list, which the old file may have dropped.
+        os.removexattr(descriptor, _ACCESS_LIST)
+    with contextlib.suppress(OSError):
+        os.setxattr(descriptor, _ACCESS_LIST, os.getxattr(path, _ACCESS_LIST))
+    with contextlib.suppress(OSError):
+        os.fchmod(descriptor, mode)

@@ -40,15 +40,17 @@ def test_a_released_file_opens_whole_and_runs(path):
 
 
 @pytest.mark.parametrize("path", KILNS, ids=lambda x: x.stem)
-def test_a_released_runtime_serves_a_new_model(path, tmp_path):
-    """The first file that a process loads supplies the runtime for all."""
+@pytest.mark.parametrize("order", [1, -1], ids=["released first", "new first"])
+def test_released_and_new_files_share_a_process(path, order, tmp_path):
+    """The first file of each ABI version supplies the runtime for the later ones."""
     graphkiln.compile(source()).save(tmp_path / "new.kiln")
     script = """if True:
         import sys, graphkiln
         old, new = (graphkiln.load(path)([3, 0], True)[0] for path in sys.argv[1:])
         sys.exit(int(abs(old - new).max() > 1e-5))
     """
-    subprocess.run([sys.executable, "-c", script, path, tmp_path / "new.kiln"], check=True)
+    paths = [path, tmp_path / "new.kiln"][::order]
+    subprocess.run([sys.executable, "-c", script, *paths], check=True)
 
 
 @pytest.mark.filterwarnings("error")

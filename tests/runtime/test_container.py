@@ -72,7 +72,7 @@ def test_cut_and_extended_files(tmp_path, data):
 
 @pytest.mark.parametrize("field", [8, 12])
 def test_newer_files_say_to_upgrade(tmp_path, data, field):
-    header = data[:field] + struct.pack("<I", 2) + data[field + 4 : 44]
+    header = data[:field] + struct.pack("<I", 99) + data[field + 4 : 44]
     newer = header + struct.pack("<I", zlib.crc32(header)) + data[48:]
     assert "Upgrade graphkiln" in refusal(tmp_path, newer)
 

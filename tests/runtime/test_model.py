@@ -261,7 +261,7 @@ def test_the_guard_picks_the_best_variant_before_it_opens_any():
 
 
 def test_the_guard_agrees_with_the_kernel():
-    runtime = binding.shared_runtime(models.lookup().runtime(ARCH))
+    runtime = binding.shared_runtime(models.lookup())
     flags = set(Path("/proc/cpuinfo").read_text().split())
     for feature in {feature for level in LEVELS for feature in level.features}:
         assert bool(runtime.gk_has_feature(feature.encode())) == (feature in flags), feature

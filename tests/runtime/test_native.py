@@ -258,3 +258,14 @@ def test_timing_sees_every_tile():
     feeds = {"tiles": 10, "microseconds": 1000}
     events = timing.trace(Model(models.sleeper(), threads=2), feeds)
     assert 0.005 <= max(event.end for event in events) <= time.monotonic() - started
+
+
+def test_runs_are_numbered_from_each_load_unless_they_have_a_seed():
+    code = """
+    PREPARE { return GK_OK; }
+    RUN { return *(uint64_t *)call->outputs[0] = call->run_number, GK_OK; }
+    ENTRY(1)
+    """
+    file = models.build(code, [], [spec("number", "uint64")])
+    for model in (Model(file), Model(file)):
+        assert [model.run({}, seed=x)["number"] for x in (None, None, 7, None)] == [0, 1, 7, 2]

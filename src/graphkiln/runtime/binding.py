@@ -5,7 +5,9 @@ import os
 from ctypes import POINTER, c_char_p, c_int, c_int64, c_void_p
 
 from graphkiln.errors import TargetError
+from graphkiln.runtime.container import KilnFile
 from graphkiln.runtime.manifest import FAULT_VALUES
+from graphkiln.runtime.memfd import memfd_create
 
 OK, CHECK_FAILED, OUT_OF_MEMORY, CANCELLED = range(4)
 SEEDED, INTERRUPTIBLE, KEEP_OUTPUTS = 1, 2, 4
@@ -68,24 +70,24 @@ _SIGNATURES = {
     "gk_close": (None, [c_void_p]),
 }
 
-_runtimes: list[ctypes.CDLL] = []
+_runtimes: dict[int, ctypes.CDLL] = {}
 
 
-def shared_runtime(image: memoryview) -> ctypes.CDLL:
-    """The process's one runtime, which is `image` if there is none yet. It is never unloaded."""
-    if not _runtimes:
-        runtime = open_library(image)
+def shared_runtime(file: KilnFile) -> ctypes.CDLL:
+    """The process's runtime for a file's ABI version: the first such file's, never unloaded."""
+    if file.abi_version not in _runtimes:
+        runtime = open_library(file.runtime(os.uname().machine))
         for name, (result, arguments) in _SIGNATURES.items():
             function = getattr(runtime, name)
             function.restype, function.argtypes = result, arguments
         # Threads that race here all go on with the first entry; a lock could be held at a fork.
-        _runtimes.append(runtime)
-    return _runtimes[0]
+        _runtimes.setdefault(file.abi_version, runtime)
+    return _runtimes[file.abi_version]
 
 
 def open_library(image: memoryview) -> ctypes.CDLL:
     try:
-        with os.fdopen(os.memfd_create("graphkiln-code"), "wb") as file:
+        with os.fdopen(memfd_create("graphkiln-code"), "wb") as file:
             file.write(image)
             file.flush()
             return ctypes.PyDLL(_unique_path(file.fileno()))

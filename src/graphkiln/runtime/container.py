@@ -17,11 +17,12 @@ import numpy as np
 from graphkiln.errors import FormatError, InputError
 from graphkiln.runtime.atomic import write_atomically
 from graphkiln.runtime.manifest import Manifest, count, mapping_of, record, tuple_of
+from graphkiln.runtime.memfd import memfd_create
 from graphkiln.targets import CUDA
 
 MAGIC = b"\x89KILN\r\n\x1a"
 FORMAT_VERSION = 1
-ABI_VERSION = 1
+ABI_VERSION = 2
 WEIGHTS_OFFSET = 4096
 ALIGNMENT = 64
 
@@ -102,7 +103,7 @@ class KilnFile:
 
     @staticmethod
     def from_bytes(data: bytes) -> "KilnFile":
-        with os.fdopen(os.memfd_create("graphkiln-model"), "wb") as file:
+        with os.fdopen(memfd_create("graphkiln-model"), "wb") as file:
             file.write(data)
             file.flush()
             return KilnFile(file.fileno(), "the model")
@@ -165,6 +166,7 @@ class KilnFile:
             )
         if status.st_size > size:
             raise self._damaged(f"it has {status.st_size:,} bytes in place of {size:,}")
+        self.abi_version: int = abi_version
         return Section(*index)
 
     def _read_index(self, section: Section) -> Index:

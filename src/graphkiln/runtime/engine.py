@@ -15,7 +15,7 @@ import numpy as np
 
 from graphkiln.errors import FormatError, GraphkilnError, InputError
 from graphkiln.runtime import binding, feeds
-from graphkiln.runtime.container import ABI_VERSION, ALIGNMENT, KilnFile
+from graphkiln.runtime.container import ALIGNMENT, KilnFile
 from graphkiln.runtime.feeds import Array, Shape
 
 _REMEMBERED_SHAPES = 1024
@@ -56,7 +56,7 @@ class Engine:
     def __init__(self, file: KilnFile, variant: int, threads: int, memory_limit: int) -> None:
         manifest = file.manifest
         self.variant = manifest.variants[variant]
-        self.runtime = binding.shared_runtime(file.runtime(self.variant.arch))
+        self.runtime = binding.shared_runtime(file)
         self._file = file
         self._manifest = manifest
         self.threads, self.memory_limit = min(threads, binding.MAX_THREADS), memory_limit
@@ -245,10 +245,10 @@ def _entry_point(library: ctypes.CDLL, file: KilnFile) -> int:
         abi_version = ctypes.c_int32.in_dll(library, "gk_model_entry")
     except ValueError:
         abi_version = ctypes.c_int32()
-    if abi_version.value != ABI_VERSION:
+    if abi_version.value != file.abi_version:
         binding.close_library(library)
         raise FormatError(
-            f"the code in {file.name} has no entry point for runtime version {ABI_VERSION}. "
+            f"the code in {file.name} has no entry point for runtime version {file.abi_version}. "
             "Compile the model again."
         )
     return ctypes.addressof(abi_version)

@@ -53,5 +53,5 @@ def waste(file: KilnFile, position: int) -> str | None:
 
 
 def _present(file: KilnFile, features: Set[str]) -> set[str]:
-    runtime = binding.shared_runtime(file.runtime(os.uname().machine))
+    runtime = binding.shared_runtime(file)
     return {name for name in features if runtime.gk_has_feature(name.encode(errors="replace"))}

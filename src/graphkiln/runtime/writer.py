@@ -27,13 +27,14 @@ from graphkiln.runtime.container import (
     Section,
 )
 from graphkiln.runtime.manifest import Manifest, to_json
+from graphkiln.runtime.memfd import memfd_create
 
 
 class KilnWriter:
     """Streams a model into an anonymous file: first its weights, one by one, then all the rest."""
 
     def __init__(self) -> None:
-        self._file = os.fdopen(os.memfd_create("graphkiln-model"), "wb")
+        self._file = os.fdopen(memfd_create("graphkiln-model"), "wb")
         self._close = weakref.finalize(self, self._file.close)
         self._file.seek(WEIGHTS_OFFSET)
         self._offsets: dict[bytes, int] = {}

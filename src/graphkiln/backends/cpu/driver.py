@@ -113,7 +113,7 @@ class Driver(Code):
     def _plan(self, plan: Plan) -> None:
         for tensor in plan.graph.tensors():
             if isinstance(tensor.op, Seed):
-                self.line(f"{self._word(tensor)}.pointer = &call->seed;")
+                self.line(f"{self._word(tensor)}.pointer = &call->{tensor.op.name};")
         for step in plan.steps:
             match step:
                 case Stage():

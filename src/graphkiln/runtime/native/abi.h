@@ -1,11 +1,12 @@
 /* The contract between a compiled model and the runtime. Both sides are stored in .kiln files, so
- * any change to a layout or a meaning here needs a new GK_ABI_VERSION. */
+ * any change to a layout or a meaning here needs a new GK_ABI_VERSION. A new version only adds
+ * fields at the end, because `export` links the kernels of any version with the newest runtime. */
 #ifndef GK_ABI_H
 #define GK_ABI_H
 
 #include <stdint.h>
 
-#define GK_ABI_VERSION 1
+#define GK_ABI_VERSION 2
 #define GK_ALIGNMENT 64
 #define GK_FAULT_VALUES 4
 
@@ -83,6 +84,9 @@ struct gk_call {
     gk_word *frame;         /* gk_model.frame_words words, with no particular content */
     uint64_t seed;
     gk_fault fault;
+    /* For random nodes with seeds of their own: how many runs without a seed this instance had
+     * begun before. In a run with a seed it is that seed, so that the run can be repeated. */
+    uint64_t run_number;
 };
 
 /* A kernel library exports one of these, named `gk_model_entry`. It has no mutable state. */

@@ -13,6 +13,7 @@ typedef _Atomic(void *) shelf[SHELF_PLACES];
 struct gk_instance {
     gk_setup setup;
     shelf idle_contexts;
+    _Atomic uint64_t unseeded_runs;
 };
 
 struct gk_context {
@@ -152,7 +153,9 @@ static void begin_call(gk_context *context, const gk_request *request) {
     call->inputs = request->buffers;
     memcpy(call->outputs, request->buffers + setup->input_count,
            setup->output_count * sizeof(void *));
-    call->seed = request->flags & GK_SEEDED ? request->seed : fresh_seed(context, call->seed);
+    bool seeded = request->flags & GK_SEEDED;
+    call->seed = seeded ? request->seed : fresh_seed(context, call->seed);
+    call->run_number = seeded ? request->seed : context->instance->unseeded_runs++;
     call->fault = (gk_fault){0};
     context->observer = request->observer;
     context->stages_run = 0;

@@ -1,5 +1,5 @@
-/* What the runtime offers to the program that hosts it. A process uses the runtime of the first
- * file that it loads for all later ones, so this too is fixed for a GK_ABI_VERSION. */
+/* What the runtime offers to the program that hosts it. The runtime of the first file that a
+ * process loads serves all later ones of its GK_ABI_VERSION, so this too is fixed for a version. */
 #ifndef GK_RUNTIME_H
 #define GK_RUNTIME_H
 

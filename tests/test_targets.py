@@ -1,7 +1,5 @@
-import os
 import platform
 import subprocess
-import sys
 from pathlib import Path
 
 import pytest
@@ -10,7 +8,7 @@ from numpy._core._multiarray_umath import __cpu_features__ as numpy_features
 
 from graphkiln import targets
 from graphkiln.errors import TargetError
-from graphkiln.targets import resolve, resolve_all, usable_cores
+from graphkiln.targets import resolve, resolve_all
 
 
 def write_tree(root, files):
@@ -122,35 +120,3 @@ def test_lists_expand_portable_and_drop_repeats():
     assert resolve_all("zen3") == (resolve("zen3"),)
     with pytest.raises(TargetError, match="empty"):
         resolve_all([])
-
-
-@pytest.mark.parametrize(
-    ("membership", "files", "quotas"),
-    [
-        ("0::/a/b", {"a/b/cpu.max": "max 100000", "a/cpu.max": "150000 100000"}, [1.5]),
-        ("0::/", {"cpu.max": "50000 100000"}, [0.5]),
-        (
-            "4:memory:/x\n3:cpu,cpuacct:/docker/unseen",
-            {"cpu/cpu.cfs_quota_us": 300000, "cpu/cpu.cfs_period_us": 100000},
-            [3.0],
-        ),
-        ("1:cpu:/\n0::/", {"cpu/cpu.cfs_quota_us": -1, "cpu/cpu.cfs_period_us": 100000}, []),
-    ],
-)
-def test_cgroup_quotas(tmp_path, membership, files, quotas):
-    write_tree(tmp_path, files | {"membership": membership})
-    assert list(targets._cgroup_quotas(tmp_path / "membership", tmp_path)) == quotas
-
-
-def test_usable_cores_round_a_quota_up(monkeypatch):
-    monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(range(8)))
-    monkeypatch.setattr(targets, "_cgroup_quotas", lambda *_: [6.0, 2.5])
-    assert usable_cores() == 3
-
-
-def test_usable_cores_follow_the_affinity_mask():
-    program = (
-        "import os; from graphkiln.targets import usable_cores;"
-        "os.sched_setaffinity(0, [min(os.sched_getaffinity(0))]); print(usable_cores())"
-    )
-    assert subprocess.check_output([sys.executable, "-c", program], text=True) == "1\n"

@@ -6,15 +6,16 @@ it supports, with its own caches and instruction scheduling.
 
 import difflib
 import functools
-import math
 import os
 import re
-from collections.abc import Iterable, Iterator, Sequence, Set
+from collections.abc import Iterable, Sequence, Set
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Literal
 
 from graphkiln.errors import TargetError
+from graphkiln.host import usable_cores as usable_cores
+from graphkiln.host import usable_memory as usable_memory
 
 Arch = Literal["x86_64", "aarch64"]
 
@@ -205,12 +206,6 @@ def shortfall(processor: Target, target: Target) -> str | None:
     return f"lacks {', '.join(sorted(missing))}" if missing else None
 
 
-def usable_cores() -> int:
-    """How many threads can run at once, given the affinity mask and any cgroup quota."""
-    quotas = _cgroup_quotas(Path("/proc/self/cgroup"), Path("/sys/fs/cgroup"))
-    return min([len(os.sched_getaffinity(0)), *map(math.ceil, quotas)])
-
-
 def _canonical(name: str) -> str:
     return name.strip().lower().replace("_", "-")
 
@@ -321,24 +316,3 @@ def _with_caches(target: Target, sizes: Iterable[int]) -> Target:
             return replace(target, l1_bytes=l1, l2_bytes=l2, l3_bytes=outer[0] if outer else l2)
         case _:
             return target
-
-
-def _cgroup_quotas(membership: Path, root: Path) -> Iterator[float]:
-    """Each limit, in cores, on this process's control groups and on those above them."""
-    if not membership.exists():
-        return
-    for line in membership.read_text().splitlines():
-        _, controllers, path = line.split(":", 2)
-        if not controllers:
-            mount, files = root, ["cpu.max"]
-        elif "cpu" in controllers.split(","):
-            mount, files = root / "cpu", ["cpu.cfs_quota_us", "cpu.cfs_period_us"]
-        else:
-            continue
-        # A container sees its own group at the mount point, whatever path it is told.
-        group = Path(path.lstrip("/"))
-        for folder in (mount / each for each in (group, *group.parents)):
-            if os.access(folder / files[0], os.R_OK):
-                quota, period = " ".join((folder / file).read_text() for file in files).split()
-                if quota not in ("max", "-1"):
-                    yield int(quota) / int(period)

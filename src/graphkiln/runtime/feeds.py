@@ -1,16 +1,26 @@
 """Turning what a caller passes into dense arrays, and saying what is wrong with it."""
 
+import math
+import sys
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
+from numpy.lib.array_utils import byte_bounds
 from numpy.typing import NDArray
 
 from graphkiln.errors import InputError
+from graphkiln.host import usable_memory
 from graphkiln.runtime.manifest import MAX_OPEN_SIZE, Manifest, TensorSpec
 
 Array = NDArray[Any]
 Shape = tuple[int, ...]
+# The first byte of some memory, the byte after its last, and its name in a message.
+Span = tuple[int, int, str]
+
+_MAX_RANK = 64  # NumPy's
+# A smaller copy takes less time than reading the control group's limit.
+_MEASURED_FROM_BYTES = 1 << 26
 
 
 def wrong_names(feeds: object, inputs: Sequence[TensorSpec]) -> InputError:
@@ -34,14 +44,71 @@ def listing(role: str, names: Sequence[str]) -> str:
     return f"The model's {role}s are {_quoted(names)}." if names else f"The model has no {role}s."
 
 
+class Feed:
+    """A value for an input, measured but not yet copied.
+
+    A broadcast array, or a list that repeats one row, may stand for more than memory holds. So
+    check `shape`, and `copy_bytes` against the limit, before calling `dense`.
+    """
+
+    __slots__ = ("_array", "_spec", "_value", "copy_bytes", "shape")
+
+    def __init__(self, value: Any, spec: TensorSpec) -> None:
+        self._value, self._spec = value, spec
+        self._array: Array | None = None
+        self.shape: Shape
+        if isinstance(value, list | tuple) or is_lazy(value):
+            self.shape = _leading_shape(value)
+        else:
+            self._array = _as_array(value, spec)
+            self.shape = self._array.shape
+        in_place = self._array is not None and _is_dense(self._array, spec)
+        self.copy_bytes = 0 if in_place else math.prod(self.shape) * spec.dtype.itemsize
+
+    def dense(self) -> Array:
+        """A dense and aligned array of the input's dtype, copied only if it must be."""
+        array, spec = self._array, self._spec
+        if array is not None and _is_dense(array, spec):
+            return array
+        try:
+            if array is None:
+                array = _as_array(self._value, spec)
+            # NumPy takes an empty list for floats, but it holds none.
+            if array.dtype != spec.dtype and (array.size or hasattr(self._value, "dtype")):
+                _check_convertible(array, spec)
+            return _cast(array, spec)
+        except MemoryError:
+            raise InputError(
+                f"input {spec.name!r} has shape {self.shape}, and a dense copy of it needs "
+                f"{self.copy_bytes:,} bytes, which the system refuses. Use smaller inputs."
+            ) from None
+        except OverflowError:
+            raise InputError(
+                f"input {spec.name!r} holds an integer that is too large for any float, but this "
+                f"model takes {spec.dtype}. Pass smaller numbers."
+            ) from None
+
+
 def convert(value: Any, spec: TensorSpec) -> Array:
-    """`value` as a dense and aligned array of the input's dtype, copied only if it must be."""
-    array = _as_array(value, spec)
-    # NumPy takes an empty list for floats, but it holds none.
-    if array.dtype != spec.dtype and (array.size or hasattr(value, "dtype")):
-        _check_convertible(array, spec)
-    with np.errstate(over="ignore"):
-        return np.require(array, spec.dtype, ("C", "A"))
+    """`Feed.dense`, for callers that have no limit of their own on memory."""
+    feed = Feed(value, spec)
+    if feed.copy_bytes >= _MEASURED_FROM_BYTES and feed.copy_bytes > (has := usable_memory()):
+        raise InputError(
+            f"input {spec.name!r} has shape {feed.shape}, and a dense copy of it needs "
+            f"{feed.copy_bytes:,} bytes, but this process may use {has:,}. Use smaller inputs."
+        )
+    return feed.dense()
+
+
+def is_lazy(value: Any) -> bool:
+    """Whether it is a PyTorch tensor whose values are not those in its memory.
+
+    DLPack has no word for a pending negation or conjugation, nor for zeros that are not stored.
+    """
+    torch = sys.modules.get("torch")
+    return isinstance(value, getattr(torch, "Tensor", ())) and bool(
+        value.is_neg() or value.is_conj() or value._is_zerotensor()
+    )
 
 
 def bind_sizes(manifest: Manifest, shapes: Sequence[Shape]) -> list[int]:
@@ -90,9 +157,7 @@ def check_out(
     outputs = {
         spec.name: (spec, shape) for spec, shape in zip(manifest.outputs, shapes, strict=True)
     }
-    taken = [
-        (f"input {spec.name!r}", array) for spec, array in zip(manifest.inputs, inputs, strict=True)
-    ]
+    written: list[Span] = []
     for name, array in out.items():
         if name not in outputs:
             raise _unknown_name("output", name, list(outputs), candidates=list(outputs))
@@ -100,6 +165,8 @@ def check_out(
         subject = f"out[{name!r}]"
         if not isinstance(array, np.ndarray):
             raise InputError(f"{subject} is of type {type(array).__name__}, not a NumPy array.")
+        if _hides_elements(array):
+            raise InputError(f"{subject} has a mask, which would hide results. Pass a plain array.")
         if array.dtype != spec.dtype:
             raise InputError(f"{subject} has dtype {array.dtype}, but that output is {spec.dtype}.")
         if -1 not in shape:
@@ -110,11 +177,26 @@ def check_out(
             raise InputError(
                 f"{subject} is strided or misaligned. Pass a C-contiguous array, as np.empty makes."
             )
-        for owner, other in taken:
-            # Both are dense, so comparing their bounds is exact.
-            if np.may_share_memory(array, other):
-                raise InputError(f"{subject} overlaps {owner}. Give it memory of its own.")
-        taken.append((subject, array))
+        written.append((*byte_bounds(array), subject))
+    named = zip(manifest.inputs, inputs, strict=True)
+    check_disjoint(written, [(*byte_bounds(x), f"input {spec.name!r}") for spec, x in named])
+
+
+def check_disjoint(written: Sequence[Span], read: Sequence[Span]) -> None:
+    """Refuses written memory that overlaps any other. What is only read may overlap."""
+    spans = [*read, *written]
+    # By whether they are written: the furthest end of the spans passed so far, and whose it is.
+    furthest = [(0, 0), (0, 0)]
+    for position in sorted(range(len(spans)), key=spans.__getitem__):
+        start, end, _ = spans[position]
+        if start == end:
+            continue
+        is_written = position >= len(read)
+        reach, other = max(furthest) if is_written else furthest[True]
+        if start < reach:
+            earlier, later = (spans[k][2] for k in sorted((position, other)))
+            raise InputError(f"{later} overlaps {earlier}. Give it memory of its own.")
+        furthest[is_written] = max(furthest[is_written], (end, position))
 
 
 def check_out_shape(name: str, array: Any, shape: Shape) -> None:
@@ -124,16 +206,91 @@ def check_out_shape(name: str, array: Any, shape: Shape) -> None:
         )
 
 
+def _leading_shape(value: Any) -> Shape:
+    """The shape of nested lists, by their first items. Converting them finds any ragged row."""
+    shape: list[int] = []
+    while isinstance(value, list | tuple) and len(shape) <= _MAX_RANK:
+        shape.append(len(value))
+        value = value[0] if value else None
+    if isinstance(value, list | tuple):
+        return tuple(shape)
+    try:
+        return (*shape, *np.shape(value))
+    except (RuntimeError, TypeError, ValueError):
+        return tuple(shape)
+
+
+def _is_dense(array: Array, spec: TensorSpec) -> bool:
+    return (
+        array.dtype == spec.dtype
+        and array.flags.c_contiguous
+        and array.flags.aligned
+        and not _has_wide_truths(array)
+    )
+
+
+def _has_wide_truths(array: Array) -> bool:
+    """NumPy takes any byte but 0 for True, and Pillow writes 255. Kernels count on 1."""
+    return array.dtype == np.bool_ and bool(array.view(np.uint8).max(initial=0) > 1)
+
+
+def _cast(array: Array, spec: TensorSpec) -> Array:
+    if array.dtype == np.bool_:
+        return np.not_equal(array.view(np.uint8), 0, out=np.empty(array.shape, spec.dtype))
+    if array.dtype == object and _kind(spec.dtype) == "float":
+        array = array.astype(np.float64)
+    elif not np.can_cast(array.dtype, spec.dtype, "unsafe"):
+        # Some of ml_dtypes' types have no cast to one another, but float32 holds them all.
+        array = array.astype(np.float32)
+    with np.errstate(over="ignore"):
+        return np.require(array, spec.dtype, ("C", "A"))
+
+
+def _hides_elements(value: Any, depth: int = 0) -> bool:
+    """Whether it is a masked array with masked elements, or a list of rows that holds one."""
+    if (masked := sys.modules.get("numpy.ma")) is None or depth > _MAX_RANK:
+        return False
+    if isinstance(value, list | tuple):
+        has_rows = bool(value) and isinstance(value[0], list | tuple | np.ndarray)
+        return has_rows and any(_hides_elements(row, depth + 1) for row in value)
+    return isinstance(value, masked.MaskedArray) and bool(masked.is_masked(value))
+
+
 def _as_array(value: Any, spec: TensorSpec) -> Array:
     try:
+        if _hides_elements(value):
+            raise InputError(
+                f"input {spec.name!r} has masked elements, which a model cannot leave out. "
+                "Give them a value with the array's `filled` method."
+            )
         if hasattr(value, "__dlpack__") and not isinstance(value, np.ndarray):
-            return np.from_dlpack(value)
+            return _from_dlpack(value.clone() if is_lazy(value) else value)
         return np.asarray(value)
+    except InputError:
+        raise
     except (BufferError, RuntimeError, TypeError, ValueError) as error:
         raise InputError(
             f"input {spec.name!r}, of type {type(value).__name__}, cannot be read as an array in "
             f"main memory: {error}"
         ) from error
+
+
+def _from_dlpack(tensor: Any) -> Array:
+    """NumPy takes only its own dtypes through DLPack."""
+    dtype = getattr(tensor, "dtype", None)
+    name = str(getattr(dtype, "name", dtype))
+    if not name.removeprefix("torch.").startswith(("bfloat16", "float8_")):
+        return np.from_dlpack(tensor)
+    if not name.startswith("torch."):
+        return np.asarray(tensor)
+    try:
+        import ml_dtypes
+    except ImportError:
+        raise TypeError(f"{name} needs the package ml_dtypes. Install it.") from None
+
+    torch = sys.modules["torch"]
+    bits = tensor.view(torch.int16 if tensor.element_size() == 2 else torch.int8)
+    return np.from_dlpack(bits).view(getattr(ml_dtypes, name.removeprefix("torch.")))
 
 
 def _kind(dtype: np.dtype[Any]) -> str:
@@ -166,8 +323,10 @@ def _check_range(array: Array, spec: TensorSpec) -> None:
     high = low + 2**bits - 1
     for value in (int(array.min()), int(array.max())) if array.size else ():
         if not low <= value <= high:
+            # Python refuses to print an integer of thousands of digits.
+            shown = value if value.bit_length() <= 256 else f"{value.bit_length()}-bit integers"
             raise InputError(
-                f"input {spec.name!r} holds {value}, but this model takes {name}, "
+                f"input {spec.name!r} holds {shown}, but this model takes {name}, "
                 f"which goes from {low} to {high}."
             )
 

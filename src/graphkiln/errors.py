@@ -1,10 +1,10 @@
-"""The errors that a user can cause."""
+"""The errors that graphkiln raises."""
 
 from collections.abc import Iterable
 
 
 class GraphkilnError(Exception):
-    """Base of every error that a user can cause."""
+    """Base of every error that graphkiln raises on purpose."""
 
 
 class InputError(GraphkilnError):
@@ -25,6 +25,17 @@ class TargetError(GraphkilnError):
 
 class OptionError(GraphkilnError):
     """An option is unknown or has a value that it cannot take."""
+
+
+class InternalError(GraphkilnError):
+    """A fault in graphkiln itself. Its `__cause__` is the exception that showed it."""
+
+    @staticmethod
+    def of(error: Exception, doing: str) -> "InternalError":
+        return InternalError(
+            f"internal error while {doing}: {type(error).__name__}: {error}. The fault is "
+            "graphkiln's, not the model's. Please report it, with the model if you can"
+        )
 
 
 class UndecidedError(UnsupportedError):

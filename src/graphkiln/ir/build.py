@@ -35,9 +35,12 @@ def reduce(
     return tabulate(shape, lambda *at: expr.fold(combine, point, term(at, point)))
 
 
-def checked_index(value: Expr, extent: Size) -> Size:
-    """An index from data. Negative values count from the end; others outside are an InputError."""
-    return expr.lookup(value, extent, (scope.current_nodes() or ("",))[-1])
+def checked_index(value: Expr, extent: Size, from_end: bool = True) -> Size:
+    """An index from data. Out of range is an InputError, as is negative unless `from_end`."""
+    if not from_end:
+        value = expr.cast(value, INT64)
+        value = expr.where(expr.call("lt", value, 0), value - extent, value)
+    return expr.lookup(value, extent, (scope.current_nodes() or ("",))[-1], from_end)
 
 
 def clamped_index(value: Expr, extent: Size) -> Size:

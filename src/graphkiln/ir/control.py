@@ -59,6 +59,13 @@ def _result(source: Tensor, position: int, shape: Sequence[Size | None], dtype: 
     return _open_axes(lambda known: Tensor(Result(source, position), known, dtype), shape, "n")
 
 
+def _source(op: If | Loop) -> Tensor:
+    source = Tensor(op, (), BOOL)
+    if any(body.has_assertions for body in op.subgraphs):
+        scope.current_graph().effects.append(source)
+    return source
+
+
 def _require_alike(a: Tensor, b: Tensor, what: str) -> None:
     if (a.rank, a.dtype) != (b.rank, b.dtype):
         raise UnsupportedError(
@@ -79,10 +86,11 @@ def if_else(
         with scope.tracing() as branch:
             branch.outputs = list(build())
         branches.append(branch)
-    source = Tensor(If(condition, _close(branches, boundary), *branches), (), BOOL)
-    results = []
     for position, (a, b) in enumerate(zip(*(branch.outputs for branch in branches), strict=True)):
         _require_alike(a, b, f"output {position} of the two branches")
+    source = _source(If(condition, _close(branches, boundary), *branches))
+    results = []
+    for position, (a, b) in enumerate(zip(*(branch.outputs for branch in branches), strict=True)):
         shape = [x if x == y else None for x, y in zip(a.shape, b.shape, strict=True)]
         results.append(_result(source, position, shape, a.dtype))
     return results
@@ -116,9 +124,7 @@ def loop(
         shapes = widened
     if any(symbols_of(*x.shape) & body.bindings.keys() for x in collected):
         raise UnsupportedError("a loop collects values whose shape may change between iterations")
-    source = Tensor(
-        Loop(limit, condition, tuple(carried), _close([body], boundary), body), (), BOOL
-    )
+    source = _source(Loop(limit, condition, tuple(carried), _close([body], boundary), body))
     results = [_result(source, k, shapes[k], x.dtype) for k, x in enumerate(carried)]
     count: Size | None = None
     for position, value in enumerate(collected, len(carried)):

@@ -201,14 +201,14 @@ class Fold(Expr):
 class Lookup(sizes.Ranged):
     """An index that comes from data.
 
-    With a `node` to blame, negative values count from the end and values out of range are an error.
-    With none, the value is clamped into range.
+    With a `node` to blame, values out of range are an error, and so are negative ones unless they
+    count `from_end`. With none, the value is clamped into range.
     """
 
-    def __init__(self, value: Expr, extent: Size, node: str | None) -> None:
+    def __init__(self, value: Expr, extent: Size, node: str | None, from_end: bool = True) -> None:
         super().__init__(extent)
-        self.value, self.node = value, node
-        self.key = (7, value.serial, sizes.key_of(extent), node is None, node or "")
+        self.value, self.node, self.from_end = value, node, from_end
+        self.key = (7, value.serial, sizes.key_of(extent), node is None, node or "", from_end)
         self.free = value.free | sizes.free_of(extent)
 
     def __repr__(self) -> str:
@@ -380,12 +380,12 @@ def fold(combine: Combine, variables: Sequence[Size], body: Expr) -> Expr:
     return Fold(combine, loops, body, body.dtype) if loops else body
 
 
-def lookup(value: Expr, extent: Size, node: str | None) -> Size:
+def lookup(value: Expr, extent: Size, node: str | None, from_end: bool = True) -> Size:
     size = as_size(value)
     if size is not None:
         if node is None:
             return sizes.maximum(sizes.minimum(size, extent - 1), 0)
-        for candidate in (size, size + extent):
+        for candidate in (size, size + extent) if from_end else (size,):
             if sizes.within(candidate, extent):
                 return candidate
-    return Lookup(cast(value, INT64), extent, node)
+    return Lookup(cast(value, INT64), extent, node, from_end)

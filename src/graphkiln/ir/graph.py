@@ -17,13 +17,15 @@ if TYPE_CHECKING:
 class Check:
     """`low <= high` (or `==`), tested as soon as its sizes are known.
 
-    The message is text with sizes in between, whose values are filled in.
+    The message is text with sizes in between, whose values are filled in. An assertion is the
+    model's own demand, so a branch or a loop that holds one runs even if nothing reads its results.
     """
 
     low: Size
     high: Size
     equal: bool
     message: tuple[str | Size, ...]
+    is_assertion: bool = False
 
     @property
     def symbols(self) -> frozenset[Symbol]:
@@ -51,8 +53,14 @@ class Graph:
     outputs: list[Tensor] = field(default_factory=list)
     checks: list[Check] = field(default_factory=list)
     bindings: dict[Symbol, Binding] = field(default_factory=dict)
+    # The branches and loops that must run for the sake of their assertions.
+    effects: list[Tensor] = field(default_factory=list)
     # The maps that are to be stored rather than fused into their readers, each with the reason.
     notes: dict[Tensor, str] = field(default_factory=dict)
+
+    @property
+    def has_assertions(self) -> bool:
+        return bool(self.effects) or any(check.is_assertion for check in self.checks)
 
     def sources(self, symbols: frozenset[Symbol]) -> list[Tensor]:
         """The tensors of this graph that bind any of these symbols."""
@@ -68,7 +76,7 @@ class Graph:
 
     def roots(self) -> list[Tensor]:
         checked = frozenset[Symbol]().union(*(check.symbols for check in self.checks))
-        return [*self.outputs, *self.sources(checked)]
+        return [*self.outputs, *self.sources(checked), *self.effects]
 
     def tensors(self) -> list[Tensor]:
         """The live tensors, each after its dependencies. Dead code is whatever this leaves out."""

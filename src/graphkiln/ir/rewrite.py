@@ -39,7 +39,7 @@ class Rewriter:
             return self.values[atom]
         operands = tuple(map(self.size, atom.operands))
         if isinstance(atom, Lookup):
-            return expr.lookup(self.expr(atom.value), operands[0], atom.node)
+            return expr.lookup(self.expr(atom.value), operands[0], atom.node, atom.from_end)
         return atom if operands == atom.operands else atom.rebuilt(*operands)
 
     def expr(self, root: Expr) -> Expr:
@@ -130,6 +130,7 @@ def copy_graph(graph: Graph, values: Mapping[Atom, Size] | None = None) -> Graph
             copies[tensor] = Tensor(op, tuple(map(rewriter.size, tensor.shape)), tensor.dtype)
             copies[tensor].nodes = tensor.nodes
     copy = Graph([copies[x] for x in graph.inputs], [copies[x] for x in graph.outputs])
+    copy.effects = [copies[x] for x in graph.effects]
     copy.checks = [
         dataclasses.replace(
             check,

@@ -25,6 +25,7 @@ T = TypeVar("T")
 _graph: ContextVar[Graph] = ContextVar("graph")
 _nodes: ContextVar[tuple[str, ...]] = ContextVar("nodes", default=())
 _iterations: ContextVar[tuple[Tensor, ...]] = ContextVar("iterations", default=())
+_is_in_body: ContextVar[bool] = ContextVar("is_in_body", default=False)
 # These last as long as the outermost graph is being built.
 _occurrences: ContextVar[Counter[tuple[str, ...]]] = ContextVar("occurrences")
 _traces: ContextVar[Iterator[int]] = ContextVar("traces")
@@ -54,7 +55,7 @@ def building(graph: Graph | None = None) -> Iterator[Graph]:
 @contextmanager
 def tracing() -> Iterator[Graph]:
     """Build the body of a branch or a loop."""
-    with building() as body:
+    with building() as body, _setting(_is_in_body, True):
         what = "translations of the bodies of branches and loops"
         limits.require_within(next(_traces.get()), limits.MOST_TRACES, what)
         yield body
@@ -107,13 +108,23 @@ def is_natural(size: Size) -> bool:
     return sizes.at_most(0, size) or any(sizes.at_most(slack, size) for slack in related)
 
 
-def _record(low: Size, high: Size, equal: bool, message: tuple[str | Size, ...]) -> None:
-    if sizes.at_most(high + 1, low) or (equal and sizes.at_most(low + 1, high)):
+def _record(
+    low: Size, high: Size, equal: bool, message: tuple[str | Size, ...], is_assertion: bool = False
+) -> None:
+    fails = sizes.at_most(high + 1, low) or (equal and sizes.at_most(low + 1, high))
+    # An assertion that always fails is how a model forbids a branch.
+    if fails and not (is_assertion and _is_in_body.get()):
         raise InputError("".join(map(str, message)))
-    graph = current_graph()
-    if not any((c.low, c.high, c.equal) == (low, high, equal) for c in graph.checks):
+    graph, key = current_graph(), (low, high, equal, is_assertion)
+    if not any((c.low, c.high, c.equal, c.is_assertion) == key for c in graph.checks):
         blame = tuple(f" (node '{node}')" for node in current_nodes()[-1:])
-        graph.checks.append(Check(low, high, equal, (*message, *blame)))
+        graph.checks.append(Check(low, high, equal, (*message, *blame), is_assertion))
+
+
+def assert_at_most(low: Size, high: Size, *message: str | Size) -> None:
+    """Like `require_at_most`, for one of the model's own assertions. See `Check`."""
+    if not sizes.at_most(low, high):
+        _record(low, high, False, message, is_assertion=True)
 
 
 def require_at_most(low: Size, high: Size, *message: str | Size) -> None:

@@ -37,7 +37,7 @@ class _Packer(pickle.Pickler):
             case sizes.Index():
                 return sizes.Index, (value.number, value.extent)
             case Lookup():
-                return Lookup, (value.value, value.extent, value.node)
+                return Lookup, (value.value, value.extent, value.node, value.from_end)
             case sizes.Binary():
                 return type(value), value.operands
             case sizes.Polynomial():

@@ -1,5 +1,6 @@
 """The operator library: every operator, defined once over the primitives."""
 
+from graphkiln.ops.assertions import assert_all
 from graphkiln.ops.attention import (
     attend,
     attention_scores,
@@ -104,6 +105,7 @@ __all__ = [
     "affine_grid",
     "arange",
     "arg_extreme",
+    "assert_all",
     "attend",
     "attention_scores",
     "attention_weights",

@@ -1,4 +1,7 @@
-"""Operators whose positions come from data. An index out of range is an error at run time."""
+"""Operators whose positions come from data. An index out of range is an error at run time.
+
+A negative index counts from the end or, with `from_end=False`, is out of range.
+"""
 
 from collections.abc import Sequence
 
@@ -14,10 +17,10 @@ from graphkiln.ops.creation import full
 from graphkiln.ops.views import normalize_axes, normalize_axis, replaced, stack
 
 
-def _index(value: Expr, extent: Size) -> Size:
+def _index(value: Expr, extent: Size, from_end: bool = True) -> Size:
     if not dtypes.is_integer(value.dtype):
         raise InputError(f"indices must be integers, not {value.dtype}")
-    return build.checked_index(value, extent)
+    return build.checked_index(value, extent, from_end)
 
 
 def _require_shape(x: Tensor, shape: Sequence[Size], what: str) -> None:
@@ -33,39 +36,46 @@ def _require_updates(x: Tensor, updates: Tensor, shape: Sequence[Size]) -> None:
     _require_shape(updates, shape, "the updates")
 
 
-def gather(x: Tensor, indices: Tensor, axis: int = 0) -> Tensor:
+def gather(x: Tensor, indices: Tensor, axis: int = 0, *, from_end: bool = True) -> Tensor:
     """Replace one axis by the axes of `indices`."""
     axis = normalize_axis(axis, x.rank)
     after = axis + indices.rank
-    return tabulate(
-        replaced(x.shape, axis, *indices.shape),
-        lambda *at: x[(*at[:axis], _index(indices[at[axis:after]], x.shape[axis]), *at[after:])],
-    )
+
+    def element(*at: Size) -> Expr:
+        return x[*at[:axis], _index(indices[at[axis:after]], x.shape[axis], from_end), *at[after:]]
+
+    return tabulate(replaced(x.shape, axis, *indices.shape), element)
 
 
-def _element_position(x: Tensor, indices: Tensor, axis: int, at: Shape) -> Shape:
+def _element_position(x: Tensor, indices: Tensor, axis: int, at: Shape, from_end: bool) -> Shape:
     if indices.rank != x.rank:
         raise InputError(f"the indices have rank {indices.rank}, but the data has rank {x.rank}")
     for used, have in zip(replaced(indices.shape, axis), replaced(x.shape, axis), strict=True):
         scope.require_at_most(used, have, "the indices span ", used, " of an axis of size ", have)
-    return replaced(at, axis, _index(indices[at], x.shape[axis]))
+    return replaced(at, axis, _index(indices[at], x.shape[axis], from_end))
 
 
-def gather_elements(x: Tensor, indices: Tensor, axis: int = 0) -> Tensor:
+def gather_elements(x: Tensor, indices: Tensor, axis: int = 0, *, from_end: bool = True) -> Tensor:
     """Each index replaces one coordinate of its own position."""
     axis = normalize_axis(axis, x.rank)
-    return tabulate(indices.shape, lambda *at: x[_element_position(x, indices, axis, at)])
+    return tabulate(indices.shape, lambda *at: x[_element_position(x, indices, axis, at, from_end)])
 
 
 def scatter_elements(
-    x: Tensor, indices: Tensor, updates: Tensor, axis: int = 0, combine: Combine | None = None
+    x: Tensor,
+    indices: Tensor,
+    updates: Tensor,
+    axis: int = 0,
+    combine: Combine | None = None,
+    *,
+    from_end: bool = True,
 ) -> Tensor:
     axis = normalize_axis(axis, x.rank)
     _require_updates(x, updates, indices.shape)
     return build.scatter(
         x,
         indices.shape,
-        lambda *at: _element_position(x, indices, axis, at),
+        lambda *at: _element_position(x, indices, axis, at, from_end),
         lambda *at: updates[at],
         _combination(combine, x),
     )
@@ -91,28 +101,35 @@ def _slices_shape(x: Tensor, indices: Tensor, batch_rank: int) -> Shape:
     return (*indices.shape[:-1], *x.shape[batch_rank + depth :])
 
 
-def _slice_position(x: Tensor, indices: Tensor, batch_rank: int, at: Shape) -> Shape:
+def _slice_position(
+    x: Tensor, indices: Tensor, batch_rank: int, at: Shape, from_end: bool
+) -> Shape:
     outer, inner = at[: indices.rank - 1], at[indices.rank - 1 :]
     extents = x.shape[batch_rank : x.rank - len(inner)]
-    chosen = (_index(indices[(*outer, k)], extent) for k, extent in enumerate(extents))
+    chosen = (_index(indices[(*outer, k)], extent, from_end) for k, extent in enumerate(extents))
     return (*at[:batch_rank], *chosen, *inner)
 
 
-def gather_nd(x: Tensor, indices: Tensor, batch_rank: int = 0) -> Tensor:
+def gather_nd(x: Tensor, indices: Tensor, batch_rank: int = 0, *, from_end: bool = True) -> Tensor:
     """The last axis of `indices` holds coordinates, for the axes that follow the batch."""
     shape = _slices_shape(x, indices, batch_rank)
-    return tabulate(shape, lambda *at: x[_slice_position(x, indices, batch_rank, at)])
+    return tabulate(shape, lambda *at: x[_slice_position(x, indices, batch_rank, at, from_end)])
 
 
 def scatter_nd(
-    x: Tensor, indices: Tensor, updates: Tensor, combine: Combine | None = None
+    x: Tensor,
+    indices: Tensor,
+    updates: Tensor,
+    combine: Combine | None = None,
+    *,
+    from_end: bool = True,
 ) -> Tensor:
     shape = _slices_shape(x, indices, 0)
     _require_updates(x, updates, shape)
     return build.scatter(
         x,
         shape,
-        lambda *at: _slice_position(x, indices, 0, at),
+        lambda *at: _slice_position(x, indices, 0, at, from_end),
         lambda *at: updates[at],
         _combination(combine, x),
     )
@@ -140,9 +157,7 @@ def checked_lengths(lengths: Tensor, most: Size) -> Tensor:
     """The lengths as int64. One that is negative or above `most` is an error at run time."""
 
     def checked(length: Expr) -> Expr:
-        # A negative index would count from the end, so it is moved further out.
-        index = expr.where(expr.call("lt", length, 0), length - (most + 1), length)
-        return expr.size_value(build.checked_index(index, most + 1))
+        return expr.size_value(build.checked_index(length, most + 1, from_end=False))
 
     return elementwise(checked, lengths.astype(INT64))
 

@@ -1,4 +1,7 @@
-"""Lists of tensors whose items are set in any order. An item that was never set is zeros."""
+"""Lists of tensors whose items are set in any order. An item that was never set is zeros.
+
+A negative position is out of range.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -77,7 +80,9 @@ def resized(x: TensorList, length: Size) -> TensorList:
 def item(x: TensorList, position: Tensor) -> Tensor:
     items = items_of(x)
     # With one shape for all, a loop that reads an item needs no size from it.
-    return gather(items.data, position) if all(items.even) else sequences.item(items, position)
+    if all(items.even):
+        return gather(items.data, position, from_end=False)
+    return sequences.item(items, gather(arange(0, items.length), position, from_end=False))
 
 
 def as_declared(x: TensorList, value: Tensor, leading: int = 0) -> Tensor:
@@ -98,14 +103,18 @@ def _length_for(x: TensorList, positions: Tensor) -> Size:
     return sizes.maximum(x.length, read_sizes(apply("max", last, -1) + 1)[0])
 
 
+def _set(rows: Tensor, positions: Tensor, values: Tensor) -> Tensor:
+    return scatter_nd(rows, positions.reshape([*positions.shape, 1]), values, from_end=False)
+
+
 def with_item(x: TensorList, position: Tensor, value: Tensor) -> TensorList:
     value = as_declared(x, value)
     length = _length_for(x, position)
     items = _stored(x, length, value.shape)
     if all(items.even) and items.data.shape[1:] == value.shape:
-        return replace(x, items=_even(scatter_nd(items.data, position.reshape([1]), value)))
+        return replace(x, items=_even(_set(items.data, position, value)))
     longer = sequences.padded(sequences.insert(items, value))
-    order = scatter_nd(arange(0, length), position.reshape([1]), full((), 0, INT64) + length)
+    order = _set(arange(0, length), position, full((), 0, INT64) + length)
     data, shapes = gather(longer.data, order), gather(longer.shapes, order)
     return replace(x, items=Padded(data, shapes, longer.even))
 
@@ -117,12 +126,12 @@ def with_rows(x: TensorList, positions: Tensor, rows: Tensor) -> TensorList:
         scope.require_equal(rows.shape[0], x.reserved, "there must be a row for each position")
         return replace(x, items=_even(views.narrow(rows, 0, 0, x.reserved)))
     data = sequences.stack(_stored(x, _length_for(x, positions), rows.shape[1:]), 0)
-    return replace(x, items=_even(scatter_nd(data, views.unsqueeze(positions, [1]), rows)))
+    return replace(x, items=_even(_set(data, positions, rows)))
 
 
 def rows_at(x: TensorList, positions: Tensor) -> Tensor:
     rows = sequences.stack(items_of(x), 0)
-    return rows if _counts_up(positions, x.length) else gather(rows, positions)
+    return rows if _counts_up(positions, x.length) else gather(rows, positions, from_end=False)
 
 
 def _counts_up(positions: Tensor, length: Size) -> bool:

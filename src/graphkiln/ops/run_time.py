@@ -40,11 +40,14 @@ def read_sizes(tensor: Tensor, low: int = 0, high: int = sizes.MAX_AXIS) -> list
     return result
 
 
+def count_false(condition: Tensor) -> Size:
+    ones = condition.astype(INT64)
+    return read_sizes(build.reduce("add", (), ones.shape, lambda _, point: 1 - ones[point]))[0]
+
+
 def require_all(condition: Tensor, *message: str | Size) -> None:
     """Demand that every element is true: now if that can be decided, else at run time."""
-    ones = condition.astype(INT64)
-    failures = build.reduce("add", (), ones.shape, lambda _, point: 1 - ones[point])
-    scope.require_at_most(read_sizes(failures)[0], 0, *message)
+    scope.require_at_most(count_false(condition), 0, *message)
 
 
 def _depends_on_data(size: Size) -> bool:

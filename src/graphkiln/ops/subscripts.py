@@ -34,7 +34,9 @@ def _by_axis(x: Tensor, subscript: Subscript) -> dict[int, Tensor]:
     return {axis: array for axis, array in enumerate(arrays) if array is not None}
 
 
-def _selection(x: Tensor, subscript: Subscript) -> tuple[Shape, Callable[..., Shape]]:
+def _selection(
+    x: Tensor, subscript: Subscript, from_end: bool
+) -> tuple[Shape, Callable[..., Shape]]:
     """The shape of what is selected, and where each of its elements lies in `x`."""
     arrays = _by_axis(x, subscript)
     common = broadcast_shape(*(array.shape for array in arrays.values()))
@@ -47,7 +49,7 @@ def _selection(x: Tensor, subscript: Subscript) -> tuple[Shape, Callable[..., Sh
     def position(*at: Size) -> Shape:
         others = iter((*at[:first], *at[last:]))
         return tuple(
-            build.checked_index(broadcast_load(arrays[axis], at[first:last]), n)
+            build.checked_index(broadcast_load(arrays[axis], at[first:last]), n, from_end)
             if axis in arrays
             else next(others)
             for axis, n in enumerate(x.shape)
@@ -56,20 +58,27 @@ def _selection(x: Tensor, subscript: Subscript) -> tuple[Shape, Callable[..., Sh
     return (*whole[:first], *common, *whole[first:]), position
 
 
-def take(x: Tensor, subscript: Subscript) -> Tensor:
+def take(x: Tensor, subscript: Subscript, *, from_end: bool = True) -> Tensor:
     """`x[subscript]`"""
-    shape, position = _selection(x, subscript)
+    shape, position = _selection(x, subscript, from_end)
     return tabulate(shape, lambda *at: x[position(*at)])
 
 
-def put(x: Tensor, subscript: Subscript, values: Tensor, accumulate: bool = False) -> Tensor:
+def put(
+    x: Tensor,
+    subscript: Subscript,
+    values: Tensor,
+    accumulate: bool = False,
+    *,
+    from_end: bool = True,
+) -> Tensor:
     """`x` after `x[subscript] = values`, or after adding them there, repeats included."""
     given = [(axis, entry) for axis, entry in enumerate(subscript) if entry is not None]
     if len(given) == 1 and given[0][1].dtype == BOOL and values.size == 1 and not accumulate:
         ((axis, mask),) = given
         mask = mask.reshape((*mask.shape, *[1] * (x.rank - axis - mask.rank)))
         return where(broadcast_to(mask, x.shape), values.reshape(()), x)
-    shape, position = _selection(x, subscript)
+    shape, position = _selection(x, subscript, from_end)
     values = values.reshape(values.shape[max(values.rank - len(shape), 0) :])
     updates = broadcast_to(values, shape)
     combine: expr.Combine = "max" if x.dtype == BOOL else "add"
@@ -106,7 +115,7 @@ def run_numbers(starts: Tensor, length: Size) -> Tensor:
     marks = build.scatter(
         full([length], 0, INT64),
         starts.shape,
-        lambda i: [build.checked_index(starts[i], length)],
+        lambda i: [build.checked_index(starts[i], length, from_end=False)],
         lambda _: expr.const(1, INT64),
         "add",
         when=lambda i: call("lt", expr.cast(starts[i], INT64), length),

@@ -4,6 +4,7 @@ import importlib.metadata
 import math
 import platform
 import re
+import shutil
 import statistics
 import subprocess
 from collections.abc import Mapping, Sequence
@@ -45,8 +46,10 @@ class Machine:
         cpuinfo = Path("/proc/cpuinfo").read_text()
         fields = dict(re.findall(r"(?m)^(model name|cpu family|model)\s*: (.*)", cpuinfo))
         processor = fields.pop("model name", platform.machine())
-        describe = ["git", "describe", "--always", "--dirty"]
-        commit = subprocess.run(describe, cwd=Path(__file__).parent, capture_output=True, text=True)
+        describe, commit = ["git", "describe", "--always", "--dirty"], ""
+        if shutil.which("git"):
+            folder = Path(__file__).parent
+            commit = subprocess.run(describe, cwd=folder, capture_output=True, text=True).stdout
         return Machine(
             ", ".join([processor, *(f"{name} {value}" for name, value in fields.items())]),
             {
@@ -54,7 +57,7 @@ class Machine:
                 for name in (*engines, "numpy")
                 if name != BASELINE
             },
-            commit.stdout.strip() or "unknown",
+            commit.strip() or "unknown",
         )
 
 

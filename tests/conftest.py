@@ -1,9 +1,11 @@
+import collections
 import os
 import shutil
 import signal
 import tempfile
 
 from graphkiln.options import BANK_VARIABLE, TABLE
+from tests import tools
 
 
 def pytest_configure(config):
@@ -19,3 +21,15 @@ def pytest_configure(config):
     if "GRAPHKILN_CACHE_DIR" not in os.environ:
         cache = os.environ["GRAPHKILN_CACHE_DIR"] = tempfile.mkdtemp(prefix="graphkiln-tests-")
         config.add_cleanup(lambda: shutil.rmtree(cache))
+
+
+def pytest_terminal_summary(terminalreporter):
+    """Names what was skipped, and how to get it."""
+    skipped = terminalreporter.stats.get("skipped", [])
+    reasons = collections.Counter(x.longrepr[2].removeprefix("Skipped: ") for x in skipped)
+    if reasons:
+        terminalreporter.section("skipped")
+    for reason, count in sorted(reasons.items()):
+        terminalreporter.line(f"{count:5} {reason}")
+    if command := tools.install_command(reasons):
+        terminalreporter.line(f"To get the missing tools on Debian or Ubuntu: sudo {command}")

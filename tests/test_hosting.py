@@ -16,7 +16,7 @@ import graphkiln
 from benchmarks import server
 from graphkiln.runtime.container import KilnFile
 from graphkiln.tuning.worker import Worker
-from tests import onnx_models
+from tests import onnx_models, tools
 from tests.banks.stocks import network
 from tests.onnx_models import assert_same, reference
 
@@ -33,6 +33,8 @@ def saved(tmp_path_factory):
 
 
 def python(script, *arguments, before=()):
+    if before == ALONE:
+        tools.require("unshare", "mount")
     prelude = "import os, sys, numpy as np, graphkiln\nx = np.ones((2, 32, 24, 24), 'f')\nif True:"
     command = [*before, sys.executable, "-B", "-c", prelude + script, *arguments]
     result = subprocess.run(command, capture_output=True, text=True)

@@ -13,6 +13,7 @@ import pytest
 import graphkiln
 from benchmarks.race import relative_error
 from benchmarks.suite import prepare
+from tests import tools
 from tests.cli import models
 
 pytestmark = pytest.mark.full
@@ -53,6 +54,7 @@ def wheel(tmp_path_factory):
 
 @pytest.fixture
 def git_url():
+    tools.require("git")
     return f"git+{CHECKOUT.as_uri()}"
 
 

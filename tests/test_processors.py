@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 
 import graphkiln
+from tests import tools
 from tests.backends.cpu.machines import NATIVE, assert_close
 from tests.backends.cpu.networks import every_template
 from tests.export import programs
@@ -39,13 +40,15 @@ print(json.dumps(report))
 @pytest.fixture(scope="module")
 def fleet(tmp_path_factory):
     """A folder with a file and an exported example for each choice of targets."""
+    tools.require("qemu-x86_64")
     folder, (source, x) = tmp_path_factory.mktemp("fleet"), every_template()
     np.save(folder / "x.npy", x)
     for target in ("portable", "x86-64-avx", "x86-64-v4"):
         model = graphkiln.compile(source, target=target, threads=2)
         model.save(folder / f"{target}.kiln")
         programs.export_model(model, folder / target)
-        programs.call("gcc", "example.c", "libkiln_model.a", "-lm", "-pthread", cwd=folder / target)
+        command = *tools.c_compiler(), "example.c", "libkiln_model.a", "-lm", "-pthread"
+        programs.call(*command, "-o", "a.out", cwd=folder / target)
     return folder, model, x, reference(source, {"x": x})[0]
 
 

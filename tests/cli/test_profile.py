@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 
+from tests import tools
 from tests.cuda.standin import gpu  # noqa: F401
 from tests.profiling.conftest import _brief_probes  # noqa: F401
 
@@ -44,6 +45,7 @@ def test_every_form_of_the_report(cli, source):
 
 def test_metrics_are_listed_without_a_model(cli):
     assert "float32_operations" in cli("profile", "--query-metrics").out
+    tools.require("valgrind")
     offers = {
         x["name"]: x
         for x in cli("profile", "--query-metrics", "--simulate", "--json").json["metrics"]

@@ -20,6 +20,7 @@ import pytest
 
 from graphkiln.backends.cuda import toolchain
 from graphkiln.runtime.cuda.program import Function
+from tests import tools
 from tests.cuda import driver
 
 IS_REAL = os.environ.get("TEST_GPU") == "1"
@@ -32,7 +33,7 @@ def library_folder():
     folder = tempfile.TemporaryDirectory(prefix="graphkiln-driver-")
     library, source = Path(folder.name, "libcuda.so.1"), Path(__file__).with_name("libcuda.c")
     flags = ["-shared", "-fPIC", "-Wl,-soname,libcuda.so.1"]
-    subprocess.run(["gcc", *flags, source, "-o", library], check=True)
+    subprocess.run([*tools.c_compiler(), *flags, source, "-o", library], check=True)
     ctypes.CDLL(library)
     return folder
 

@@ -12,13 +12,13 @@ import numpy as np
 import graphkiln
 from graphkiln.backends.cpu.compilers import bundled_tool
 from graphkiln.export.package import export
+from tests import tools
 from tests.onnx_models import make_model, node
-
-# From Debian's libc6-arm64-cross.
-ARM_ROOT = "/usr/aarch64-linux-gnu"
 
 
 def call(*command, cwd=None, env=None):
+    if command[0] in tools.PACKAGES:
+        tools.require(command[0])
     result = subprocess.run(
         list(map(str, command)),
         cwd=cwd,
@@ -62,7 +62,8 @@ def run_example(command, folder, model, feeds):
 
 
 def arm_emulator(processor):
-    return ["qemu-aarch64", "-cpu", processor, "-L", ARM_ROOT]
+    tools.require("qemu-aarch64", tools.ARM_ROOT)
+    return ["qemu-aarch64", "-cpu", processor, "-L", tools.ARM_ROOT]
 
 
 @functools.cache

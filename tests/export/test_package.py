@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import graphkiln
+from tests import tools
 from tests.export.programs import call, export_model, run_example
 from tests.onnx_models import make_model, node, random
 
@@ -117,7 +118,8 @@ def test_cmake_builds_the_example(tmp_path):
 
 
 def test_the_example_passes_over_no_argument(kit):
-    call("gcc", "example.c", "libkiln_sums.a", "-lm", "-pthread", "-o", "example", cwd=kit)
+    sources = "example.c", "libkiln_sums.a"
+    call(*tools.c_compiler(), *sources, "-lm", "-pthread", "-o", "example", cwd=kit)
     command = "./example", "kiln_sums.weights"
     np.ones((2, 256), np.float32).tofile(kit / "day=1.bin")
     assert "[2, 256]" in call(*command, "day=1.bin", "n=2", cwd=kit)

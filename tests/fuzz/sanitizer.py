@@ -12,6 +12,7 @@ from unittest import mock
 from graphkiln.backends.cpu import entry, toolchain
 from graphkiln.backends.cpu.driver import Driver
 from graphkiln.runtime.writer import KilnWriter
+from tests import tools
 
 _GUARDS = Path(__file__).with_name("guards.h")
 _weight_bytes = {}
@@ -19,6 +20,7 @@ _weight_bytes = {}
 
 def environment():
     """The variables of a process that calls `install`."""
+    tools.require("gcc", "g++")
     # The build cache sees the command, but not the header.
     version = hashlib.sha256(_GUARDS.read_bytes()).hexdigest()[:16]
     command = ["gcc", "-fsanitize=address,undefined", "-fno-sanitize-recover=all"]

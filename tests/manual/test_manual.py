@@ -8,11 +8,22 @@ from pathlib import Path
 
 import pytest
 
+from tests import tools
 from tests.cluster.apart import run_apart
 from tests.manual import pages
 from tests.manual.pages import PAGES, ROOT
 
 _SLOW = ("cli", "tuning", "profiling", "cuda", "pytorch", "tensorflow", "deployment")
+
+
+def _tools_of(page):
+    for language, text in pages.examples(page):
+        if language == "sh":
+            yield from ("bash", *(x for x in re.findall(r"(?m)^\S+", text) if x in tools.PACKAGES))
+        if language == "c":
+            yield from ("bash", "gcc")
+        if re.search("--simulate|simulate=True", text):
+            yield "valgrind"
 
 
 @pytest.mark.parametrize(
@@ -24,6 +35,7 @@ _SLOW = ("cli", "tuning", "profiling", "cuda", "pytorch", "tensorflow", "deploym
     ],
 )
 def test_the_examples_run(page, tmp_path, monkeypatch):
+    tools.require(*_tools_of(page))
     monkeypatch.setenv("PATH", str(Path(sys.executable).parent), prepend=os.pathsep)
     monkeypatch.setenv("PYTHONPATH", str(ROOT), prepend=os.pathsep)
     monkeypatch.setenv("XDG_DATA_HOME", str(tmp_path / "data"))

@@ -9,6 +9,8 @@ import signal
 import subprocess
 import tempfile
 
+from tests import tools
+
 _FLAGS = (
     *("--headless", "--disable-gpu", "--disable-quic", "--no-first-run", "--disable-sync"),
     *("--disable-background-networking", "--disable-component-update", "--hide-scrollbars"),
@@ -90,6 +92,7 @@ class Browser:
 
 @contextlib.contextmanager
 def started():
+    tools.require("chromium")
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
         flags = [*_FLAGS, f"--user-data-dir={folder}", *["--no-sandbox"] * (os.geteuid() == 0)]
         # Chromium reads descriptor 3 and writes descriptor 4.

@@ -14,6 +14,7 @@ from graphkiln.profiling.counters import events, perf, simulator
 from graphkiln.profiling.counters.device import Device
 from graphkiln.profiling.counters.table import METRICS
 from graphkiln.profiling.libraries import source_of
+from tests import tools
 from tests.onnx_models import random
 from tests.profiling import models
 from tests.profiling.models import SIMULATED, by_node
@@ -60,6 +61,7 @@ def test_every_name_gives_figures_or_says_why_not():
 @pytest.fixture(scope="module")
 def simulated_copies():
     """Of 4 KiB, which fit the first level with their copy, and 1 MiB, which fit neither level."""
+    tools.require("valgrind")
     model = models.copy(SIMULATED)
     sizes = 1 << 10, 1 << 18
     return [graphkiln.profile(model, {"x": random(n)}, metrics=NAMES, simulate=True) for n in sizes]
@@ -92,6 +94,7 @@ def test_a_simulated_copy_moves_its_size_and_misses_once_it_outgrows_the_cache(s
 
 @on_x86
 def test_each_launch_of_a_portable_file_is_simulated_in_its_avx2_code():
+    tools.require("valgrind")
     model = models.compiled_layers(target=("x86-64-v4", "x86-64-v3"))
     profile = graphkiln.profile(model, models.rows(24), metrics="inst_executed", simulate=True)
     products = by_node(profile, "first")
@@ -124,7 +127,8 @@ def test_any_cache_gets_a_geometry_that_valgrind_takes(kib):
 
 @pytest.fixture
 def counting():
-    assert not (error := perf._try(CLOCK)), perf._cause(error, any_hardware=False)
+    if error := perf._try(CLOCK):
+        tools.missing("perf_event_open", perf._cause(error, any_hardware=False))
 
 
 @pytest.mark.parametrize("most_events", [8, 1])
@@ -167,6 +171,7 @@ def test_hardware_formulas_with_software_events_in_their_place(counting, monkeyp
 def test_instructions_agree_with_perf_stat(counting, tmp_path):
     if Device.cpu(frozenset(), simulate=False).offer("ipc").obstacle:
         pytest.skip("needs hardware counters")
+    tools.require("perf")
     models.compiled_layers().save(path := tmp_path / "m.kiln")
     program = (
         "import sys, numpy, graphkiln; model = graphkiln.load(sys.argv[1], threads=1)\n"

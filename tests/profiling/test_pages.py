@@ -3,6 +3,7 @@ import pytest
 import graphkiln
 from graphkiln.profiling import gpu_roofline
 from graphkiln.profiling.pages import advice_page, profile_page
+from tests import tools
 from tests.cuda import models as gpu_models
 from tests.onnx_models import random
 from tests.profiling import models
@@ -97,6 +98,7 @@ def test_a_run_without_kernels(show):
 
 
 def test_a_simulated_profile_shows_no_times(show):
+    tools.require("valgrind")
     model = models.compiled_layers(target=models.SIMULATED)
     page = show(page_of(model, models.rows(2), simulate=True)[1])
     assert page.each("#roofline-card, #timeline-card", "x.hidden") == [True, True]

@@ -15,6 +15,7 @@ import pytest
 from graphkiln.backends.cpu.toolchain import RUNTIME_FOLDER
 from graphkiln.errors import InputError
 from graphkiln.runtime import Model, timing
+from tests import tools
 from tests.runtime import models
 from tests.runtime.models import TABLE, spec
 
@@ -29,6 +30,7 @@ from tests.runtime.models import TABLE, spec
     ],
 )
 def test_random_task_graphs_keep_the_contract(tmp_path, flags, calls):
+    tools.require("gcc", "setarch")
     sources = [*RUNTIME_FOLDER.glob("*.c"), Path(__file__).with_name("stress.c")]
     strict = ["-std=c11", "-D_GNU_SOURCE", "-Wall", "-Werror", "-pthread", f"-I{RUNTIME_FOLDER}"]
     subprocess.run(["gcc", *strict, *flags, *sources, "-o", tmp_path / "stress"], check=True)

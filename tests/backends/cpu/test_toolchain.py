@@ -2,6 +2,7 @@ import ctypes
 import os
 import random
 import re
+import shlex
 import subprocess
 from dataclasses import replace
 
@@ -14,6 +15,7 @@ from graphkiln.backends.cpu.toolchain import Source, build_library, build_runtim
 from graphkiln.errors import TargetError
 from graphkiln.runtime.binding import open_library
 from graphkiln.targets import LEVELS, resolve
+from tests import tools
 
 ARCH = os.uname().machine
 LOWEST = next(level for level in LEVELS if level.arch == ARCH)
@@ -27,12 +29,15 @@ def load(*texts, target=LOWEST, progress=None):
 
 
 def show(tmp_path, library, *command):
+    tools.require(command[0])
     (tmp_path / "library.so").write_bytes(library)
     return subprocess.check_output([*command, tmp_path / "library.so"], text=True)
 
 
 @pytest.mark.parametrize("compiler", ["", "gcc"])
 def test_sources_link_with_each_other_and_libm(monkeypatch, compiler):
+    if compiler:
+        tools.require(compiler)
     monkeypatch.setenv("GRAPHKILN_CC", compiler)
     reports = []
     library = load(
@@ -47,6 +52,7 @@ def test_sources_link_with_each_other_and_libm(monkeypatch, compiler):
 
 
 def test_a_system_compiler_may_be_older_than_the_processor(monkeypatch):
+    tools.require("gcc")
     monkeypatch.setenv("GRAPHKILN_CC", "gcc")
     assert load(f"{PUBLIC} int f(void) {{ return 7; }}", target=replace(LOWEST, tune="future")).f()
     known = replace(LOWEST, tune={"x86_64": "haswell", "aarch64": "cortex-a57"}[ARCH])
@@ -83,7 +89,7 @@ def test_failures_name_their_cause(monkeypatch):
         load("int f(void) { return missing; }")
     with pytest.raises(TargetError, match="undefined symbol: absent"):
         load(f"int absent(void); {PUBLIC} int f(void) {{ return absent(); }}")
-    monkeypatch.setenv("GRAPHKILN_CC", "gcc")
+    monkeypatch.setenv("GRAPHKILN_CC", shlex.join(tools.c_compiler()))
     with pytest.raises(TargetError, match=f"but the target is {FOREIGN.arch}"):
         load("", target=FOREIGN)
     monkeypatch.setenv("GRAPHKILN_CC", "no-such-compiler")

@@ -21,6 +21,7 @@ from graphkiln.backends.cpu.toolchain import INCLUDE_FOLDER, Source, build_libra
 from graphkiln.ir import dtypes
 from graphkiln.ir.dtypes import BOOL, FLOAT32, INT32, INT64, short_name
 from graphkiln.ir.functions import FUNCTIONS
+from tests import tools
 
 HERE = Path(__file__).parent
 # One dtype for each way in which the headers depend on the instruction set.
@@ -181,6 +182,8 @@ def _source(build):
 
 
 def _library(build):
+    if build.compiler == "gcc":
+        tools.require("gcc")
     with mock.patch.dict(os.environ, GRAPHKILN_CC="gcc" if build.compiler == "gcc" else ""):
         return build_library([Source("probes", _source(build))], build.target).shared
 
@@ -216,6 +219,7 @@ def _load_native(build):
 
 def _load_emulated(build, folder):
     """A static program, because a library would need the other architecture's libc installed."""
+    tools.require(f"qemu-{build.target.arch}")
     compiler = find_compiler(build.target.arch)
     (folder / "probes.c").write_text(_source(build))
     flags = ["-O2", "-ffp-contract=off", "-fwrapv", "-fno-math-errno", "-fno-strict-aliasing"]

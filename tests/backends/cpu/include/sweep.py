@@ -17,6 +17,7 @@ from graphkiln.backends.cpu.compilers import find_compiler
 from graphkiln.backends.cpu.toolchain import target_flags
 from graphkiln.ir.dtypes import FLOAT32, FLOAT64, convert
 from graphkiln.ir.functions import FUNCTIONS
+from tests import tools
 from tests.backends.cpu.include.probes import HERE, SOME_DTYPES, Build, native_library, probes
 
 BLOCK = 2048
@@ -134,13 +135,13 @@ class _Job(ctypes.Structure):
 
 @functools.cache
 def _library():
-    """clang vectorises the comparison, and gcc links the system's whole libm."""
+    """clang vectorises the comparison, and a whole compiler links all of libm."""
     native = targets.resolve("native")
     flags = ["-O3", "-fPIC", f"-DBLOCK={BLOCK}", *target_flags(native)]
     with tempfile.TemporaryDirectory() as folder:
         for command in (
             [*find_compiler(native.arch).compile, *flags, "-c", HERE / "sweep.c"],
-            ["gcc", "-shared", "sweep.o", "-lm", "-osweep.so"],
+            [*tools.c_compiler(), "-shared", "sweep.o", "-lm", "-osweep.so"],
         ):
             subprocess.run(command, cwd=folder, check=True)
         return ctypes.CDLL(f"{folder}/sweep.so")

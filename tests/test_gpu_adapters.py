@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import sys
 import types
 
 import numpy as np
@@ -166,7 +167,8 @@ def test_tuning_for_another_gpu_is_refused(machine):  # noqa: F811
         graphkiln.tune(models.scaled(), target="cuda:sm_80")
 
 
-def test_tuning_for_a_gpu_on_a_cluster_is_refused():
+def test_tuning_for_a_gpu_on_a_cluster_is_refused(monkeypatch):
+    monkeypatch.setitem(sys.modules, "ray", None)  # A machine with a GPU may lack it.
     with pytest.raises(OptionError, match="a Ray cluster tunes only for CPUs"):
         graphkiln.tune(models.scaled(), target="cuda:sm_80", ray="local")
 
@@ -191,3 +193,10 @@ def test_the_commands(gpu, cli, tmp_path):  # noqa: F811
     report = cli("check", "m.onnx", "--json", *flags).json
     assert report["tolerance"] == 0.1
     assert [output["agrees"] for output in report["outputs"]] == [True]
+
+
+@needs_a_gpu
+def test_a_negated_view_on_the_gpu_has_its_own_values():
+    x = torch.randn(3, 4, device="cuda")
+    found = models.on_gpu(models.scaled())(torch._neg_view(x))
+    torch.testing.assert_close(torch.from_dlpack(found), -2 * x)

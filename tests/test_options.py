@@ -1,4 +1,5 @@
 import itertools
+import pwd
 from pathlib import Path
 
 import numpy as np
@@ -6,8 +7,8 @@ import pytest
 
 from docs import generate_options
 from graphkiln.errors import OptionError
-from graphkiln.options import Options, parse, require_load_options, resolve
-from graphkiln.targets import usable_cores
+from graphkiln.host import usable_cores
+from graphkiln.options import Options, bank_variable, parse, require_load_options, resolve
 
 
 def test_defaults():
@@ -108,3 +109,22 @@ def test_loading_refuses_an_option_that_comes_too_late():
 
 def test_the_manual_is_current():
     assert generate_options.PAGE.read_text() == generate_options.render(), "run `make docs`"
+
+
+def test_a_tilde_never_becomes_a_folders_name(monkeypatch):
+    monkeypatch.delenv("HOME", raising=False)
+    monkeypatch.setattr(pwd, "getpwuid", {}.__getitem__)
+    with pytest.raises(OptionError, match="'dump_dir' is '~/d', but this user has no home"):
+        parse(None, {"dump_dir": "~/d"})
+    monkeypatch.setenv("TUNE_BANK_PATH", "~")
+    with pytest.raises(OptionError, match="TUNE_BANK_PATH is '~', but this user has no home"):
+        bank_variable()
+
+
+@pytest.mark.parametrize("blank", ["", " "])
+def test_a_blank_variable_is_not_set_and_a_blank_path_is_refused(monkeypatch, blank):
+    monkeypatch.setenv("TUNE_BANK_PATH", blank)
+    monkeypatch.setenv("GRAPHKILN_THREADS", blank)
+    assert (bank_variable(), resolve("load").threads) == (None, usable_cores())
+    with pytest.raises(OptionError, match="must be a folder's path"):
+        parse(None, {"dump_dir": blank})

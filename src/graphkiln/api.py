@@ -210,7 +210,7 @@ class Session:
 
 
 def _is_kiln(source: object) -> bool:
-    return isinstance(source, str | os.PathLike) and os.fsdecode(source).endswith(".kiln")
+    return isinstance(source, str | os.PathLike) and os.fsdecode(source).lower().endswith(".kiln")
 
 
 _default_session = Session()

@@ -9,13 +9,18 @@ from pathlib import Path
 from typing import Any, Literal
 
 from graphkiln.errors import OptionError
-from graphkiln.targets import is_gpu, usable_cores
+from graphkiln.host import usable_cores
+from graphkiln.targets import is_gpu
 
 Settings = Mapping[str, Any]
 Step = Literal["compile", "load"]
 
 # It sets no option: the two banks rank it differently, and one of them above its option.
 BANK_VARIABLE = "TUNE_BANK_PATH"
+
+
+class _NoHomeError(ValueError):
+    pass
 
 
 def _switch(value: Any) -> bool:
@@ -31,10 +36,13 @@ def _count(value: Any) -> int:
 
 def _folder(value: Any) -> Path:
     text = os.fsdecode(value)
-    if not text or "\0" in text:
+    if not text.strip() or "\0" in text:
         raise ValueError(value)
     # Unlike Path's, this leaves a name such as "~old" as it is when there is no such user.
-    return Path(os.path.expanduser(text))  # noqa: PTH111
+    expanded = os.path.expanduser(text)  # noqa: PTH111
+    if expanded.partition("/")[0] == "~":
+        raise _NoHomeError(value)
+    return Path(expanded)
 
 
 def _names(value: Any) -> tuple[str, ...]:
@@ -101,7 +109,7 @@ class Options:
         COUNT,
         "How many threads run the model. Chosen at load; at compile time it only guides costs "
         "and bank lookups.",
-        default_text="the usable cores",
+        default_text="the usable physical cores",
         variable="GRAPHKILN_THREADS",
         at_load=True,
     )
@@ -109,7 +117,7 @@ class Options:
         None,
         COUNT,
         "A run that needs more memory than this is refused.",
-        default_text="what the machine has",
+        default_text="what the machine or its cgroup has",
         at_load=True,
     )
     streams: int | None = _row(
@@ -178,7 +186,9 @@ def parse(mapping: Settings | None, keywords: Settings) -> dict[str, Any]:
     settings: dict[str, Any] = {}
     for spelling, given in [*(mapping or {}).items(), *keywords.items()]:
         name = _own_name(spelling)
-        value = None if given is None else _parse_value(name, given, f"option {spelling!r}")
+        value = (
+            None if given is None else _parse_value(TABLE[name].kind, given, f"option {spelling!r}")
+        )
         if settings.get(name) is None:
             settings[name] = value
         elif value not in (None, settings[name]):
@@ -193,8 +203,10 @@ def resolve(step: Step, *levels: Settings) -> Options:
     """Combine parsed levels, widest first, over the environment and the defaults."""
     values = {name: value for level in levels for name, value in level.items() if value is not None}
     for name, option in TABLE.items():
-        if name not in values and option.variable and (text := os.environ.get(option.variable)):
-            values[name] = _parse_value(name, text, f"the environment variable {option.variable}")
+        if name not in values and option.variable and (text := _variable(option.variable)):
+            values[name] = _parse_value(
+                option.kind, text, f"the environment variable {option.variable}"
+            )
     options = Options(**values)
     if step == "compile" and options.for_gpus:
         # A GPU's code, and so its records in the banks, do not depend on the host's cores.
@@ -205,8 +217,9 @@ def resolve(step: Step, *levels: Settings) -> Options:
 
 
 def bank_variable() -> Path | None:
-    text = os.environ.get(BANK_VARIABLE)
-    return _folder(text) if text else None
+    text = _variable(BANK_VARIABLE)
+    subject = f"the environment variable {BANK_VARIABLE}"
+    return _parse_value(FOLDER, text, subject) if text else None
 
 
 def require_load_options(settings: Settings) -> None:
@@ -228,10 +241,20 @@ def _own_name(spelling: object) -> str:
     raise OptionError(f"unknown option {spelling!r}. {hint}")
 
 
-def _parse_value(name: str, value: Any, subject: str) -> Any:
-    kind = TABLE[name].kind
+def _variable(name: str) -> str | None:
+    """One that is empty or blank is not set."""
+    text = os.environ.get(name, "")
+    return text if text.strip() else None
+
+
+def _parse_value(kind: Kind, value: Any, subject: str) -> Any:
     try:
         return kind.parse(value)
+    except _NoHomeError:
+        raise OptionError(
+            f"{subject} is {value!r}, but this user has no home folder. Set HOME, or give the "
+            "whole path."
+        ) from None
     except (KeyError, TypeError, ValueError):
         raise OptionError(f"{subject} must be {kind.description}, but it is {value!r}.") from None
 

@@ -5,10 +5,12 @@ import math
 
 import ml_dtypes
 import numpy as np
+import onnxruntime
 import pytest
 from onnx import TensorProto
 
 import graphkiln
+import graphkiln.onnxruntime
 from graphkiln.errors import InputError
 from graphkiln.frontends import import_model
 from graphkiln.ir import expr
@@ -20,6 +22,7 @@ from tests.onnx_models import assert_same, make_graph, make_model, node, operato
 
 ROWS, COLUMNS = 301, 333
 FEEDS = {"x": np.full((ROWS, COLUMNS), 0.3, np.float32)}
+NOISE = np.ones(2000, np.float32)
 LOGITS = np.array([[0, 1, -np.inf, 2, -np.inf], [1000, 1000, 1000, 990, 1001]], np.float32)
 
 
@@ -102,7 +105,7 @@ def test_nodes_seeds_and_neighbours_are_unrelated(compiled):
 
 def test_runs_draw_afresh_unless_a_seed_is_given(compiled):
     a, b = compiled.run(FEEDS), compiled.run(FEEDS)
-    assert [name for name in a if np.array_equal(a[name], b[name])] == ["seeded"]
+    assert [name for name in a if np.array_equal(a[name], b[name])] == []
     np.testing.assert_array_equal(a["normal"].T, a["transposed"])
     assert_same(*(list(compiled.run(FEEDS, seed=5).values()) for _ in range(2)), 0, 0)
 
@@ -115,6 +118,36 @@ def test_a_seed_gives_the_same_on_one_thread_and_in_the_evaluator(model, compile
     graph = import_model(model).graph
     verify(graph)
     assert_same(evaluate(graph, [FEEDS["x"]], seed=7), expected)
+
+
+def seeded_noise():
+    return make_model([node("RandomUniformLike", "x", "y", seed=3.0)], {"x": NOISE}, ["y"])
+
+
+def test_a_nodes_own_seed_gives_a_sequence_that_each_load_repeats(tmp_path):
+    graphkiln.compile(source := seeded_noise()).save(tmp_path / "m.kiln")
+    for start in (
+        lambda: onnxruntime.InferenceSession(source.SerializeToString()),
+        lambda: graphkiln.onnxruntime.InferenceSession(source.SerializeToString()),
+    ):
+        first, again = (
+            [x.run(None, {"x": NOISE})[0] for _ in range(3)] for x in (start(), start())
+        )
+        assert_unrelated(first)
+        assert_same(again, first, 0, 0)
+
+    model, graph = graphkiln.load(tmp_path / "m.kiln"), import_model(source).graph
+    for number, drawn in enumerate(first):
+        # A run with a seed is the run of that number, and does not count.
+        assert_same([model.run({"x": NOISE}, seed=2)["y"], model(NOISE)], [first[2], drawn], 0, 0)
+        assert_same(evaluate(graph, [NOISE], seed=number), [drawn], 0, 0)
+
+
+def test_large_integer_seeds_stay_apart():
+    nodes = [node("Dropout", "x,half,on", f"y{k}", seed=2**60 + k) for k in range(2)]
+    constants = {"half": np.float32(0.5), "on": np.array(True)}
+    source = make_model(nodes, {"x": NOISE}, ["y0", "y1"], constants)
+    assert_unrelated(evaluate(import_model(source).graph, [NOISE]))
 
 
 def test_nested_loops_draw_afresh_in_each_iteration():
@@ -132,8 +165,7 @@ def test_nested_loops_draw_afresh_in_each_iteration():
     nested = loop([loop(draws, "both", "inner")], "inner", "y")
     compiled = graphkiln.compile(make_model([nested], {"trips": np.array(3)}, ["y"]))
     a, b = (compiled.run({"trips": 3}, seed=seed)["y"] for seed in (0, 1))
-    assert_unrelated([*a.reshape(18, -1), *b[:, :, 0].reshape(9, -1)])
-    np.testing.assert_array_equal(a[:, :, 1], b[:, :, 1])
+    assert_unrelated([*a.reshape(18, -1), *b.reshape(18, -1)])
 
 
 def test_dropout_whose_mode_and_ratio_are_inputs():

@@ -73,7 +73,11 @@ class Input(Unique):
 
 @dataclass(frozen=True, eq=False)
 class Seed(Input):
-    """The run's seed, a uint64 scalar. Any graph may read it, and none lists it as an input."""
+    """A uint64 scalar that any graph may read, and none lists as an input.
+
+    By its name, it is the run's `seed`, or its `run_number` since the model was loaded. In a run
+    that was given a seed, as each of the evaluator's is, both are that seed.
+    """
 
 
 @dataclass(frozen=True, eq=False)

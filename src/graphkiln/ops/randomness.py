@@ -53,12 +53,15 @@ def _digest(identity: object) -> Tensor:
     return constant(int.from_bytes(hashlib.sha256(repr(identity).encode()).digest()[:8]), UINT64)
 
 
-def random_key(seed: float | None) -> Tensor:
-    """A key for one draw: from its own seed, or else from the run's and the node's name."""
+def random_key(seed: float | tuple[int, int] | None) -> Tensor:
+    """A key for one draw: from its own seed and the run's number, or else from the run's seed and
+    the node's name. TensorFlow's seeds are pairs."""
     if seed is None:
         key = apply("xor", Tensor(Seed("seed"), (), UINT64), _digest(scope.occurrence()))
     else:
-        key = _digest(float(seed))
+        # 3 and 3.0 are one seed, but a float cannot tell large integers apart.
+        own = float(seed) if isinstance(seed, int) and abs(seed) <= 2**53 else seed
+        key = apply("xor", Tensor(Seed("run_number"), (), UINT64), _digest(own))
     for iteration in scope.current_iterations():
         key = elementwise(lambda k, i: _joined(threefry(_split(k), _split(i))), key, iteration)
     return key

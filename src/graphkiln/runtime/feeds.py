@@ -71,6 +71,9 @@ class Feed:
         if array is not None and _is_dense(array, spec):
             return array
         try:
+            # The system may promise more than it has, and then kill the process that uses it.
+            if self.copy_bytes >= _MEASURED_FROM_BYTES and self.copy_bytes > usable_memory():
+                raise MemoryError
             if array is None:
                 array = _as_array(self._value, spec)
             # NumPy takes an empty list for floats, but it holds none.
@@ -90,14 +93,7 @@ class Feed:
 
 
 def convert(value: Any, spec: TensorSpec) -> Array:
-    """`Feed.dense`, for callers that have no limit of their own on memory."""
-    feed = Feed(value, spec)
-    if feed.copy_bytes >= _MEASURED_FROM_BYTES and feed.copy_bytes > (has := usable_memory()):
-        raise InputError(
-            f"input {spec.name!r} has shape {feed.shape}, and a dense copy of it needs "
-            f"{feed.copy_bytes:,} bytes, but this process may use {has:,}. Use smaller inputs."
-        )
-    return feed.dense()
+    return Feed(value, spec).dense()
 
 
 def is_lazy(value: Any) -> bool:

@@ -20,11 +20,13 @@ from graphkiln.checking.difference import default_tolerance
 from graphkiln.decisions import Adviser, Answer, Level, Question, Topic
 from graphkiln.errors import OptionError
 from graphkiln.frontends import ImportedModel
+from graphkiln.host import usable_cpus, usable_memory
 from graphkiln.options import Options
 from graphkiln.runtime import Model
 from graphkiln.runtime.feeds import Array
 from graphkiln.runtime.manifest import Variant
-from graphkiln.targets import Gpu, Target, usable_cores
+from graphkiln.runtime.memfd import memfd_create
+from graphkiln.targets import Gpu, Target
 from graphkiln.tuning.race import Times
 from graphkiln.tuning.referee import Referee, load
 from graphkiln.tuning.worker import Worker, WorkerError, afresh
@@ -67,7 +69,7 @@ class _Storage:
     """A file with no name, so that a tuner that is killed leaves nothing behind."""
 
     def __init__(self) -> None:
-        self.descriptor = os.memfd_create("graphkiln-trial")
+        self.descriptor = memfd_create("graphkiln-trial")
         weakref.finalize(self, os.close, self.descriptor)
 
 
@@ -205,8 +207,8 @@ class Bench:
         if size := max(os.fstat(place.descriptor).st_size for place in places):
             self.build_seconds = (time.monotonic() - start) / len(trials)
             self._longest_build = max(known, self.build_seconds * len(trials))
-            room = _available_bytes() // (_MEMORY_FOR_A_FILE_BYTE * size)
-            self._at_once = max(min(usable_cores(), room), 1)
+            room = min(_available_bytes(), usable_memory() // 2) // (_MEMORY_FOR_A_FILE_BYTE * size)
+            self._at_once = max(min(usable_cpus(), room), 1)
         return built
 
     def _compile(self, answers: Answers, place: _Storage, dump: bool) -> Build:

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from datetime import UTC, datetime
 from typing import Any
 
-from graphkiln import targets
+from graphkiln import host, targets
 from graphkiln.backends.cuda.build import gpus_named
 from graphkiln.banks.lookup import Knowledge, destinations, search_order
 from graphkiln.banks.records import Record, Subject
@@ -67,13 +67,15 @@ class Tuner:
     ) -> None:
         self._budget, self._options, self._ray = Budget(seconds_of(budget)), options, _address(ray)
         self._levels, self._target = _levels(job, options), _target(options, runs_here=not ray)
+        if ray and importlib.util.find_spec("ray") is None:
+            raise OptionError("tuning on a cluster needs Ray. Run: pip install 'graphkiln[ray]'")
         self._banks = destinations(options, self._levels, self._target.name)
         self._knowledge = Knowledge(search_order(options), self._target.name, options.threads)
         self._progress = progress or (lambda *_: None)
         self._stage, self._deadline = "Reading", math.inf
         self._search: Search | None = None
         self.interrupted = False
-        if not ray and options.threads > (cores := targets.usable_cores()):
+        if not ray and options.threads > (cores := host.usable_cpus()):
             warnings.warn(
                 f"tuning for {options.threads} threads on {cores} usable core(s) says little about "
                 "a machine that has enough.",
@@ -239,8 +241,6 @@ def _built(build: Build | WorkerError) -> Build:
 def _address(ray: object) -> str | None:
     if not (ray is None or (isinstance(ray, str) and ray)):
         raise OptionError(f"`ray` takes an address, 'auto' or 'local', but it is {ray!r}.")
-    if ray and importlib.util.find_spec("ray") is None:
-        raise OptionError("tuning on a cluster needs Ray. Run: pip install 'graphkiln[ray]'")
     return ray
 
 

@@ -22,6 +22,7 @@ from multiprocessing.connection import Connection
 from typing import Any, Generic, NoReturn, Self, TypeVar
 
 from graphkiln.errors import GraphkilnError
+from graphkiln.host import unbind_thread
 
 T = TypeVar("T")
 
@@ -104,6 +105,7 @@ def _serve(function: Callable[[], Any], pipe: Connection, parent: int) -> NoRetu
         warnings.simplefilter("ignore")
         # Collecting would touch, and so copy, every page of the parent's objects.
         gc.freeze()
+        unbind_thread()
         pipe.send(_outcome(function))
     finally:
         os._exit(0)

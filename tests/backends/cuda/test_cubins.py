@@ -120,6 +120,31 @@ def test_a_kernel_that_triton_rejects_is_refused_by_name():
         toolchain.build_cubins([source], Gpu.named("cuda:sm_80"), lambda *_: None)
 
 
+def cubin_of(folder, monkeypatch):
+    monkeypatch.setenv("GRAPHKILN_CACHE_DIR", str(folder))
+    return program_of(graphkiln.compile(models.scaled(), target="cuda:sm_80"))[1][0]
+
+
+def test_variables_that_change_a_cubin_are_followed_or_withheld(tmp_path, monkeypatch):
+    monkeypatch.setattr(toolchain, "build_cubins", standin._build_cubins)
+    monkeypatch.setenv("TRITON_INTERPRET", "1")
+    plain = cubin_of(tmp_path, monkeypatch)
+    monkeypatch.setenv("PTXAS_OPTIONS", "-O0")
+    assert cubin_of(tmp_path, monkeypatch) != plain
+    monkeypatch.delenv("PTXAS_OPTIONS")
+
+    (ptxas := tmp_path / "ptxas").write_text(f'#!/bin/sh\nexec {cubins._TOOLS}/ptxas -O0 "$@"\n')
+    ptxas.chmod(0o700)
+    monkeypatch.setenv("TRITON_PTXAS_PATH", str(ptxas))
+    assert cubin_of(tmp_path, monkeypatch) != plain
+    for wrong in (tmp_path / "absent", sys.executable):
+        monkeypatch.setenv("TRITON_PTXAS_PATH", str(wrong))
+        with pytest.raises(TargetError, match="TRITON_PTXAS_PATH"):
+            cubin_of(tmp_path, monkeypatch)
+    monkeypatch.delenv("TRITON_PTXAS_PATH")
+    assert cubin_of(tmp_path, monkeypatch) == plain
+
+
 def test_another_triton_is_refused(monkeypatch):
     monkeypatch.setattr(importlib.metadata, "version", lambda _: "3.1.0")
     with pytest.raises(TargetError, match=r"needs Triton 3\.6 to 3\.\d+, but 3\.1\.0 is installed"):

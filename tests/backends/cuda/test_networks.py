@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+import graphkiln
 from graphkiln import InputError, UnsupportedError
 from tests.cuda import models
 from tests.cuda.models import assert_close, on_gpu
@@ -92,6 +93,18 @@ def test_random_operators_follow_the_seed():
     assert (first != other).mean() > 0.99
     assert (compiled() != compiled()).mean() > 0.99
     assert abs(first.mean() - 0.5) < 0.05
+
+
+def test_a_nodes_own_seed_gives_the_sequence_of_the_cpu():
+    nodes = [
+        node("RandomUniform", [], name, shape=[50], **x)
+        for name, x in (("y", {"seed": 3.0}), ("z", {}))
+    ]
+    source = make_model(nodes, {}, ["y", "z"])
+    compiled, on_cpu = on_gpu(source), graphkiln.compile(source)
+    found = [compiled.run({}, seed=seed)["y"] for seed in (None, 7, None, None)]
+    assert_same(found, [on_cpu.run({}, seed=number)["y"] for number in (0, 7, 1, 2)], 0, 0)
+    assert len({x.tobytes() for x in found}) == 4
 
 
 @pytest.mark.parametrize("index", [50, -51, 2**62])

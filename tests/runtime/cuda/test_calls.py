@@ -222,6 +222,30 @@ def test_a_fork_is_told_what_to_do(machine, monkeypatch):
             compiled(random(1, 4))
 
 
+def test_a_load_in_a_forked_child_is_told_to_spawn(saved):
+    script = """
+import os, sys, graphkiln
+from tests.cuda import driver
+driver.machine.capability = 80
+model = graphkiln.load(sys.argv[1])
+if os.fork() == 0:
+    graphkiln.load(sys.argv[1])
+os.wait()
+"""
+    result = python(script, saved, **standin.environment())
+    assert re.search(r"TargetError: .*after a fork.*'spawn'", result.stderr)
+
+
+def test_a_broadcast_feed_is_refused_before_it_is_copied(machine):
+    compiled = on_gpu(models.scaled(), max_memory_bytes=3 << 20)
+    assert compiled(np.ones((1 << 17, 4), np.float32)).all()
+    for value in (np.float32(1), np.int8(1)):
+        with pytest.raises(InputError, match="at least 4,194,304 bytes, but max_memory_bytes"):
+            compiled(np.broadcast_to(value, (1 << 17, 4)))
+        with pytest.raises(InputError, match="axis 1 must be 4"):
+            compiled(np.broadcast_to(value, (1 << 25, 1 << 25)))
+
+
 def python(script, *arguments, **environment):
     command = [sys.executable, "-c", script, *map(str, arguments)]
     return subprocess.run(command, env=os.environ | environment, capture_output=True, text=True)

@@ -2,15 +2,20 @@
 
 import ctypes
 import gc
+import sys
+import types
 
 import ml_dtypes
 import numpy as np
 import pytest
 
 from graphkiln import InputError
+from graphkiln.runtime.cuda import transfers
+from graphkiln.runtime.manifest import TensorSpec
 from tests.cuda import driver, models
 from tests.cuda.models import on_gpu
 from tests.onnx_models import make_model, node, random
+from tests.runtime.test_feeds import lines_run
 
 # Of DLTensor's fields, by dlpack.h.
 DEVICE_TYPE, DEVICE_ID, TYPE_CODE = 8, 12, 20
@@ -178,3 +183,45 @@ def test_outputs_that_do_not_fit(machine):
         compiled.run({"x": x}, out={"y": x})
     with pytest.raises(InputError, match=r"has shape \(2, 4\), but for these inputs"):
         compiled.run({"x": x}, out={"y": Foreign(random(2, 4))})
+
+
+@pytest.mark.parametrize("kind", [Foreign, Exchanged])
+def test_a_negated_view_is_resolved_or_refused(machine, monkeypatch, kind):
+    class Negated(kind):
+        """As in PyTorch, DLPack gives the memory, and only a copy has the values."""
+
+        is_cuda = True
+
+        def is_neg(self):
+            return True
+
+        def clone(self):
+            return kind(-x)
+
+    compiled, x = on_gpu(models.scaled()), random(3, 4)
+    Negated.__dlpack_c_exchange_api__ = vars(kind).get("__dlpack_c_exchange_api__")
+    with monkeypatch.context() as patch:
+        patch.setitem(sys.modules, "torch", types.SimpleNamespace(Tensor=Negated))
+        with pytest.raises(InputError, match=r"out\['y'\] is a negated"):
+            compiled.run({"x": x}, out={"y": Negated(x)})
+        np.testing.assert_array_equal(np.asarray(compiled(Negated(x))), -2 * x)
+
+
+def test_float8_keeps_its_type(machine):
+    x, dtype = np.float32([[0.5, -3, 448, 0]]), ml_dtypes.float8_e4m3fn
+    narrow = on_gpu(make_model([node("Cast", "x", "y", to=17)], {"x": x}, ["y"], opset=21))(
+        Foreign(x)
+    )
+    assert field(capsule := narrow.__dlpack__(), TYPE_CODE, ctypes.c_uint8).value == 10, capsule
+    widen = make_model([node("Cast", "x", "y", to=1)], {"x": (dtype, [1, 4])}, ["y"], opset=21)
+    np.testing.assert_array_equal(np.asarray(on_gpu(widen)(narrow)), x)
+
+
+def test_the_work_of_checking_out_grows_with_the_outputs_alone(machine):
+    def work(count):
+        specs = [TensorSpec(str(k), np.dtype(np.float32), (4,)) for k in range(count)]
+        manifest = types.SimpleNamespace(inputs=[], outputs=specs)
+        out = {spec.name: Exchanged(random(4)) for spec in specs}
+        return lines_run(lambda: transfers.given_outputs(out, manifest, [(4,)] * count, [], 0, 0))
+
+    assert work(200) < 4.5 * work(50)

@@ -116,8 +116,10 @@ class Steps:
         assert isinstance(memory, Tensor)
         if memory.value is not None:
             return self._pointer(self.context.buffer(memory).memory)
-        self.listing.reads_seed |= (is_seed := isinstance(memory.op, Seed))
-        return p.Pointer(p.SEED if is_seed else self.word(memory))
+        if isinstance(memory.op, Seed):
+            self.listing.reads_seed = True
+            return p.Pointer({"seed": p.SEED, "run_number": p.RUN_NUMBER}[memory.op.name])
+        return p.Pointer(self.word(memory))
 
     def _address(self, tensor: Tensor, offset: int = 0) -> Formula:
         pointer = self._pointer(tensor)

@@ -6,25 +6,43 @@ Triton runs in worker processes: they use every core, and keep its LLVM out of t
 import importlib.metadata
 import json
 import os
+import re
 import subprocess
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from pathlib import Path
 from queue import Empty, SimpleQueue
 
 from graphkiln.backends.cpu.cache import Cache, key_of
+from graphkiln.backends.cpu.compilers import execute
 from graphkiln.backends.cuda.template import refusal
 from graphkiln.errors import TargetError
+from graphkiln.host import unbind_thread, usable_cpus
 from graphkiln.runtime.cuda.program import Function
-from graphkiln.targets import Gpu, usable_cores
+from graphkiln.targets import Gpu
 
 _HERE = Path(__file__).parent
 # How a cubin is launched is Triton's private matter. Each CUDA build of PyTorch pins one version.
 _TRITONS = ("3.6", "3.7", "3.8", "3.9")
 # Starting a worker takes about as long as compiling this many small kernels.
 _KERNELS_FOR_A_WORKER = 4
+
+# A worker gets only the variables below, so none that the cache's key lacks can change a cubin.
+# Triton has others that would swap the compiler for the interpreter, or the kernel for a file.
+_ASSEMBLERS = ("TRITON_PTXAS_PATH", "TRITON_PTXAS_BLACKWELL_PATH")
+_FILES = (*_ASSEMBLERS, "TRITON_LIBDEVICE_PATH", "LLVM_PASS_PLUGIN_PATH")
+_SETTING_PREFIXES = (
+    *_FILES,
+    "PTXAS_",
+    "DISABLE_PTXAS_",
+    "DISABLE_LLVM_",
+    "DISABLE_MMA_",
+    "LLVM_",
+    "MLIR_",
+)
+_SYSTEM_PREFIXES = ("PATH", "HOME", "LANG", "LC_", "LD_", "PYTHON", "GLIBC_")
 
 
 @dataclass(frozen=True)
@@ -58,7 +76,7 @@ def build_cubins(
 ) -> list[tuple[Function, bytes]]:
     cache = Cache(Cache.default().folder.with_name("cuda"))
     tools = [(_HERE / name).read_bytes() for name in ("library.py", "worker.py")]
-    common = key_of(triton_version(), gpu.name, str(gpu.shared_bytes), *tools)
+    common = key_of(triton_version(), gpu.name, str(gpu.shared_bytes), *tools, *_settings())
     keys = {x: key_of(common, x.text, repr((x.types, x.warps, x.stages))) for x in sources}
     built = {source: entry for source, key in keys.items() if (entry := cache.get(key))}
     waiting: SimpleQueue[Source] = SimpleQueue()
@@ -72,14 +90,39 @@ def build_cubins(
                 cache.put(keys[source], built[source])
                 progress(len(built), len(keys))
 
-    if count := min(usable_cores(), -(-waiting.qsize() // _KERNELS_FOR_A_WORKER)):
-        with cache.workspace() as folder, ThreadPoolExecutor(count) as pool:
+    if count := min(usable_cpus(), -(-waiting.qsize() // _KERNELS_FOR_A_WORKER)):
+        pool = ThreadPoolExecutor(count, initializer=unbind_thread)
+        with cache.workspace() as folder, pool:
             try:
                 list(pool.map(serve, [folder] * count))
             finally:
                 while _next(waiting):
                     pass
     return [_described(source, built[source], gpu) for source in sources]
+
+
+def _variables(prefixes: tuple[str, ...]) -> dict[str, str]:
+    return {name: x for name, x in sorted(os.environ.items()) if x and name.startswith(prefixes)}
+
+
+def _settings() -> Iterator[str]:
+    """The variables that Triton is to follow, and what tells the files that they name apart."""
+    for name, value in _variables(_SETTING_PREFIXES).items():
+        yield f"{name}={value}"
+        if name in _ASSEMBLERS:
+            # Triton would go back to its own assembler without a word.
+            version = execute([value, "--version"], f"use the assembler in {name}")
+            if not re.search(r"release \d+\.\d+", version):
+                raise TargetError(f"{name} is {value!r}, which is not ptxas. Correct or unset it.")
+            yield version
+        elif name in _FILES:
+            try:
+                yield key_of(Path(value).read_bytes())
+            except OSError as error:
+                raise TargetError(
+                    f"{name} is {value!r}, which cannot be read ({error.strerror}). "
+                    "Correct or unset it."
+                ) from error
 
 
 def _next(waiting: SimpleQueue[Source]) -> Source | None:
@@ -103,8 +146,7 @@ class _Worker:
         self._folder, self._gpu = folder, gpu
 
     def __enter__(self) -> "_Worker":
-        # Triton's variables could swap the compiler for the interpreter, or change the code.
-        environment = {k: x for k, x in os.environ.items() if not k.startswith("TRITON_")}
+        environment = _variables(_SYSTEM_PREFIXES + _SETTING_PREFIXES)
         environment |= {"PYTHONPATH": os.pathsep.join(sys.path), "TMPDIR": str(self._folder)}
         self._process = subprocess.Popen(
             [sys.executable, "-P", "-m", "graphkiln.backends.cuda.worker", str(self._folder)],

@@ -231,7 +231,8 @@ class Values:
             way_out = f" (node '{lookup.node}'). Check the values of the inputs."
             check = CheckText(("index ", " is out of range for an axis of size ", way_out))
             record = Buffer(Fault(check), INT64)
-            wrong = code.let("wrong", f"({given} < -{extent}) | ({given} >= {extent})")
+            least = f"-{extent}" if lookup.from_end else "0"
+            wrong = code.let("wrong", f"({given} < {least}) | ({given} >= {extent})")
             with self.guard(wrong, block):
                 self.store(record.at(0), given, over=[lookup])
                 self.store(record.at(1), f"{extent} + 1", over=[lookup])

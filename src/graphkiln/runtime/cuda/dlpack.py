@@ -17,6 +17,19 @@ from graphkiln.runtime.feeds import Shape
 _CUDA, _CUDA_MANAGED = 2, 13
 _TYPE_CODES = {"int": 0, "uint": 1, "float": 2, "bfloat": 4, "complex": 5, "bool": 6}
 _TYPE_KINDS = {code: kind for kind, code in _TYPE_CODES.items()}
+# Each of these has a code of its own, from 7 on.
+_FLOAT8_FORMATS = (
+    "e3m4",
+    "e4m3",
+    "e4m3b11fnuz",
+    "e4m3fn",
+    "e4m3fnuz",
+    "e5m2",
+    "e5m2fnuz",
+    "e8m0fnu",
+)
+_FLOAT8_NAMES = {code: f"float8_{name}" for code, name in enumerate(_FLOAT8_FORMATS, 7)}
+_TYPE_CODES |= {name: code for code, name in _FLOAT8_NAMES.items()}
 _REFUSALS = (BufferError, RuntimeError, TypeError, ValueError)
 
 
@@ -131,7 +144,7 @@ def _view_of(tensor: _Tensor, subject: str, owner: Any, stream: int | None) -> V
             "Make it contiguous."
         )
     kind = _TYPE_KINDS.get(tensor.code) or f"DLPack's type {tensor.code} of bits "
-    name = kind if kind == "bool" else f"{kind}{tensor.bits}"
+    name = _FLOAT8_NAMES.get(tensor.code) or (kind if kind == "bool" else f"{kind}{tensor.bits}")
     return View(tensor.data + tensor.byte_offset, shape, name, owner, stream)
 
 
@@ -166,7 +179,8 @@ class DeviceArray:
         """The run that made the array has finished, so no stream has to wait for it."""
         if copy or dl_device not in (None, self.__dlpack_device__()):
             raise BufferError("this array can only be shared, on its own GPU. Copy it after that.")
-        if (code := _TYPE_CODES.get(self.dtype.name.rstrip("0123456789"))) is None:
+        name = self.dtype.name
+        if (code := _TYPE_CODES.get(name) or _TYPE_CODES.get(name.rstrip("0123456789"))) is None:
             raise BufferError(f"{self.dtype} cannot be passed through DLPack.")
         # NumPy never reads the memory. Its capsule has a deleter in C, which any thread may call
         # at any time, as one written with ctypes could not be.

@@ -12,8 +12,12 @@ from graphkiln.targets import Gpu
 # By CUDA's major version. Cubins load on every driver of their assembler's, whatever the minor.
 _FIRST_DRIVERS = {12: 525, 13: 580}
 _ELSEWHERE = "To build for another machine, name its GPU, as in target='cuda:sm_90'."
+_SPAWN = "Start processes with the method 'spawn', and load the model in each."
 _UPGRADE = "Upgrade the NVIDIA driver"
 _MEANINGS = {
+    # Every Driver has called cuInit, so this means that the process was forked after CUDA's start.
+    "CUDA_ERROR_NOT_INITIALIZED": "the NVIDIA driver does not start, as happens after a fork from "
+    f"a process that has used a GPU. {_SPAWN}",
     "CUDA_ERROR_NO_DEVICE": "the NVIDIA driver finds no GPU. Check `nvidia-smi` and "
     f"CUDA_VISIBLE_DEVICES. {_ELSEWHERE}",
     "CUDA_ERROR_STUB_LIBRARY": "there is no NVIDIA driver: libcuda.so.1 is the toolkit's stub. "
@@ -140,10 +144,7 @@ class Context:
 
     def __enter__(self) -> None:
         if self.is_inherited:
-            raise TargetError(
-                "a GPU model cannot be used after a fork. Start processes with the method "
-                "'spawn', and load the model in each."
-            )
+            raise TargetError(f"a GPU model cannot be used after a fork. {_SPAWN}")
         self.driver.cuCtxPushCurrent(self._handle)
 
     def __exit__(self, *_: object) -> None:

@@ -1,6 +1,7 @@
 """One variant of a model, loaded onto a GPU."""
 
 import contextlib
+import itertools
 import operator
 import os
 import threading
@@ -65,6 +66,7 @@ class GpuEngine:
             )
         self._prepared: dict[tuple[Shape, ...], _Prepared] = {}
         self._lock = threading.Lock()
+        self._run_numbers = itertools.count()
         # The stream of the last run, if the host has not waited for that.
         self._unfinished: int | None = None
         self._holdings = Holdings(device)
@@ -95,12 +97,13 @@ class GpuEngine:
         """
         manifest, waits = self._manifest, stream is None
         stream = int(self._resources.stream) if stream is None else stream
-        sources = [
+        measured = [
             source_of(value, spec, self.ordinal, stream)
             for value, spec in zip(values, manifest.inputs, strict=True)
         ]
-        key = tuple([source.shape for source in sources])
+        key = tuple([source.shape for source in measured])
         prepared = self._prepared.get(key) or self._prepare(key)
+        sources, bytes_in_use = self._converted(measured, prepared.output_bytes)
         given: dict[int, Place] = {}
         if out is not None:
             shapes = prepared.output_shapes
@@ -115,7 +118,7 @@ class GpuEngine:
             feeds.check_out_shape(manifest.outputs[position].name, given[position], shape)
             return given[position]
 
-        seed_word = _seed_word(seed) if seed is not None or self._program.reads_seed else 0
+        seeds = self._seeds(seed)
         execution = Execution(
             self._resources,
             stream,
@@ -123,12 +126,12 @@ class GpuEngine:
             prepared.refusal,
             self._memory_limit,
             timings,
-            prepared.output_bytes,
+            bytes_in_use,
         )
         with self._holdings.context, self._lock:
             try:
                 self._await_producers([*sources, *given.values()], stream)
-                places = self._execute(execution, prepared, sources, place, seed_word, waits)
+                places = self._execute(execution, prepared, sources, place, seeds, waits)
             except BaseException:
                 # What is still under way uses the caller's memory, and may report a fault.
                 with contextlib.suppress(InputError, TargetError):
@@ -142,6 +145,23 @@ class GpuEngine:
             results[position] = out[manifest.outputs[position].name]
         return results
 
+    def _converted(
+        self, measured: Sequence[Place | feeds.Feed], output_bytes: int
+    ) -> tuple[list[Place], int]:
+        """The inputs, and the bytes of the outputs and of the inputs' dense copies."""
+        copied = sum([x.copy_bytes for x in measured if isinstance(x, feeds.Feed)])
+        check_memory(output_bytes + copied, self._memory_limit)
+        sources = [x.dense() if isinstance(x, feeds.Feed) else x for x in measured]
+        return sources, output_bytes + copied
+
+    def _seeds(self, seed: int | None) -> tuple[int, int]:
+        """The run's seed and its number. A given seed is both, so that the run can be repeated."""
+        if seed is not None:
+            return _seed_word(seed), _seed_word(seed)
+        if not self._program.reads_seed:
+            return 0, 0
+        return int.from_bytes(os.urandom(8)), next(self._run_numbers)
+
     def _await_producers(self, places: Sequence[Place], stream: int) -> None:
         driver, event = self._resources.driver, self._resources.produced
         for producer in {x.stream for x in places if isinstance(x, View)} - {None}:
@@ -154,7 +174,7 @@ class GpuEngine:
         prepared: _Prepared,
         sources: Sequence[Place],
         place: Allocator,
-        seed: int,
+        seeds: tuple[int, int],
         waits: bool,
     ) -> list[Place]:
         resources, manifest, case = self._resources, self._manifest, prepared.case
@@ -170,7 +190,8 @@ class GpuEngine:
         )
         transfers.send()
         if self._program.reads_seed:
-            execution.write(resources.seed, seed)
+            execution.write(resources.seed, seeds[0])
+            execution.write(resources.run_number, seeds[1])
         execution.take(case.steps)
         transfers.fetch()
         for position, output in enumerate(case.outputs):
@@ -212,7 +233,7 @@ class GpuEngine:
         resources, manifest, cases = self._resources, self._manifest, self._program.cases
         frame = {p.size_word(k): n for k, n in enumerate(feeds.bind_sizes(manifest, input_shapes))}
         frame[p.WEIGHTS], frame[p.SEED] = resources.weights, resources.seed
-        frame[p.FAULTS] = resources.faults.address
+        frame[p.FAULTS], frame[p.RUN_NUMBER] = resources.faults.address, resources.run_number
         named = dict(zip((spec.name for spec in manifest.inputs), input_shapes, strict=True))
         refusal = partial(_refusal, self.variant.checks, named)
         for check in self._program.checks:
@@ -257,8 +278,8 @@ def _wrong_gpu(mismatch: str) -> TargetError:
     )
 
 
-def _seed_word(seed: int | None) -> int:
+def _seed_word(seed: int) -> int:
     try:
-        return int.from_bytes(os.urandom(8)) if seed is None else operator.index(seed) % 2**64
+        return operator.index(seed) % 2**64
     except TypeError:
         raise InputError(f"`seed` must be an integer, but it is {seed!r}.") from None

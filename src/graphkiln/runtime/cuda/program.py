@@ -20,7 +20,7 @@ VERSION = 1
 # What the driver guarantees of an allocation. Every buffer of the arena has it too.
 ALIGNMENT = 256
 # The words that every frame starts with. So it does with the inputs' open sizes.
-WEIGHTS, ARENA, FAULTS, SEED = "weights", "arena", "faults", "seed"
+WEIGHTS, ARENA, FAULTS, SEED, RUN_NUMBER = "weights", "arena", "faults", "seed", "run_number"
 # A kernel that meets a bad index stores it, and the axis's size plus one, at its check's number.
 FAULT_BYTES = 16
 

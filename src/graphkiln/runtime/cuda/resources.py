@@ -62,7 +62,7 @@ class Resources:
         undo.callback(driver.cuMemFree, self.weights)
         if size:
             driver.cuMemcpyHtoD(self.weights, file.weights_address, size)
-        self.seed = self.pool.take(8)
+        self.seed, self.run_number = self.pool.take(8), self.pool.take(8)
         self.reading.reserve(8)
         self.faults.reserve(max(checks, 1) * FAULT_BYTES)
         self.faults.bytes[:] = 0

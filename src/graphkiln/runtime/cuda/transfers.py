@@ -27,17 +27,26 @@ def bytes_of(spec: TensorSpec, shape: Shape) -> int:
     return math.prod(shape) * spec.dtype.itemsize
 
 
-def source_of(value: Any, spec: TensorSpec, ordinal: int, stream: int) -> Place:
+def source_of(value: Any, spec: TensorSpec, ordinal: int, stream: int) -> Place | feeds.Feed:
     if isinstance(value, View):
         return value
-    if type(value) is np.ndarray and value.dtype is spec.dtype:
-        return value
+    if type(value) is np.ndarray:
+        is_ready = (
+            value.dtype is spec.dtype and value.flags.c_contiguous and value.dtype.kind != "b"
+        )
+        return value if is_ready else feeds.Feed(value, spec)
+    if feeds.is_lazy(value) and value.is_cuda:
+        value = value.clone()
     view = _borrowed(value, f"input {spec.name!r}", spec, ordinal, stream)
-    return view or feeds.convert(value, spec)
+    return view or feeds.Feed(value, spec)
 
 
 def _borrowed(value: Any, subject: str, spec: TensorSpec, ordinal: int, stream: int) -> View | None:
     view = dlpack.borrow(value, subject, ordinal, stream)
+    if view and feeds.is_lazy(value):
+        raise InputError(
+            f"{subject} is a negated or conjugated view of its memory. Pass a plain tensor."
+        )
     if view and view.dtype_name != dlpack.name_of(spec.dtype):
         raise InputError(
             f"{subject} has dtype {view.dtype_name}, but this model has {spec.dtype} there. "
@@ -65,20 +74,20 @@ def given_outputs(
         out = {name: array for name, array in out.items() if name not in views}
     nothing = np.empty(0)
     feeds.check_out(out, manifest, shapes, [nothing if isinstance(x, View) else x for x in sources])
-    taken = [
-        (f"input {spec.name!r}", x.address, x.address + bytes_of(spec, x.shape))
-        for spec, x in zip(manifest.inputs, sources, strict=True)
-        if isinstance(x, View)
+    written = [
+        _span(views[x.name], x, f"out[{x.name!r}]") for x in manifest.outputs if x.name in views
     ]
-    for spec in (x for x in manifest.outputs if x.name in views):
-        start, subject = views[spec.name].address, f"out[{spec.name!r}]"
-        end = start + bytes_of(spec, views[spec.name].shape)
-        for owner, low, high in taken:
-            if max(start, low) < min(end, high):
-                raise InputError(f"{subject} overlaps {owner}. Give it memory of its own.")
-        taken.append((subject, start, end))
+    inputs = zip(manifest.inputs, sources, strict=True)
+    feeds.check_disjoint(
+        written,
+        [_span(x, spec, f"input {spec.name!r}") for spec, x in inputs if isinstance(x, View)],
+    )
     places = {**out, **views}
     return {k: places[x.name] for k, x in enumerate(manifest.outputs) if x.name in places}
+
+
+def _span(view: View, spec: TensorSpec, subject: str) -> feeds.Span:
+    return view.address, view.address + bytes_of(spec, view.shape), subject
 
 
 class Transfers:

@@ -1,10 +1,19 @@
 """Files that are not what they should be, and external data."""
 
+import bz2
+import gc
+import gzip
+import io
+import lzma
 import re
+import resource
+import tarfile
+from pathlib import Path
 
 import ml_dtypes
 import numpy as np
 import onnx
+import onnxruntime
 import pytest
 from onnx import helper, numpy_helper
 
@@ -113,10 +122,34 @@ def test_external_data_loads(path):
 def test_external_data_is_mapped(path):
     arrays = [x.value for x in import_model(path).graph.tensors() if x.value is not None]
     assert len(arrays) == 2
+    lines = Path("/proc/self/maps").read_text().splitlines()
+    spans = [
+        x.split()[0].split("-") for x in lines if x.endswith(str(path.with_name("model.data")))
+    ]
     for array in arrays:
-        while array is not None and not isinstance(array, np.memmap):
-            array = array.base
-        assert array.filename == path.with_name("model.data")
+        assert any(int(start, 16) <= array.ctypes.data < int(end, 16) for start, end in spans)
+    del arrays, array
+    gc.collect()
+    assert str(path.with_name("model.data")) not in Path("/proc/self/maps").read_text()
+
+
+def test_a_file_for_each_tensor_needs_no_descriptor_for_each(tmp_path):
+    weights = {f"w{k}": np.full((1, 16), k, np.float32) for k in range(1100)}
+    nodes = [node("Concat", ["x", *weights], "y", axis=0)]
+    onnx.save(
+        make_model(nodes, {"x": X}, ["y"], weights),
+        tmp_path / "m.onnx",
+        save_as_external_data=True,
+        all_tensors_to_one_file=False,
+        size_threshold=0,
+    )
+    limits = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (1024, limits[1]))
+    try:
+        results = run(tmp_path / "m.onnx", {"x": X})
+    finally:
+        resource.setrlimit(resource.RLIMIT_NOFILE, limits)
+    assert_same(results, [np.concatenate([X, *weights.values()])])
 
 
 def test_packed_external_data(tmp_path):
@@ -176,3 +209,110 @@ def test_sparse_weights():
         model.graph.sparse_initializer.append(helper.make_sparse_tensor(values, positions, X.shape))
         expected[[0, 1], [1, 2]] += (3, 4)
     assert_same(run(model, {"x": X}), [expected])
+
+
+@pytest.mark.parametrize(
+    "indices", [[1, 32], [-1, 2], [[0, 1], [2, 0]], [1], [[0], [1]], [1.0, 2.0], [[[0, 1]]]]
+)
+def test_damaged_sparse_weights(indices):
+    model = make_model([node("Add", "x,a", "y")], {"x": X}, ["y"])
+    values = numpy_helper.from_array(np.float32([3, 4]), "a")
+    positions = numpy_helper.from_array(np.array(indices))
+    model.graph.sparse_initializer.append(helper.make_sparse_tensor(values, positions, X.shape))
+    assert_refused(model, "'a' is damaged")
+
+
+def hub_snapshot(path, hub, blobs):
+    """As huggingface_hub links them: a snapshot to the repository's blobs, and those onwards."""
+    snapshot = hub / "models--a--b/snapshots/1f/onnx"
+    snapshot.mkdir(parents=True)
+    for number, (name, blob) in enumerate(zip(("model.onnx", "model.data"), blobs, strict=True)):
+        own = hub / f"models--a--b/blobs/{number}"
+        real = hub / blob if blob else own
+        for folder in (own.parent, real.parent):
+            folder.mkdir(parents=True, exist_ok=True)
+        path.with_name(name).rename(real)
+        if blob:
+            own.symlink_to(real)
+        (snapshot / name).symlink_to(f"../../../blobs/{number}")
+    return snapshot / "model.onnx"
+
+
+@pytest.mark.parametrize("model", ["blobs/0a/0a11", None])
+@pytest.mark.parametrize("data", ["blobs/f3/f322", None])
+def test_the_hugging_face_cache(path, tmp_path, model, data):
+    linked = hub_snapshot(path, tmp_path / "hub", [model, data])
+    assert_same(run(linked, {"x": X}), [X @ WEIGHTS + BIAS])
+
+
+@pytest.mark.parametrize("model", ["blobs/0a/0a11", None])
+@pytest.mark.parametrize(
+    "data", ["token", "blobs/tenant/secret", "../blobs/f3/f322", "models--c--d/blobs/1", "../key"]
+)
+def test_a_folder_that_mimics_that_cache_reaches_nothing_else(path, tmp_path, model, data):
+    linked = hub_snapshot(path, tmp_path / "hub", [model, data])
+    assert_refused(linked, "outside the model's folder")
+
+
+def test_a_strangers_model_cannot_link_into_that_cache(path, tmp_path):
+    blob = tmp_path / "hub/blobs/f3/f322"
+    blob.parent.mkdir(parents=True)
+    path.with_name("model.data").symlink_to(path.with_name("model.data").rename(blob))
+    assert_refused(path, "outside the model's folder")
+
+
+@pytest.mark.parametrize("location", ["", "a\0b", "loop", "n" * 300])
+def test_a_location_that_is_no_file(path, location):
+    path.with_name("loop").symlink_to("loop")
+    set_external(path, "location", location)
+    assert_refused(path, "external data")
+
+
+@pytest.mark.filterwarnings("ignore:The onnxtxt format")
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("suffix", [".json", ".textproto", ".pbtxt", ".onnxtxt"])
+def test_the_text_encodings_that_onnx_writes(tmp_path, suffix, encoding):
+    onnx.save(linear(), tmp_path / f"m{suffix}")
+    text = (tmp_path / f"m{suffix}").read_text()
+    for path in (tmp_path / f"m{suffix}", tmp_path / f"M{suffix.upper()}"):
+        path.write_text(text, encoding, newline="\r\n")
+        assert_same(run(path, {"x": X}), [X @ WEIGHTS + BIAS])
+    path.write_text(text[: len(text) // 2], encoding)
+    assert_refused(path, "but not a whole ONNX model")
+
+
+def test_json_that_is_no_model():
+    assert "architectures" in assert_refused(b'{"architectures": ["Bert"]}', "is JSON, but not")
+
+
+def tarred(content):
+    buffer = io.BytesIO()
+    with tarfile.open(fileobj=buffer, mode="w") as archive:
+        member = tarfile.TarInfo("model.onnx")
+        member.size = len(content)
+        archive.addfile(member, io.BytesIO(content))
+    return buffer.getvalue()
+
+
+@pytest.mark.parametrize(
+    ("pack", "words"),
+    [(gzip.compress, "gzip"), (bz2.compress, "bzip2"), (lzma.compress, "xz"), (tarred, "a tar")],
+)
+def test_a_packed_model_is_not_called_damaged(path, pack, words):
+    path.write_bytes(pack(linear().SerializeToString()))
+    assert "damaged" not in assert_refused(path, words)
+
+
+def test_onnx_runtimes_own_format_is_named(tmp_path):
+    options = onnxruntime.SessionOptions()
+    options.log_severity_level = 4
+    options.optimized_model_filepath = str(tmp_path / "m.ort")
+    onnxruntime.InferenceSession(linear().SerializeToString(), options)
+    assert "damaged" not in assert_refused(tmp_path / "m.ort", "ONNX Runtime's own")
+
+
+@pytest.mark.parametrize("name", ["None", "none", "unk", "?", "*"])
+def test_a_placeholder_is_not_one_shared_size(name):
+    model = make_model([node("Neg", "x", "y")], {"x": (np.float32, [name, 3, name, name])}, ["y"])
+    x = random(1, 3, 32, 32)
+    assert_same(run(model, {"x": x}), [-x])

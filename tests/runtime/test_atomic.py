@@ -24,7 +24,7 @@ def test_a_symlink_is_written_through(exists):
         Path("store/v1").write_bytes(b"old")
     Path("store/latest").symlink_to("v1")
     Path("link").symlink_to("store/latest")
-    write_atomically("link", b"ne", b"w", durable=True)
+    write_atomically("link", b"n", iter([b"e", b"w"]), durable=True)
     assert Path("link").is_symlink()
     assert Path("store/latest").is_symlink()
     assert Path("store/v1").read_bytes() == b"new"

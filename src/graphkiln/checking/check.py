@@ -10,7 +10,7 @@ from graphkiln.checking.references import Evaluator, Reference, ReferenceFailedE
 from graphkiln.checking.tensorflow_models import TensorFlowModel
 from graphkiln.compiler import Progress, compile_model
 from graphkiln.errors import InputError, UnsupportedError
-from graphkiln.frontends import tensorflow, torch
+from graphkiln.frontends import framework_of, torch
 from graphkiln.runtime import Model, TensorSpec
 from graphkiln.runtime.feeds import Array, convert
 
@@ -91,13 +91,14 @@ def check(
 
 
 def _examined(subject: Subject) -> Examined:
-    if torch.recognises(subject.path):
+    framework = framework_of(subject.path)
+    if framework == "torch":
         program = torch.read_source(subject.path, None, subject.shapes)
         # Imported only now, since it needs PyTorch.
         from graphkiln.checking.torch_models import TorchModel
 
         return TorchModel(subject, program)
-    return (TensorFlowModel if tensorflow.recognises(subject.path) else OnnxModel)(subject)
+    return (TensorFlowModel if framework == "tensorflow" else OnnxModel)(subject)
 
 
 def _first_reference(

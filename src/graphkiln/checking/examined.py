@@ -15,6 +15,7 @@ from graphkiln.frontends.onnx.files import LocatedModel, read_model
 from graphkiln.frontends.onnx.order import name_of, needed, reads
 from graphkiln.ir.dtypes import DType
 from graphkiln.options import Options
+from graphkiln.runtime.atomic import is_in_memory
 from graphkiln.runtime.feeds import Array
 
 
@@ -69,7 +70,8 @@ class Examined:
 class OnnxModel(Examined):
     def __init__(self, subject: Subject) -> None:
         super().__init__(subject)
-        self._located = LocatedModel(read_model(subject.path), subject.path)
+        path = subject.path
+        self._located = LocatedModel(read_model(path), path, is_in_memory(path))
 
     @property
     def source(self) -> LocatedModel:

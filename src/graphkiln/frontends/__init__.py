@@ -2,17 +2,51 @@
 
 import os
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
+from typing import Literal
 
 from onnx import ModelProto
 
 from graphkiln.errors import UnsupportedError
 from graphkiln.frontends import tensorflow, torch
 from graphkiln.frontends.interface import ImportedModel, Shapes
-from graphkiln.frontends.onnx.files import LocatedModel, parse_model, read_model
+from graphkiln.frontends.onnx.external import external_locations
+from graphkiln.frontends.onnx.files import (
+    LocatedModel,
+    holds_protobuf_text,
+    parse_model,
+    read_model,
+)
 from graphkiln.frontends.onnx.model import import_onnx
+from graphkiln.frontends.tensorflow.files import saved_model_file
+from graphkiln.runtime.atomic import is_in_memory
 
-__all__ = ["ImportedModel", "import_model"]
+__all__ = ["ImportedModel", "files_of", "framework_of", "import_model"]
+
+
+def framework_of(source: object) -> Literal["onnx", "torch", "tensorflow"]:
+    """What no other front end recognises is for that of ONNX to read or to explain."""
+    if isinstance(source, str | os.PathLike) and holds_protobuf_text(Path(source)):
+        return "onnx"
+    if torch.recognises(source):
+        return "torch"
+    return "tensorflow" if tensorflow.recognises(source) else "onnx"
+
+
+def files_of(path: Path) -> tuple[Path, ...]:
+    """All the files that make up the model at a path."""
+    if framework_of(path) == "onnx":
+        # A pipe can be read only once.
+        return _onnx_files(read_model(path), path) if path.is_file() else (path.absolute(),)
+    if (message := saved_model_file(path)) is None:
+        return (path.absolute(),)
+    folder, patterns = message.absolute().parent, ("variables/*", "assets/*", "fingerprint.pb")
+    return (message.absolute(), *(x for pattern in patterns for x in folder.glob(pattern)))
+
+
+def _onnx_files(model: ModelProto, path: Path) -> tuple[Path, ...]:
+    return (path.absolute(), *(path.absolute().parent / x for x in external_locations(model)))
 
 
 def import_model(
@@ -25,20 +59,22 @@ def import_model(
 ) -> ImportedModel:
     """Read a model. The arguments mean what they mean to `graphkiln.compile`."""
     shapes = {} if shapes is None else shapes
-    if torch.recognises(source):
-        return torch.import_source(source, example_inputs, shapes, inputs, outputs)
-    if tensorflow.recognises(source):
-        return tensorflow.import_source(source, example_inputs, shapes, inputs, outputs)
-    path = None
+    if (framework := framework_of(source)) != "onnx":
+        read = torch.import_source if framework == "torch" else tensorflow.import_source
+        imported = read(source, example_inputs, shapes, inputs, outputs)
+        if isinstance(source, str | os.PathLike):
+            return replace(imported, files=files_of(Path(source)))
+        return imported
+    path, is_private = None, True
     if isinstance(source, str | os.PathLike):
         path = Path(source)
-        model = read_model(path)
+        model, is_private = read_model(path), is_in_memory(path)
     elif isinstance(source, bytes | bytearray | memoryview):
         model = parse_model(bytes(source), "the model")
     elif isinstance(source, ModelProto):
         model = source
     elif isinstance(source, LocatedModel):
-        model, path = source.model, source.path
+        model, path, is_private = source.model, source.path, source.is_private
     else:
         kind = f"{type(source).__module__}.{type(source).__qualname__}".removeprefix("builtins.")
         raise UnsupportedError(
@@ -50,4 +86,6 @@ def import_model(
             "`example_inputs` is for sources that must be traced, and an ONNX model is not one. "
             "Leave it out, and fix sizes with `shapes`."
         )
-    return import_onnx(model, path, shapes, inputs, outputs)
+    imported = import_onnx(model, path, shapes, inputs, outputs)
+    files = () if path is None else _onnx_files(model, path)
+    return replace(imported, files=files, is_private=is_private)

@@ -4,7 +4,7 @@ import difflib
 import numbers
 from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 from pathlib import Path
 from typing import TypeAlias
 
@@ -18,6 +18,7 @@ Shapes: TypeAlias = Mapping[str, Sequence[int | str]]
 Axis: TypeAlias = int | str | Sym | None
 
 _MOST_LISTED = 8
+_ANY_SIZE = ("", "?", "-1", "*", "none", "null", "unk", "unknown")
 
 
 @dataclass(frozen=True)
@@ -26,7 +27,8 @@ class ImportedModel:
 
     The dtypes are those that the user sees. They differ from the graph's for a storage type such as
     int4 or float8, whose bytes the graph takes as uint8. `files` are those that the model was read
-    from, which nothing that is made from it may overwrite.
+    from, which nothing that is made from it may overwrite. The weights of a model that
+    `is_private` may have been decrypted, and must not reach a disk.
     """
 
     graph: Graph
@@ -35,7 +37,9 @@ class ImportedModel:
     metadata: Mapping[str, str]
     input_dtypes: tuple[DType, ...]
     output_dtypes: tuple[DType, ...]
+    _: KW_ONLY
     files: tuple[Path, ...] = ()
+    is_private: bool = False
 
 
 def require_names(argument: str, names: Collection[str], known: Collection[str], kind: str) -> None:
@@ -79,7 +83,7 @@ def requested_axes(name: str, given: object, rank: int | None) -> list[Axis]:
 
 def named_axis(name: str) -> Axis:
     """Exporters write these for "any size", so two of them need not be equal."""
-    return None if name in ("", "?", "-1") else name
+    return None if name.lower() in _ANY_SIZE else name
 
 
 def input_shapes(inputs: Mapping[str, Sequence[Axis]]) -> dict[str, Shape]:

@@ -12,15 +12,17 @@ from typing import BinaryIO, TypeAlias
 from graphkiln.errors import InputError
 
 AnyPath: TypeAlias = str | os.PathLike[str]
+Data: TypeAlias = bytes | memoryview
 
 _ACCESS_LIST = "system.posix_acl_access"
 
 
 def write_atomically(
-    path: AnyPath, *parts: bytes | memoryview, durable: bool, private: bool = False
+    path: AnyPath, *parts: Data | Iterator[Data], durable: bool, private: bool = False
 ) -> None:
     with writing(path, durable=durable, private=private) as file:
-        file.writelines(parts)
+        for part in parts:
+            file.writelines(part if isinstance(part, Iterator) else [part])
 
 
 @contextlib.contextmanager
@@ -59,21 +61,30 @@ def writing(path: AnyPath, *, durable: bool, private: bool = False) -> Iterator[
 def require_writable(path: AnyPath) -> None:
     """Raises the OSError that `writing` would, as far as that can be told without writing."""
     is_in_place = _status(path) is not None and is_stream(path)
-    folder = Path(os.path.realpath(path)).parent
+    folder = Path(os.path.realpath(path) if Path(path).is_symlink() else path).parent
     if not is_in_place and not folder.is_dir():
-        raise OSError(errno.ENOENT, f"the folder '{folder}' does not exist")
+        raise OSError(errno.ENOENT, f"the folder '{folder}' does not exist. Create it")
     if not is_in_place and not os.access(folder, os.W_OK | os.X_OK):
-        raise OSError(errno.EACCES, f"the folder '{folder}' is not writable")
+        raise OSError(errno.EACCES, f"the folder '{folder}' is not writable. Choose another")
 
 
 def is_stream(path: AnyPath) -> bool:
-    """Whether an existing path is written in place."""
-    return not Path(path).is_file() or _descriptor(path) is not None
+    """Whether a path is written in place."""
+    return Path(path).exists() and (not Path(path).is_file() or _descriptor(path) is not None)
+
+
+def is_in_memory(path: AnyPath) -> bool:
+    """Whether a path names a pipe or a file with no name, as a decrypted model is handed over."""
+    try:
+        status = Path(path).stat()
+    except OSError:
+        return False
+    return not stat.S_ISREG(status.st_mode) or status.st_nlink == 0
 
 
 def require_distinct(destinations: Iterable[AnyPath], sources: Iterable[AnyPath] = ()) -> None:
     """Refuses to write over a source, or to write one file twice, under whatever names."""
-    read = {identity(x): x for x in sources if os.path.exists(x)}  # noqa: PTH110
+    read = {identity(x): x for x in reversed([*sources]) if os.path.exists(x)}  # noqa: PTH110
     written: dict[object, AnyPath] = {}
     for path in destinations:
         if (file := identity(path)) is None:
@@ -89,7 +100,7 @@ def require_distinct(destinations: Iterable[AnyPath], sources: Iterable[AnyPath]
 
 
 def identity(path: AnyPath) -> object:
-    """Equal for all names of one file. None for a terminal or /dev/null, where nothing can be lost."""
+    """Equal for all names of one file. None for a terminal or /dev/null, which hold nothing."""
     try:
         status = Path(path).stat()
     except OSError:
@@ -101,13 +112,13 @@ def _status(path: AnyPath) -> os.stat_result | None:
     """Of a destination that exists. Refuses those that a shell's `>` would."""
     # Path would drop the slash.
     if os.fspath(path).endswith(("/", "/.")):
-        raise OSError(errno.EISDIR, "that is the name of a folder, not of a file")
+        raise OSError(errno.EISDIR, "a name that ends in a slash is a folder's. Name a file")
     try:
         status = Path(path).stat()
     except FileNotFoundError:
         return None
     if stat.S_ISDIR(status.st_mode):
-        raise OSError(errno.EISDIR, "it is a folder, not a file")
+        raise OSError(errno.EISDIR, "it is a folder. Name a file")
     # Not os.access alone: a team replaces each other's files by its right to their folder.
     if not status.st_mode & 0o222 and not os.access(path, os.W_OK):
         raise OSError(errno.EACCES, "it is read-only")

@@ -1,5 +1,6 @@
 """Read an ONNX file, and say what it is when it is something else."""
 
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -7,6 +8,12 @@ from google.protobuf.message import DecodeError  # type: ignore[import-untyped, 
 from onnx import ModelProto
 
 from graphkiln.errors import FormatError, UnsupportedError
+from graphkiln.frontends.onnx.encodings import (
+    HEAD_BYTES,
+    is_protobuf_text,
+    other_format,
+    parse_text,
+)
 
 _OTHER_FORMATS = {
     ".pt2": "an exported PyTorch program",
@@ -22,6 +29,7 @@ class LocatedModel:
 
     model: ModelProto
     path: Path | None
+    is_private: bool = False
 
 
 def read_model(path: Path) -> ModelProto:
@@ -39,11 +47,21 @@ def read_model(path: Path) -> ModelProto:
     except OSError as error:
         raise FormatError(f"'{path}' cannot be read: {error.strerror}") from None
     except FormatError:
-        if path.suffix == ".kiln":
+        suffix = path.suffix.lower()
+        if suffix == ".kiln":
             raise FormatError(f"'{path}' is already compiled. Open it with `load`") from None
-        if path.suffix in _OTHER_FORMATS:
-            raise _other_format(path, _OTHER_FORMATS[path.suffix]) from None
+        if suffix in _OTHER_FORMATS:
+            raise _other_format(path, _OTHER_FORMATS[suffix]) from None
         raise
+
+
+def holds_protobuf_text(path: Path) -> bool:
+    """ONNX and TensorFlow both name such files .pbtxt."""
+    with suppress(OSError):
+        if path.is_file():
+            with path.open("rb") as file:
+                return is_protobuf_text(file.read(HEAD_BYTES))
+    return False
 
 
 def _other_format(path: Path, kind: str) -> UnsupportedError:
@@ -56,6 +74,18 @@ def parse_model(content: bytes, name: str) -> ModelProto:
     if not content:
         raise FormatError(f"{name} is empty. Download or export it again")
     refuse_stand_in(content, name)
+    try:
+        return _parse_binary(content, name)
+    except FormatError:
+        if kind := other_format(content):
+            raise FormatError(f"{name} is {kind}") from None
+        if (model := parse_text(content, name)) is None:
+            raise
+    require_whole(model, name)
+    return model
+
+
+def _parse_binary(content: bytes, name: str) -> ModelProto:
     try:
         model: ModelProto = ModelProto.FromString(content)
     except DecodeError:

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from onnx import ModelProto, ValueInfoProto, shape_inference
+from onnx import ModelProto, ValueInfoProto, checker, shape_inference
 
 from graphkiln.errors import FormatError, InputError, UnsupportedError
 from graphkiln.frontends import interface
@@ -115,7 +115,10 @@ class _Importer:
         return _InputType(before.output_dtypes[0], axes)
 
     def _inferred_type(self, name: str) -> _InputType:
-        graph = shape_inference.infer_shapes(self.model).graph
+        try:
+            graph = shape_inference.infer_shapes(self.model).graph
+        except (shape_inference.InferenceError, checker.ValidationError):
+            graph = self.model.graph
         for value in (*graph.value_info, *graph.output):
             if value.name == name and value.type.WhichOneof("value"):
                 return _declared_type(value)

@@ -4,6 +4,7 @@ import json
 import os
 import subprocess
 import sys
+import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
@@ -14,6 +15,7 @@ import onnxruntime
 import pytest
 
 import graphkiln
+import graphkiln.backend
 import graphkiln.onnxruntime as ort
 from graphkiln import compiler
 from graphkiln.ondemand import cache
@@ -29,6 +31,7 @@ def store(tmp_path, monkeypatch):
     """An empty cache of models for each test, over the kernels that they all share."""
     empty = replace(cache.ModelCache.default(), folder=tmp_path / "models")
     monkeypatch.setattr(cache.ModelCache, "default", lambda: empty)
+    monkeypatch.setenv("GRAPHKILN_CACHE_IN_MEMORY_MODELS", "1")
     return empty
 
 
@@ -279,6 +282,39 @@ def test_damaged_entries_are_compiled_again(store, compiled):
     for _ in range(2):
         agree(session_of(scaled()), scaled(), x=random(2, 300))
     assert len(compiled) == 2
+
+
+@pytest.mark.parametrize("form", ["bytes", "message", "memory file"])
+def test_a_model_from_memory_leaves_no_weights_on_disk(store, compiled, monkeypatch, form):
+    monkeypatch.delenv("GRAPHKILN_CACHE_IN_MEMORY_MODELS")
+    weights = {"w": random(300, seed=77)}
+    model = make_model([node("Mul", "x,w", "y")], {"x": (F32, None)}, ["y"], weights)
+    with tempfile.TemporaryFile() as file:
+        file.write(content := model.SerializeToString())
+        file.flush()
+        sources = {"bytes": content, "message": model, "memory file": f"/dev/fd/{file.fileno()}"}
+        session = ort.InferenceSession(sources[form])
+    with ThreadPoolExecutor(3) as pool:
+        list(pool.map(lambda n: agree(session, model, x=random(n, 300)), range(2, 5)))
+    assert len(compiled) == 1
+    assert not store.folder.exists()
+    for path in Path(os.environ["GRAPHKILN_CACHE_DIR"]).glob("cpu/[0-9a-f]*"):
+        assert weights["w"][:4].tobytes() not in path.read_bytes()
+
+
+def test_entries_are_private(store):
+    session_of(scaled())
+    assert {x.stat().st_mode & 0o777 for x in (store.folder, *store.folder.iterdir())} == {
+        0o700,
+        0o600,
+    }
+
+
+def test_text_models_and_capital_names_open(tmp_path):
+    onnx.save(scaled(), tmp_path / "m.json")
+    graphkiln.compile(scaled()).save(tmp_path / "M.KILN")
+    for name in ("m.json", "M.KILN"):
+        agree(ort.InferenceSession(tmp_path / name), scaled(), x=random(2, 300))
 
 
 def test_the_cache_keeps_to_its_limit(store, monkeypatch):

@@ -12,10 +12,11 @@ import onnx
 from onnx import helper, numpy_helper
 from onnx.backend.base import BackendRep, namedtupledict
 
-from graphkiln.errors import GraphkilnError, InputError, OptionError, TargetError
+from graphkiln.errors import GraphkilnError, InputError, InternalError, OptionError, TargetError
 from graphkiln.ondemand.model import OnDemand, Precompiled, open_model
 from graphkiln.ondemand.source import Source
 from graphkiln.runtime.feeds import listing
+from graphkiln.runtime.forks import delaying_forks
 
 __all__ = ["is_compatible", "prepare", "run_model", "run_node", "supports_device"]
 
@@ -45,12 +46,15 @@ def supports_device(device: str) -> bool:
     return device in ("CPU", "CPU:0")
 
 
+@delaying_forks()
 def is_compatible(model: Any, device: str = "CPU", **options: Any) -> bool:
     """Whether graphkiln can read the model. It compiles nothing."""
     from graphkiln.ondemand.protos import require_importable
 
     try:
         require_importable(Source(model))
+    except InternalError:
+        raise
     except GraphkilnError:
         return False
     return supports_device(device)

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from graphkiln.banks.folder import Bank, merge
-from graphkiln.errors import FormatError, OptionError
+from graphkiln.errors import FormatError, InputError, OptionError
 from graphkiln.tuning.worker import Worker
 from tests.banks.stocks import contents, files, record, stock
 
@@ -217,3 +217,29 @@ def test_a_writer_killed_at_any_moment_leaves_every_earlier_record(tmp_path):
         assert earlier.keys() <= Bank.at(tmp_path).records().keys()
     stock(tmp_path, RECORD)
     assert not list(tmp_path.glob("*/*.tmp"))
+
+
+def test_a_records_suffix_may_be_in_capitals(tmp_path):
+    (path,) = files(stock(tmp_path, RECORD))
+    path.rename(path.with_suffix(".JSON"))
+    assert held(tmp_path) == [RECORD]
+
+
+@pytest.mark.parametrize("depth", [0, 1, 2])
+def test_merging_does_not_write_into_a_source(tmp_path, depth):
+    (path,) = files(stock(tmp_path / "a", record("k", "x")))
+    stock(tmp_path / "b", record("k", "y", seconds={"y": 1.0}))
+    shared = Path(*path.relative_to(tmp_path / "a").parts[:depth])
+    (tmp_path / "merged" / shared).parent.mkdir(parents=True, exist_ok=True)
+    (tmp_path / "merged" / shared).symlink_to(tmp_path / "a" / shared)
+    with pytest.raises(InputError, match="out of the sources"):
+        merge([tmp_path / "a", tmp_path / "b"], tmp_path / "merged")
+    assert [x.choice for x in held(tmp_path / "a")] == ["x"]
+
+
+def test_a_dangling_link_in_a_bank_is_not_written_through(tmp_path):
+    (path,) = files(stock(tmp_path / "bank", RECORD))
+    path.unlink()
+    path.symlink_to(tmp_path / "elsewhere")
+    assert held(stock(tmp_path / "bank", RECORD)) == [RECORD]
+    assert not (tmp_path / "elsewhere").exists()

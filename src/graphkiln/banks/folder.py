@@ -11,13 +11,12 @@ import tempfile
 import warnings
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
 
-from filelock import FileLock
-
 from graphkiln.banks.records import FILE_PATTERNS, Record, Subject, UnreadableError, parse_record
-from graphkiln.errors import FormatError, OptionError
+from graphkiln.errors import FormatError, InputError, OptionError
 from graphkiln.runtime.atomic import write_atomically
 
 
@@ -36,6 +35,9 @@ class Bank:
         """Those of one processor, or of all. A file that cannot be read gets a warning."""
         folders = [self.folder / target] if target else _entries(self.folder)
         return best_of(record for x in folders for _, record in _read(x, warn=True))
+
+    def files(self) -> list[Path]:
+        return [x for part in _entries(self.folder) for x in _entries(part) if _is_record(x)]
 
     def near_miss(self) -> str | None:
         """What to name instead, if the records lie a level too high or too low to be found."""
@@ -103,13 +105,37 @@ def merge(sources: Sequence[Path], destination: Path) -> tuple[int, int]:
     """Give how many subjects the sources have records on, and how many of those were written."""
     banks, merged = [existing(folder) for folder in sources], _named(destination)
     merged.require_writable()
+    _require_apart(banks, merged)
     records = best_of(record for bank in banks for record in bank.records().values())
     return len(records), merged.store(records.values(), only_if_better=True)
 
 
+def _require_apart(sources: Sequence[Bank], merged: Bank) -> None:
+    """A hard link does no harm, since a record is replaced and never written in place."""
+
+    def places(bank: Bank) -> set[str]:
+        return {os.path.realpath(x) for x in (bank.folder, *_entries(bank.folder), *bank.files())}
+
+    written = places(merged)
+    for source in sources:
+        if shared := written & places(source):
+            raise InputError(
+                f"cannot merge into '{merged.folder}': that would overwrite '{min(shared)}', "
+                f"which is an input. Leave '{source.folder}' out of the sources; a bank keeps "
+                "its records when others are merged into it."
+            )
+
+
 def _named(folder: Path) -> Bank:
+    return Bank.at(named_folder(folder))
+
+
+def named_folder(folder: Path) -> Path:
     """A shell leaves the tilde in `--output=~/bank`. Path's own method fails on an unknown user."""
-    return Bank.at(Path(os.path.expanduser(folder)))  # noqa: PTH111
+    expanded = Path(os.path.expanduser(folder))  # noqa: PTH111
+    if expanded.parts[:1] == ("~",):
+        raise OptionError(f"'{folder}' is in the home folder, but this user has none.")
+    return expanded
 
 
 def _entries(folder: Path) -> list[Path]:
@@ -123,10 +149,14 @@ def _entries(folder: Path) -> list[Path]:
         return []
 
 
+def _is_record(path: Path) -> bool:
+    return path.suffix.lower() == ".json"
+
+
 def _read(folder: Path, *, warn: bool) -> Iterator[tuple[Path, Record]]:
     for path in _entries(folder):
         try:
-            if path.suffix == ".json" and path.is_file():
+            if _is_record(path) and path.is_file():
                 yield path, parse_record(path.read_bytes(), folder.name)
         except FileNotFoundError:
             continue
@@ -136,8 +166,11 @@ def _read(folder: Path, *, warn: bool) -> Iterator[tuple[Path, Record]]:
                 warnings.warn(f"the bank file '{path}' is skipped: {cause}.", stacklevel=2)
 
 
-def _lock(folder: Path) -> FileLock:
+def _lock(folder: Path) -> AbstractContextManager[object]:
     """Whoever may write to a team's folder must be able to take it."""
+    # Imported here, since it is slow to import and readers need no lock.
+    from filelock import FileLock
+
     return FileLock(folder / ".lock", mode=0o666)
 
 
@@ -168,4 +201,4 @@ def _free_name(folder: Path, subject: Subject) -> Path:
     """The usual name may be that of a damaged file, which someone may still want to mend."""
     endings = itertools.chain([""], (f"-{number}" for number in itertools.count(2)))
     paths = (folder / f"{subject.file_stem}{ending}.json" for ending in endings)
-    return next(path for path in paths if not path.exists())
+    return next(path for path in paths if not os.path.lexists(path))

@@ -3,7 +3,7 @@
 import os
 import stat
 import warnings
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -52,8 +52,19 @@ def _settings(options: Options, level: Level) -> list[_Setting]:
     return [_Setting(name, Bank.at(path)) for name, path in ranked if path is not None]
 
 
-def _default(level: Level) -> Bank:
-    return Bank.at(platformdirs.user_data_path("graphkiln") / "banks" / level)
+def user_folder(find: Callable[[str], Path]) -> Path | None:
+    """What one of platformdirs' functions gives, or None for a user with no home folder."""
+    try:
+        folder = find("graphkiln")
+    except RuntimeError:
+        return None
+    # Its older releases leave the tilde in.
+    return folder if folder.is_absolute() else None
+
+
+def _defaults(level: Level) -> list[Bank]:
+    folder = user_folder(platformdirs.user_data_path)
+    return [Bank.at(folder / "banks" / level)] if folder else []
 
 
 def search_order(options: Options) -> Order:
@@ -80,7 +91,7 @@ def search_order(options: Options) -> Order:
                     f"{setting} is not searched for the {level} bank, because {winner} comes first."
                 )
         order[level] += [winner.bank] if winner else []
-        order[level] += [_default(level)] if level == "subgraph" or not winner else []
+        order[level] += _defaults(level) if level == "subgraph" or not winner else []
         order[level].append(BUILT_IN)
     for complaint in dict.fromkeys(complaints):
         warnings.warn(complaint, stacklevel=2)
@@ -93,8 +104,13 @@ def destinations(options: Options, levels: Iterable[Level], target: str) -> dict
         return {}
     chosen = {}
     for level in levels:
-        settings = _settings(options, level)
-        chosen[level] = settings[0].bank if settings else _default(level)
+        banks = [setting.bank for setting in _settings(options, level)] or _defaults(level)
+        if not banks:
+            raise OptionError(
+                f"the {level} bank would lie in the home folder, but this user has none. "
+                f"Set {BANK_VARIABLE} to a writable folder."
+            )
+        chosen[level] = banks[0]
         chosen[level].require_writable(target)
     return chosen
 

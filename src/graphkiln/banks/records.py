@@ -13,7 +13,7 @@ from graphkiln.decisions import LEVELS, Topic
 
 FORMAT_VERSION = 1
 # What the names of the files that graphkiln writes look like.
-FILE_PATTERNS = tuple(f"{level}-*-{'[0-9a-f]' * 12}*.json" for level in LEVELS)
+FILE_PATTERNS = tuple(f"{level}-*-{'[0-9a-f]' * 12}*.[jJ][sS][oO][nN]" for level in LEVELS)
 
 
 @dataclass(frozen=True, order=True)

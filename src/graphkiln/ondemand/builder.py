@@ -1,16 +1,21 @@
 """From a case to a model, by way of the cache."""
 
 import json
+import os
 import threading
+from weakref import WeakKeyDictionary, WeakValueDictionary
 
 from graphkiln.backends.cpu.cache import key_of
-from graphkiln.errors import UndecidedError
+from graphkiln.errors import OptionError, UndecidedError
 from graphkiln.ondemand.cache import ModelCache, code_digest, options_digest
 from graphkiln.ondemand.cases import Case
 from graphkiln.ondemand.interface import Interface
 from graphkiln.ondemand.source import Source
-from graphkiln.options import Options
+from graphkiln.options import SWITCH, Options
 from graphkiln.runtime import Model
+from graphkiln.runtime.forks import delaying_forks
+
+_CONSENT = "GRAPHKILN_CACHE_IN_MEMORY_MODELS"
 
 
 class Builder:
@@ -19,7 +24,10 @@ class Builder:
     def __init__(self, model: object, options: Options) -> None:
         self._source, self._options = Source(model), options
         self._cache = ModelCache.default()
+        self._may_store = not self._source.is_private or _has_consent()
         self._compiling = threading.Lock()
+        self._alive: WeakValueDictionary[Case, Model] = WeakValueDictionary()
+        self._cases: WeakKeyDictionary[Model, Case] = WeakKeyDictionary()
         self.interface = self._interface(key_of("interface", code_digest(), self._source.digest))
         self._external = self._source.digest_beside(self.interface.external_files)
         self._key = key_of(
@@ -27,22 +35,40 @@ class Builder:
         )
 
     def build(self, case: Case) -> Model:
+        # Threads that want the same case wait here, and then find it alive.
+        with delaying_forks(), self._compiling:
+            return self._alive.get(case) or self._keep(case, self._load(case) or self._make(case))
+
+    def rebuild(self, damaged: Model) -> Model:
+        """Without a look at its entry, which may have been overwritten with another whole model."""
+        with delaying_forks(), self._compiling:
+            case = self._cases[damaged]
+            newest = self._alive.get(case, damaged)
+            return self._keep(case, self._make(case)) if newest is damaged else newest
+
+    def _keep(self, case: Case, model: Model) -> Model:
+        self._alive[case], self._cases[model] = model, case
+        return model
+
+    def _load(self, case: Case) -> Model | None:
+        if self._options.dump_dir is not None:
+            return None
+        return self._cache.load(key_of(self._key, repr(case)), self._options)
+
+    def _make(self, case: Case) -> Model:
         key = key_of(self._key, repr(case))
-        # Threads that want the same case wait here, and then find it in the cache.
-        with self._compiling:
-            if self._options.dump_dir is None and (model := self._cache.load(key, self._options)):
-                return model
-            if refusal := self._cache.get(key_of("refusal", key)):
-                raise UndecidedError(*json.loads(refusal))
-            try:
-                model = self._compile(case)
-            except UndecidedError as error:
-                parts = [str(error), sorted(error.sizes), sorted(error.values)]
-                self._cache.note(key_of("refusal", key), json.dumps(parts).encode())
-                raise
-            self._cache.store(key, model)
-            # Mapped from the file, the weights are shared with other processes.
-            return self._cache.load(key, self._options) or model
+        if refusal := self._cache.get(key_of("refusal", key)):
+            raise UndecidedError(*json.loads(refusal))
+        try:
+            model = self._compile(case)
+        except UndecidedError as error:
+            parts = [str(error), sorted(error.sizes), sorted(error.values)]
+            self._note(key_of("refusal", key), json.dumps(parts).encode())
+            raise
+        if not self._may_store or not self._cache.store(key, model):
+            return model
+        # Mapped from the file, the weights are shared with other processes.
+        return self._cache.load(key, self._options) or model
 
     def _interface(self, key: str) -> Interface:
         if stored := self._cache.get(key):
@@ -50,8 +76,12 @@ class Builder:
         from graphkiln.ondemand.protos import interface_of
 
         interface = interface_of(self._source)
-        self._cache.note(key, interface.to_bytes())
+        self._note(key, interface.to_bytes())
         return interface
+
+    def _note(self, key: str, data: bytes) -> None:
+        if self._may_store:
+            self._cache.note(key, data)
 
     def _compile(self, case: Case) -> Model:
         from graphkiln.compiler import compile_model
@@ -62,3 +92,13 @@ class Builder:
         if self._source.digest_beside(self.interface.external_files) != self._external:
             raise self._source.changed()
         return model
+
+
+def _has_consent() -> bool:
+    text = os.environ.get(_CONSENT, "").strip() or "0"
+    try:
+        return bool(SWITCH.parse(text))
+    except KeyError:
+        raise OptionError(
+            f"the environment variable {_CONSENT} must be 1 or 0, but it is {text!r}."
+        ) from None

@@ -4,6 +4,7 @@ import contextlib
 import functools
 import importlib.metadata
 import os
+import time
 import warnings
 from dataclasses import asdict, replace
 from pathlib import Path
@@ -15,8 +16,10 @@ from graphkiln.banks.lookup import Knowledge, search_order
 from graphkiln.errors import FormatError, OptionError
 from graphkiln.options import Options
 from graphkiln.runtime import Model
+from graphkiln.runtime.atomic import write_atomically
 
 _LIMIT_BYTES = 2 * 2**30
+_STAMP_SECONDS = 3600
 
 
 class ModelCache(Cache):
@@ -37,30 +40,34 @@ class ModelCache(Cache):
     def load(self, key: str, options: Options) -> Model | None:
         """The mapped entry, or None if it is absent or damaged."""
         path = self.folder / key
+        # Seldom, since each process that has the entry loaded then verifies it again.
+        with contextlib.suppress(OSError):
+            if path.stat().st_mtime < time.time() - _STAMP_SECONDS:
+                os.utime(path)
         try:
-            model = runtime.load(
+            return runtime.load(
                 path, threads=options.threads, max_memory_bytes=options.max_memory_bytes
             )
         except FormatError:
             return None
-        with contextlib.suppress(OSError):
-            os.utime(path)
-        return model
 
-    def store(self, key: str, model: Model) -> None:
+    def store(self, key: str, model: Model) -> bool:
+        """Gives whether it did."""
         # Trimming leaves three quarters of the limit, and would drop a larger entry with the rest.
         if model.summary()["file_bytes"] > self.limit_bytes * 2 // 3:
             reason = "It is too large. Compile it to a .kiln file, and open that."
         else:
             try:
                 with self._writing():
-                    model.save(self.folder / key)
+                    data = model._open_file().data
+                    write_atomically(self.folder / key, data, durable=True, private=True)
                     self._trim()
-                return
-            except (FormatError, OptionError) as error:
+                return True
+            except OptionError as error:
                 reason = f"The cause: {error}"
         message = f"the model is not cached, so the next start will compile it again. {reason}"
         warnings.warn(message, stacklevel=2)
+        return False
 
 
 @functools.cache

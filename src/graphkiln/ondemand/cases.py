@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from graphkiln.errors import InputError, UndecidedError
 from graphkiln.ondemand.interface import Declared, Interface
-from graphkiln.runtime.feeds import Array
+from graphkiln.runtime.feeds import Feed
 
 Shape = tuple[int | str, ...]
 
@@ -76,17 +76,17 @@ def general_case(interface: Interface, overrides: Mapping[str, int]) -> Case | N
 
 
 def case_for(
-    general: Mapping[str, Shape | None], arrays: Mapping[str, Array], needs: Needs, *, loose: bool
+    general: Mapping[str, Shape | None], feeds: Mapping[str, Feed], needs: Needs, *, loose: bool
 ) -> Case:
     """Leaves open as much as it can.
 
     Compiled code takes a file at its word: equal names are equal sizes, and an open size does not
-    broadcast. A `loose` case, like an input of unknown rank, follows the arrays instead.
+    broadcast. A `loose` case, like an input of unknown rank, follows the feeds instead.
     """
     found: dict[int | str, set[int]] = defaultdict(set)
-    for name, array in arrays.items():
-        _require_fit(name, general[name], array)
-        for size, actual in zip(general[name] or (), array.shape, strict=False):
+    for name, feed in feeds.items():
+        _require_fit(name, general[name], feed)
+        for size, actual in zip(general[name] or (), feed.shape, strict=False):
             found[size].add(actual)
 
     def size_of(name: str, axis: int, actual: int) -> int | str:
@@ -102,22 +102,20 @@ def case_for(
         return declared[axis]
 
     values = {
-        name: array.tobytes()
-        for name, array in arrays.items()
-        if name in needs.values and array.size <= MOST_FIXED_ELEMENTS
+        name: feed.dense().tobytes()
+        for name, feed in feeds.items()
+        if name in needs.values and math.prod(feed.shape) <= MOST_FIXED_ELEMENTS
     }
     shapes = {
-        name: tuple(size_of(name, axis, actual) for axis, actual in enumerate(array.shape))
-        for name, array in arrays.items()
+        name: tuple(size_of(name, axis, actual) for axis, actual in enumerate(feed.shape))
+        for name, feed in feeds.items()
     }
     return Case(tuple(shapes.items()), tuple(values.items()))
 
 
-def _require_fit(name: str, declared: Shape | None, array: Array) -> None:
+def _require_fit(name: str, declared: Shape | None, feed: Feed) -> None:
     if declared is not None and (
-        len(declared) != array.ndim
-        or any(isinstance(a, int) and a != b for a, b in zip(declared, array.shape, strict=True))
+        len(declared) != len(feed.shape)
+        or any(isinstance(a, int) and a != b for a, b in zip(declared, feed.shape, strict=True))
     ):
-        raise InputError(
-            f"input {name!r} has shape {array.shape}, but this model takes {declared}."
-        )
+        raise InputError(f"input {name!r} has shape {feed.shape}, but this model takes {declared}.")

@@ -12,12 +12,13 @@ from typing import Any
 import numpy as np
 
 from graphkiln import api, options, runtime
-from graphkiln.errors import GraphkilnError, InputError, UndecidedError, UnsupportedError
+from graphkiln.errors import FormatError, InputError, UndecidedError, UnsupportedError
 from graphkiln.ondemand.builder import Builder
 from graphkiln.ondemand.cases import Needs, case_for, general_case, general_shape
 from graphkiln.ondemand.interface import Axes, Declared, Interface
 from graphkiln.runtime import Model, TensorSpec
-from graphkiln.runtime.feeds import Array, convert, wrong_names
+from graphkiln.runtime.feeds import Array, Feed, wrong_names
+from graphkiln.runtime.forks import delaying_forks
 
 MOST_KEPT = 16
 
@@ -39,6 +40,7 @@ class OnDemand:
         declared = (*interface.inputs, *interface.optional)
         self._shapes = {x.name: general_shape(x, overrides) for x in declared}
         self._dtypes = {x.name: x.dtype for x in declared}
+        self._builder = builder
         self._build = functools.lru_cache(MOST_KEPT)(builder.build)
         self._needs = Needs()
         self._general: Model | None = None
@@ -55,55 +57,62 @@ class OnDemand:
         if model is not None and type(feeds) is dict and len(feeds) == len(model.inputs):
             taken = feeds
         else:
-            model, taken = self._model_for(self._arrays(feeds), loose=False)
+            model, taken = self._model_for(feeds, loose=False)
         try:
-            return model.run(taken)
+            return self._run(model, taken)
         except InputError:
-            arrays = self._arrays(feeds)
-            if not _takes_shapes(model, arrays):
+            measured = self._measured(feeds)
+            if not _takes_shapes(model, measured):
                 # If a looser model refuses them too, the first refusal is the one to hear.
-                with contextlib.suppress(GraphkilnError):
-                    if self._differs_when_loose(arrays):
-                        model, taken = self._model_for(arrays, loose=True)
-                        return model.run(taken)
+                with contextlib.suppress(InputError, UnsupportedError, FormatError):
+                    if self._differs_when_loose(measured):
+                        return self._run(*self._model_for(feeds, loose=True))
             raise
 
-    def _arrays(self, feeds: Mapping[str, Any]) -> dict[str, Array]:
-        """The feeds in the model's order and dtypes."""
+    def _run(self, model: Model, feeds: Mapping[str, Any]) -> dict[str, Array]:
+        try:
+            return model.run(feeds)
+        except FormatError:
+            # Its entry in the cache was overwritten.
+            repaired = self._builder.rebuild(model)
+        self._build.cache_clear()
+        if self._general is model:
+            self._general = repaired
+        return repaired.run(feeds)
+
+    def _measured(self, feeds: Mapping[str, Any]) -> dict[str, Feed]:
+        """In the model's order. Copying is left to the run, which keeps to `max_memory_bytes`."""
         required = {x.name for x in self.interface.inputs}
         given = feeds.keys() if isinstance(feeds, Mapping) else set()
         specs = [self._spec(name) for name in self._shapes if name in required or name in given]
         if not isinstance(feeds, Mapping) or given != {spec.name for spec in specs}:
             raise wrong_names(feeds, specs) from None
-        return {spec.name: convert(feeds[spec.name], spec) for spec in specs}
+        return {spec.name: Feed(feeds[spec.name], spec) for spec in specs}
 
     def _spec(self, name: str) -> TensorSpec:
         if (dtype := self._dtypes[name]) is None:
             raise UnsupportedError(f"input {name!r} is not a tensor of numbers, and cannot be fed.")
         return TensorSpec(name, _dtype(dtype), ())
 
-    def _differs_when_loose(self, arrays: Mapping[str, Array]) -> bool:
-        strict, loose = (
-            case_for(self._shapes, arrays, self._needs, loose=x) for x in (False, True)
-        )
+    def _differs_when_loose(self, feeds: Mapping[str, Feed]) -> bool:
+        strict, loose = (case_for(self._shapes, feeds, self._needs, loose=x) for x in (False, True))
         return strict != loose
 
-    def _model_for(
-        self, arrays: Mapping[str, Array], *, loose: bool
-    ) -> tuple[Model, dict[str, Array]]:
-        """A model for these arrays, and those of them that have not become its constants."""
+    def _model_for(self, feeds: Mapping[str, Any], *, loose: bool) -> tuple[Model, dict[str, Any]]:
+        """A model for these feeds, and those of them that have not become its constants."""
+        measured = self._measured(feeds)
         while True:
             needs = self._needs
-            case = case_for(self._shapes, arrays, needs, loose=loose)
-            if self._general and not loose and len(arrays) == len(self._general.inputs):
-                return self._general, dict(arrays)
+            case = case_for(self._shapes, measured, needs, loose=loose)
+            if self._general and not loose and len(feeds) == len(self._general.inputs):
+                return self._general, dict(feeds)
             try:
                 model = self._build(case)
             except UndecidedError as refusal:
                 self._needs = needs.after(refusal, case)
                 continue
             self._warn_when_full()
-            return model, {spec.name: arrays[spec.name] for spec in model.inputs}
+            return model, {spec.name: feeds[spec.name] for spec in model.inputs}
 
     def _warn_when_full(self) -> None:
         if not self._has_warned and self._build.cache_info().currsize == MOST_KEPT:
@@ -117,6 +126,7 @@ class OnDemand:
             )
 
 
+@delaying_forks()
 def open_model(
     source: object, settings: options.Settings, overrides: Mapping[str, int] | None = None
 ) -> OnDemand | Precompiled:
@@ -126,7 +136,10 @@ def open_model(
     safe, so neither bytes nor a file with another name is, whatever it holds.
     """
     levels = api._global_settings, options.parse(None, settings)
-    if isinstance(source, str | os.PathLike) and Path(os.fsdecode(source)).suffix == ".kiln":
+    if (
+        isinstance(source, str | os.PathLike)
+        and Path(os.fsdecode(source)).suffix.lower() == ".kiln"
+    ):
         chosen = options.resolve("load", *levels)
         return Precompiled(
             runtime.load(source, threads=chosen.threads, max_memory_bytes=chosen.max_memory_bytes)
@@ -137,14 +150,15 @@ def open_model(
 @functools.cache
 def _dtype(name: str) -> np.dtype[Any]:
     if not hasattr(np, name):
-        import ml_dtypes  # noqa: F401 (importing it teaches NumPy its names)
+        with delaying_forks():
+            import ml_dtypes  # noqa: F401 (importing it teaches NumPy its names)
     return np.dtype(name)
 
 
-def _takes_shapes(model: Model, arrays: Mapping[str, Array]) -> bool:
+def _takes_shapes(model: Model, feeds: Mapping[str, Feed]) -> bool:
     """Whether the model's checks on entry pass, so that a refusal is about values."""
     try:
-        model._ready()._prepare(tuple(arrays[spec.name].shape for spec in model.inputs))
+        model._ready()._prepare(tuple(feeds[spec.name].shape for spec in model.inputs))
     except InputError:
         return False
     return True

@@ -1,12 +1,8 @@
 """The steps that need onnx: reading what a model declares, and rewriting it for one case."""
 
-from collections.abc import Iterable, Iterator
-
 import numpy as np
 from onnx import (
-    GraphProto,
     ModelProto,
-    NodeProto,
     TensorProto,
     ValueInfoProto,
     helper,
@@ -17,6 +13,7 @@ from graphkiln.errors import FormatError, UndecidedError
 from graphkiln.frontends import import_model
 from graphkiln.frontends.interface import named_axis
 from graphkiln.frontends.onnx.definitions import Definitions
+from graphkiln.frontends.onnx.external import external_locations
 from graphkiln.frontends.onnx.files import LocatedModel, parse_model, read_model
 from graphkiln.frontends.onnx.order import initializers, needed, text
 from graphkiln.ondemand.cases import Case, Needs, general_case
@@ -33,9 +30,6 @@ def interface_of(source: Source) -> Interface:
     optional = [
         x for x in graph.input if x.name in stored and model.ir_version >= _IR_WITH_DEFAULTS
     ]
-    tensors = [*_tensors(graph), *_node_tensors(x for f in model.functions for x in f.node)]
-    tensors += [x.t for function in model.functions for x in function.attribute_proto]
-    files = {text(e.value) for x in tensors for e in x.external_data if e.key == "location"}
     about = About(
         {text(entry.key): text(entry.value) for entry in model.metadata_props},
         producer_name=text(model.producer_name),
@@ -50,7 +44,7 @@ def interface_of(source: Source) -> Interface:
         tuple(map(_declared, graph.output)),
         about,
         tuple(map(_declared, optional)),
-        sorted(files),
+        external_locations(model),
     )
 
 
@@ -73,7 +67,7 @@ def specialised(source: Source, case: Case) -> tuple[LocatedModel, dict[str, lis
             graph.initializer.append(numpy_helper.from_array(array, value.name))
         elif name in shapes and value.type.HasField("tensor_type"):
             remaining[value.name] = list(shapes[name])
-    return LocatedModel(model, source.path), remaining
+    return LocatedModel(model, source.path, source.is_private), remaining
 
 
 def require_importable(source: Source) -> None:
@@ -116,17 +110,3 @@ def _declared(value: ValueInfoProto) -> Declared:
     )
     dtype = helper.tensor_dtype_to_np_dtype(tensor.elem_type)
     return Declared(name, dtype.name, shape if tensor.HasField("shape") else None)
-
-
-def _tensors(graph: GraphProto) -> Iterator[TensorProto]:
-    yield from graph.initializer
-    for sparse in graph.sparse_initializer:
-        yield from (sparse.values, sparse.indices)
-    yield from _node_tensors(graph.node)
-
-
-def _node_tensors(nodes: Iterable[NodeProto]) -> Iterator[TensorProto]:
-    for attribute in (x for node in nodes for x in node.attribute):
-        yield from (attribute.t, attribute.sparse_tensor.values, attribute.sparse_tensor.indices)
-        if attribute.HasField("g"):
-            yield from _tensors(attribute.g)

@@ -7,12 +7,16 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from graphkiln.errors import FormatError, InputError, UnsupportedError
+from graphkiln.runtime.atomic import is_in_memory
 
 _CHUNK_BYTES = 2**20
 
 
 class Source:
-    """A file stays open rather than in memory, so its path may be deleted or replaced."""
+    """A file stays open rather than in memory, so its path may be deleted or replaced.
+
+    A model that `is_private` came from memory. It may have been decrypted, so it stays off disk.
+    """
 
     def __init__(self, model: object) -> None:
         self.path: Path | None = None
@@ -34,6 +38,7 @@ class Source:
             self._content = bytes(model)
         else:
             self._content = _serialised(model)
+        self.is_private = self.path is None or is_in_memory(self.path)
         self.digest = _digest(self._chunks())
 
     @property

@@ -33,7 +33,8 @@ def spill_constants(graph: Graph, least_bytes: int = _SMALLEST_TOTAL) -> None:
             views[id(owner)].append(tensor)
     if not owners or sum(owner.nbytes for owner in owners.values()) < least_bytes:
         return
-    # Without room on disk, the constants serve just as well where they are.
+    # The file has no name, and only its owner could read it. Without room on disk, the constants
+    # serve just as well where they are.
     with suppress(OSError), tempfile.TemporaryFile() as file:
         starts = {}
         for key, owner in owners.items():

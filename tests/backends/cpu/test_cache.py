@@ -1,10 +1,14 @@
 import os
+import pwd
 from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
 import pytest
 
+import graphkiln
 from graphkiln.backends.cpu.cache import Cache, key_of
 from graphkiln.errors import OptionError
+from tests.onnx_models import make_model, node
 
 
 def test_keys_keep_their_parts_apart():
@@ -58,3 +62,52 @@ def test_an_unusable_folder_names_the_way_out(tmp_path, monkeypatch):
     monkeypatch.setenv("GRAPHKILN_CACHE_DIR", str(tmp_path / "file"))
     with pytest.raises(OptionError, match="Set GRAPHKILN_CACHE_DIR"):
         Cache.default().put(key_of("entry"), b"")
+
+
+def modes(folder):
+    return {path.stat().st_mode & 0o777 for path in (folder, *folder.rglob("*"))}
+
+
+def test_the_cache_is_private(tmp_path, monkeypatch):
+    monkeypatch.setenv("GRAPHKILN_CACHE_DIR", str(tmp_path / "cache"))
+    Cache.default().put(key_of("entry"), b"")
+    assert modes(tmp_path / "cache") == {0o700, 0o600}
+
+
+def test_an_open_cache_is_made_private_but_not_the_users_folder(tmp_path, monkeypatch):
+    monkeypatch.setenv("GRAPHKILN_CACHE_DIR", str(tmp_path))
+    caches = [tmp_path / name for name in ("cpu", "cuda", "models")]
+    for folder in (tmp_path, *caches):
+        folder.mkdir(exist_ok=True)
+        folder.chmod(0o755)
+        (folder / key_of("entry")).touch(0o644)
+    Cache.default()
+    assert [modes(folder) for folder in caches] == [{0o700, 0o600}] * 3
+    assert tmp_path.stat().st_mode & 0o777 == 0o755
+
+
+@pytest.mark.parametrize(
+    ("value", "folder"), [("~/c", "c"), ("", ".cache/graphkiln"), (" ", ".cache/graphkiln")]
+)
+def test_the_variable_may_hold_a_tilde_or_nothing(tmp_path, monkeypatch, value, folder):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.delenv("XDG_CACHE_HOME", raising=False)
+    monkeypatch.setenv("GRAPHKILN_CACHE_DIR", value)
+    assert Cache.default().folder == tmp_path / folder / "cpu"
+
+
+def test_a_user_with_no_home_needs_only_the_variable(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for name in ("HOME", "XDG_CACHE_HOME", "XDG_DATA_HOME"):
+        monkeypatch.delenv(name, raising=False)
+    monkeypatch.setattr(pwd, "getpwuid", lambda uid: {}[uid])
+    x = np.float32([1, -2])
+    model = make_model([node("Neg", "x", "y")], {"x": x}, ["y"])
+    assert graphkiln.compile(model)(x).tolist() == [-1, 2]
+    with pytest.raises(OptionError, match="Set TUNE_BANK_PATH"):
+        graphkiln.tune(model, budget=1)
+    for value in ("", "~/c"):
+        monkeypatch.setenv("GRAPHKILN_CACHE_DIR", value)
+        with pytest.raises(OptionError, match="Set GRAPHKILN_CACHE_DIR"):
+            graphkiln.compile(model)
+    assert not list(tmp_path.iterdir())

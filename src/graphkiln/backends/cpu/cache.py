@@ -5,6 +5,7 @@ import hashlib
 import os
 import re
 import shutil
+import stat
 import tempfile
 import time
 import zlib
@@ -14,6 +15,7 @@ from pathlib import Path
 
 import platformdirs
 
+from graphkiln.banks.lookup import user_folder
 from graphkiln.errors import OptionError
 from graphkiln.runtime.atomic import write_atomically
 
@@ -32,15 +34,18 @@ def key_of(*parts: str | bytes) -> str:
 
 @dataclass(frozen=True)
 class Cache:
-    """A folder of entries. Any number of processes may use it at once, with no lock."""
+    """A private folder of entries. Any number of processes may use it at once, with no lock."""
 
     folder: Path
     limit_bytes: int = 512 * 2**20
 
     @staticmethod
     def default() -> "Cache":
-        root = os.environ.get("GRAPHKILN_CACHE_DIR") or platformdirs.user_cache_dir("graphkiln")
-        return Cache(Path(root).absolute() / "cpu")
+        root = _root()
+        # All of them, since an earlier release left them open to everyone.
+        for name in ("cpu", "cuda", "models"):
+            _make_private(root / name)
+        return Cache(root / "cpu")
 
     def get(self, key: str) -> bytes | None:
         """The entry, or None if it is absent or damaged."""
@@ -56,7 +61,7 @@ class Cache:
 
     def put(self, key: str, data: bytes) -> None:
         with self._writing():
-            write_atomically(self.folder / key, data + _checksum(data), durable=False)
+            write_atomically(self.folder / key, data + _checksum(data), durable=False, private=True)
         # Listing a full cache takes longer than a small build. Keys are uniform, so this trims
         # once in every 1/32 of the limit that is written, whichever processes write it.
         if int(key, 16) % max(self.limit_bytes // 32, 1) < len(data) + _BLOCK_BYTES:
@@ -74,7 +79,8 @@ class Cache:
     @contextlib.contextmanager
     def _writing(self) -> Iterator[None]:
         try:
-            self.folder.mkdir(parents=True, exist_ok=True)
+            self.folder.parent.mkdir(0o700, parents=True, exist_ok=True)
+            self.folder.mkdir(0o700, exist_ok=True)
             yield
         except OSError as error:
             raise OptionError(
@@ -100,6 +106,30 @@ class Cache:
             room -= size
             if room < 0:
                 path.unlink(missing_ok=True)
+
+
+def _root() -> Path:
+    named = os.environ.get("GRAPHKILN_CACHE_DIR", "")
+    if named.strip():
+        root = Path(os.path.expanduser(named))  # noqa: PTH111 (Path's fails on "~old")
+        if root.parts[:1] != ("~",):
+            return root.absolute()
+    elif usual := user_folder(platformdirs.user_cache_path):
+        return usual
+    raise OptionError(
+        "the build cache would lie in the home folder, but this user has none. "
+        "Set GRAPHKILN_CACHE_DIR to the full path of a writable folder."
+    )
+
+
+def _make_private(folder: Path) -> None:
+    with contextlib.suppress(OSError):
+        status = folder.stat()
+        if stat.S_ISDIR(status.st_mode) and status.st_mode & 0o077:
+            folder.chmod(status.st_mode & 0o700)
+            for path in folder.iterdir():
+                if _KEY.fullmatch(path.name) and not path.is_symlink():
+                    path.chmod(0o600)
 
 
 def _checksum(data: bytes) -> bytes:

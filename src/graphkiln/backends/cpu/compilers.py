@@ -94,6 +94,7 @@ def _system(command: str, arch: str) -> Compiler:
         program, *arguments = shlex.split(command)
     except ValueError as error:
         raise TargetError(f"GRAPHKILN_CC={command!r} is not a command: {error}.") from error
+    program = os.path.expanduser(program)  # noqa: PTH111 (Path's would drop a leading "./")
     # Builds run in another folder, where a relative path would name something else.
     cc = (str(Path(program).absolute()) if "/" in program else program, *arguments)
     purpose = f"use the compiler in GRAPHKILN_CC={command!r}"

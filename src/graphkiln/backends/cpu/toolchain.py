@@ -6,12 +6,13 @@ from concurrent.futures import ThreadPoolExecutor, as_completed
 from dataclasses import dataclass
 from pathlib import Path
 
+from graphkiln import host
 from graphkiln.backends.cpu import glibc
 from graphkiln.backends.cpu.cache import Cache, key_of
 from graphkiln.backends.cpu.compilers import Compiler, bundled_tool, execute, find_compiler
 from graphkiln.errors import TargetError
 from graphkiln.runtime.container import Library
-from graphkiln.targets import Target, usable_cores
+from graphkiln.targets import Target
 
 _HERE = Path(__file__).parent
 INCLUDE_FOLDER = _HERE / "include"
@@ -201,7 +202,7 @@ class _Builder:
     def _compile_all(self, units: Iterable[_Unit], folder: Path) -> Iterator[tuple[str, bytes]]:
         # Longest first, so that no core is left with a long one at the end.
         queue = sorted(units, key=lambda unit: -len(unit.source.text))
-        pool = ThreadPoolExecutor(usable_cores())
+        pool = ThreadPoolExecutor(host.usable_cpus(), initializer=host.unbind_thread)
         try:
             keys = {pool.submit(self._compile, unit, folder): unit.key for unit in queue}
             for future in as_completed(keys):

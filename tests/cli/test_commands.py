@@ -95,7 +95,7 @@ def test_names_stay_text_and_json_stays_valid(cli):
     [
         (["-o", "absent/m.kiln"], "the folder 'absent' does not exist"),
         (["-o", "."], "it is a folder"),
-        (["-o", "m.onnx"], "overwrite the model"),
+        (["-o", "m.onnx"], "overwrite 'm.onnx', which is an input"),
         (["-o", "m.kiln", "--op-bank-path", "m.onnx"], "op_bank_path"),
         (["-o", "m.kiln", "--precision", "float16"], "precision"),
         (["-o", "m.kiln", "--target", "zen33"], "zen3"),

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from graphkiln.checking.chunks import chunks
 from graphkiln.runtime.feeds import Array
 
 # By the coarsest float in a model, which rounds many times on the way to an output.
@@ -44,26 +45,40 @@ def compare(name: str, actual: Array, expected: Array, tolerance: float) -> Diff
             f"but the reference is {expected.dtype}{list(expected.shape)}"
         )
         return Difference(name, False, None, expected.size, expected.size, detail)
-    largest = None
-    if "float" in expected.dtype.name:
-        errors = _relative_errors(actual.astype(np.float64), expected.astype(np.float64))
-        largest = float(errors[np.isfinite(errors)].max(initial=0))
-        wrong = errors > tolerance
-    else:
-        errors = wrong = np.asarray(actual != expected)
-    if not (count := int(wrong.sum())):
-        return Difference(name, True, largest, 0, expected.size, "")
-    at = tuple(map(int, np.unravel_index(errors.argmax(), errors.shape)))
+    is_float = "float" in expected.dtype.name
+    typical = _typical(expected) if is_float else 0.0
+    largest, count, start, worst, position = 0.0, 0, 0, 0.0, 0
+    for got, wanted in zip(chunks(actual), chunks(expected), strict=True):
+        if is_float:
+            errors = _relative_errors(got.astype(np.float64), wanted.astype(np.float64), typical)
+            largest = max(largest, float(errors[np.isfinite(errors)].max(initial=0)))
+            count += int((errors > tolerance).sum())
+        else:
+            errors = got != wanted
+            count += int(errors.sum())
+        if errors.max() > worst:
+            worst, position = errors.max(), start + int(errors.argmax())
+        start += got.size
+    error = largest if is_float else None
+    if not count:
+        return Difference(name, True, error, 0, expected.size, "")
+    at = tuple(map(int, np.unravel_index(position, expected.shape)))
     detail = f"at {list(at)} it is {actual[at]!s}, but the reference is {expected[at]!s}"
-    return Difference(name, False, largest, count, expected.size, detail)
+    return Difference(name, False, error, count, expected.size, detail)
 
 
-def _relative_errors(actual: Array, expected: Array) -> Array:
-    """Against each value plus a typical one, since a sum that cancels keeps its terms' error."""
-    magnitudes = np.abs(expected)
-    with np.errstate(all="ignore"):
+def _typical(expected: Array) -> float:
+    total, count = 0.0, 0
+    for chunk in chunks(expected):
+        magnitudes = np.abs(chunk.astype(np.float64))
         ordinary = magnitudes[magnitudes < _LARGEST_TYPICAL]
-        typical = ordinary.mean() if ordinary.size else 0.0
-        errors = np.abs(actual - expected) / (magnitudes + typical + _FLOOR)
+        total, count = total + ordinary.sum(), count + ordinary.size
+    return total / max(count, 1)
+
+
+def _relative_errors(actual: Array, expected: Array, typical: float) -> Array:
+    """Against each value plus a typical one, since a sum that cancels keeps its terms' error."""
+    with np.errstate(all="ignore"):
+        errors = np.abs(actual - expected) / (np.abs(expected) + typical + _FLOOR)
     same = (actual == expected) | (np.isnan(actual) & np.isnan(expected))
     return np.where(same, 0.0, np.where(np.isnan(errors), np.inf, errors))

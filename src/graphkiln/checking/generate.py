@@ -1,12 +1,16 @@
 """Inputs drawn from a seed, for those that the user did not give."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypeVar
 
 import numpy as np
 
+from graphkiln.checking.chunks import chunks
 from graphkiln.errors import InputError
 from graphkiln.runtime import TensorSpec
 from graphkiln.runtime.feeds import Array
+
+T = TypeVar("T")
 
 DEFAULT_BATCH = 1
 DEFAULT_SIZE = 32
@@ -14,6 +18,32 @@ DEFAULT_SIZE = 32
 
 def shape_text(shape: Sequence[int | str]) -> str:
     return f"({', '.join(map(str, shape))})"
+
+
+def as_inputs(specs: Sequence[TensorSpec], given: Mapping[str, Any]) -> dict[str, Any]:
+    """Arrays from a file, under the model's names for them and in its storage types."""
+    by_name = {spec.name: spec for spec in specs}
+    arrays = {}
+    for name, array in _by_own_names(specs, given).items():
+        # NumPy saves float8, int4 and the like as bare bytes, which only the model can interpret.
+        is_bare = isinstance(array, np.ndarray) and array.dtype == "V1"
+        dtype = by_name[name].dtype if name in by_name else None
+        is_storage_type = dtype is not None and dtype.itemsize == 1 and dtype.isbuiltin == 2
+        arrays[name] = array.view(dtype) if is_bare and is_storage_type else array
+    return arrays
+
+
+def _by_own_names(specs: Sequence[TensorSpec], given: Mapping[str, T]) -> dict[str, T]:
+    """TensorFlow calls a node's first output both "name" and "name:0"."""
+    names = [spec.name for spec in specs]
+    own = {x.removesuffix(":0"): x for x in names} | {f"{x}:0": x for x in names}
+    own |= {x: x for x in names}
+    renamed: dict[str, T] = {}
+    for spelling, value in given.items():
+        if (name := own.get(spelling, spelling)) in renamed:
+            raise InputError(f"input {name!r} is given twice, with and without ':0'. Give it once.")
+        renamed[name] = value
+    return renamed
 
 
 def missing_inputs(
@@ -24,6 +54,7 @@ def missing_inputs(
 ) -> dict[str, Array]:
     """An open size follows the given arrays, then `shapes`, then a default."""
     by_name = {spec.name: spec for spec in specs}
+    shapes = _by_own_names(specs, shapes)
     for flag, names in (("--input", given), ("--shape", shapes)):
         if unknown := [name for name in names if name not in by_name]:
             raise InputError(
@@ -68,16 +99,23 @@ def _require_fit(spec: TensorSpec, shape: Sequence[int | str], sizes: Mapping[st
 def _draw(spec: TensorSpec, sizes: Mapping[str, int], rng: np.random.Generator) -> Array:
     shape = tuple(sizes[size] if isinstance(size, str) else size for size in spec.shape)
     name = spec.name.lower()
+
+    def filled(draw: Callable[[int], Array]) -> Array:
+        array = np.empty(shape, spec.dtype)
+        for chunk in chunks(array):
+            chunk[:] = draw(chunk.size).astype(spec.dtype)
+        return array
+
     try:
         if "float" in spec.dtype.name:
-            return rng.standard_normal(shape, dtype=np.float32).astype(spec.dtype, copy=False)
+            return filled(lambda count: rng.standard_normal(count, dtype=np.float32))
         if "mask" in name:
             return np.ones(shape, spec.dtype)
         if "type" in name or "segment" in name:
             return np.zeros(shape, spec.dtype)
         # Integers are mostly indices or lengths, so they are small and positive.
         low, high = (0, 2) if spec.dtype == np.bool_ else (1, 8)
-        return rng.integers(low, high, shape).astype(spec.dtype)
+        return filled(lambda count: rng.integers(low, high, count))
     except (MemoryError, ValueError):
         raise InputError(
             f"input {spec.name!r} of shape {shape_text(shape)} does not fit in memory. "

@@ -1,6 +1,10 @@
 """The `graphkiln` command. It translates and prints, nothing more."""
 
+import contextlib
 import functools
+import os
+import sys
+import traceback
 import warnings
 from collections.abc import Sequence
 
@@ -19,7 +23,7 @@ from graphkiln.cli import (
     tune,
 )
 from graphkiln.cli.display import complain
-from graphkiln.errors import GraphkilnError
+from graphkiln.errors import GraphkilnError, InternalError
 
 app = typer.Typer(
     help="Compile neural networks to native code, and run them.",
@@ -41,13 +45,21 @@ app.add_typer(bank.app, name="bank")
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
-    """Exit with 0 when done, 1 when refused or failed, and 2 on wrong usage."""
+    """Exit with 0 when done, 1 when refused or failed, 2 on wrong usage and 70 on our own fault."""
     # A command that compiles several times would repeat itself.
     warn_once = functools.cache(functools.partial(complain, "warning"))
-    with warnings.catch_warnings():
+    # A command diverts its report if it writes a file to standard output. This undoes that.
+    with warnings.catch_warnings(), contextlib.redirect_stdout(sys.stdout):
         warnings.showwarning = lambda message, *_, **__: warn_once(str(message))
         try:
             app(arguments, prog_name="graphkiln")
-        except (GraphkilnError, OSError, MemoryError) as error:
-            complain("error", str(error) or "out of memory")
-            raise SystemExit(1) from None
+        except Exception as error:
+            is_ours = isinstance(error, InternalError)
+            if not is_ours and isinstance(error, GraphkilnError | OSError | MemoryError):
+                complain("error", str(error) or "out of memory")
+                raise SystemExit(1) from None
+            traceback.print_exc()
+            complain(
+                "error", str(error if is_ours else InternalError.of(error, "running the command"))
+            )
+            raise SystemExit(os.EX_SOFTWARE) from None

@@ -59,9 +59,8 @@ def command(
         adviser = Adviser(max_latency, max_batch, batch_axis, budget)
     except OptionError as error:
         raise typer.BadParameter(str(error)) from None
+    request.require_safe_outputs(input_files, html)
     given = files.read_inputs(input_files or ())
-    if html:
-        files.require_writable(html, model=model)
     subject: Model | Recipe
     if request.is_compiled:
         subject = request.load_or_compile()

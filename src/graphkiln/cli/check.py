@@ -48,11 +48,13 @@ def command(
         raise typer.BadParameter("it must be a number, 0 or more", param_hint="--tolerance")
     request = ModelRequest.from_flags(model, shape, bucket, inputs, outputs, option_flags)
     request.require_source()
-    given = files.read_inputs(input_files or ())
+    request.require_safe_outputs(input_files)
+    arrays = files.read_inputs(input_files or ())
     resolved = options.resolve("compile", request.settings)
     fed: list[Report] = []
 
     def feeds_for(specs: Sequence[TensorSpec]) -> dict[str, Array]:
+        given = generate.as_inputs(specs, arrays)
         feeds = given | generate.missing_inputs(specs, given, request.shapes, seed)
         fed.extend(describe_input(x.name, feeds[x.name], x.name not in given) for x in specs)
         return feeds

@@ -8,7 +8,6 @@ import typer
 
 from graphkiln.cli import flags
 from graphkiln.cli.display import bytes_text, print_json, say
-from graphkiln.cli.files import require_writable
 from graphkiln.cli.inspect import print_signature
 from graphkiln.cli.models import ModelRequest
 
@@ -17,7 +16,7 @@ from graphkiln.cli.models import ModelRequest
 def command(
     model: Annotated[Path, typer.Argument(metavar="MODEL", help="A source model.", readable=False)],
     output: Annotated[
-        Path, typer.Option("--output", "-o", metavar="M.kiln", help="The file to write.")
+        str, flags.destination("--output", "-o", metavar="M.kiln", help="The file to write.")
     ],
     shape: flags.Shapes = None,
     bucket: flags.Buckets = None,
@@ -28,7 +27,7 @@ def command(
 ) -> None:
     """Compile a model to a .kiln file."""
     request = ModelRequest.from_flags(model, shape, bucket, inputs, outputs, option_flags)
-    require_writable(output, model=model)
+    request.require_safe_outputs(None, output)
     start = time.perf_counter()
     with request.compile() as compiled:
         compiled.save(output)
@@ -36,7 +35,7 @@ def command(
     seconds = time.perf_counter() - start
 
     if as_json:
-        print_json({"path": str(output), "compile_seconds": seconds, **summary})
+        print_json({"path": output, "compile_seconds": seconds, **summary})
         return
     print_signature(summary)
     say(

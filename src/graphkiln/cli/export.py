@@ -5,6 +5,7 @@ from typing import Annotated
 
 import typer
 
+from graphkiln.banks.folder import named_folder
 from graphkiln.cli import flags
 from graphkiln.cli.display import bytes_text, print_json, print_table
 from graphkiln.runtime.container import KilnFile
@@ -28,7 +29,7 @@ def command(
     from graphkiln.export.package import default_name, export
 
     name = default_name(model) if name is None else name
-    files = export(KilnFile.open(model), output, name, arch)
+    files = export(KilnFile.open(model), named_folder(output), name, arch)
     if as_json:
         print_json({"prefix": f"kiln_{name}", "files": list(map(str, files))})
     else:

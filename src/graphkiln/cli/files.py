@@ -1,40 +1,58 @@
 """The files that commands read tensors from and write results to."""
 
+import contextlib
 import io
 import os
+import sys
 import zipfile
 import zlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from tokenize import TokenError
+from typing import IO
 
 import numpy as np
 
+from graphkiln.checking.chunks import chunks
 from graphkiln.errors import FormatError, InputError
-from graphkiln.runtime.atomic import write_atomically
+from graphkiln.runtime import atomic
 from graphkiln.runtime.feeds import Array
 
-_DAMAGE = (ValueError, EOFError, SyntaxError, TokenError, zipfile.BadZipFile, zlib.error)
+_DAMAGE = (
+    *(ValueError, EOFError, SyntaxError, TokenError, OverflowError),
+    # RuntimeError is zipfile's for an encrypted member, or a method that it lacks.
+    *(zipfile.BadZipFile, zlib.error, RuntimeError),
+)
 
 
 def read_inputs(arguments: Sequence[str]) -> dict[str, Array]:
     """Read each `IN.npz` or `NAME=X.npy`."""
     arrays: dict[str, Array] = {}
     for argument in arguments:
-        name, equals, path = argument.partition("=")
-        is_named = equals and not Path(argument).is_file()
-        found = _read(path, name) if is_named else _read(argument, None)
+        name, path = _split(argument)
+        found = _read(path, name)
         if twice := arrays.keys() & found.keys():
             raise InputError(f"input {min(twice)!r} is given twice. Give it in one --input only.")
         arrays |= found
     return arrays
 
 
+def input_paths(arguments: Sequence[str]) -> list[str]:
+    return [_split(argument)[1] for argument in arguments]
+
+
+def _split(argument: str) -> tuple[str | None, str]:
+    """A name and a path may both hold "=", so the files that exist decide."""
+    readings: list[tuple[str | None, str]] = [(None, argument)]
+    readings += [(argument[:at], argument[at + 1 :]) for at, x in enumerate(argument) if x == "="]
+    readings = [(name, os.path.expanduser(path)) for name, path in readings]  # noqa: PTH111
+    return next((x for x in readings if os.path.exists(x[1])), readings[:2][-1])  # noqa: PTH110
+
+
 def _read(path: str, name: str | None) -> dict[str, Array]:
     try:
         with Path(path).open("rb") as file:
-            loaded = np.load(file, allow_pickle=False)
-            contents = loaded if isinstance(loaded, np.ndarray) else dict(loaded)
+            contents = _load(io.BytesIO(file.read()) if Path(path).is_fifo() else file, path)
     except OSError as error:
         raise FormatError(f"cannot read '{path}': {error.strerror or error}.") from None
     except _DAMAGE:
@@ -48,41 +66,92 @@ def _read(path: str, name: str | None) -> dict[str, Array]:
         return {name: contents}
     if name is not None:
         raise InputError(f"'{path}' holds arrays with their own names. Write --input {path}.")
-    for member, array in contents.items():
-        if not isinstance(array, np.ndarray):
-            raise FormatError(f"{member!r} in '{path}' is not an array. Write it with numpy.savez.")
     return contents
 
 
-def require_writable(path: Path, *, model: Path) -> None:
+def _load(file: IO[bytes], path: str) -> Array | dict[str, Array]:
+    if not _start(file).startswith(b"PK"):
+        return _load_array(file)
+    arrays = {}
+    with zipfile.ZipFile(file) as archive:
+        for name in archive.namelist():
+            with archive.open(name) as member:
+                if not _start(member).startswith(np.lib.format.MAGIC_PREFIX):
+                    raise FormatError(
+                        f"{name!r} in '{path}' is not an array. Write it with numpy.savez."
+                    )
+                arrays[name.removesuffix(".npy")] = _load_array(member)
+    return arrays
+
+
+def _start(file: IO[bytes]) -> bytes:
+    start = file.read(32)
+    file.seek(0)
+    return start
+
+
+def _load_array(file: IO[bytes]) -> Array:
+    """NumPy saves the types of ml_dtypes as bare bytes, of which only bfloat16 has two."""
+    import ml_dtypes
+
+    # The exception is float8_e5m2, which it saves under a name that it cannot read.
+    if b"'descr': '<f1'" in _start(file):
+        codes = _load_array(io.BytesIO(file.read().replace(b"'<f1'", b"'|u1'", 1)))
+        return codes.view(ml_dtypes.float8_e5m2)
+    array: Array = np.lib.format.read_array(file, allow_pickle=False)
+    return array.view(ml_dtypes.bfloat16) if array.dtype == "V2" else array
+
+
+def require_writable(path: str) -> None:
     """Refuse a destination now, rather than after the work that fills it."""
-    if path.is_dir():
-        flaw = "it is a folder. Name a file"
-    elif not path.parent.is_dir():
-        flaw = f"the folder '{path.parent}' does not exist. Create it, or choose another"
-    elif not os.access(path.parent, os.W_OK | os.X_OK):
-        flaw = f"the folder '{path.parent}' is not writable. Choose another"
-    elif path.exists() and not path.is_file():
-        flaw = "it is not a regular file. Choose another name"
-    elif path.resolve() == model.resolve():
-        flaw = "that would overwrite the model. Choose another name"
-    else:
-        return
-    raise InputError(f"cannot write '{path}': {flaw}.")
+    with _explaining(path):
+        atomic.require_writable(path)
 
 
-def write_outputs(path: Path, arrays: Mapping[str, Array]) -> None:
+def divert_report(destinations: Sequence[str]) -> None:
+    """Print to standard error from now on, if the report would otherwise land in a file."""
+    if (stdout := atomic.identity("/dev/stdout")) and stdout in map(atomic.identity, destinations):
+        sys.stdout = sys.stderr
+
+
+def write_outputs(path: str, arrays: Mapping[str, Array]) -> None:
     """Write an .npz file. `numpy.savez` would take an output named "file" for its own argument."""
-    buffer = io.BytesIO()
-    with zipfile.ZipFile(buffer, "w") as archive:
+    with (
+        _explaining(path),
+        atomic.writing(path, durable=True) as file,
+        zipfile.ZipFile(_Unseekable(file) if atomic.is_stream(path) else file, "w") as archive,
+    ):
         for name, array in arrays.items():
             with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
-                np.save(member, array, allow_pickle=False)
-    write(path, buffer.getbuffer())
+                _save(member, np.asarray(array))
 
 
-def write(path: Path, data: bytes | memoryview) -> None:
+class _Unseekable(io.RawIOBase):
+    """zipfile goes back to fill in sizes if it can, which fails silently after a shell's `>>`."""
+
+    def __init__(self, file: IO[bytes]) -> None:
+        self.write = file.write  # type: ignore[method-assign, assignment]
+
+
+def _save(file: IO[bytes], array: Array) -> None:
+    """The format has no name for the types of ml_dtypes, so they are widened, which is exact."""
+    dtype = array.dtype
+    if dtype.isbuiltin == 2:
+        dtype = np.dtype(np.float32 if "float" in dtype.name else np.int8)
+    header = {"descr": dtype.str, "fortran_order": False, "shape": array.shape}
+    np.lib.format.write_array_header_1_0(file, header)
+    for chunk in chunks(array):
+        file.write(chunk.astype(dtype, copy=False).tobytes())
+
+
+def write(path: str, data: bytes) -> None:
+    with _explaining(path):
+        atomic.write_atomically(path, data, durable=True)
+
+
+@contextlib.contextmanager
+def _explaining(path: str) -> Iterator[None]:
     try:
-        write_atomically(path, data, durable=True)
+        yield
     except OSError as error:
         raise InputError(f"cannot write '{path}': {error.strerror}.") from None

@@ -1,8 +1,9 @@
 """Flags that several commands share, among them one for each row of the option table."""
 
 import inspect
-from collections.abc import Callable, Iterable, Iterator
-from pathlib import Path
+import os
+import re
+from collections.abc import Callable, Container, Iterable, Iterator
 from typing import Annotated, Any
 
 import typer
@@ -12,6 +13,17 @@ from graphkiln.checking import generate
 from graphkiln.errors import OptionError
 
 Command = Callable[..., None]
+
+
+def destination(*names: str, metavar: str, help: str) -> Any:
+    """A file to write. It stays text, since Path would turn "new/" into the name of a file."""
+
+    def expanded(text: str) -> str:
+        """A shell leaves the tilde in `--output=~/m.kiln`."""
+        return os.path.expanduser(text)  # noqa: PTH111
+
+    return typer.Option(*names, metavar=metavar, help=help, parser=expanded)
+
 
 Shapes = Annotated[
     list[str] | None,
@@ -30,12 +42,12 @@ Buckets = Annotated[
     ),
 ]
 Inputs = Annotated[
-    str | None,
-    typer.Option("--inputs", metavar="A,B", help="Start at these tensors."),
+    list[str] | None,
+    typer.Option("--inputs", metavar="A,B", help="Start at these tensors. Repeatable."),
 ]
 Outputs = Annotated[
-    str | None,
-    typer.Option("--outputs", metavar="C,D", help="End at these tensors."),
+    list[str] | None,
+    typer.Option("--outputs", metavar="C,D", help="End at these tensors. Repeatable."),
 ]
 InputFiles = Annotated[
     list[str] | None,
@@ -54,7 +66,7 @@ Seed = Annotated[
     ),
 ]
 Html = Annotated[
-    Path | None, typer.Option("--html", metavar="R.html", help="Also write a page, as one file.")
+    str | None, destination("--html", metavar="R.html", help="Also write a page, as one file.")
 ]
 Json = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
 
@@ -117,8 +129,26 @@ def parse_buckets(texts: list[str] | None) -> dict[str, list[int]]:
     return buckets
 
 
-def parse_names(text: str | None) -> list[str] | None:
-    return None if text is None else text.split(",")
+def parse_names(texts: list[str] | None, known: Callable[[], Container[str]]) -> list[str] | None:
+    """Commas part the names, but for those that are escaped or that a `known` name needs."""
+    if texts is None:
+        return None
+    names: list[str] = []
+    for text in texts:
+        words = [word.replace("\\,", ",") for word in re.split(r"(?<!\\),", text)]
+        names += _joined(words, known()) if len(words) > 1 else words
+    return names
+
+
+def _joined(words: list[str], known: Container[str]) -> list[str]:
+    """The reading with the shortest names that are all known, or else the words as they are."""
+    readings: dict[int, list[str]] = {len(words): []}
+    for start in reversed(range(len(words))):
+        for end in sorted(readings):
+            if (name := ",".join(words[start:end])) in known:
+                readings[start] = [name, *readings[end]]
+                break
+    return readings.get(0, words)
 
 
 def _named_lists(

@@ -1,13 +1,15 @@
 """From the MODEL argument and the flags beside it to a model."""
 
+import functools
 from dataclasses import dataclass
 from pathlib import Path
 
 from graphkiln import api, options
-from graphkiln.cli import flags
+from graphkiln.cli import files, flags
 from graphkiln.cli.display import progress_bar
 from graphkiln.errors import FormatError, InputError
 from graphkiln.runtime import Model
+from graphkiln.runtime.atomic import require_distinct
 from graphkiln.runtime.container import MAGIC
 
 
@@ -25,26 +27,43 @@ class ModelRequest:
         path: Path,
         shapes: list[str] | None,
         buckets: list[str] | None,
-        inputs: str | None,
-        outputs: str | None,
+        inputs: list[str] | None,
+        outputs: list[str] | None,
         option_flags: options.Settings,
     ) -> "ModelRequest":
+        known = functools.cache(lambda: _tensor_names(path))
         return ModelRequest(
             path,
             flags.parse_shapes(shapes),
             flags.parse_buckets(buckets),
-            flags.parse_names(inputs),
-            flags.parse_names(outputs),
+            flags.parse_names(inputs, known),
+            flags.parse_names(outputs, known),
             flags.parse_settings(option_flags),
         )
 
     @property
     def is_compiled(self) -> bool:
-        """By its name, so that a damaged file is blamed as what it should be, or its content."""
-        if self.path.suffix == ".kiln" or not self.path.is_file():
-            return self.path.suffix == ".kiln"
-        with self.path.open("rb") as file:
-            return file.read(len(MAGIC)) == MAGIC
+        return _is_compiled(self.path)
+
+    def require_safe_outputs(self, input_files: list[str] | None, *outputs: str | None) -> None:
+        """Refuse, before the work, to write what cannot be written or what the command reads."""
+        paths = [path for path in outputs if path is not None]
+        for path in paths:
+            files.require_writable(path)
+        read: list[str | Path] = [self.path, *files.input_paths(input_files or ())]
+        dump_dir = self.settings.get("dump_dir")
+        # Listing a model's files means parsing it, and a new file cannot be among them.
+        if not self.is_compiled and (dump_dir or any(Path(path).exists() for path in paths)):
+            from graphkiln.banks.lookup import search_order
+            from graphkiln.frontends import files_of
+            from graphkiln.passes.dumps import require_room
+
+            banks = search_order(options.resolve("compile", self.settings)).values()
+            read += [*files_of(self.path), *(x for y in banks for bank in y for x in bank.files())]
+            if dump_dir:
+                require_room(dump_dir, [*read, *paths])
+        require_distinct(paths, read)
+        files.divert_report(paths)
 
     def require_source(self) -> None:
         if self.is_compiled:
@@ -77,3 +96,23 @@ class ModelRequest:
                 "change it. Tensors are read with --input and written with --output."
             )
         return api.load(self.path, options=self.settings)
+
+
+def _is_compiled(path: Path) -> bool:
+    """By its name, so that a damaged file is blamed as what it should be, or its content."""
+    if (is_named_so := path.suffix.lower() == ".kiln") or not path.is_file():
+        return is_named_so
+    with path.open("rb") as file:
+        return file.read(len(MAGIC)) == MAGIC
+
+
+def _tensor_names(path: Path) -> set[str]:
+    """Those of an ONNX file, whose names may hold any character."""
+    from graphkiln.frontends import framework_of
+    from graphkiln.frontends.onnx.files import read_model
+
+    if not path.is_file() or _is_compiled(path) or framework_of(path) != "onnx":
+        return set()
+    graph = read_model(path).graph
+    declared = {x.name for x in (*graph.input, *graph.initializer)}
+    return declared | {name for node in graph.node for name in node.output if name}

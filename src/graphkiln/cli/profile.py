@@ -39,7 +39,10 @@ def command(
     as_csv: Annotated[bool, typer.Option("--csv", help="Print the table as CSV.")] = False,
     html: flags.Html = None,
     chrome_trace: Annotated[
-        Path | None, typer.Option(metavar="T.json", help="Also write the trace for Perfetto.")
+        str | None,
+        flags.destination(
+            "--chrome-trace", metavar="T.json", help="Also write the trace for Perfetto."
+        ),
     ] = None,
     input_files: flags.InputFiles = None,
     seed: flags.Seed = 0,
@@ -71,9 +74,8 @@ def command(
         raise typer.BadParameter("name a model, or ask for --query-metrics", param_hint="MODEL")
 
     request = ModelRequest.from_flags(model, shape, bucket, inputs, outputs, option_flags)
+    request.require_safe_outputs(input_files, html, chrome_trace)
     given = files.read_inputs(input_files or ())
-    for path in filter(None, (html, chrome_trace)):
-        files.require_writable(path, model=model)
     # A spinner has a thread, which would disturb times.
     waiting = spinner("Simulating, which can take minutes") if simulate else nullcontext()
     with request.load_or_compile() as loaded, waiting:

@@ -9,6 +9,7 @@ import numpy as np
 import typer
 
 from graphkiln.checking import generate
+from graphkiln.checking.chunks import chunks
 from graphkiln.checking.generate import shape_text
 from graphkiln.cli import files, flags
 from graphkiln.cli.display import print_json, print_table, say
@@ -25,7 +26,7 @@ def command(
     ],
     input_files: flags.InputFiles = None,
     output: Annotated[
-        Path | None, typer.Option("--output", "-o", metavar="OUT.npz", help="Save the outputs.")
+        str | None, flags.destination("--output", "-o", metavar="OUT.npz", help="Save the outputs.")
     ] = None,
     seed: flags.Seed = 0,
     shape: flags.Shapes = None,
@@ -37,10 +38,10 @@ def command(
 ) -> None:
     """Run a model once, compiling it first if need be."""
     request = ModelRequest.from_flags(model, shape, bucket, inputs, outputs, option_flags)
+    request.require_safe_outputs(input_files, output)
     given = files.read_inputs(input_files or ())
-    if output is not None:
-        files.require_writable(output, model=model)
     with request.load_or_compile() as loaded:
+        given = generate.as_inputs(loaded.inputs, given)
         generated = generate.missing_inputs(loaded.inputs, given, request.shapes, seed)
         feeds = given | generated
         start = time.perf_counter()
@@ -55,7 +56,7 @@ def command(
                 for spec in loaded.inputs
             ],
             "outputs": [_describe(name, x) | _statistics(x) for name, x in results.items()],
-            "path": None if output is None else str(output),
+            "path": output,
         }
     if output is not None:
         files.write_outputs(output, results)
@@ -84,11 +85,16 @@ def _describe(name: str, array: Array) -> dict[str, Any]:
 
 def _statistics(array: Array) -> dict[str, Any]:
     """Of the finite values, since JSON has no others; those are counted."""
-    values = array.astype(np.float64)
-    finite = values[np.isfinite(values)]
-    # Dividing first keeps the sum of large float64 values finite.
-    figures = (finite.min(), finite.max(), (finite / finite.size).sum()) if finite.size else ()
-    return dict(zip_longest(_STATISTICS, figures)) | {"not_finite": values.size - finite.size}
+    low, high, mean, count = np.inf, -np.inf, 0.0, 0
+    for chunk in chunks(array):
+        values = chunk.astype(np.float64)
+        if (finite := values[np.isfinite(values)]).size:
+            low, high, count = min(low, finite.min()), max(high, finite.max()), count + finite.size
+            # Dividing first keeps the sum of large float64 values finite.
+            with np.errstate(over="ignore"):
+                mean = mean * (1 - finite.size / count) + (finite / count).sum()
+    figures = (low, high, min(max(mean, low), high)) if count else ()
+    return dict(zip_longest(_STATISTICS, figures)) | {"not_finite": array.size - count}
 
 
 def _print_report(report: dict[str, Any]) -> None:

@@ -1,13 +1,13 @@
 """`graphkiln targets`."""
 
-from graphkiln import targets
+from graphkiln import host, targets
 from graphkiln.cli import flags
 from graphkiln.cli.display import print_json, print_table, say
 
 
 def command(as_json: flags.Json = False) -> None:
     """Show this machine's processor, and the targets that it can run."""
-    native, cores = targets.resolve("native"), targets.usable_cores()
+    native, cores = targets.resolve("native"), host.usable_cores()
     features = sorted(native.features | native.extensions)
     caches = {"l1": native.l1_bytes, "l2": native.l2_bytes, "l3": native.l3_bytes}
     missing = {level: sorted(level.features - native.features) for level in targets.LEVELS}

@@ -28,7 +28,8 @@ def command(
         str, typer.Option(metavar="TIME", help="How long to take, such as 90s, 5m or 1h.")
     ] = "5m",
     output: Annotated[
-        Path | None, typer.Option("--output", "-o", metavar="M.kiln", help="Save the tuned model.")
+        str | None,
+        flags.destination("--output", "-o", metavar="M.kiln", help="Save the tuned model."),
     ] = None,
     input_files: Annotated[
         list[str] | None,
@@ -58,9 +59,8 @@ def command(
     except OptionError as error:
         raise typer.BadParameter(str(error), param_hint="--budget") from None
     request.require_source()
+    request.require_safe_outputs(input_files, output)
     given = files.read_inputs(input_files or ())
-    if output is not None:
-        files.require_writable(output, model=model)
     resolved = options.resolve("compile", request.settings)
     with countdown_bar() as show:
         from graphkiln.frontends import import_model
@@ -92,7 +92,7 @@ def command(
             "banks": tuning.banks,
             "interrupted": tuner.interrupted,
             "tune_seconds": time.monotonic() - start,
-            "path": None if output is None else str(output),
+            "path": output,
         }
     (print_json if as_json else _print_report)(report)
 

@@ -22,20 +22,8 @@ class Dumps:
     kept: Sequence[AnyPath] = ()
 
     def __post_init__(self) -> None:
-        if self.folder is None:
-            return
-        folder = Path(os.path.realpath(self.folder))
-        earlier = {identity(x) for pattern in _PATTERNS for x in folder.glob(pattern)} - {None}
-        for kept in self.kept:
-            path = Path(os.path.realpath(kept))
-            is_named_so = any(
-                path.match(x) and path.parents[x.count("/")] == folder for x in _PATTERNS
-            )
-            if is_named_so or folder.is_relative_to(path) or identity(path) in earlier:
-                raise OptionError(
-                    f"dump_dir '{self.folder}' would take the place of '{kept}'. "
-                    "Choose another folder."
-                )
+        if self.folder is not None:
+            require_room(self.folder, self.kept)
 
     def write_all(self, subfolder: str, files: Mapping[str, str]) -> None:
         if self.folder is None:
@@ -61,3 +49,17 @@ class Dumps:
 
         dump("imported", imported)
         return dump
+
+
+def require_room(dump_dir: Path, kept: Sequence[AnyPath]) -> None:
+    """Refuse a folder in which a dump could take the place of one of these files."""
+    folder = Path(os.path.realpath(dump_dir))
+    earlier = {identity(x) for pattern in _PATTERNS for x in folder.glob(pattern)} - {None}
+    for name in kept:
+        path = Path(os.path.realpath(name))
+        is_named_so = any(path.match(x) and path.parents[x.count("/")] == folder for x in _PATTERNS)
+        is_in_the_way = folder.is_relative_to(path) and not path.is_dir()
+        if is_named_so or is_in_the_way or identity(path) in earlier:
+            raise OptionError(
+                f"dump_dir '{dump_dir}' would overwrite '{name}'. Choose another folder."
+            )

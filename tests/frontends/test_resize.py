@@ -1,9 +1,12 @@
 import itertools
+import math
+from fractions import Fraction
 from functools import partial
 
 import numpy as np
 import pytest
 
+import graphkiln
 from graphkiln import InputError
 from tests.frontends.variants import (
     check_random_variants,
@@ -86,6 +89,65 @@ def test_nearest_by_whole_factors():
         scaled(X, 3, 4, coordinate_transformation_mode=alignment, nearest_mode=rounding)
         for alignment, rounding in settings
     )
+
+
+def exact_neighbours(old, new, scale, alignment, rounding):
+    """The standard's formulas, in fractions."""
+    half = Fraction(1, 2)
+    coordinate = {
+        "half_pixel": lambda i: (i + half) / scale - half,
+        "half_pixel_symmetric": lambda i: (old - new / scale) / 2 + (i + half) / scale - half,
+        "pytorch_half_pixel": lambda i: (i + half) / scale - half if new > 1 else 0,
+        "tf_half_pixel_for_nn": lambda i: (i + half) / scale,
+        "asymmetric": lambda i: i / scale,
+        "align_corners": lambda i: Fraction(i * (old - 1), max(new - 1, 1)),
+        "tf_crop_and_resize": lambda i: (old - 1) * (Fraction(i, new - 1) if new > 1 else half),
+    }[alignment]
+    rounded = {
+        "floor": math.floor,
+        "ceil": math.ceil,
+        "round_prefer_floor": lambda x: math.ceil(x - half),
+        "round_prefer_ceil": lambda x: math.floor(x + half),
+    }[rounding]
+    return [min(max(rounded(coordinate(i)), 0), old - 1) for i in range(new)]
+
+
+def test_a_tie_between_neighbours():
+    x, expected = np.arange(20, dtype=np.float32), np.float32([1, 5, 8, 11, 15, 18])
+    how = {"nearest_mode": "round_prefer_ceil", "oracle": gives(expected)}
+    check_variants([variant("Resize", x, None, None, [6], **how)])
+
+
+@pytest.mark.parametrize("alignment", [*ALIGNMENTS, "tf_half_pixel_for_nn", "tf_crop_and_resize"])
+@pytest.mark.parametrize("by", ["fixed sizes", "open sizes", "scales", "not_larger"])
+def test_nearest_neighbours_are_exact(alignment, by):
+    def build(old, new):
+        given = {"roi": np.float32([0, 1]), "scales": np.float32([1.75]), "sizes": np.array([new])}
+        keywords = {"coordinate_transformation_mode": alignment}
+        keywords |= {"keep_aspect_ratio_policy": by} if by == "not_larger" else {}
+        names = "x,roi,scales" if by == "scales" else "x,roi,,sizes"
+        nodes = [node("Resize", names, x, nearest_mode=x, **keywords) for x in ROUNDINGS]
+        inputs = {"x": (np.int32, [old])}
+        if new is None:
+            inputs["sizes"] = (np.int64, [1])
+            del given["sizes"]
+        return graphkiln.compile(make_model(nodes, inputs, ROUNDINGS, given))
+
+    cases = [(20, 6), (14, 46), (26, 22)]
+    if by != "fixed sizes":
+        model = build("n", None)
+        cases = [*itertools.product(range(1, 30), range(1, 30, 1 + 30 * (by == "scales")))]
+    for old, new in cases:
+        feeds, scale = {"x": np.arange(old, dtype=np.int32)}, Fraction(new, old)
+        if by == "fixed sizes":
+            model = build(old, new)
+        else:
+            feeds["sizes"] = np.array([new])
+        if by == "scales":
+            new, scale = old * 7 // 4, Fraction(7, 4)
+        for rounding, found in model.run(feeds).items():
+            expected = exact_neighbours(old, new, scale, alignment, rounding)
+            assert found.tolist() == expected, (old, new, rounding)
 
 
 @fixed_and_rarely_open

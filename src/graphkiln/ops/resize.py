@@ -1,8 +1,9 @@
 """Resizing, one axis at a time.
 
 Coordinates and weights are tensors of their own, one row for each result along the axis, so they
-fold to small tables where the sizes are fixed. They are float32, as in the frameworks whose
-rounding decides which neighbour is the nearest.
+fold to small tables where the sizes are fixed. Where a coordinate is a ratio of integers, its
+nearest neighbour is found in integers. Otherwise it is found in float32, whose rounding undoes that
+of a scale such as 1/3.
 """
 
 import functools
@@ -36,6 +37,9 @@ Alignment = Literal[
 ]
 Rounding = Literal["floor", "ceil", "round_prefer_floor", "round_prefer_ceil", "ceil_if_shrinking"]
 
+# An int64 numerator and denominator.
+Ratio = tuple[Expr, Expr]
+
 FILTER_RADIUS = {"linear": 1, "cubic": 2}
 # A scale with a larger denominator is a rounded one, whose product with a size must round too.
 _EXACT_DENOMINATOR = 64
@@ -64,6 +68,8 @@ class Stretch:
     """By default, the ratio of the new size to the old."""
     crop: tuple[Tensor, Tensor] | None = None
     """The start and the end for "tf_crop_and_resize", as fractions of the axis."""
+    ratio: Ratio | None = None
+    """The `scale` as a ratio of integers, if it is one."""
 
 
 def _size_of(value: Expr) -> Size:
@@ -79,13 +85,18 @@ def _exact(scale: Tensor) -> Fraction | None:
     return None if value is None else Fraction(value.item())
 
 
+def _ratio(numerator: Size, denominator: Size) -> Ratio:
+    return expr.size_value(numerator), expr.size_value(denominator)
+
+
 def stretch_by(x: Tensor, axis: int, scale: Tensor) -> Stretch:
     scale, extent = scale.astype(FLOAT32), x.shape[axis]
     ratio = _exact(scale)
     if ratio is None:
         require_all(apply("lt", 0, scale), "a scale must be positive")
     elif ratio.denominator <= _EXACT_DENOMINATOR:
-        return Stretch(axis, extent * ratio.numerator // ratio.denominator, scale)
+        size = extent * ratio.numerator // ratio.denominator
+        return Stretch(axis, size, scale, ratio=_ratio(ratio.numerator, ratio.denominator))
     return Stretch(axis, _size_of(scale[()] * extent), scale)
 
 
@@ -93,10 +104,17 @@ def stretch_evenly(
     x: Tensor, axes: Sequence[int], bounds: Sequence[Size], pick: Literal["min", "max"]
 ) -> list[Stretch]:
     """One scale for all axes: the largest that stays within the bounds, or the least to cover."""
-    pairs = zip(axes, bounds, strict=True)
-    ratios = [expr.size_value(bound, FLOAT32) / x.shape[axis] for axis, bound in pairs]
-    scale = tabulate((), lambda: functools.reduce(lambda a, b: call(pick, a, b), ratios))
-    return [Stretch(axis, _size_of(scale[()] * x.shape[axis] + 0.5), scale) for axis in axes]
+
+    def picked(a: Ratio, b: Ratio) -> Ratio:
+        less = call("lt", a[0] * b[1], b[0] * a[1])
+        a, b = (a, b) if pick == "min" else (b, a)
+        return expr.where(less, a[0], b[0]), expr.where(less, a[1], b[1])
+
+    p, q = functools.reduce(picked, map(_ratio, bounds, (x.shape[axis] for axis in axes)))
+    scale = tabulate((), lambda: expr.cast(p, FLOAT32) / expr.cast(q, FLOAT32))
+    rounded = ((2 * p * x.shape[axis] + q) / (2 * q) for axis in axes)
+    pairs = zip(axes, map(_size_of, rounded), strict=True)
+    return [Stretch(axis, size, scale, ratio=(p, q)) for axis, size in pairs]
 
 
 def _scale(stretch: Stretch, extent: Size, dtype: DType) -> Expr:
@@ -153,7 +171,39 @@ def _repeat_offset(how: Interpolation, factor: int) -> int | None:
     return math.ceil(shift - half) + factor - 1
 
 
+def _exact_position(how: Interpolation, scale: Ratio, old: Size, new: Size, i: Expr) -> Expr:
+    """`_coordinate`, rounded. It is `twice / (2 * p)`; one below 0 is clamped in any case."""
+    p, q = scale
+    shrinks = call("lt", p, q)
+    match how.alignment:
+        case "asymmetric":
+            twice = 2 * i * q
+        case "tf_half_pixel_for_nn":
+            twice = (2 * i + 1) * q
+        case "half_pixel_symmetric":
+            twice = p * (old - 1) + (2 * i - (new - 1)) * q
+        case "align_corners":
+            twice, p = 2 * i * (old - 1), expr.size_value(sizes.maximum(new - 1, 1))
+        case "pytorch_half_pixel":
+            twice = expr.where(call("lt", 1, new), (2 * i + 1) * q - p, 0)
+        case _:
+            twice = (2 * i + 1) * q - p
+    carry = {
+        "floor": expr.size_value(0),
+        "ceil": 2 * p - 1,
+        "round_prefer_floor": p - 1,
+        "round_prefer_ceil": p,
+        "ceil_if_shrinking": expr.where(shrinks, 2 * p - 1, 0),
+    }
+    return (twice + carry[how.rounding]) / (2 * p)
+
+
 def _nearest_positions(how: Interpolation, stretch: Stretch, extent: Size) -> Tensor:
+    by_sizes = stretch.scale is None or how.alignment == "align_corners"
+    scale = _ratio(stretch.size, extent) if by_sizes else stretch.ratio
+    if scale is not None and stretch.crop is None:
+        position = functools.partial(_exact_position, how, scale, extent, stretch.size)
+        return tabulate([stretch.size], lambda i: position(expr.size_value(i)))
     at = _coordinates(how.alignment, stretch, extent, FLOAT32)
     half = 0.5 if how.rounding.startswith("round") else 0
     down, up = apply("floor", at + half), apply("ceil", at - half)

@@ -4,10 +4,11 @@ import functools
 import math
 from collections.abc import Callable, Sequence
 
-from graphkiln.ir import expr
+from graphkiln.ir import expr, sizes
 from graphkiln.ir.dtypes import FLOAT64, INT64, DType, is_float
 from graphkiln.ir.expr import Combine, Expr, call
 from graphkiln.ir.known import known_array
+from graphkiln.ir.primitives import Map
 from graphkiln.ir.tensor import Tensor, TensorLike, apply, elementwise
 from graphkiln.ops.precision import accumulator, widened
 
@@ -68,6 +69,27 @@ def _power_type(base: DType, exponent: DType) -> DType:
     return FLOAT64 if exponent == FLOAT64 else accumulator(base)
 
 
+def _unsigned_ends(x: Expr) -> Expr:
+    """Unlike a square root, `pow` takes -0 and minus infinity for their magnitudes."""
+    return expr.where(call("or", call("eq", x, 0), call("isinf", x)), call("abs", x), x)
+
+
+def _is_never_negative(x: Expr, depth: int = 12) -> bool:
+    """As a variance is, whose root must stay plain for a norm to be recognised."""
+    match x:
+        case expr.Const(value):
+            return value > 0
+        case expr.SizeValue(size):
+            return sizes.at_most(0, size)
+        case expr.Call("mul", (a, b)) if a is b:
+            return True
+        case expr.Load(tensor) if isinstance(tensor.op, Map):
+            return depth > 0 and _is_never_negative(tensor.op.body, depth - 1)
+        case expr.Call("add" | "mul" | "div") | expr.Fold() | expr.Cast() if is_float(x.dtype):
+            return all(_is_never_negative(part, depth) for part in x.children)
+    return False
+
+
 def power(base: Tensor, exponent: Tensor | float) -> Tensor:
     """The result has the base's type, whatever the exponent's."""
     if not isinstance(exponent, Tensor):
@@ -76,6 +98,8 @@ def power(base: Tensor, exponent: Tensor | float) -> Tensor:
     known = known_array(exponent) if exponent.size == 1 else None
     if known is not None and is_float(base.dtype) and float(known.item()) in _SIMPLE_POWERS:
         shape = (1,) * (exponent.rank - base.rank) + base.shape
+        if known.item() % 1 and not _is_never_negative(base[base.indices]):
+            base = elementwise(_unsigned_ends, base)
         return power(base, float(known.item())).reshape(shape)
     common = _power_type(base.dtype, exponent.dtype)
     return apply("pow", base.astype(common), exponent.astype(common)).astype(base.dtype)

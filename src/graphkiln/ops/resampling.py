@@ -163,7 +163,7 @@ def crops(
     ]
 
     def element(box: Size, i: Size, j: Size, channel: Size) -> Expr:
-        image = build.checked_index(owners[box], count)
+        image = build.checked_index(owners[box], count, from_end=False)
 
         def line(row: Tensor) -> Expr:
             y = build.clamped_index(row[box, i], height)

@@ -79,6 +79,14 @@ def array_of(tensor: Message) -> Array:
     return np.pad(values, (0, count - values.size), "edge").reshape(shape)
 
 
+def text_of(attribute: object) -> str | None:
+    """The words of an attribute that is a tensor of strings."""
+    tensor = getattr(attribute, "tensor", None)
+    if tensor is None or tensor.dtype != TYPE_NAMES.index("string"):
+        return None
+    return " ".join(x.decode(errors="replace") for x in tensor.string_val)
+
+
 def _decoded(kind: str, value: Message) -> Any:
     match kind:
         case "list":

@@ -10,6 +10,7 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 
 from graphkiln import ops
+from graphkiln.errors import FormatError
 from graphkiln.frontends.onnx.arguments import scalar_argument
 from graphkiln.frontends.onnx.carried import is_local
 from graphkiln.frontends.onnx.operators import control as portable
@@ -29,8 +30,8 @@ from graphkiln.ops.sequences import Padded
 _SETTERS = {"TensorListSetItem": (0, 1, 2), "TensorArrayWriteV3": (3, 1, 2)}
 # Likewise for reading one.
 _GETTERS = {"TensorListGetItem": (0, 1), "TensorArrayReadV3": (2, 1)}
-# The operators that give other numbers at each step, or have a body that might.
-_DRAWING = re.compile("Random|Multinomial|Call|If|Case|While")
+# The operators that must run at each step, and only then, or have a body that might.
+_STEPWISE = re.compile("Random|Multinomial|CheckNumerics|Call|If|Case|While")
 
 
 @dataclass(frozen=True)
@@ -51,10 +52,23 @@ class Loop:
         self, cond: Subgraph, step: Subgraph, initial: Sequence[Value], wanted: Sequence[int]
     ) -> None:
         self.cond, self.step = cond, step
-        body, tested = step.body, cond.body.reads(cond.body.results)
-        reads = {k: body.reads([body.results[k]]) for k in range(len(initial))}
+        body, count = step.body, len(initial)
+        counts = (len(cond.body.parameters), len(body.parameters), len(body.results))
+        if (
+            set(counts) != {count}
+            or len(cond.body.results) != 1
+            or max(wanted, default=-1) >= count
+        ):
+            raise FormatError(f"its condition, body and outputs do not fit {count} variables")
+        self.cond_assertions = cond.assertions(cond.body.results)
+        tested = cond.body.reads([*cond.body.results, *self.cond_assertions])
+        reads = {k: body.reads([body.results[k]]) for k in range(count)}
         live = {*wanted, *tested}
-        while more := set().union(*(reads[k] for k in live)) - live:
+        while True:
+            self.assertions = step.assertions(step.refs(sorted(live)))
+            tested |= body.reads(self.assertions)
+            if not (more := tested.union(*(reads[k] for k in live)) - live):
+                break
             live |= more
         self.fixed = {
             k: folded(initial[k])
@@ -67,7 +81,7 @@ class Loop:
         read = tested.union(*(reads[k] - {k} for k in changing))
         self.writes = {k: write for k in changing if k not in read and (write := self._write(k))}
         counters = {k: x for k in changing if (x := self._counter(k)) is not None}
-        self.trips = self._trips(cond.body.results[0], counters)
+        self.trips = None if self.cond_assertions else self._trips(cond.body.results[0], counters)
         self.counters = {} if self.trips is None else counters
         self.carried = [k for k in changing if k not in self.writes and k not in self.counters]
         self.projected = dict(self._projections([body.results[k] for k in changing]))
@@ -97,8 +111,8 @@ class Loop:
 
     def _unchanging(self, subgraph: Subgraph, ref: Ref) -> Tensor | None:
         body = subgraph.body
-        may_draw = any(_DRAWING.search(x.op) for x in body.needed([ref], body.parameters))
-        if may_draw or not body.reads([ref]) <= self.fixed.keys():
+        stepwise = any(_STEPWISE.search(x.op) for x in body.needed([ref], body.parameters))
+        if stepwise or not body.reads([ref]) <= self.fixed.keys():
             return None
         return tensors(subgraph.compute(self._given(subgraph, {}), [ref]))[0]
 
@@ -145,7 +159,7 @@ class Loop:
         if self.trips is not None:
             return constant(True)
         given = self._given(self.cond, dict(zip(self.carried, state, strict=True)))
-        (holds,) = tensors(self.cond.compute(given, self.cond.body.results))
+        (holds,) = tensors(self.cond.checked(given, self.cond.body.results, self.cond_assertions))
         return scalar_argument(holds, "the condition").astype(BOOL)
 
     def _step(self, iteration: Tensor, _: Tensor, *parts: Part) -> list[Part]:
@@ -153,10 +167,13 @@ class Loop:
         state = dict(zip(self.carried, rebuilt(assumed, iter(parts)), strict=True))
         counts = {k: x + iteration.astype(x.dtype) for k, x in self.counters.items()}
         given = self._given(self.step, {**state, **counts})
-        given |= {ref: ops.gather(rows, counts[k]) for ref, (rows, k) in self.projected.items()}
+        given |= {
+            ref: ops.gather(rows, counts[k], from_end=False)
+            for ref, (rows, k) in self.projected.items()
+        }
         refs = [self.step.body.results[k] for k in self.carried]
         refs += [ref for x in self.writes.values() for ref in (x.position, x.item)]
-        values = self.step.compute(given, refs)
+        values = self.step.checked(given, refs, self.assertions)
         require_computed(values)
         after, written = values[: len(assumed)], tensors(values[len(assumed) :])
         written[1::2] = items = list(map(lists.as_declared, self._targets(), written[1::2]))

@@ -1,6 +1,6 @@
 """Import a whole program: choose where it starts and ends, and type its inputs."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Container, Iterable, Mapping, Sequence
 from contextlib import suppress
 
 from graphkiln.errors import FormatError, InputError, UnsupportedError
@@ -9,7 +9,7 @@ from graphkiln.frontends.interface import Axis, ImportedModel, Shapes
 from graphkiln.frontends.tensorflow.arguments import real_dtype
 from graphkiln.frontends.tensorflow.attributes import PartialShape
 from graphkiln.frontends.tensorflow.ends import find_outputs
-from graphkiln.frontends.tensorflow.nodes import Body, Ref
+from graphkiln.frontends.tensorflow.nodes import CONTROL_SLOT, Body, Ref
 from graphkiln.frontends.tensorflow.program import Program
 from graphkiln.frontends.tensorflow.structure import structured
 from graphkiln.frontends.tensorflow.translate import Translator
@@ -84,10 +84,14 @@ class Importer:
 
     def inputs_for(self, starts: Mapping[str, Ref], ends: Sequence[Ref]) -> dict[str, Ref]:
         """`starts`, then the model's own inputs that are still needed."""
-        nodes = self.graph.needed(ends, {*starts.values(), *self.declared.values()})
+        given = {*starts.values(), *self.declared.values()}
+        nodes = self.graph.needed([*ends, *self._assertions(ends, given)], given)
         read = {*ends, *(ref for node in nodes for ref in node.inputs)}
         own = {name: x for name, x in self.declared.items() if self.keeps_all or x in read}
         return {**starts, **{name: x for name, x in own.items() if x not in starts.values()}}
+
+    def _assertions(self, ends: Iterable[Ref], given: Container[Ref]) -> list[Ref]:
+        return self.program.library.assertions(self.graph, ends, given)
 
     def translate(self) -> ImportedModel:
         try:
@@ -110,13 +114,17 @@ class Importer:
         with scope.building() as graph:
             for name, shape in interface.input_shapes(axes).items():
                 given[refs[name]] = build.graph_input(name, shape, dtypes[name])
-            values = Translator(self.program.library).compute(self.graph, given, [*ends.values()])
+            wanted = [*ends.values(), *self._assertions(ends.values(), given)]
+            found = Translator(self.program.library).compute(self.graph, given, wanted)
+        values = found[: len(ends)]
+        checks = (x for ref, x in zip(wanted, found, strict=True) if ref.output == CONTROL_SLOT)
         misfits = (
             Fault("output", f"it is {kind_of(value)}, but must be a real tensor", name)
             for name, value in zip(ends, values, strict=True)
             if not isinstance(value, Tensor | Refused)
         )
-        faults = Refused.among([*values, *(given[ref] for ref in starts.values())], *misfits).faults
+        cuts = (given[ref] for ref in starts.values())
+        faults = Refused.among([*values, *checks, *cuts], *misfits).faults
         if faults and all(fault.error is _RankError for fault in faults):
             raise InputError("\n".join(fault.reason for fault in faults))
         if faults:

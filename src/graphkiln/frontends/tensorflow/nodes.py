@@ -11,6 +11,8 @@ from graphkiln.errors import FormatError
 from graphkiln.frontends.tensorflow.attributes import value_of
 
 _PASSING = ("Identity", "Switch", "StopGradient")
+# As in TensorFlow, this output stands for a node's having run.
+CONTROL_SLOT = -1
 
 
 class Ref(NamedTuple):
@@ -68,12 +70,16 @@ def ordered(starts: Iterable[str], before: Callable[[str], Iterable[str]]) -> li
 
 @dataclass(frozen=True)
 class Body:
-    """What lies between `parameters` and `results`. `effects` are nodes that run in any case."""
+    """What lies between `parameters` and `results`. `effects` are nodes that run in any case.
+
+    `outside` are nodes around a 1.x branch that it waits for, but that are no part of it.
+    """
 
     nodes: Mapping[str, Node]
     parameters: tuple[Ref, ...] = ()
     results: tuple[Ref, ...] = ()
     effects: tuple[str, ...] = ()
+    outside: frozenset[str] = frozenset()
 
     def node(self, name: str) -> Node:
         if name not in self.nodes:
@@ -95,7 +101,8 @@ class Body:
         def before(name: str) -> list[str]:
             node = self.nodes[name]
             refs = (*node.inputs, *map(Ref, node.after))
-            return [x.node for x in refs if x not in given and x.node in self.nodes]
+            names = (x.node for x in refs if x not in given)
+            return [x for x in names if x in self.nodes and x not in self.outside]
 
         return [
             self.nodes[name] for name in ordered(filter(self.nodes.__contains__, names), before)

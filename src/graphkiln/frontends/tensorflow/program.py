@@ -1,17 +1,18 @@
 """What every kind of source is read into: a graph, its functions, and the names of its ends."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from graphkiln.errors import FormatError
 from graphkiln.frontends.tensorflow.attributes import FunctionName, PartialShape
 from graphkiln.frontends.tensorflow.messages import Message, entries
-from graphkiln.frontends.tensorflow.nodes import Body, Node, Ref
+from graphkiln.frontends.tensorflow.nodes import CONTROL_SLOT, Body, Node, Ref
 from graphkiln.frontends.tensorflow.operators import OUTPUT_NAMES
 from graphkiln.frontends.tensorflow.structure import structured
 from graphkiln.ir import limits
 
 _BODY_ATTRIBUTES = ("f", "cond", "body", "then_branch", "else_branch", "branches")
+ASSERTIONS = ("Assert", "CheckNumerics", "CheckNumericsV2")
 
 
 class Library:
@@ -20,6 +21,8 @@ class Library:
     def __init__(self, library: Message) -> None:
         self._messages = {x.signature.name: x for x in library.function}
         self._bodies: dict[str, Body] = {}
+        # By the bodies' identities, which last as long as the program.
+        self._asserting: dict[int, bool] = {}
 
     def __contains__(self, name: str) -> bool:
         return name in self._messages
@@ -40,6 +43,28 @@ class Library:
             for item in value if isinstance(value, tuple) else (value,):
                 if isinstance(item, FunctionName | Body):
                     yield self.body(item)
+
+    def assertions(self, body: Body, results: Iterable[Ref], given: Container[Ref]) -> list[Ref]:
+        """What to compute, so that the assertions that TensorFlow would run on the way are made."""
+        results = [ref for ref in results if ref not in given]
+        nodes = body.ancestry((*(ref.node for ref in results), *body.effects), given)
+        names = dict.fromkeys(node.name for node in nodes if self._asserts(node))
+        # Of a 1.x branch or loop, only the parts run that lead to the outputs that are awaited.
+        awaited = (ref for node in nodes for ref in node.inputs if ref not in given)
+        return [
+            *(Ref(name, CONTROL_SLOT) for name in names),
+            *(x for x in awaited if x.node in names and x.node.endswith(("/(branch)", "/(loop)"))),
+        ]
+
+    def _asserts(self, node: Node) -> bool:
+        return node.op in ASSERTIONS or any(map(self._has_assertions, self.called_by(node)))
+
+    def _has_assertions(self, body: Body) -> bool:
+        if id(body) not in self._asserting:
+            # A function may call itself.
+            self._asserting[id(body)] = False
+            self._asserting[id(body)] = bool(self.assertions(body, body.results, body.parameters))
+        return self._asserting[id(body)]
 
 
 @dataclass(frozen=True)
@@ -112,9 +137,7 @@ def _function(function: Message) -> Body:
     parameters = tuple(_ref(x.name, operators) for x in function.signature.input_arg)
     nodes = _nodes(function.node_def, operators) | {x.node: Node(x.node, "") for x in parameters}
     returned = entries(function.ret)
-    return Body(
-        structured(nodes),
-        parameters,
-        tuple(_ref(returned.get(x.name, ""), operators) for x in function.signature.output_arg),
-        tuple(entries(function.control_ret).values()),
-    )
+    results = [_ref(returned.get(x.name, ""), operators) for x in function.signature.output_arg]
+    # A function runs as a whole, whichever of its results are read.
+    effects = (*entries(function.control_ret).values(), *(ref.node for ref in results))
+    return Body(structured(nodes), parameters, tuple(results), effects)

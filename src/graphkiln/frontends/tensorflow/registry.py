@@ -9,23 +9,46 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
+from graphkiln.errors import FormatError
 from graphkiln.frontends.contract import Contract
-from graphkiln.frontends.tensorflow.nodes import Body, Ref
-from graphkiln.frontends.tensorflow.values import Value
+from graphkiln.frontends.tensorflow.nodes import CONTROL_SLOT, Body, Ref
+from graphkiln.frontends.tensorflow.values import Value, require_computed
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 
 @dataclass(frozen=True)
 class Subgraph:
-    """`compute` translates any of the body's tensors afresh, from the values of others."""
+    """`compute` translates any of the body's tensors afresh, from the values of others.
+
+    `assertions` gives what else must be computed with some results, for the body's own checks.
+    """
 
     body: Body
     compute: Callable[[Mapping[Ref, Value], Sequence[Ref]], list[Value]]
+    assertions: Callable[[Sequence[Ref]], list[Ref]]
+
+    def given(self, arguments: Sequence[Value]) -> dict[Ref, Value]:
+        if len(arguments) != (count := len(self.body.parameters)):
+            raise FormatError(f"its function takes {count} arguments, not {len(arguments)}")
+        return dict(zip(self.body.parameters, arguments, strict=True))
+
+    def refs(self, wanted: Sequence[int]) -> list[Ref]:
+        if (last := max(wanted, default=-1)) >= (count := len(self.body.results)):
+            raise FormatError(f"its output {last} is read, but its function has {count} results")
+        return [self.body.results[k] for k in wanted]
+
+    def checked(
+        self, given: Mapping[Ref, Value], results: Sequence[Ref], assertions: Sequence[Ref]
+    ) -> list[Value]:
+        values = self.compute(given, [*results, *assertions])
+        pairs = zip(assertions, values[len(results) :], strict=True)
+        require_computed(value for ref, value in pairs if ref.output == CONTROL_SLOT)
+        return values[: len(results)]
 
     def results(self, arguments: Sequence[Value], wanted: Sequence[int]) -> list[Value]:
-        given = dict(zip(self.body.parameters, arguments, strict=True))
-        return self.compute(given, [self.body.results[k] for k in wanted])
+        refs = self.refs(wanted)
+        return self.checked(self.given(arguments), refs, self.assertions(refs))
 
 
 CONVERTERS: dict[str, Contract] = {}

@@ -8,7 +8,7 @@ from dataclasses import replace
 from typing import TypeAlias
 
 from graphkiln.errors import FormatError
-from graphkiln.frontends.tensorflow.nodes import Body, Node, Ref
+from graphkiln.frontends.tensorflow.nodes import CONTROL_SLOT, Body, Node, Ref
 
 # The predicates that must have these values, for a tensor to be computed at all.
 _Conditions: TypeAlias = frozenset[tuple[Ref, int]]
@@ -93,12 +93,14 @@ class _Branches:
             self._visit(node)
 
     def _of(self, ref: Ref) -> _Conditions:
-        own = {(self.predicates[ref.node], ref.output)} if ref.node in self.predicates else ()
+        is_side = ref.node in self.predicates and ref.output != CONTROL_SLOT
+        own = {(self.predicates[ref.node], ref.output)} if is_side else ()
         return self.conditions[ref.node].union(own)
 
     def _visit(self, node: Node) -> None:
         given = [self._of(ref) for ref in node.inputs]
-        self.stages[node.name] = max((self.stages[x.node] for x in node.inputs), default=0)
+        before = (*(ref.node for ref in node.inputs), *node.after)
+        self.stages[node.name] = max((self.stages.get(name, 0) for name in before), default=0)
         if node.op != "Merge":
             waited = (self.conditions.get(name, ()) for name in node.after)
             self.conditions[node.name] = frozenset().union(*given, *waited)
@@ -125,25 +127,29 @@ class _Branches:
         for key in sorted(self.groups, key=lambda key: -len(key[0])):
             (common, predicate, _), members = key, self.groups[key]
             merges, otherwise, then = zip(*members, strict=True)
-            captured = (*self._outside(otherwise, predicate, 0), *self._outside(then, predicate, 1))
-            captured = tuple(dict.fromkeys(captured))
+            sides = [self._outside(x, predicate, side) for side, x in enumerate((otherwise, then))]
+            outside = dict.fromkeys(ref for side in sides for ref in side)
+            captured = tuple(ref for ref in outside if ref.output != CONTROL_SLOT)
+            awaited = tuple(ref.node for ref in outside if ref.output == CONTROL_SLOT)
             branches = {
-                "then_branch": Body(self.nodes, captured, then),
-                "else_branch": Body(self.nodes, captured, otherwise),
+                "then_branch": Body(self.nodes, captured, then, outside=frozenset(awaited)),
+                "else_branch": Body(self.nodes, captured, otherwise, outside=frozenset(awaited)),
             }
             name = f"{merges[0].name}/(branch)"
-            self.nodes[name] = Node(name, "If", (predicate, *captured), (), branches)
+            self.nodes[name] = Node(name, "If", (predicate, *captured), awaited, branches)
             self.conditions[name] = common
             for position, merge in enumerate(merges):
                 _forward(self.nodes, merge, Ref(name, position))
 
     def _outside(self, results: tuple[Ref, ...], predicate: Ref, side: int) -> list[Ref]:
-        """What a branch reads that is computed whether or not it is taken."""
+        """What a branch reads or waits for that is computed whether or not it is taken."""
         seen, stack = dict.fromkeys(results), list(results)
         while stack:
             ref = stack.pop()
             if (predicate, side) in self._of(ref):
-                new = [x for x in self.nodes[ref.node].inputs if x not in seen]
+                node = self.nodes[ref.node]
+                awaited = (Ref(name, CONTROL_SLOT) for name in node.after if name in self.nodes)
+                new = [x for x in (*node.inputs, *awaited) if x not in seen]
                 seen.update(dict.fromkeys(new))
                 stack += new
         return [ref for ref in seen if (predicate, side) not in self._of(ref)]

@@ -9,8 +9,8 @@ from typing import Any
 from graphkiln.errors import FormatError, GraphkilnError, UnsupportedError
 from graphkiln.frontends.contract import Contract
 from graphkiln.frontends.tensorflow import operators
-from graphkiln.frontends.tensorflow.attributes import FunctionName
-from graphkiln.frontends.tensorflow.nodes import Body, Node, Ref
+from graphkiln.frontends.tensorflow.attributes import FunctionName, text_of
+from graphkiln.frontends.tensorflow.nodes import CONTROL_SLOT, Body, Node, Ref
 from graphkiln.frontends.tensorflow.operators import CONVERTERS, PARTWISE
 from graphkiln.frontends.tensorflow.program import Library
 from graphkiln.frontends.tensorflow.registry import Subgraph
@@ -19,6 +19,7 @@ from graphkiln.frontends.tensorflow.values import (
     Fault,
     Refused,
     RefusedError,
+    Text,
     Value,
     kind_of,
 )
@@ -71,6 +72,8 @@ class Translator:
         ends = [*(ref.node for ref in results if ref not in given), *body.effects]
         others = (x for x in body.ancestry(ends, given) if x.name not in wanted)
         if writes := [fault for node in others for fault in self._writes(node)]:
+            if not found:
+                raise RefusedError(Refused(tuple(writes)))
             return [Refused.among(found, *writes)] * len(found)
         return found
 
@@ -107,11 +110,16 @@ class Translator:
             node = replace(node, op="PartitionedCall", attributes={"f": FunctionName(node.op)})
         name, converter = self._name(node), CONVERTERS.get(node.op)
         refused = Refused.among(inputs)
+        if node.op == "Const" and (text := text_of(node.attributes.get("value"))) is not None:
+            fault = Fault(node.op, "tensors of type string are not supported", name)
+            return dict.fromkeys(wanted, Text((fault,), text))
         # Only what calls a body can tell whether a refused input matters.
         if converter and (not refused.faults or "wanted" in converter.attributes):
             try:
                 with scope.origin(name):
-                    results = self._convert(converter, node, inputs, wanted)
+                    outputs = [k for k in wanted if k != CONTROL_SLOT]
+                    results: dict[int, Value] = {CONTROL_SLOT: constant(True)}
+                    results |= self._convert(converter, node, inputs, outputs)
                     if missing := [k for k in wanted if k not in results]:
                         raise UnsupportedError(f"its output {missing[0]} is not supported")
                     return {k: _settled(results[k], inputs) for k in wanted}
@@ -165,4 +173,5 @@ class Translator:
         if not isinstance(value, FunctionName | Body):
             return value
         body = self.library.body(value)
-        return Subgraph(body, partial(self._inside(node, body).compute, body))
+        assertions = partial(self.library.assertions, body, given=set(body.parameters))
+        return Subgraph(body, partial(self._inside(node, body).compute, body), assertions)

@@ -42,6 +42,13 @@ class Refused:
         return Refused(tuple(dict.fromkeys((*found, *more))))
 
 
+@dataclass(frozen=True)
+class Text(Refused):
+    """A constant string, which only an assertion's message can use."""
+
+    text: str
+
+
 class RefusedError(GraphkilnError):
     """Carries faults out of a branch or a loop. It never reaches the user."""
 

@@ -100,21 +100,23 @@ def range_(start: Tensor, limit: Tensor, delta: Tensor, *, stash_type: int = 1) 
     if dtypes.is_float(dtype):
         working = dtype_of(stash_type) if dtype.itemsize == 2 else dtype
     start, limit, delta = (x.astype(working) for x in (start, limit, delta))
+    ops.require_all(apply("ne", delta, 0), "a range's step cannot be 0")
     (length,) = sizes_argument(_steps(start, limit, delta))
     return (start + ops.arange(0, length, 1, working) * delta).astype(dtype)
 
 
 def _steps(start: Tensor, limit: Tensor, delta: Tensor) -> Tensor:
-    """A range's length. A step of 0, or a NaN, gives one that is refused as a size."""
-    endless = dtypes.highest(INT64)
+    """A range's length. It is 0 for a step of 0 or a NaN, so that their own checks are reached."""
     if dtypes.is_float(delta.dtype):
         steps = apply("ceil", (limit - start).astype(FLOAT64) / delta.astype(FLOAT64))
-        undefined = apply("or", apply("isnan", steps), apply("eq", delta, 0))
-        return apply("where", undefined, endless, apply("max", steps, 0).astype(INT64))
+        still = apply("eq", delta, 0)
+        is_defined = apply("or", still, apply("eq", steps, steps))
+        ops.require_all(is_defined, "a range's bounds and step give a length of NaN")
+        return apply("where", still, 0, apply("max", steps, 0).astype(INT64))
     rising = apply("lt", 0, delta)
     low, high = apply("where", rising, start, limit), apply("where", rising, limit, start)
     # The distance between two int64 always fits in uint64.
     more = (high - low - 1).astype(UINT64) / apply("abs", delta).astype(UINT64)
-    steps = apply("min", more, endless - 1).astype(INT64) + 1
+    steps = apply("min", more, dtypes.highest(INT64) - 1).astype(INT64) + 1
     steps = apply("where", apply("lt", low, high), steps, 0)
-    return apply("where", apply("eq", delta, 0), endless, steps)
+    return apply("where", apply("eq", delta, 0), 0, steps)

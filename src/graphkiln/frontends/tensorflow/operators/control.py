@@ -10,7 +10,7 @@ from graphkiln.frontends.tensorflow.attributes import Array, PartialShape
 from graphkiln.frontends.tensorflow.loops import Loop
 from graphkiln.frontends.tensorflow.registry import Subgraph, converts
 from graphkiln.frontends.tensorflow.values import Complex, Value, stored, tensors
-from graphkiln.ir import scope
+from graphkiln.ir import known, scope
 from graphkiln.ir.dtypes import BOOL
 from graphkiln.ir.tensor import Tensor, apply
 
@@ -21,8 +21,8 @@ def const(*, value: Array) -> Tensor | Complex:
 
 
 @converts("Identity", "RefIdentity", "Snapshot", "StopGradient", "PreventGradient", "DeepCopy")
-@converts("CheckNumerics", "CheckNumericsV2", "GuaranteeConst", "ReadVariableOp", "Exit")
-def identity(x: Value) -> Value:
+@converts("GuaranteeConst", "ReadVariableOp", "Exit")
+def identity(x: Value, *, wanted: Sequence[int]) -> Value:
     return x
 
 
@@ -53,7 +53,7 @@ def ensure_shape(x: Tensor, *, shape: PartialShape) -> Tensor:
 
 
 @converts("Switch", outputs="output_false output_true")
-def switch(x: Value) -> list[Value]:
+def switch(x: Value, *, wanted: Sequence[int]) -> list[Value]:
     """The choice has moved to the `If` or the `While` that this node lies in."""
     return [x, x]
 
@@ -69,6 +69,25 @@ def _truth(value: Value) -> Tensor:
     return (ops.size_scalar(condition.size) if condition.rank else condition).astype(BOOL)
 
 
+def _only_asserts(branch: Subgraph, wanted: Sequence[int]) -> bool:
+    refs = branch.assertions(branch.refs(wanted))
+    nodes = branch.body.needed(refs, branch.body.parameters)
+    return all(node.op in ("Assert", "Const", "Identity", "Switch") for node in nodes)
+
+
+def _assert_unless(
+    skipped: Tensor, branch: Subgraph, arguments: Sequence[Value], wanted: Sequence[int]
+) -> None:
+    if (decided := known.known_array(skipped)) is not None and decided.item():
+        return
+    for ref in branch.assertions(branch.refs(wanted)):
+        given, inputs = branch.given(arguments), branch.body.node(ref.node).inputs
+        given |= zip(inputs, branch.compute(given, inputs), strict=True)
+        for condition in inputs[:1]:
+            given[condition] = apply("or", skipped, tensors([given[condition]])[0].astype(BOOL))
+        branch.checked(given, [], [ref])
+
+
 @converts("If", "StatelessIf")
 def if_(
     condition: Value,
@@ -78,8 +97,17 @@ def if_(
     wanted: Sequence[int],
 ) -> dict[int, Value]:
     given = list(map(control.folded, arguments))
-    branches = (partial(x.results, given, wanted) for x in (then_branch, else_branch))
-    return dict(zip(wanted, control.choose(_truth(condition), *branches), strict=True))
+    truth, sides = _truth(condition), (then_branch, else_branch)
+    if any(x.assertions(x.refs(wanted)) for x in sides) and all(
+        _only_asserts(x, wanted) for x in sides
+    ):
+        # This is how `tf.Assert` is written. Without the branch, one on sizes is an entry check.
+        for side, skipped in zip(sides, (apply("not", truth), truth), strict=True):
+            _assert_unless(skipped, side, given, wanted)
+        branches = [partial(x.compute, x.given(given), x.refs(wanted)) for x in sides]
+    else:
+        branches = [partial(x.results, given, wanted) for x in sides]
+    return dict(zip(wanted, control.choose(truth, *branches), strict=True))
 
 
 @converts("Case", "StatelessCase")

@@ -23,10 +23,17 @@ from graphkiln.ops.views import require_shape
 @converts("Range")
 def steps_between(start: Tensor, limit: Tensor, delta: Tensor) -> Tensor:
     """Floats are counted in their own type, so float32 has 3 steps of 0.1 below 0.3, not 4."""
+    start, limit, delta = (scalar_argument(x, "a range's bound") for x in (start, limit, delta))
+    rises, falls = apply("lt", 0, delta), apply("lt", delta, 0)
+    wrong = (
+        apply("and", rises, apply("lt", limit, start)),
+        apply("and", falls, apply("lt", start, limit)),
+    )
+    ops.assert_all(apply("not", apply("or", *wrong)), "a range's step leads away from its limit")
     if not is_float(start.dtype):
         return range_(start, limit, delta)
-    start, limit, delta = (scalar_argument(x, "a range's bound") for x in (start, limit, delta))
-    count = widened((limit - start) / delta)
+    ops.require_all(apply("ne", delta, 0), "a range's step cannot be 0")
+    count = widened(ops.where(apply("eq", delta, 0), 0, (limit - start) / delta))
     steps = range_(constant(0, count.dtype), count, constant(1, count.dtype))
     return (widened(start) + steps * widened(delta)).astype(start.dtype)
 

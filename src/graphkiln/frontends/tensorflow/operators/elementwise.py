@@ -6,12 +6,13 @@ from collections.abc import Callable
 from graphkiln import ops
 from graphkiln.errors import UnsupportedError
 from graphkiln.frontends.onnx.arguments import choice
+from graphkiln.frontends.tensorflow import gelu
 from graphkiln.frontends.tensorflow.arguments import broadcastable, real_dtype
 from graphkiln.frontends.tensorflow.attributes import dtype_of
 from graphkiln.frontends.tensorflow.operators.randomness import is_fraction
 from graphkiln.frontends.tensorflow.registry import converts
 from graphkiln.frontends.tensorflow.values import Complex
-from graphkiln.ir import dtypes, expr
+from graphkiln.ir import dtypes, expr, known
 from graphkiln.ir.dtypes import BOOL, FLOAT32, FLOAT64, INT32
 from graphkiln.ir.expr import Call, Const, Expr
 from graphkiln.ir.primitives import Map
@@ -23,10 +24,27 @@ def _angle(y: Tensor, x: Tensor) -> Tensor:
     return elementwise(special.arc_tangent, y, x)
 
 
+def _divisor(a: Tensor, b: Tensor) -> Tensor:
+    if dtypes.is_integer(b.dtype):
+        _require_unless_empty(a, apply("ne", b, 0), "an integer is divided by 0")
+    return b
+
+
+def _require_unless_empty(x: Tensor, condition: Tensor, message: str) -> None:
+    if (decided := known.known_array(condition)) is None or not decided.all():
+        ops.assert_all(apply("or", condition, apply("eq", ops.size_scalar(x.size), 0)), message)
+
+
+def _power(a: Tensor, b: Tensor) -> Tensor:
+    if dtypes.is_integer(b.dtype):
+        _require_unless_empty(a, apply("le", 0, b), "an integer is raised to a negative power")
+    return ops.power(a, b)
+
+
 def _floor_divide(a: Tensor, b: Tensor) -> Tensor:
     if dtypes.is_float(a.dtype):
         return apply("floor", a / b)
-    return elementwise(_floor_quotient, a, b)
+    return elementwise(_floor_quotient, a, _divisor(a, b))
 
 
 def _floor_quotient(a: Expr, b: Expr) -> Expr:
@@ -85,8 +103,7 @@ _UNARY: dict[str, Callable[[Tensor], Tensor]] = {
     "Floor": _floor,
     "Rsqrt": lambda x: ops.power(x, -0.5),
     "Square": lambda x: ops.power(x, 2),
-    # In this form, a GELU that is spelled with it is still recognised.
-    "Erfc": lambda x: 1 + apply("erf", -x),
+    "Erfc": gelu.Complement,
     "IsFinite": lambda x: apply("lt", apply("abs", x), math.inf),
     "Relu": ops.relu,
     "Relu6": lambda x: ops.clip(x, 0, 6),
@@ -97,7 +114,7 @@ _UNARY: dict[str, Callable[[Tensor], Tensor]] = {
 _BINARY: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
     **{f"Logical{x}": _named(x.lower()) for x in ("And", "Or")},
     **{f"Bitwise{x}": _named(x.lower()) for x in ("And", "Or", "Xor")},
-    **dict.fromkeys(("Mod", "TruncateMod"), _named("fmod")),
+    **dict.fromkeys(("Mod", "TruncateMod"), lambda a, b: apply("fmod", a, _divisor(a, b))),
     "Maximum": _named("max"),
     "Minimum": _named("min"),
     "Equal": _named("eq"),
@@ -106,11 +123,11 @@ _BINARY: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
     "LessEqual": _named("le"),
     "Greater": lambda a, b: apply("lt", b, a),
     "GreaterEqual": _at_least,
-    "Pow": ops.power,
+    "Pow": _power,
     "SquaredDifference": lambda a, b: ops.power(a - b, 2),
     "FloorDiv": _floor_divide,
-    "FloorMod": lambda a, b: elementwise(_floor_remainder, a, b),
-    "TruncateDiv": lambda a, b: apply("trunc", a / b) if dtypes.is_float(a.dtype) else a / b,
+    "FloorMod": lambda a, b: elementwise(_floor_remainder, a, _divisor(a, b)),
+    "TruncateDiv": lambda a, b: elementwise(special.truncate_divide, a, _divisor(a, b)),
     "DivNoNan": lambda a, b: _unless_zero(b, a / b),
     "MulNoNan": lambda a, b: _unless_zero(b, a * b),
     "Xdivy": lambda a, b: _unless_zero(a, a / b),
@@ -153,7 +170,7 @@ def add_all(*operands: Tensor) -> Tensor:
 @converts("Mul")
 def multiply(a: Tensor | Complex, b: Tensor | Complex) -> Tensor | Complex:
     if isinstance(a, Tensor) and isinstance(b, Tensor):
-        return apply("mul", *broadcastable(a, b))
+        return gelu.product(a, b) or gelu.product(b, a) or apply("mul", *broadcastable(a, b))
     (p, q), (r, s) = _parts(a), _parts(b)
     return Complex(p * r - q * s, p * s + q * r)
 
@@ -161,7 +178,7 @@ def multiply(a: Tensor | Complex, b: Tensor | Complex) -> Tensor | Complex:
 @converts("Div", "RealDiv")
 def divide(a: Tensor | Complex, b: Tensor | Complex) -> Tensor | Complex:
     if isinstance(a, Tensor) and isinstance(b, Tensor):
-        return apply("div", *broadcastable(a, b))
+        return apply("div", *broadcastable(a, _divisor(a, b)))
     (p, q), (r, s) = ([part.astype(FLOAT64) for part in _parts(x)] for x in (a, b))
     norm, dtype = r * r + s * s, _parts(a)[0].dtype
     return Complex(((p * r + q * s) / norm).astype(dtype), ((q * r - p * s) / norm).astype(dtype))

@@ -23,13 +23,14 @@ def gather(
     shared = batch_dims + indices.rank if batch_dims < 0 else batch_dims
     along = ops.normalize_axis(shared if axis is None else axis_argument(axis), x.rank)
     if shared == 0:
-        return ops.gather(x, indices, along)
+        return ops.gather(x, indices, along, from_end=False)
     for ours, theirs in zip(x.shape[:shared], indices.shape[:shared], strict=True):
         scope.require_equal(ours, theirs, "the batch axes of data and indices must agree")
     after = along + indices.rank - shared
 
     def element(*at: Size) -> Expr:
-        chosen = build.checked_index(indices[*at[:shared], *at[along:after]], x.shape[along])
+        index = indices[*at[:shared], *at[along:after]]
+        chosen = build.checked_index(index, x.shape[along], from_end=False)
         return x[*at[:along], chosen, *at[after:]]
 
     return tabulate((*x.shape[:along], *indices.shape[shared:], *x.shape[along + 1 :]), element)
@@ -43,7 +44,7 @@ def _require_strict(policy: str) -> None:
 @converts("GatherNd", "ResourceGatherNd", partwise=True)
 def gather_nd(x: Tensor, indices: Tensor, *, bad_indices_policy: str = "") -> Tensor:
     _require_strict(bad_indices_policy)
-    return ops.gather_nd(x, indices)
+    return ops.gather_nd(x, indices, from_end=False)
 
 
 def _scatter(combine: Combine | None, negated: bool = False) -> Callable[..., Tensor]:
@@ -54,7 +55,7 @@ def _scatter(combine: Combine | None, negated: bool = False) -> Callable[..., Te
         indices = (
             ops.unsqueeze(indices, [1]) if indices.rank == 1 and updates.rank == x.rank else indices
         )
-        return ops.scatter_nd(x, indices, -updates if negated else updates, combine)
+        return ops.scatter_nd(x, indices, -updates if negated else updates, combine, from_end=False)
 
     return convert
 
@@ -78,7 +79,9 @@ def scatter_nd(
 def sparse_to_dense(indices: Tensor, shape: Tensor, values: Tensor, default: Tensor) -> Tensor:
     indices = indices if indices.rank == 2 else indices.reshape([indices.size, 1])
     base = ops.broadcast_to(default, sizes_argument(shape))
-    return ops.scatter_nd(base, indices, ops.broadcast_to(values, indices.shape[:1]))
+    return ops.scatter_nd(
+        base, indices, ops.broadcast_to(values, indices.shape[:1]), from_end=False
+    )
 
 
 @converts("Where")
@@ -88,9 +91,14 @@ def where(x: Tensor) -> Tensor:
 
 @converts("InvertPermutation")
 def invert_permutation(order: Tensor) -> Tensor:
+    positions = ops.arange(0, order.size, 1, order.dtype)
     if order.value is not None:
-        return constant(np.argsort(order.value), order.dtype)
-    return build.argsort(order, 0).astype(order.dtype)
+        inverse = constant(np.argsort(order.value), order.dtype)
+    else:
+        inverse = build.argsort(order, 0).astype(order.dtype)
+    is_whole = apply("eq", ops.gather(order, inverse), positions)
+    ops.require_all(is_whole, "a permutation must hold each position once, counted from 0")
+    return inverse
 
 
 @converts("ListDiff", outputs="out idx")
@@ -107,6 +115,8 @@ def difference(x: Tensor, others: Tensor, *, out_idx: int = DT_INT32) -> list[Te
 @converts("DynamicPartition")
 def partition(x: Tensor, parts: Tensor, *, num_partitions: int) -> list[Tensor]:
     rows, flat = ops.reshape(x, [parts.size, *x.shape[parts.rank :]]), parts.reshape([parts.size])
+    inside = apply("and", apply("le", 0, flat), apply("lt", flat, num_partitions))
+    ops.require_all(inside, f"a partition is out of range: there are {num_partitions}")
     return [ops.compress(rows, apply("eq", flat, k), 0) for k in limits.pieces(num_partitions)]
 
 
@@ -122,7 +132,7 @@ def stitch(*inputs: Tensor) -> Tensor:
     places = ops.concat([x.reshape([x.size]) for x in inputs[:half]], 0)
     rows = ops.concat([ops.reshape(x, [at.size, *x.shape[at.rank :]]) for at, x in pairs], 0)
     zeros = ops.full((_count_of(places), *rows.shape[1:]), 0, rows.dtype)
-    return ops.scatter_nd(zeros, ops.unsqueeze(places, [1]), rows)
+    return ops.scatter_nd(zeros, ops.unsqueeze(places, [1]), rows, from_end=False)
 
 
 def _segments(combine: Combine, x: Tensor, ids: Tensor, count: Size) -> Tensor:
@@ -136,11 +146,16 @@ def _segments(combine: Combine, x: Tensor, ids: Tensor, count: Size) -> Tensor:
     return build.scatter(
         tabulate((count, *x.shape[1:]), lambda *_: start),
         x.shape,
-        lambda row, *at: [build.checked_index(flat[row], count), *at],
+        lambda row, *at: [build.checked_index(flat[row], count, from_end=False), *at],
         lambda *at: x[at],
         combine,
         lambda row, *_: expr.call("le", 0, flat[row]),
     )
+
+
+def _require_sorted(ids: Tensor) -> None:
+    before = ops.narrow(ops.pad(ids, [(1, 0)]), 0, 0, ids.size)
+    ops.require_all(apply("le", before, ids), "segment ids must be sorted, and not negative")
 
 
 def _members(x: Tensor, ids: Tensor, count: Size) -> Tensor:
@@ -156,6 +171,7 @@ def _register_segments(name: str, combine: Combine) -> None:
 
     @converts(f"Segment{name}")
     def sorted_(x: Tensor, ids: Tensor) -> Tensor:
+        _require_sorted(ids)
         result = _segments(combine, x, ids, count := _count_of(ids))
         if combine in ("add", "mul"):
             return result
@@ -169,6 +185,7 @@ _register_segments("Min", "min")
 
 
 def _averaged(x: Tensor, ids: Tensor, count: Size, power: float) -> Tensor:
+    _require_sorted(ids)
     total = _segments("add", x, ids, count)
     if not power:
         return total
@@ -184,7 +201,7 @@ def _register_bags(name: str, power: float) -> None:
     @converts(f"SparseSegment{name}", f"SparseSegment{name}WithNumSegments")
     def bags(x: Tensor, indices: Tensor, ids: Tensor, count: Tensor | None = None) -> Tensor:
         length = _count_of(ids) if count is None else size_argument(count, "num_segments")
-        return _averaged(ops.gather(x, indices), ids, length, power)
+        return _averaged(ops.gather(x, indices, from_end=False), ids, length, power)
 
 
 _register_bags("Sum", 0)

@@ -1,5 +1,6 @@
 """Random numbers. They have TensorFlow's distributions, but not its sequences."""
 
+from graphkiln import ops
 from graphkiln.frontends.onnx.arguments import size_argument, sizes_argument
 from graphkiln.frontends.tensorflow.arguments import DT_INT64, real_dtype
 from graphkiln.frontends.tensorflow.registry import converts
@@ -40,6 +41,8 @@ def uniform(shape: Tensor, *, dtype: int, seed: int = 0, seed2: int = 0) -> Tens
 @converts("RandomUniformInt")
 def integers(shape: Tensor, low: Tensor, high: Tensor, *, seed: int = 0, seed2: int = 0) -> Tensor:
     drawn = randomness.uniform(random_key(None), sizes_argument(shape), FLOAT64, 0, 1)
+    is_empty = apply("eq", ops.size_scalar(drawn.size), 0)
+    ops.assert_all(apply("or", apply("lt", low, high), is_empty), "minval must be less than maxval")
     span = high.astype(FLOAT64) - low.astype(FLOAT64)
     return apply("min", low + (drawn * span).astype(INT64).astype(low.dtype), high - 1)
 

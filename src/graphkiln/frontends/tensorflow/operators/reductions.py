@@ -1,5 +1,6 @@
 """Operators that combine or order the elements along some axes."""
 
+import math
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Literal
@@ -8,7 +9,8 @@ from graphkiln import ops
 from graphkiln.frontends.onnx.arguments import ints_argument, size_argument
 from graphkiln.frontends.tensorflow.arguments import DT_INT32, DT_INT64, axis_argument, real_dtype
 from graphkiln.frontends.tensorflow.registry import converts
-from graphkiln.ir.dtypes import BOOL, INT32
+from graphkiln.ir import scope
+from graphkiln.ir.dtypes import BOOL, INT32, is_float
 from graphkiln.ir.expr import Combine
 from graphkiln.ir.tensor import Tensor, apply
 
@@ -32,6 +34,9 @@ converts("EuclideanNorm")(_over(lambda x, axes, keep: ops.norm(x, 2, axes, keep)
 
 def _position_of(which: Literal["max", "min"]) -> Callable[..., Tensor]:
     def convert(x: Tensor, axis: Tensor, *, output_type: int = DT_INT64) -> Tensor:
+        if is_float(x.dtype):
+            # TensorFlow passes over NaN.
+            x = ops.where(apply("isnan", x), -math.inf if which == "max" else math.inf, x)
         return ops.arg_extreme(which, x, axis_argument(axis)).astype(real_dtype(output_type))
 
     return convert
@@ -77,8 +82,9 @@ def sparse_cross_entropy(logits: Tensor, labels: Tensor) -> list[Tensor]:
     chosen = apply(
         "eq", ops.unsqueeze(labels, [1]), ops.arange(0, logits.shape[1], 1, labels.dtype)
     )
-    loss = ops.negative_log_likelihood(log_softmax(logits), labels, reduction="none")
-    return [loss, softmax(logits) - chosen.astype(logits.dtype)]
+    scope.require_equal(labels.size, logits.shape[0], "there must be one label for each row")
+    own = ops.gather_elements(log_softmax(logits), ops.unsqueeze(labels, [1]), 1, from_end=False)
+    return [-ops.squeeze(own, [1]), softmax(logits) - chosen.astype(logits.dtype)]
 
 
 @converts("TopKV2", outputs="values indices")
@@ -95,7 +101,7 @@ def top_k_with_attribute(x: Tensor, *, k: int) -> list[Tensor]:
 
 @converts("NthElement")
 def nth_element(x: Tensor, n: Tensor, *, reverse: bool = False) -> Tensor:
-    return ops.gather(ops.top_k(x, x.shape[-1], largest=reverse)[0], n, -1)
+    return ops.gather(ops.top_k(x, x.shape[-1], largest=reverse)[0], n, -1, from_end=False)
 
 
 @converts("InTopKV2")

@@ -9,6 +9,7 @@ from graphkiln import compiler
 from graphkiln.checking.difference import compare
 from graphkiln.frontends.onnx.files import LocatedModel
 from tests.cli import models
+from tests.frontends.test_files import hub_snapshot, linear
 from tests.onnx_models import make_graph, make_model, node, random
 
 F32 = np.float32
@@ -149,3 +150,19 @@ def test_what_counts_as_different(actual, expected, count):
     difference = compare("x", actual, expected, 1e-3)
     assert (difference.count, difference.agrees) == (count, count == 0)
     json.dumps(vars(difference), allow_nan=False)
+
+
+def test_onnx_runtime_checks_a_model_in_the_hugging_face_cache(cli, tmp_path):
+    path = tmp_path / "model.onnx"
+    onnx.save(linear(), path, save_as_external_data=True, location="model.data", size_threshold=0)
+    linked = hub_snapshot(path, tmp_path / "hub", ["blobs/0a/0a11", "blobs/f3/f322"])
+    assert cli("check", linked, "--json").json["reference"] == "onnxruntime"
+
+
+def test_a_difference_is_found_in_any_part_of_a_large_tensor():
+    expected = np.ones((3, 100_000), np.float32)
+    actual = expected.copy()
+    actual[0, 5], actual[2, 77] = 1.1, 3
+    found = compare("y", actual, expected, 1e-3)
+    assert (found.count, found.error) == (2, pytest.approx(2 / 2.001))
+    assert found.detail.startswith("at [2, 77] it is 3.0")

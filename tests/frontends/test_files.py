@@ -281,7 +281,8 @@ def test_the_text_encodings_that_onnx_writes(tmp_path, suffix, encoding):
     assert_refused(path, "but not a whole ONNX model")
 
 
-def test_json_that_is_no_model():
+def test_text_that_is_no_model():
+    assert "AlexNet" in assert_refused(b'name: "AlexNet"\nlayer {', "is text, but not")
     assert "architectures" in assert_refused(b'{"architectures": ["Bert"]}', "is JSON, but not")
 
 

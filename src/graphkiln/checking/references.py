@@ -8,6 +8,7 @@ from onnx import ModelProto, ValueInfoProto, helper
 
 from graphkiln.errors import InputError
 from graphkiln.frontends import import_model
+from graphkiln.frontends.onnx.external import resolve_locations
 from graphkiln.frontends.onnx.files import LocatedModel
 from graphkiln.frontends.onnx.order import needed
 from graphkiln.ir.evaluate import evaluate
@@ -64,13 +65,14 @@ class OnnxRuntime(Reference):
         options = self._runtime.SessionOptions()
         options.graph_optimization_level = self._runtime.GraphOptimizationLevel.ORT_DISABLE_ALL
         options.log_severity_level = 4
-        if self.source.path is not None:
-            options.add_session_config_entry(
-                "session.model_external_initializers_file_folder_path",
-                str(self.source.path.absolute().parent),
-            )
-        content = self._cut(names).SerializeToString()
+        # ONNX Runtime would refuse the links of a download cache, so it gets them resolved.
+        options.add_session_config_entry(
+            "session.model_external_initializers_file_folder_path", "/"
+        )
+        model = self._cut(names)
         try:
+            resolve_locations(model, self.source.path)
+            content = model.SerializeToString()
             session = self._runtime.InferenceSession(content, options, ["CPUExecutionProvider"])
             return dict(zip(names, session.run(list(names), dict(self.feeds)), strict=True))
         # Its errors have no base class of their own.

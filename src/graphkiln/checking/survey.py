@@ -8,7 +8,7 @@ from functools import cached_property
 from onnx import GraphProto, NodeProto, ValueInfoProto, shape_inference
 from onnx.checker import ValidationError
 
-from graphkiln.errors import GraphkilnError, UndecidedError, UnsupportedError
+from graphkiln.errors import GraphkilnError, InternalError, UndecidedError, UnsupportedError
 from graphkiln.frontends import interface
 from graphkiln.frontends.onnx.arguments import any_dtype_of
 from graphkiln.frontends.onnx.definitions import Definitions
@@ -109,6 +109,8 @@ class _Surveyor:
         else:
             try:
                 values = self.translator.graph(GraphProto(node=[node]), {}, results)
+            except InternalError:
+                raise
             except GraphkilnError as error:
                 self._note_refusal(node, error, is_guessed)
             else:

@@ -10,7 +10,7 @@ from onnx import ModelProto, parser
 from graphkiln.errors import FormatError
 from graphkiln.runtime.container import MAGIC
 
-HEAD_BYTES = 4096
+HEAD_BYTES = 2**16
 
 _FIELDS = "|".join(x.name for x in ModelProto.DESCRIPTOR.fields)
 _BLANK = r"(?:\s|#[^\n]*\n)*+"
@@ -56,7 +56,7 @@ def is_protobuf_text(start: bytes) -> bool:
 
 
 def parse_text(content: bytes, name: str) -> ModelProto | None:
-    """None if it is in no text encoding. The content tells, since bytes have no suffix."""
+    """None if it is not text. The content tells, since bytes have no suffix."""
     head = _head(content)
     for encoding, start, parse in _TEXTS:
         if start.match(head):
@@ -67,6 +67,11 @@ def parse_text(content: bytes, name: str) -> ModelProto | None:
                 raise FormatError(
                     f"{name} is {encoding}, but not a whole ONNX model: {cause:.200}"
                 ) from None
+    if "".join(head.split()).isprintable() and "\ufffd" not in head[:-1]:
+        raise FormatError(
+            f"{name} is text, but not an ONNX model in JSON, protobuf text or ONNX text: "
+            f"it begins {head[:40]!r}. Give a file that `onnx.save` wrote"
+        )
     return None
 
 

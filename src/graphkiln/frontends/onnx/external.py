@@ -9,7 +9,7 @@ from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
-from onnx import GraphProto, ModelProto, NodeProto, TensorProto
+from onnx import GraphProto, ModelProto, NodeProto, StringStringEntryProto, TensorProto
 
 from graphkiln.errors import FormatError
 from graphkiln.frontends.onnx.files import refuse_stand_in
@@ -21,10 +21,20 @@ _LIBC.munmap.argtypes = (ctypes.c_void_p, ctypes.c_size_t)
 
 
 def external_locations(model: ModelProto) -> list[str]:
+    return sorted({os.fsdecode(entry.value) for entry in _location_entries(model)} - {""})
+
+
+def resolve_locations(model: ModelProto, model_path: Path | None) -> None:
+    """Rewrite each location as its file's real path from the root, if the model may read that."""
+    for entry in _location_entries(model):
+        entry.value = str(_locate(model_path, os.fsdecode(entry.value)).relative_to("/"))
+
+
+def _location_entries(model: ModelProto) -> list[StringStringEntryProto]:
     tensors = [*_tensors(model.graph), *_node_tensors(x for f in model.functions for x in f.node)]
     tensors += [x.t for function in model.functions for x in function.attribute_proto]
-    entries = (entry for tensor in tensors for entry in tensor.external_data)
-    return sorted({os.fsdecode(x.value) for x in entries if x.key == "location"} - {""})
+    external = (x for x in tensors if x.data_location == TensorProto.EXTERNAL)
+    return [entry for x in external for entry in x.external_data if entry.key == "location"]
 
 
 def map_external(model_path: Path | None, location: str) -> NDArray[np.uint8]:

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import graphkiln
+from graphkiln.runtime.container import ABI_VERSION
 from tests import tools
 from tests.export.programs import call, export_model, run_example
 from tests.onnx_models import make_model, node, random
@@ -95,7 +96,9 @@ def test_the_libraries_need_only_an_old_c_library_and_keep_their_names_apart(kit
     assert needed <= {"libc.so.6", "libm.so.6", "libpthread.so.0"}
     assert max(map(int, re.findall(r"GLIBC_2\.(\d+)", listing))) <= 27
     names = call("nm", "--defined-only", "--extern-only", "-j", kit / "libkiln_sums.a").split()
-    assert all(x.startswith(("kiln_sums_", "graphkiln1_")) or x.endswith(":") for x in names)
+    assert all(
+        x.startswith(("kiln_sums_", f"graphkiln{ABI_VERSION}_")) or x.endswith(":") for x in names
+    )
 
 
 def test_cmake_builds_the_example(tmp_path):

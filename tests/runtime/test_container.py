@@ -9,7 +9,7 @@ import pytest
 
 from graphkiln.errors import FormatError
 from graphkiln.runtime import load, read_summary
-from graphkiln.runtime.container import Library
+from graphkiln.runtime.container import KilnFile, Library
 from graphkiln.runtime.writer import KilnWriter
 from tests.runtime import models
 
@@ -40,7 +40,7 @@ def test_weights_are_aligned_dense_and_stored_once():
     assert offsets == [0, 192, 192, 384, 0]
     assert file.weights_address % 4096 == 0
     for array, offset in zip(arrays, offsets, strict=True):
-        assert file.weights[offset : offset + array.nbytes] == array.tobytes()
+        assert file.data[4096 + offset :][: array.nbytes] == array.tobytes()
     file.verify_weights()
 
 
@@ -87,8 +87,10 @@ def test_damage_to_header_code_or_manifest_is_found_at_load(tmp_path, data):
         assert any(f"checksum of {part}" in message for message in messages)
 
 
-def test_damage_to_weights_is_found_on_request(tmp_path, data):
-    (tmp_path / "m.kiln").write_bytes(flipped(data, 4100))
+def test_damage_to_weights_is_found_at_load_and_by_inspect_on_request(tmp_path, data):
+    assert "checksum of the weights" in refusal(tmp_path, flipped(data, 4100))
+    with pytest.raises(FormatError, match="checksum of the weights"):
+        KilnFile.from_bytes(flipped(data, 4100))
     assert read_summary(tmp_path / "m.kiln")["weight_bytes"] == 64
     with pytest.raises(FormatError, match="checksum of the weights"):
         read_summary(tmp_path / "m.kiln", verify=True)

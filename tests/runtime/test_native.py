@@ -240,13 +240,17 @@ def test_models_share_their_callers_memory(allocator):
 
 def test_the_memory_limit_counts_live_blocks_and_outputs(allocator):
     model = Model(allocator, max_memory_bytes=1008)
-    assert model([600, 400, 600, 0, 1000]) == 5
+    assert model(np.int64([600, 400, 600, 0, 1000])) == 5
     with pytest.raises(InputError, match="at least 1,009 bytes, but max_memory_bytes is 1,008"):
-        model([600, 401])
+        model(np.int64([600, 401]))
     for size in (-1, 2**63 - 1):
         with pytest.raises(InputError, match="too much memory"):
             model([size])
-    assert model([1000]) == 1
+    assert model(np.int64([1000])) == 1
+    # A list is copied into an array, which counts too.
+    assert model([992]) == 1
+    with pytest.raises(InputError, match="at least 1,009 bytes"):
+        model([993])
 
 
 def test_timing_sees_every_tile():

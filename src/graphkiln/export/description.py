@@ -5,14 +5,16 @@ from collections.abc import Iterable, Mapping
 import onnx
 
 from graphkiln.errors import UnsupportedError
+from graphkiln.runtime.container import WEIGHTS_OFFSET, KilnFile
 from graphkiln.runtime.manifest import Manifest, TensorSpec, Variant
 
 _MAX_RANK = 16
 _PLAIN = frozenset(b"abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789 _.,:'()-/")
 
 
-def describe(manifest: Manifest, entries: Mapping[str, Variant], stamp: bytes, size: int) -> str:
+def describe(file: KilnFile, entries: Mapping[str, Variant], stamp: bytes) -> str:
     """`entries` has the variants, best first, by the symbols of their code."""
+    manifest = file.manifest
     lines = ['#include "host.h"', *(f"extern const gk_model {symbol};" for symbol in entries)]
     variants = (_variant(symbol, variant, manifest) for symbol, variant in entries.items())
     fields = {
@@ -26,7 +28,8 @@ def describe(manifest: Manifest, entries: Mapping[str, Variant], stamp: bytes, s
         "variants": _array("host_variant", variants, "{0}"),
         "variant_count": len(entries),
         "stamp": _literal(stamp),
-        "file_bytes": size,
+        "file_bytes": WEIGHTS_OFFSET + file.weight_bytes,
+        "weights_crc32": file.weights_crc32,
     }
     lines += ["const host_description host_model = {"]
     lines += [f"    .{name} = {value}," for name, value in fields.items()]

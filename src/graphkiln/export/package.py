@@ -5,9 +5,10 @@ instead, so the linker or the loader keeps one copy of it, and all models share 
 """
 
 import hashlib
+import itertools
 import re
 import warnings
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 from graphkiln.backends.cpu import toolchain
@@ -15,14 +16,14 @@ from graphkiln.backends.cpu.toolchain import Source
 from graphkiln.errors import InputError, TargetError
 from graphkiln.export.description import describe
 from graphkiln.export.symbols import defined_symbols, renamed
-from graphkiln.runtime.atomic import write_atomically
+from graphkiln.runtime.atomic import require_distinct, writing
 from graphkiln.runtime.container import ABI_VERSION, WEIGHTS_OFFSET, KilnFile
 from graphkiln.targets import CUDA
 
 _NATIVE = Path(__file__).parent / "native"
 _PLACEHOLDER = "kiln_MODEL"
 _MAGIC = b"\x89KILNW\r\n"
-_HOST = ("cores.c", "messages.c", "open.c", "run.c")
+_HOST = ("machine.c", "messages.c", "open.c", "run.c")
 _HEADER = f"{_PLACEHOLDER}.h"
 _SAMPLES = ("example.c", "CMakeLists.txt")
 _SHARED_TYPES = ("dtype", "options", "spec", "status", "tensor")
@@ -32,21 +33,31 @@ def default_name(path: Path) -> str:
     return re.sub(r"[^A-Za-z0-9]+", "_", path.stem).strip("_") or "model"
 
 
-def export(file: KilnFile, folder: Path, name: str, arch: str | None = None) -> list[Path]:
-    """Gives the files that were written. Others in the folder are left alone."""
+def export(
+    file: KilnFile, folder: Path, name: str, arch: str | None = None, sources: Iterable[Path] = ()
+) -> list[Path]:
+    """Gives the files that were written. Others in the folder are left alone.
+
+    `sources` are files that were read, and must not be written over.
+    """
     _check_name(name)
     prefix, arch = f"kiln_{name}", _architecture(file, arch)
-    file.verify_weights()
-    stamp = _MAGIC + hashlib.sha256(file.weights).digest()
+    weights, shared, static = f"{prefix}.weights", f"lib{prefix}.so", f"lib{prefix}.a"
+    texts = {x.replace(_PLACEHOLDER, prefix): _filled(x, prefix) for x in (_HEADER, *_SAMPLES)}
+    require_distinct(
+        [folder / x for x in (weights, shared, static, *texts)], [*sources, *file.sources]
+    )
+    digest = hashlib.sha256()
+    for chunk in file.weight_chunks():
+        digest.update(chunk)
+    stamp = _MAGIC + digest.digest()
     members = _members(file, prefix, arch, stamp)
-    library = f"lib{prefix}"
-    contents: dict[str, list[bytes | memoryview]] = {
-        f"{prefix}.weights": [stamp.ljust(WEIGHTS_OFFSET, b"\0"), file.weights],
-        f"{library}.so": [toolchain.link_shared(members, arch, f"{library}.so")],
-        f"{library}.a": [toolchain.archive(members)],
+    contents: dict[str, Iterable[bytes | memoryview]] = {
+        weights: itertools.chain([stamp.ljust(WEIGHTS_OFFSET, b"\0")], file.weight_chunks()),
+        shared: [toolchain.link_shared(members, arch, shared)],
+        static: [toolchain.archive(members)],
+        **{each: [text.encode()] for each, text in texts.items()},
     }
-    for template in (_HEADER, *_SAMPLES):
-        contents[template.replace(_PLACEHOLDER, prefix)] = [_filled(template, prefix).encode()]
     try:
         folder.mkdir(parents=True, exist_ok=True)
         for sample in [x for x in _SAMPLES if not _may_replace(folder / x, prefix)]:
@@ -57,7 +68,8 @@ def export(file: KilnFile, folder: Path, name: str, arch: str | None = None) -> 
                 stacklevel=2,
             )
         for each, parts in contents.items():
-            write_atomically(folder / each, *parts, durable=False)
+            with writing(folder / each, durable=False) as output:
+                output.writelines(parts)
     except OSError as error:
         raise InputError(f"cannot write into '{folder}': {error.strerror}.") from None
     return [folder / each for each in contents]
@@ -120,7 +132,7 @@ def _members(file: KilnFile, prefix: str, arch: str, stamp: bytes) -> dict[str, 
             members[f"code{position}.o"] = renamed(code, names, hide=True)
             entries[names["gk_model_entry"]] = variant
 
-    text = describe(file.manifest, entries, stamp, WEIGHTS_OFFSET + len(file.weights))
+    text = describe(file, entries, stamp)
     sources = [Source("description.c", text), *(Source(x, _filled(x, prefix)) for x in _HOST)]
     headers = {x.replace(_PLACEHOLDER, prefix): _filled(x, prefix) for x in ("host.h", _HEADER)}
     host = toolchain.combine(toolchain.baseline_objects(sources, headers, arch))

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from graphkiln import targets
+from graphkiln import host, targets
 from graphkiln.backends.cpu.multipliers import multiplier_for
 from graphkiln.backends.cpu.toolchain import build_library
 from graphkiln.ir.dtypes import UINT8
@@ -61,7 +61,7 @@ class Roofline:
 def measure_roofline(threads: int, working_set: int, with_bytes: bool) -> Roofline:
     """With the machine's best instructions, whichever target a model was built for."""
     target = targets.resolve("native")
-    threads, lanes = min(threads, targets.usable_cores()), target.vector_bytes // 4
+    threads, lanes = min(threads, host.usable_cpus()), target.vector_bytes // 4
     multiplier = multiplier_for(UINT8, target)
     prelude = f"#define GK_LANES {lanes}\n#define BYTE_STEP fma_{multiplier.name}\n"
     built = build_library([source_of("probes.c", prelude)], target)

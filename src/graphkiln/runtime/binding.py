@@ -9,9 +9,10 @@ from graphkiln.runtime.container import KilnFile
 from graphkiln.runtime.manifest import FAULT_VALUES
 from graphkiln.runtime.memfd import memfd_create
 
-OK, CHECK_FAILED, OUT_OF_MEMORY, CANCELLED = range(4)
+OK, CHECK_FAILED, OUT_OF_MEMORY, CANCELLED, BAD_WEIGHTS = range(5)
 SEEDED, INTERRUPTIBLE, KEEP_OUTPUTS = 1, 2, 4
 MAX_THREADS = 1024
+_CPU_SET_BITS = 1024
 
 # gk_request up to its buffers, for the struct module, which fills it faster than ctypes would.
 REQUEST_FORMAT = "PPqqQP"
@@ -43,6 +44,10 @@ class Setup(ctypes.Structure):
     )
 
 
+class Section(ctypes.Structure):
+    _fields_ = (("descriptor", c_int64), ("offset", c_int64), ("size", c_int64), ("crc32", c_int64))
+
+
 class Trace(ctypes.Structure):
     _fields_ = (
         ("observer", c_void_p * 2),
@@ -61,6 +66,7 @@ PYTHON_HOST = (c_void_p * 3)(
 )
 
 # gk_run has no entry: its arguments need no conversion, and declaring them would cost time.
+# Nor have gk_load_weights and gk_unbind_workers, which the first ABI lacks.
 _SIGNATURES = {
     "gk_has_feature": (c_int, [c_char_p]),
     "gk_trace_start": (None, [POINTER(Trace), c_void_p, c_int64]),
@@ -83,6 +89,13 @@ def shared_runtime(file: KilnFile) -> ctypes.CDLL:
         # Threads that race here all go on with the first entry; a lock could be held at a fork.
         _runtimes.setdefault(file.abi_version, runtime)
     return _runtimes[file.abi_version]
+
+
+def cpu_set(cpus: set[int]) -> bytes:
+    """As glibc's cpu_set_t."""
+    return sum(1 << cpu for cpu in cpus if cpu < _CPU_SET_BITS).to_bytes(
+        _CPU_SET_BITS // 8, "little"
+    )
 
 
 def open_library(image: memoryview) -> ctypes.CDLL:

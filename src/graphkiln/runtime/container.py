@@ -3,22 +3,25 @@
 import functools
 import io
 import json
-import mmap
 import os
 import stat
 import struct
+import weakref
 import zlib
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
-from pathlib import Path
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from graphkiln.errors import FormatError, InputError
-from graphkiln.runtime.atomic import write_atomically
+from graphkiln.runtime.checksum import Crc32
 from graphkiln.runtime.manifest import Manifest, count, mapping_of, record, tuple_of
 from graphkiln.runtime.memfd import memfd_create
 from graphkiln.targets import CUDA
+
+if TYPE_CHECKING:
+    from pathlib import Path
 
 MAGIC = b"\x89KILN\r\n\x1a"
 FORMAT_VERSION = 1
@@ -30,6 +33,7 @@ ALIGNMENT = 64
 HEADER = struct.Struct("<8sIIQQQI")
 CHECKSUM = struct.Struct("<I")
 
+_CHUNK_BYTES = 1 << 18
 _REBUILD = "Copy it again, or compile the model again."
 
 
@@ -71,31 +75,41 @@ _index = record(
 
 
 class KilnFile:
-    """A mapped .kiln file whose manifest and code have passed their checks.
+    """An open .kiln file, whose manifest and code are in memory and have passed their checks.
 
-    The mapping lasts as long as this object. `name` is how messages refer to the file.
+    A file that `is_private` is one in memory that nobody writes to any more. Any other may change
+    at any time, so its weights are checked whenever they are read. `name` is how messages refer to
+    the file, and `sources` are the files that it was compiled from.
     """
 
-    def __init__(self, descriptor: int, name: str) -> None:
-        self.name = name
-        index = self._read_header(descriptor)
-        self.data = memoryview(mmap.mmap(descriptor, 0, access=mmap.ACCESS_READ))
+    sources: "tuple[Path, ...]" = ()
+
+    def __init__(self, descriptor: int, name: str, *, is_private: bool = True) -> None:
+        self.name, self.is_private = name, is_private
+        self.descriptor = os.dup(descriptor)
+        # Not at exit, when a daemon thread may still be in the middle of a run.
+        weakref.finalize(self, os.close, self.descriptor).atexit = False
+        index = self._read_header()
         self._index = self._read_index(index)
-        self.manifest = self._index.manifest
+        self.manifest, weights = self._index.manifest, self._index.weights
+        self.weight_bytes, self.weights_crc32 = weights.size, weights.crc32
+        self._tail_offset = WEIGHTS_OFFSET + weights.size
+        self._tail = memoryview(self._read(self._tail_offset, self.size))
+        self._check(self._contents(index), index, "the manifest")
         for sections in (self._index.libraries, self._index.objects):
             for variant, section in zip(self.manifest.variants, sections, strict=True):
-                self._check(section, f"the code for {variant.target}")
+                self._check(self._contents(section), section, f"the code for {variant.target}")
         for arch, section in self._index.runtimes.items():
-            self._check(section, f"the runtime for {arch}")
+            self._check(self._contents(section), section, f"the runtime for {arch}")
 
     @staticmethod
     def open(path: str | os.PathLike[str]) -> "KilnFile":
-        name = repr(str(_as_path(path)))
+        name = repr(_as_text(path))
         try:
             # Without O_NONBLOCK, opening a pipe would wait for a writer.
             descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
             try:
-                return KilnFile(descriptor, name)
+                return KilnFile(descriptor, name, is_private=False)
             finally:
                 os.close(descriptor)
         except OSError as error:
@@ -103,10 +117,12 @@ class KilnFile:
 
     @staticmethod
     def from_bytes(data: bytes) -> "KilnFile":
-        with os.fdopen(memfd_create("graphkiln-model"), "wb") as file:
-            file.write(data)
-            file.flush()
-            return KilnFile(file.fileno(), "the model")
+        file = _in_memory([data], "the model")
+        file.verify_weights()
+        return file
+
+    def private_copy(self) -> "KilnFile":
+        return _in_memory(self.chunks(), self.name)
 
     def library(self, variant: int) -> memoryview:
         return self._contents(self._index.libraries[variant])
@@ -121,31 +137,84 @@ class KilnFile:
         return self._contents(self._index.runtimes[arch])
 
     @property
-    def weights(self) -> memoryview:
-        return self._contents(self._index.weights)
-
-    @functools.cached_property
     def weights_address(self) -> int:
-        return np.frombuffer(self.data, np.uint8).ctypes.data + self._index.weights.offset
+        """Of a private file. It holds for as long as this object lasts."""
+        return np.frombuffer(self._mapped, np.uint8).ctypes.data + WEIGHTS_OFFSET
+
+    def weight_chunks(self) -> Iterator[memoryview]:
+        """Damage is a FormatError, but only after the last one."""
+        if self.is_private:
+            return iter([self._mapped[WEIGHTS_OFFSET : self._tail_offset]])
+        return self._read_weights()
 
     def verify_weights(self) -> None:
-        self._check(self._index.weights, "the weights")
+        for _ in self._read_weights():
+            pass
+
+    def chunks(self) -> Iterator[bytes | memoryview]:
+        """The whole file as it was when it was opened, on the terms of `weight_chunks`."""
+        yield self._head
+        yield from self.weight_chunks()
+        yield self._tail
+
+    @property
+    def data(self) -> bytes | memoryview:
+        if self.is_private:
+            return self._mapped
+        buffer = io.BytesIO()
+        buffer.writelines(self.chunks())
+        return buffer.getvalue()
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        target = _as_path(path)
-        try:
-            if target.exists() and not target.is_file():
-                raise FormatError(f"cannot write {str(target)!r}: it is not a regular file.")
-            write_atomically(target, self.data, durable=True)
-        except OSError as error:
-            raise FormatError(f"cannot write {str(target)!r}: {error.strerror}.") from error
+        from graphkiln.runtime import atomic
 
-    def _read_header(self, descriptor: int) -> Section:
-        status = os.fstat(descriptor)
+        target = _as_text(path)
+        try:
+            atomic.require_distinct([target], self.sources)
+            # What has gone into a stream cannot be taken back, so it is all checked first.
+            is_stream = os.path.exists(target) and atomic.is_stream(target)  # noqa: PTH110
+            chunks = [self.data] if is_stream else self.chunks()
+            with atomic.writing(target, durable=True) as file:
+                file.writelines(chunks)
+        except OSError as error:
+            raise FormatError(f"cannot write {target!r}: {error.strerror}.") from error
+
+    def bad_weights(self) -> FormatError:
+        return self._damaged("the checksum of the weights does not match")
+
+    @functools.cached_property
+    def _mapped(self) -> memoryview:
+        assert self.is_private, "reading a mapped file that is cut short ends the process"
+        import mmap
+
+        return memoryview(mmap.mmap(self.descriptor, 0, access=mmap.ACCESS_READ))
+
+    def _read_weights(self) -> Iterator[memoryview]:
+        checksum, end = Crc32(), self._tail_offset
+        for offset in range(WEIGHTS_OFFSET, end, _CHUNK_BYTES):
+            try:
+                chunk = self._read(offset, min(offset + _CHUNK_BYTES, end))
+            except OSError as error:
+                raise FormatError(f"cannot read {self.name}: {error.strerror}.") from error
+            checksum.update(chunk)
+            yield memoryview(chunk)
+        if checksum.value() != self.weights_crc32:
+            raise self.bad_weights()
+
+    def _read(self, start: int, end: int) -> bytes:
+        """Less, if the file ends before."""
+        parts, end = [], min(end, self.size)
+        while start < end and (part := os.pread(self.descriptor, end - start, start)):
+            parts.append(part)
+            start += len(part)
+        return b"".join(parts)
+
+    def _read_header(self) -> Section:
+        status = os.fstat(self.descriptor)
         if not stat.S_ISREG(status.st_mode):
             kind = "a folder" if stat.S_ISDIR(status.st_mode) else "a device or a pipe"
             raise FormatError(f"{self.name} is {kind}, not a .kiln file.")
-        start = os.pread(descriptor, 256, 0)
+        self._head = start = os.pread(self.descriptor, WEIGHTS_OFFSET, 0)
         if not start or not MAGIC.startswith(start[: len(MAGIC)]):
             raise FormatError(f"{self.name} {_describe_foreign(start)}")
         if len(start) < HEADER.size + CHECKSUM.size:
@@ -167,12 +236,14 @@ class KilnFile:
         if status.st_size > size:
             raise self._damaged(f"it has {status.st_size:,} bytes in place of {size:,}")
         self.abi_version: int = abi_version
+        self.size: int = size
         return Section(*index)
 
     def _read_index(self, section: Section) -> Index:
-        self._check(section, "the manifest")
+        text = self._read(section.offset, section.offset + section.size)
+        self._check(text, section, "the manifest")
         try:
-            index = _index(json.loads(bytes(self._contents(section))))
+            index = _index(json.loads(text))
         except (ValueError, RecursionError) as error:
             raise self._damaged("the manifest is not JSON") from error
         except FormatError as error:
@@ -182,17 +253,15 @@ class KilnFile:
             variant.arch not in (*index.runtimes, CUDA) for variant in variants
         ):
             raise self._damaged("the code for one of its targets is missing")
-        if index.weights.offset % ALIGNMENT or len(self._contents(index.weights)) != (
-            index.weights.size
-        ):
+        offset, size = index.weights.offset, index.weights.size
+        if offset != WEIGHTS_OFFSET or size % ALIGNMENT or offset + size > section.offset:
             raise self._damaged("the weights are not where the manifest says")
         return index
 
     def _contents(self, section: Section) -> memoryview:
-        return self.data[section.offset : section.offset + section.size]
+        return self._tail[max(section.offset - self._tail_offset, 0) :][: section.size]
 
-    def _check(self, section: Section, what: str) -> None:
-        contents = self._contents(section)
+    def _check(self, contents: bytes | memoryview, section: Section, what: str) -> None:
         if len(contents) != section.size or zlib.crc32(contents) != section.crc32:
             raise self._damaged(f"the checksum of {what} does not match")
 
@@ -206,10 +275,20 @@ class KilnFile:
         )
 
 
-def _as_path(path: object) -> Path:
+def _in_memory(chunks: Iterable[bytes | memoryview], name: str) -> KilnFile:
+    try:
+        with os.fdopen(memfd_create("graphkiln-model"), "wb") as file:
+            file.writelines(chunks)
+            file.flush()
+            return KilnFile(file.fileno(), name)
+    except OSError as error:
+        raise FormatError(f"cannot hold {name} in memory: {error.strerror}.") from error
+
+
+def _as_text(path: object) -> str:
     if not isinstance(path, str | os.PathLike) or "\0" in os.fsdecode(path):
         raise InputError(f"expected the path of a .kiln file, but got {path!r:.60}.")
-    return Path(os.fsdecode(path))
+    return os.fsdecode(path)
 
 
 def _describe_foreign(start: bytes) -> str:

@@ -14,12 +14,15 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from graphkiln.errors import FormatError, GraphkilnError, InputError
-from graphkiln.runtime import binding, feeds
-from graphkiln.runtime.container import ALIGNMENT, KilnFile
+from graphkiln.host import openmp_binding
+from graphkiln.runtime import binding, buffers, feeds
+from graphkiln.runtime.container import WEIGHTS_OFFSET, KilnFile
 from graphkiln.runtime.feeds import Array, Shape
 
 _REMEMBERED_SHAPES = 1024
 _ALIGNED_FROM_BYTES = 1 << 18
+# A plain copy spares the next run its page faults, but for a moment takes its size twice.
+_COPIED_SHARE = 256
 
 # An array's data pointer follows its object header, as NumPy's C interface has always laid it out.
 # Reading it there takes a sixth of the time of `array.ctypes.data`.
@@ -44,12 +47,6 @@ class _Prepared(NamedTuple):
     flags: int
 
 
-def _empty_aligned(shape: Shape, dtype: np.dtype[Any]) -> Array:
-    """NumPy aligns to 16 bytes, which would split every wide store across two cache lines."""
-    block = np.empty(math.prod(shape) * dtype.itemsize + ALIGNMENT, np.uint8)
-    return np.ndarray(shape, dtype, block.data, -block.ctypes.data % ALIGNMENT)
-
-
 class Engine:
     """Holds native code and memory for as long as anything, such as a run, refers to it."""
 
@@ -57,20 +54,23 @@ class Engine:
         manifest = file.manifest
         self.variant = manifest.variants[variant]
         self.runtime = binding.shared_runtime(file)
-        self._file = file
+        # The first runtime cannot outlive a file that is cut short under it.
+        if file.abi_version == 1 and not file.is_private:
+            file = file.private_copy()
+        self.file = file
         self._manifest = manifest
         self.threads, self.memory_limit = min(threads, binding.MAX_THREADS), memory_limit
         self._inputs = [(spec, spec.dtype) for spec in manifest.inputs]
         self._prepared: dict[tuple[Shape, ...], _Prepared] = {}
         self._output_axes = sum(len(spec.shape) for spec in manifest.outputs)
-        buffers = len(manifest.inputs) + len(manifest.outputs)
-        self._pack_request = struct.Struct(f"{binding.REQUEST_FORMAT}{buffers}P").pack
+        addresses = len(manifest.inputs) + len(manifest.outputs)
+        self._pack_request = struct.Struct(f"{binding.REQUEST_FORMAT}{addresses}P").pack
         self._run = self.runtime.gk_run
 
         library = binding.open_library(file.library(variant))
         setup = binding.Setup(
             model=_entry_point(library, file),
-            weights=file.weights_address,
+            weights=file.weights_address if file.is_private else None,
             host=ctypes.addressof(binding.PYTHON_HOST),
             input_count=len(manifest.inputs),
             output_count=len(manifest.outputs),
@@ -82,6 +82,25 @@ class Engine:
             raise MemoryError
         # Not at exit, when a daemon thread may still be in the middle of a run.
         weakref.finalize(self, _unload, self.runtime, self._instance, library).atexit = False
+        self._unbind_workers()
+        if not file.is_private:
+            self._load_weights()
+
+    def _unbind_workers(self) -> None:
+        """Workers would inherit the one core to which OpenMP has bound this thread."""
+        if self.file.abi_version > 1 and (masks := openmp_binding()):
+            self.runtime.gk_unbind_workers(*map(binding.cpu_set, masks))
+
+    def _load_weights(self) -> None:
+        file = self.file
+        section = binding.Section(
+            file.descriptor, WEIGHTS_OFFSET, file.weight_bytes, file.weights_crc32
+        )
+        status = self.runtime.gk_load_weights(c_void_p(self._instance), byref(section))
+        if status == binding.BAD_WEIGHTS:
+            raise file.bad_weights()
+        if status:
+            raise FormatError(f"cannot read {file.name}: there is no memory to map it.")
 
     def run(
         self,
@@ -94,25 +113,33 @@ class Engine:
 
         Small models spend most of their time here, hence the plain loops and few calls.
         """
-        inputs, shapes, addresses = [], [], []
+        inputs, shapes, addresses, all_dense = [], [], [], True
         for position, (spec, dtype) in enumerate(self._inputs):
             array = values[position]
-            if not (
+            if (
                 type(array) is np.ndarray
                 and array.dtype is dtype
                 and (layout := array.flags).c_contiguous
                 and layout.aligned
             ):
-                array = feeds.convert(array, spec)
+                addresses.append(_word_at(id(array) + _DATA_OFFSET).value or 0)
+            else:
+                array, all_dense = feeds.Feed(array, spec), False
             inputs.append(array)
             shapes.append(array.shape)
-            addresses.append(_word_at(id(array) + _DATA_OFFSET).value or 0)
         key = tuple(shapes)
         prepared = self._prepared.get(key) or self._prepare(key)
         sizes, _, allocations, output_bytes, flags = prepared
+        held_bytes = output_bytes
+        if not all_dense:
+            held_bytes += sum([x.copy_bytes for x in inputs if type(x) is feeds.Feed])
+            if held_bytes > self.memory_limit:
+                raise self._out_of_memory(held_bytes)
+            inputs = [x.dense() if type(x) is feeds.Feed else x for x in inputs]
+            addresses = [_word_at(id(x) + _DATA_OFFSET).value or 0 for x in inputs]
 
         given = None if out is None else self._given_outputs(out, prepared, inputs)
-        empty = np.empty if output_bytes < _ALIGNED_FROM_BYTES else _empty_aligned
+        empty = np.empty if output_bytes < _ALIGNED_FROM_BYTES else buffers.empty_aligned
         outputs: list[Array | None] = []
         for position, allocation in enumerate(allocations):
             if allocation is None:
@@ -134,7 +161,7 @@ class Engine:
         request = self._pack_request(
             self._instance,
             ctypes.addressof(sizes),
-            self.memory_limit - output_bytes,
+            self.memory_limit - held_bytes,
             flags,
             0 if seed is None else _seed_word(seed),
             observer,
@@ -143,7 +170,7 @@ class Engine:
         reply = binding.Reply()
         try:
             if status := self._run(request, byref(reply)):
-                raise self._failure(status, reply.fault, key, output_bytes + reply.bytes_wanted)
+                raise self._failure(status, reply.fault, key, held_bytes + reply.bytes_wanted)
             if reply.kept:
                 self._collect(reply, prepared, outputs, given)
         finally:
@@ -152,6 +179,8 @@ class Engine:
         return outputs
 
     def _prepare(self, input_shapes: tuple[Shape, ...]) -> _Prepared:
+        if not self._prepared:
+            self._unbind_workers()  # OpenMP may have come since the model was loaded.
         values = feeds.bind_sizes(self._manifest, input_shapes)
         sizes = (c_int64 * len(values))(*values)
         axes, fault = (c_int64 * self._output_axes)(), binding.Fault()
@@ -194,7 +223,8 @@ class Engine:
         outputs: list[Array | None],
         given: Sequence[Array | None] | None,
     ) -> None:
-        """Copies the outputs whose shapes depend on data out of the call's memory."""
+        """Takes the outputs whose shapes depend on data out of the call's memory."""
+        may_copy = self.memory_limit // _COPIED_SHARE
         shapes = self._split_shapes(reply.output_shapes[: self._output_axes])
         for position, (spec, shape) in enumerate(zip(self._manifest.outputs, shapes, strict=True)):
             if prepared.allocations[position] is not None:
@@ -205,7 +235,9 @@ class Engine:
                 except (MemoryError, ValueError):
                     raise self._out_of_memory(math.prod(shape) * spec.dtype.itemsize) from None
             feeds.check_out_shape(spec.name, array, shape)
-            ctypes.memmove(array.ctypes.data, reply.outputs[position], array.nbytes)
+            may_copy -= array.nbytes
+            transfer = buffers.move if may_copy < 0 else ctypes.memmove
+            transfer(array.ctypes.data, reply.outputs[position], array.nbytes)
             outputs[position] = array
 
     def _failure(
@@ -213,9 +245,14 @@ class Engine:
     ) -> GraphkilnError:
         if status == binding.OUT_OF_MEMORY:
             return self._out_of_memory(bytes_wanted)
+        if status == binding.BAD_WEIGHTS:
+            return FormatError(
+                f"{self.file.name} has been overwritten or cut short since it was loaded. Load it "
+                "again. To replace a file that is in use, write a new one and rename it."
+            )
         if status != binding.CHECK_FAILED or not 1 <= fault.check <= len(self.variant.checks):
             return FormatError(
-                f"the code in {self._file.name} does not match its manifest: it ended with "
+                f"the code in {self.file.name} does not match its manifest: it ended with "
                 f"status {status} at check {fault.check}. Compile the model again."
             )
         check = self.variant.checks[fault.check - 1]

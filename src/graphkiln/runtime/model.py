@@ -6,13 +6,14 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, Self
 
 from graphkiln.errors import InputError, TargetError
+from graphkiln.host import usable_cores, usable_memory
 from graphkiln.runtime.container import KilnFile
 from graphkiln.runtime.engine import Engine
 from graphkiln.runtime.feeds import Array, listing, wrong_names
 from graphkiln.runtime.guard import choose_variant, waste
 from graphkiln.runtime.manifest import TensorSpec
 from graphkiln.runtime.summary import summarize
-from graphkiln.targets import CUDA, usable_cores
+from graphkiln.targets import CUDA
 
 if TYPE_CHECKING:
     from graphkiln.runtime.cuda.engine import GpuEngine
@@ -46,10 +47,11 @@ class Model:
             self._variant, self._obstacle = 0, str(error)
             return
         if max_memory_bytes is None:
-            max_memory_bytes = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+            max_memory_bytes = usable_memory()
         self._engine = Engine(
             file, self._variant, threads or usable_cores(), min(max_memory_bytes, 2**62)
         )
+        self._file = self._engine.file
 
     @property
     def inputs(self) -> tuple[TensorSpec, ...]:
@@ -161,7 +163,7 @@ class Model:
 def load(
     path: str | os.PathLike[str], *, threads: int | None = None, max_memory_bytes: int | None = None
 ) -> Model:
-    """Maps a .kiln file and loads the best of its targets that this machine can run."""
+    """Verifies a .kiln file and loads the best of its targets that this machine can run."""
     file = KilnFile.open(path)
     model = Model(file, threads=threads, max_memory_bytes=max_memory_bytes)
     model._ready()

@@ -27,8 +27,8 @@ def summarize(file: KilnFile, variant: int) -> dict[str, Any]:
         "inputs": to_json(manifest.inputs),
         "outputs": to_json(manifest.outputs),
         "metadata": dict(manifest.metadata),
-        "file_bytes": len(file.data),
-        "weight_bytes": len(file.weights),
+        "file_bytes": file.size,
+        "weight_bytes": file.weight_bytes,
         **_shown(manifest.variants[variant]),
     }
 

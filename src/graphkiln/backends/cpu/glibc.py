@@ -15,8 +15,9 @@ _MATH = """
 """
 _STRINGS = "bcmp memchr memcmp memcpy memmove memset qsort strcmp strlen"
 _SYSTEM = """
-    __register_atfork aligned_alloc calloc clock_gettime free getauxval madvise mmap munmap
-    sched_yield sigfillset syscall
+    __errno_location __register_atfork aligned_alloc calloc clock_gettime free getauxval madvise
+    mmap munmap nanosleep pread pthread_self raise sched_getaffinity sched_setaffinity sched_yield
+    sigaction sigaddset sigdelset sigemptyset sigfillset sigismember syscall
 """
 _THREADS = """
     pthread_create pthread_detach pthread_getspecific pthread_key_create pthread_once
@@ -24,8 +25,8 @@ _THREADS = """
 """
 # For the C interface of an exported model.
 _HOST = """
-    __sched_cpucount close fclose fgets fopen getenv lseek open pread sched_getaffinity snprintf
-    strrchr strsep strtol sysconf vsnprintf
+    __sched_cpucount close fclose fgets fopen getenv lseek open snprintf strrchr strsep strtol
+    sysconf vsnprintf
 """
 
 SYMBOLS = {
@@ -38,6 +39,7 @@ _FIRST_VERSION = {"x86_64": (2, 2, 5), "aarch64": (2, 17)}
 _LATER_VERSIONS = {
     "__register_atfork": (2, 3, 2),
     "sched_getaffinity": (2, 3, 4),
+    "sched_setaffinity": (2, 3, 4),
     "__sched_cpucount": (2, 6),
     "pthread_setname_np": (2, 12),
     "memcpy": (2, 14),

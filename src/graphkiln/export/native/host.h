@@ -32,14 +32,14 @@ typedef struct host_description {
     const host_variant *variants; /* the best first */
     size_t variant_count;
     const char *stamp; /* how the weights' file starts */
-    int64_t file_bytes;
+    int64_t file_bytes, weights_crc32;
 } host_description;
 
 extern const host_description host_model;
 
 struct kiln_MODEL {
     const host_variant *variant;
-    void *file;
+    int descriptor; /* of the weights */
     gk_instance *instance;
     int64_t memory_limit;
 };
@@ -50,3 +50,4 @@ __attribute__((format(printf, 1, 2))) void host_say(const char *format, ...);
 #define HOST_FAIL(status, ...) (host_begin(), host_say(__VA_ARGS__), (status))
 
 int host_usable_cores(void);
+int64_t host_usable_memory(void);

@@ -17,7 +17,7 @@
 typedef enum kiln_status {
     KILN_OK = 0,
     KILN_INPUT_ERROR = 1,  /* an argument or an input tensor does not fit the model */
-    KILN_FORMAT_ERROR = 2, /* the weights are missing, cut short or another model's */
+    KILN_FORMAT_ERROR = 2, /* the weights are missing, damaged, overwritten or another model's */
     KILN_TARGET_ERROR = 3, /* this processor cannot run the code */
     KILN_OPTION_ERROR = 4,
     KILN_MEMORY_ERROR = 5
@@ -64,8 +64,8 @@ typedef struct kiln_tensor {
 
 /* A field that is 0 takes its default. */
 typedef struct kiln_options {
-    int32_t threads;          /* GRAPHKILN_THREADS, or else the usable cores */
-    int64_t max_memory_bytes; /* for one run; what the machine has */
+    int32_t threads;          /* GRAPHKILN_THREADS, or else the usable physical cores */
+    int64_t max_memory_bytes; /* for one run; what the machine or the control group has */
 } kiln_options;
 
 #endif
@@ -76,8 +76,8 @@ extern "C" {
 
 typedef struct kiln_MODEL kiln_MODEL;
 
-/* Maps the weights, and chooses the best code that this processor can run. `options` may be NULL.
- * After a failure, `*model` is NULL. */
+/* Verifies and maps the weights, and chooses the best code that this processor can run. The file
+ * stays open. `options` may be NULL. After a failure, `*model` is NULL. */
 kiln_status kiln_MODEL_open(const char *weights_path, const kiln_options *options,
                             kiln_MODEL **model);
 

@@ -4,7 +4,6 @@
 #include <inttypes.h>
 #include <stdlib.h>
 #include <string.h>
-#include <sys/mman.h>
 #include <unistd.h>
 
 #include "host.h"
@@ -32,7 +31,9 @@ static kiln_status choose_variant(kiln_MODEL *model) {
     return KILN_TARGET_ERROR;
 }
 
-static kiln_status map_from(kiln_MODEL *model, int file, const char *path) {
+static kiln_status open_weights(kiln_MODEL *model, const char *path) {
+    /* Without O_NONBLOCK, opening a pipe would wait for a writer. */
+    int file = model->descriptor = open(path, O_RDONLY | O_CLOEXEC | O_NONBLOCK);
     char stamp[HOST_STAMP_BYTES] = {0};
     if (file < 0 || pread(file, stamp, sizeof stamp, 0) < 0)
         return HOST_FAIL(KILN_FORMAT_ERROR, "cannot read '%s': %m.", path);
@@ -45,18 +46,21 @@ static kiln_status map_from(kiln_MODEL *model, int file, const char *path) {
         return HOST_FAIL(KILN_FORMAT_ERROR,
                          "'%s' has %" PRId64 " bytes in place of %" PRId64 ". Copy it again.", path,
                          bytes, host_model.file_bytes);
-    void *mapped = mmap(NULL, bytes, PROT_READ, MAP_SHARED, file, 0);
-    if (mapped == MAP_FAILED) return HOST_FAIL(KILN_MEMORY_ERROR, "cannot map '%s': %m.", path);
-    model->file = mapped;
     return KILN_OK;
 }
 
-static kiln_status map_weights(kiln_MODEL *model, const char *path) {
-    /* Without O_NONBLOCK, opening a pipe would wait for a writer. */
-    int file = open(path, O_RDONLY | O_CLOEXEC | O_NONBLOCK);
-    kiln_status status = map_from(model, file, path);
-    if (file >= 0) close(file);
-    return status;
+static kiln_status load_weights(kiln_MODEL *model, const char *path) {
+    gk_section section = {
+        .descriptor = model->descriptor,
+        .offset = HOST_WEIGHTS_OFFSET,
+        .size = host_model.file_bytes - HOST_WEIGHTS_OFFSET,
+        .crc32 = host_model.weights_crc32,
+    };
+    gk_status status = gk_load_weights(model->instance, &section);
+    if (status == GK_BAD_WEIGHTS)
+        return HOST_FAIL(KILN_FORMAT_ERROR,
+                         "'%s' is damaged: its checksum does not match. Copy it again.", path);
+    return status ? HOST_FAIL(KILN_MEMORY_ERROR, "there is no memory to map '%s'.", path) : KILN_OK;
 }
 
 static kiln_status choose_threads(int64_t *threads) {
@@ -79,20 +83,20 @@ static kiln_status start(kiln_MODEL *model, const char *path, kiln_options optio
     int64_t threads = options.threads;
     kiln_status status;
     if ((status = choose_threads(&threads)) || (status = choose_variant(model)) ||
-        (status = map_weights(model, path)))
+        (status = open_weights(model, path)))
         return status;
     int64_t limit = options.max_memory_bytes, most = INT64_C(1) << 62;
-    limit = limit ? limit : sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE);
+    limit = limit ? limit : host_usable_memory();
     model->memory_limit = limit < most ? limit : most;
     model->instance = gk_open(&(gk_setup){
         .model = model->variant->entry,
-        .weights = (const char *)model->file + HOST_WEIGHTS_OFFSET,
         .input_count = host_model.input_count,
         .output_count = host_model.output_count,
         .output_axes = host_model.output_axes,
         .threads = threads,
     });
-    return model->instance ? KILN_OK : HOST_FAIL(KILN_MEMORY_ERROR, "out of memory.");
+    if (!model->instance) return HOST_FAIL(KILN_MEMORY_ERROR, "out of memory.");
+    return load_weights(model, path);
 }
 
 kiln_status kiln_MODEL_open(const char *weights_path, const kiln_options *options,
@@ -102,6 +106,7 @@ kiln_status kiln_MODEL_open(const char *weights_path, const kiln_options *option
         return HOST_FAIL(KILN_INPUT_ERROR, "`%s` is NULL.", result ? "weights_path" : "model");
     kiln_MODEL *model = calloc(1, sizeof *model);
     if (!model) return HOST_FAIL(KILN_MEMORY_ERROR, "out of memory.");
+    model->descriptor = -1;
     kiln_status status = start(model, weights_path, options ? *options : (kiln_options){0});
     if (status) kiln_MODEL_close(model);
     else *result = model;
@@ -123,6 +128,6 @@ const char *kiln_MODEL_target(const kiln_MODEL *model) { return model ? model->v
 void kiln_MODEL_close(kiln_MODEL *model) {
     if (!model) return;
     if (model->instance) gk_close(model->instance);
-    if (model->file) munmap(model->file, host_model.file_bytes);
+    if (model->descriptor >= 0) close(model->descriptor);
     free(model);
 }

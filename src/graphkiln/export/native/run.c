@@ -3,11 +3,16 @@
 #include <stdbool.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/mman.h>
+#include <unistd.h>
 
 #include "host.h"
 
 #define MAX_OPEN_SIZE INT32_MAX
 #define TOO_MANY_BYTES (INT64_C(1) << 62)
+#define HUGE_PAGE (2 << 20)
+/* A plain copy spares the next run its page faults, but for a moment takes its size twice. */
+#define COPIED_SHARE 256
 #define TRY(step)                                                \
     do {                                                         \
         kiln_status step_status = (step);                        \
@@ -175,14 +180,30 @@ static kiln_status place_output(run *run, size_t output) {
     return result->data ? KILN_OK : out_of_memory(run, 0);
 }
 
-/* Copies the outputs whose shapes depend on data out of the call's memory. */
+/* Copies from the runtime's heap, and gives each page back as soon as it has been copied. */
+static void move(char *target, char *source, size_t bytes) {
+    uintptr_t page = sysconf(_SC_PAGESIZE), start = (uintptr_t)source, end = start + bytes;
+    for (uintptr_t done = start, stop; done < end; done = stop) {
+        stop = done - done % HUGE_PAGE + HUGE_PAGE;
+        stop = stop < end ? stop : end;
+        memcpy(target + (done - start), (char *)done, stop - done);
+        uintptr_t first = done + -done % page, last = stop - stop % page;
+        if (first < last) madvise((char *)first, last - first, MADV_DONTNEED);
+    }
+}
+
+/* Takes the outputs whose shapes depend on data out of the call's memory. */
 static kiln_status collect(run *run, void *const *given, const gk_reply *reply) {
     set_shapes(run, reply->output_shapes);
+    int64_t may_copy = run->model->memory_limit / COPIED_SHARE;
     for (size_t output = 0; output < host_model.output_count; output++) {
         if (given[output]) continue;
         TRY(place_output(run, output));
         kiln_tensor *result = &run->results[output];
-        memcpy(result->data, reply->outputs[output], extent(&host_model.outputs[output], result));
+        int64_t bytes = extent(&host_model.outputs[output], result);
+        may_copy -= bytes;
+        if (may_copy < 0) move(result->data, reply->outputs[output], bytes);
+        else memcpy(result->data, reply->outputs[output], bytes);
     }
     return KILN_OK;
 }
@@ -213,6 +234,10 @@ static kiln_status infer(run *run, gk_request *request) {
     request->memory_limit = run->model->memory_limit - run->output_bytes;
     gk_status ending = gk_run(request, &reply);
     if (ending == GK_OUT_OF_MEMORY) return out_of_memory(run, reply.bytes_wanted);
+    if (ending == GK_BAD_WEIGHTS)
+        return HOST_FAIL(KILN_FORMAT_ERROR,
+                         "the weights' file has been overwritten or cut short since it was opened. "
+                         "To replace a file that is in use, write a new one and rename it.");
     if (ending != GK_OK) return failed_check(run, &reply.fault);
     if (!reply.kept) return KILN_OK;
     kiln_status status = collect(run, given, &reply);

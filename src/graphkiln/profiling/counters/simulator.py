@@ -5,7 +5,7 @@ import math
 import re
 import shutil
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -116,16 +116,16 @@ def _write_job(run: Run, folder: Path, warm_up: bool) -> None:
     (folder / "kernels.so").write_bytes(file.library(manifest.variants.index(run.variant)))
     (folder / "replay.so").write_bytes(observer_library("replay.c"))
 
-    def stored(name: str, data: bytes | memoryview, size: int) -> str:
+    def stored(name: str, chunks: Iterable[bytes | memoryview], size: int) -> str:
         with (folder / name).open("wb") as output:
-            output.write(data)
+            output.writelines(chunks)
             output.truncate(max(size, 1))  # an empty file cannot be mapped
         return name
 
-    stored("weights", file.weights, len(file.weights))
-    inputs = [stored(f"input{k}", x.tobytes(), x.nbytes) for k, x in enumerate(run.values)]
+    stored("weights", file.weight_chunks(), file.weight_bytes)
+    inputs = [stored(f"input{k}", [x.tobytes()], x.nbytes) for k, x in enumerate(run.values)]
     outputs = [
-        x and stored(f"output{k}", b"", math.prod(x[0]) * x[1].itemsize)
+        x and stored(f"output{k}", [], math.prod(x[0]) * x[1].itemsize)
         for k, x in enumerate(prepared.allocations)
     ]
     job = (

@@ -6,6 +6,8 @@ from collections import OrderedDict
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
+
 from graphkiln.errors import TargetError
 from graphkiln.runtime.container import KilnFile
 from graphkiln.runtime.cuda.driver import Context, Device
@@ -57,11 +59,13 @@ class Resources:
         undo.callback(driver.cuStreamDestroy, self.stream)
         self.finished, self.produced = self._new_event(), self._new_event()
         self._functions += map(self._load_function, program.functions, cubins)
-        size = len(file.weights)
+        size = file.weight_bytes
         self.weights = allocate(driver, size, "the model's weights need", "Use a larger one")
         undo.callback(driver.cuMemFree, self.weights)
-        if size:
-            driver.cuMemcpyHtoD(self.weights, file.weights_address, size)
+        place = self.weights
+        for chunk in filter(len, file.weight_chunks()):
+            driver.cuMemcpyHtoD(place, np.frombuffer(chunk, np.uint8).ctypes.data, len(chunk))
+            place += len(chunk)
         self.seed, self.run_number = self.pool.take(8), self.pool.take(8)
         self.reading.reserve(8)
         self.faults.reserve(max(checks, 1) * FAULT_BYTES)

@@ -15,6 +15,8 @@ typedef enum gk_status {
     GK_CHECK_FAILED = 1, /* the fault says which */
     GK_OUT_OF_MEMORY = 2,
     GK_CANCELLED = 3,
+    GK_BAD_WEIGHTS = 4, /* their file is damaged, or has been overwritten */
+    GK_START_AGAIN = 5, /* a model passes it on like any other, and no host sees it */
 } gk_status;
 
 /* One entry of a call's frame: a buffer's address, a size or a tile count. */

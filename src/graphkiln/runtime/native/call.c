@@ -4,14 +4,18 @@
 
 #include "heap.h"
 #include "pool.h"
+#include "weights.h"
 
 #define SHELF_PLACES 64
+#define STAGES_BETWEEN_STAMPS 1024
 
 /* Things that no call is using. It has no lock, which a fork could leave held. */
 typedef _Atomic(void *) shelf[SHELF_PLACES];
 
 struct gk_instance {
     gk_setup setup;
+    bool has_file;
+    gk_weights weights;
     shelf idle_contexts;
     _Atomic uint64_t unseeded_runs;
 };
@@ -22,6 +26,7 @@ struct gk_context {
     gk_observer *observer;
     int64_t stages_run;
     gk_watch watch;
+    gk_view view;
     gk_heap *heap;
     uint64_t closes_before;
     /* The frame, which workers read, then the outputs and their shapes. */
@@ -75,6 +80,10 @@ static bool is_chain_of_single_tiles(const gk_stage *stage, const gk_word *frame
 static gk_status run_stage(gk_call *call, const gk_stage *stage, int64_t scratch_bytes) {
     gk_context *context = (gk_context *)call;
     if (gk_interrupted(&context->watch)) return GK_CANCELLED;
+    /* On other weights, a loop might never end. */
+    if ((context->stages_run + 1) % STAGES_BETWEEN_STAMPS == 0 &&
+        !gk_weights_intact(&context->instance->weights, &context->view))
+        return GK_START_AGAIN;
     int seats = context->instance->setup.threads;
     if (seats > 1 && is_chain_of_single_tiles(stage, call->frame)) seats = 1;
 
@@ -109,7 +118,6 @@ static gk_context *new_context(gk_instance *instance) {
     context->instance = instance;
     context->call = (gk_call){
         .services = &services,
-        .weights = setup->weights,
         .frame = context->words,
         .outputs = &context->words[frame_words].pointer,
         .output_shapes = &context->words[frame_words + setup->output_count].size,
@@ -151,20 +159,38 @@ static void begin_call(gk_context *context, const gk_request *request) {
     gk_call *call = &context->call;
     call->sizes = request->sizes;
     call->inputs = request->buffers;
-    memcpy(call->outputs, request->buffers + setup->input_count,
-           setup->output_count * sizeof(void *));
     bool seeded = request->flags & GK_SEEDED;
     call->seed = seeded ? request->seed : fresh_seed(context, call->seed);
     call->run_number = seeded ? request->seed : context->instance->unseeded_runs++;
-    call->fault = (gk_fault){0};
     context->observer = request->observer;
-    context->stages_run = 0;
     context->heap->limit = request->memory_limit;
     context->heap->wanted = 0;
     context->watch = (gk_watch){
         .host = setup->host,
         .interruptible = setup->host && request->flags & GK_INTERRUPTIBLE,
     };
+}
+
+static gk_status attempt_run(gk_context *context, const gk_request *request, int attempt) {
+    gk_instance *instance = context->instance;
+    const gk_setup *setup = &instance->setup;
+    gk_call *call = &context->call;
+    gk_view *view = &context->view;
+    *view = (gk_view){setup->weights, 0};
+    if (instance->has_file) {
+        gk_status status = gk_weights_view(&instance->weights, attempt, &context->watch, view);
+        if (status) return status;
+    }
+    call->weights = view->data;
+    memcpy(call->outputs, request->buffers + setup->input_count,
+           setup->output_count * sizeof(void *));
+    call->fault = (gk_fault){0};
+    context->stages_run = 0;
+    bool was_blocked = view->stamp && gk_begin_reading();
+    gk_status status = setup->model->run(call);
+    gk_end_reading(was_blocked);
+    bool counts = status == GK_CANCELLED || gk_weights_intact(&instance->weights, view);
+    return counts ? status : GK_START_AGAIN;
 }
 
 gk_status gk_run(const gk_request *request, gk_reply *reply) {
@@ -175,7 +201,13 @@ gk_status gk_run(const gk_request *request, gk_reply *reply) {
 
     begin_call(context, request);
     gk_leave_host(&context->watch);
-    gk_status status = instance->setup.model->run(&context->call);
+    /* A run writes nothing but its outputs and its own memory, so it can always start again. */
+    gk_status status;
+    for (int attempt = 0; (status = attempt_run(context, request, attempt)) == GK_START_AGAIN;) {
+        gk_heap_release_all(context->heap);
+        context->heap->wanted = 0;
+        attempt++;
+    }
     gk_enter_host(&context->watch);
 
     reply->fault = context->call.fault;
@@ -208,7 +240,19 @@ gk_instance *gk_open(const gk_setup *setup) {
     return instance;
 }
 
+gk_status gk_load_weights(gk_instance *instance, const gk_section *section) {
+    instance->has_file = true;
+    instance->weights.section = *section;
+    instance->weights.threads = instance->setup.threads;
+    gk_watch watch = {.host = instance->setup.host};
+    gk_leave_host(&watch);
+    gk_status status = gk_weights_open(&instance->weights, &watch);
+    gk_enter_host(&watch);
+    return status;
+}
+
 void gk_close(gk_instance *instance) {
+    gk_weights_close(&instance->weights);
     closes++;
     for (gk_heap *heap; (heap = take_from(idle_heaps));) free_heap(heap);
     for (gk_context *context; (context = take_from(instance->idle_contexts));) free(context);

@@ -331,7 +331,12 @@ static bool look_for_work(gk_job *job, int seat) {
     return false;
 }
 
-static bool finished(gk_job *job) { return !atomic_load(&job->last_tasks); }
+static bool finished(gk_job *job) { return atomic_load(&job->last_tasks) <= 0; }
+
+void gk_job_abandon(gk_job *job) {
+    atomic_store(&job->status, GK_START_AGAIN);
+    atomic_store(&job->last_tasks, 0);
+}
 
 bool gk_job_help(gk_job *job, int seat) {
     bool worked = false;

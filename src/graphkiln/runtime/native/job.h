@@ -48,6 +48,9 @@ bool gk_job_prepare(gk_job *job, const gk_order *order);
 /* The caller's part. Returns when every task has finished. */
 gk_status gk_job_lead(gk_job *job, gk_fault *fault);
 
+/* For the child of a fork: has the caller skip what is left, and give GK_START_AGAIN. */
+void gk_job_abandon(gk_job *job);
+
 /* Works until the job has been without work for GK_LOOKS looks. False if there was none at all. */
 bool gk_job_help(gk_job *job, int seat);
 

@@ -2,6 +2,7 @@
 
 #include <pthread.h>
 #include <signal.h>
+#include <string.h>
 
 #define SLOTS 64
 #define ASLEEP UINT32_MAX
@@ -12,6 +13,7 @@ enum { OWNED = 1, OPEN = 2, WORKER = 4 };
 
 typedef struct slot {
     _Alignas(GK_APART) atomic_uint users;
+    _Atomic pthread_t owner;
     gk_job job;
 } slot;
 
@@ -65,8 +67,28 @@ static void sleep_until_needed(int seat) {
     if (seats != ASLEEP) gk_pool_wake(seats);
 }
 
+static struct {
+    atomic_bool claimed, known;
+    cpu_set_t bound, all;
+} masks;
+
+void gk_unbind_workers(const void *bound, const void *all) {
+    if (atomic_exchange(&masks.claimed, true)) return;
+    memcpy(&masks.bound, bound, sizeof masks.bound);
+    memcpy(&masks.all, all, sizeof masks.all);
+    atomic_store(&masks.known, true);
+}
+
+/* Any other mask is the program's own choice. */
+static void unbind(void) {
+    cpu_set_t inherited;
+    if (!atomic_load(&masks.known) || sched_getaffinity(0, sizeof inherited, &inherited)) return;
+    if (CPU_EQUAL(&inherited, &masks.bound)) sched_setaffinity(0, sizeof masks.all, &masks.all);
+}
+
 static void *work(void *argument) {
     int seat = (intptr_t)argument;
+    unbind();
     gk_swap_float_mode(GK_FLOAT_MODE);
     for (int64_t idle_since = 0;;) {
         if (visit_open_slots(seat)) {
@@ -82,9 +104,11 @@ static void *work(void *argument) {
 /* A worker that cannot be started costs only speed, since others steal its share. */
 static void hire(int workers) {
     if (atomic_load(&pool.workers) >= workers || atomic_exchange(&pool.hiring, true)) return;
-    /* Workers inherit this mask, which leaves signals to the host's threads. */
+    /* Workers inherit this mask, which leaves signals to the host's threads. SIGBUS comes from a
+     * worker's own read of a file that was cut short. */
     sigset_t all, before;
     sigfillset(&all);
+    sigdelset(&all, SIGBUS);
     pthread_sigmask(SIG_SETMASK, &all, &before);
     for (intptr_t seat = atomic_load(&pool.workers) + 1; seat <= workers; seat++) {
         pthread_t thread;
@@ -105,12 +129,18 @@ static slot *take_slot(void) {
     return NULL;
 }
 
+static void give_back(slot *slot) {
+    atomic_store_explicit(&slot->owner, 0, memory_order_release);
+    atomic_fetch_and(&slot->users, ~(OWNED | OPEN));
+}
+
 gk_status gk_pool_run(const gk_order *order, gk_fault *fault) {
     hire(order->seats - 1);
     slot *slot = take_slot();
     if (!slot) return gk_run_alone(order, fault);
+    atomic_store_explicit(&slot->owner, pthread_self(), memory_order_release);
     if (!gk_job_prepare(&slot->job, order)) {
-        atomic_store(&slot->users, 0);
+        give_back(slot);
         return GK_OUT_OF_MEMORY;
     }
     uint64_t bit = UINT64_C(1) << (slot - pool.slots);
@@ -118,15 +148,19 @@ gk_status gk_pool_run(const gk_order *order, gk_fault *fault) {
     atomic_fetch_or(&pool.open, bit);
     gk_status status = gk_job_lead(&slot->job, fault);
     atomic_fetch_and(&pool.open, ~bit);
-    atomic_fetch_sub(&slot->users, OWNED | OPEN);
+    give_back(slot);
     return status;
 }
 
 /* The child of a fork has none of the other threads, and the pool has no lock that they could have
- * held. It starts afresh, and forgets the memory of jobs that they were in the middle of. */
+ * held. It starts afresh, and forgets the memory of jobs that they were in the middle of. After a
+ * fork in a signal handler, this thread may itself return to a job, whose workers are gone. */
 static void start_afresh(void) {
-    for (slot *slot = pool.slots; slot < pool.slots + SLOTS; slot++)
-        if (atomic_load(&slot->users)) *slot = (struct slot){0};
+    for (slot *slot = pool.slots; slot < pool.slots + SLOTS; slot++) {
+        if (!atomic_load(&slot->users)) continue;
+        if (atomic_load(&slot->owner) != pthread_self()) *slot = (struct slot){0};
+        else if (atomic_exchange(&slot->users, OWNED) & OPEN) gk_job_abandon(&slot->job);
+    }
     for (int seat = 0; seat < GK_MAX_THREADS; seat++) atomic_store(&pool.beds[seat], 0);
     atomic_store(&pool.open, 0);
     atomic_store(&pool.workers, 0);

@@ -12,6 +12,10 @@
  * /proc/cpuinfo. Ask before opening a kernel library. */
 GK_PUBLIC int gk_has_feature(const char *name);
 
+/* A new worker that inherits the affinity mask `bound` takes `all` instead. Both are a cpu_set_t.
+ * Only the first call counts. */
+GK_PUBLIC void gk_unbind_workers(const void *bound, const void *all);
+
 /* Lets a host drop its interpreter's lock for the length of a run, and interrupt the run. */
 typedef struct gk_host {
     void *(*leave)(void);
@@ -51,12 +55,19 @@ typedef struct gk_context gk_context;
 
 typedef struct gk_setup {
     const gk_model *model;
-    const char *weights;
+    const char *weights; /* in memory that nobody changes, or else see gk_load_weights */
     const gk_host *host; /* may be NULL */
     int64_t input_count, output_count;
     int64_t output_axes; /* of all outputs together */
     int64_t threads;
 } gk_setup;
+
+/* Weights in a file. The offset and the size are multiples of GK_ALIGNMENT. */
+typedef struct gk_section {
+    int64_t descriptor; /* open for reading only, until gk_close */
+    int64_t offset, size;
+    int64_t crc32; /* as in zlib */
+} gk_section;
 
 enum {
     GK_SEEDED = 1,        /* use the request's seed, not a fresh one */
@@ -83,6 +94,8 @@ typedef struct gk_reply {
 } gk_reply;
 
 GK_PUBLIC gk_instance *gk_open(const gk_setup *setup); /* NULL when out of memory */
+/* Verifies the weights, and has every run read just those or end with GK_BAD_WEIGHTS. */
+GK_PUBLIC gk_status gk_load_weights(gk_instance *instance, const gk_section *weights);
 GK_PUBLIC gk_status gk_prepare(const gk_instance *instance, const int64_t *sizes,
                                int64_t *output_shapes, gk_fault *fault);
 GK_PUBLIC gk_status gk_run(const gk_request *request, gk_reply *reply);

@@ -2,6 +2,7 @@
 
 import multiprocessing
 import os
+import pickle
 import random
 import subprocess
 import sys
@@ -183,3 +184,67 @@ def test_two_compiles_at_once_leave_one_whole_file(tmp_path):
             first.result(), second.result()
         assert size_in(path) in sizes
     assert list(tmp_path.iterdir()) == [path]
+
+
+def test_an_output_whose_size_comes_from_data_is_not_held_twice(tmp_path):
+    inputs = {"row": (np.float32, [1021]), "shape": (np.int64, [2])}
+    source = onnx_models.make_model([onnx_models.node("Expand", "row,shape", "y")], inputs, ["y"])
+    graphkiln.compile(source).save(tmp_path / "m.kiln")
+    script = """
+        from benchmarks.worker import peak_resident_bytes
+        model = graphkiln.load(sys.argv[1], max_memory_bytes=105 << 20)
+        row = np.arange(1021, dtype="f")
+        model(row, [1, 1021])
+        before = peak_resident_bytes()
+        y = model(row, [25_600, 1021])
+        print(peak_resident_bytes() - before, (y == row).all())
+    """
+    grown, right = python(script, tmp_path / "m.kiln")
+    assert 99 << 20 < int(grown) <= 105 << 20
+    assert right == "True"
+
+
+@pytest.mark.parametrize(
+    ("shape", "message"),
+    [
+        ((2**30, 32, 24, 24), "max_memory_bytes is 1,000,000"),
+        ((2**30, 32, 24, 25), "axis 3 must be 24"),
+    ],
+)
+def test_a_broadcast_feed_is_refused_before_it_is_copied(saved, shape, message):
+    with pytest.raises(graphkiln.InputError, match=message):
+        graphkiln.load(saved, max_memory_bytes=10**6)(np.broadcast_to(np.float32(1), shape))
+
+
+def test_the_copy_of_a_feed_counts_against_the_limit():
+    nodes = [onnx_models.node("ReduceMax", "x", "y")]
+    source = onnx_models.make_model(nodes, {"x": (np.float32, ["n"])}, ["y"])
+    model = graphkiln.compile(source, max_memory_bytes=10**6)
+    assert model(np.ones(10**6, np.float32)) == 1
+    for x in (np.ones(10**6), np.broadcast_to(np.float32(1), 10**6), [1.0] * 10**6):
+        with pytest.raises(graphkiln.InputError, match="at least 4,000,004 bytes"):
+            model(x)
+
+
+def test_the_default_limit_is_the_control_groups(saved, monkeypatch):
+    monkeypatch.setattr("graphkiln.runtime.model.usable_memory", lambda: 1000)
+    with pytest.raises(graphkiln.InputError, match="max_memory_bytes is 1,000"):
+        graphkiln.load(saved).run(FEEDS)
+
+
+def test_compiling_and_loading_do_without_what_conda_forges_python_lacks(saved, monkeypatch):
+    monkeypatch.delattr(os, "memfd_create", raising=False)
+    for model in (graphkiln.compile(SOURCE, threads=2), graphkiln.load(saved)):
+        assert_same([pickle.loads(pickle.dumps(model))(FEEDS["x"])], reference(SOURCE, FEEDS))
+
+
+def test_saving_goes_through_links_and_pipes_but_makes_no_file_of_a_folder(saved, tmp_path):
+    model, real = graphkiln.load(saved), tmp_path / "real.kiln"
+    real.touch(0o600)
+    (tmp_path / "link.kiln").symlink_to(real)
+    model.save(tmp_path / "link.kiln")
+    assert (real.read_bytes(), real.stat().st_mode & 0o777) == (saved.read_bytes(), 0o600)
+    with pytest.raises(graphkiln.FormatError, match="name of a folder"):
+        model.save(f"{tmp_path}/new/")
+    script = "import graphkiln, sys; graphkiln.load(sys.argv[1]).save('/dev/stdout')"
+    assert subprocess.check_output([sys.executable, "-c", script, saved]) == saved.read_bytes()

@@ -1,6 +1,8 @@
 """Small models written in C by hand, so that the runtime is tested without the compiler."""
 
 import functools
+import os
+import threading
 
 import numpy as np
 
@@ -157,3 +159,51 @@ def sleeper():
     """
     inputs = [spec("tiles", "int64"), spec("microseconds", "int64")]
     return build(code, inputs, [spec("seed", "uint64")], kernels=("wait",))
+
+
+@functools.cache
+def summer(words, step=1):
+    """The sum of its weights, 0, `step` and so on. It sets gate[1], then waits for gate[0]."""
+    code = """
+    enum { TILES = 8 };
+    KERNEL(add) {
+        const int64_t *weights = work->frame[1].pointer;
+        int64_t sum = 0;
+        for (int64_t i = WORDS / TILES * tile; i < WORDS / TILES * (tile + 1); i++)
+            sum += weights[i];
+        __atomic_fetch_add((int64_t *)work->frame[2].pointer, sum, __ATOMIC_RELAXED);
+    }
+    static const gk_task task = {add, NULL, NULL, 0, 0, 0, 0};
+    PREPARE { return GK_OK; }
+    RUN {
+        volatile int64_t *gate = call->inputs[0];
+        for (gate[1] = 1; !gate[0];) {}
+        gk_word frame[] = {{.size = TILES}, {(void *)call->weights}, {call->outputs[0]}};
+        memcpy(call->frame, frame, sizeof frame);
+        *(int64_t *)call->outputs[0] = 0;
+        return call->services->run_stage(call, &(gk_stage){&task, 1}, 0);
+    }
+    ENTRY(3)
+    """.replace("WORDS", str(words))
+    weights = [np.arange(words) * step]
+    return build(code, [spec("gate", "int64", 2)], [spec("sum", "int64")], weights=weights)
+
+
+def while_paused(model, action):
+    """Runs a `summer`. `action` happens after the run has begun and before it reads a weight."""
+    gate = np.int64([0, 0])
+
+    def act():
+        while not gate[1]:
+            os.sched_yield()
+        try:
+            action()
+        finally:
+            gate[0] = 1
+
+    (thread := threading.Thread(target=act)).start()
+    try:
+        return model(gate)
+    finally:
+        gate[1] = 1
+        thread.join()

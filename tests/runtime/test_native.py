@@ -18,6 +18,7 @@ from graphkiln.runtime import Model, timing
 from tests import tools
 from tests.runtime import models
 from tests.runtime.models import TABLE, spec
+from tests.test_host import printed
 
 
 @pytest.mark.parametrize(
@@ -275,3 +276,80 @@ def test_runs_are_numbered_from_each_load_unless_they_have_a_seed():
     file = models.build(code, [], [spec("number", "uint64")])
     for model in (Model(file), Model(file)):
         assert [model.run({}, seed=x)["number"] for x in (None, None, 7, None)] == [0, 1, 7, 2]
+
+
+@pytest.mark.parametrize("handler", ["python", "native"])
+def test_both_sides_of_a_fork_in_a_signal_handler_finish_the_run(tmp_path, handler):
+    """Each tile adds to its element, so one that is lost or run twice would show."""
+    code = """
+    KERNEL(add) {
+        for (volatile int i = 0; i < 200000; i++) {}
+        ((int64_t *)work->frame[1].pointer)[tile] += tile;
+    }
+    static const gk_task tasks[] = {
+        {add, NULL, (const int32_t[]){1}, 1, 0, 0, 0}, {add, NULL, NULL, 0, 1, 0, 0}};
+    PREPARE { shapes[0] = 64; return GK_OK; }
+    RUN {
+        volatile int64_t *gate = call->inputs[0];
+        call->frame[0].size = 64;
+        call->frame[1].pointer = call->outputs[0];
+        for (int last = 0; !last;) {
+            last = gate[0];
+            gate[1] = 1;
+            memset(call->outputs[0], 0, 64 * 8);
+            TRY(call->services->run_stage(call, &(gk_stage){tasks, 2}, 0));
+            for (int i = 0; i < 64; i++) last |= ((int64_t *)call->outputs[0])[i] != 2 * i;
+        }
+        return GK_OK;
+    }
+    ENTRY(2)
+    """
+    models.build(code, [spec("gate", "int64", 2)], [spec("y", "int64", 64)]).save(tmp_path / "m")
+    script = """if True:
+        import ctypes, mmap, os, signal, sys, time, warnings
+        import numpy as np
+        from graphkiln.runtime import load
+        warnings.simplefilter("ignore")
+        model, parent, libc = load(sys.argv[1], threads=2), os.getpid(), ctypes.CDLL(None)
+        model([1, 0])
+        if sys.argv[2] == "python":
+            signal.signal(signal.SIGUSR1, lambda *_: os.fork())
+        else:
+            libc.signal(signal.SIGUSR1, libc.fork)
+        for _ in range(2):
+            gate = np.frombuffer(mmap.mmap(-1, 16), np.int64)  # which the children share
+            if not os.fork():
+                while not gate[1]:
+                    time.sleep(0.001)
+                os.kill(parent, signal.SIGUSR1)
+                time.sleep(0.3)  # A run looks for Python's signals ten times a second.
+                gate[0] = 1
+                os._exit(0)
+            wrong = sum((model(gate) != 2 * np.arange(64)).any() for _ in range(2))
+            if os.getpid() != parent:
+                os._exit(wrong)
+            print(wrong, os.wait()[1], os.wait()[1])
+    """
+    assert run_script(script, tmp_path / "m", handler) == ["0"] * 6
+
+
+@pytest.mark.skipif(len(os.sched_getaffinity(0)) < 2, reason="needs two processors")
+def test_workers_leave_the_one_core_that_openmp_gave_their_caller(tmp_path):
+    pytest.importorskip("torch")
+    models.sleeper().save(tmp_path / "m.kiln")
+    program = f"""
+        import os, pathlib, graphkiln
+        allowed = os.sched_getaffinity(0)
+        model = graphkiln.load("{tmp_path / "m.kiln"}", threads=2)
+        load_openmp()
+        def masks():
+            tasks = pathlib.Path("/proc/self/task").iterdir()
+            workers = [x for x in tasks if (x / "comm").read_text() == "graphkiln\\n"]
+            return [os.sched_getaffinity(int(x.name)) for x in workers]
+        for _ in range(500):
+            model(8, 1000)
+            if masks() == [allowed]:
+                break
+        print(os.sched_getaffinity(0) < allowed, masks() == [allowed])
+    """
+    assert printed(program, OMP_PROC_BIND="true") == "True True"

@@ -1,8 +1,8 @@
 """Reading the .kiln container. docs/file-format.md gives its layout."""
 
-import functools
 import io
 import json
+import mmap
 import os
 import stat
 import struct
@@ -86,15 +86,19 @@ class KilnFile:
 
     def __init__(self, descriptor: int, name: str, *, is_private: bool = True) -> None:
         self.name, self.is_private = name, is_private
-        self.descriptor = os.dup(descriptor)
-        # Not at exit, when a daemon thread may still be in the middle of a run.
-        weakref.finalize(self, os.close, self.descriptor).atexit = False
-        index = self._read_header()
+        index = self._read_header(descriptor)
+        if is_private:
+            self._mapped = memoryview(mmap.mmap(descriptor, 0, access=mmap.ACCESS_READ))
+        else:
+            # Reading a mapped file that has been cut short would end the process.
+            self.descriptor = os.dup(descriptor)
+            # Not at exit, when a daemon thread may still be in the middle of a run.
+            weakref.finalize(self, os.close, self.descriptor).atexit = False
         self._index = self._read_index(index)
         self.manifest, weights = self._index.manifest, self._index.weights
         self.weight_bytes, self.weights_crc32 = weights.size, weights.crc32
         self._tail_offset = WEIGHTS_OFFSET + weights.size
-        self._tail = memoryview(self._read(self._tail_offset, self.size))
+        self._tail = self._read(self._tail_offset, self.size)
         self._check(self._contents(index), index, "the manifest")
         for sections in (self._index.libraries, self._index.objects):
             for variant, section in zip(self.manifest.variants, sections, strict=True):
@@ -182,13 +186,6 @@ class KilnFile:
     def bad_weights(self) -> FormatError:
         return self._damaged("the checksum of the weights does not match")
 
-    @functools.cached_property
-    def _mapped(self) -> memoryview:
-        assert self.is_private, "reading a mapped file that is cut short ends the process"
-        import mmap
-
-        return memoryview(mmap.mmap(self.descriptor, 0, access=mmap.ACCESS_READ))
-
     def _read_weights(self) -> Iterator[memoryview]:
         checksum, end = Crc32(), self._tail_offset
         for offset in range(WEIGHTS_OFFSET, end, _CHUNK_BYTES):
@@ -197,24 +194,26 @@ class KilnFile:
             except OSError as error:
                 raise FormatError(f"cannot read {self.name}: {error.strerror}.") from error
             checksum.update(chunk)
-            yield memoryview(chunk)
+            yield chunk
         if checksum.value() != self.weights_crc32:
             raise self.bad_weights()
 
-    def _read(self, start: int, end: int) -> bytes:
+    def _read(self, start: int, end: int) -> memoryview:
         """Less, if the file ends before."""
+        if self.is_private:
+            return self._mapped[start:end]
         parts, end = [], min(end, self.size)
         while start < end and (part := os.pread(self.descriptor, end - start, start)):
             parts.append(part)
             start += len(part)
-        return b"".join(parts)
+        return memoryview(b"".join(parts))
 
-    def _read_header(self) -> Section:
-        status = os.fstat(self.descriptor)
+    def _read_header(self, descriptor: int) -> Section:
+        status = os.fstat(descriptor)
         if not stat.S_ISREG(status.st_mode):
             kind = "a folder" if stat.S_ISDIR(status.st_mode) else "a device or a pipe"
             raise FormatError(f"{self.name} is {kind}, not a .kiln file.")
-        self._head = start = os.pread(self.descriptor, WEIGHTS_OFFSET, 0)
+        self._head = start = os.pread(descriptor, WEIGHTS_OFFSET, 0)
         if not start or not MAGIC.startswith(start[: len(MAGIC)]):
             raise FormatError(f"{self.name} {_describe_foreign(start)}")
         if len(start) < HEADER.size + CHECKSUM.size:
@@ -243,7 +242,7 @@ class KilnFile:
         text = self._read(section.offset, section.offset + section.size)
         self._check(text, section, "the manifest")
         try:
-            index = _index(json.loads(text))
+            index = _index(json.loads(bytes(text)))
         except (ValueError, RecursionError) as error:
             raise self._damaged("the manifest is not JSON") from error
         except FormatError as error:
@@ -261,7 +260,7 @@ class KilnFile:
     def _contents(self, section: Section) -> memoryview:
         return self._tail[max(section.offset - self._tail_offset, 0) :][: section.size]
 
-    def _check(self, contents: bytes | memoryview, section: Section, what: str) -> None:
+    def _check(self, contents: memoryview, section: Section, what: str) -> None:
         if len(contents) != section.size or zlib.crc32(contents) != section.crc32:
             raise self._damaged(f"the checksum of {what} does not match")
 

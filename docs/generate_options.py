@@ -18,6 +18,11 @@ _TEMPLATE = """\
 On the command line each is a flag: `--max-memory-bytes 1000000`, `--no-optimize`, and `--target`
 once for each target. An unknown name, or a value of the wrong kind, is an `OptionError`.
 
+The default `threads` counts each physical core once, within the affinity mask and the cgroup's CPU
+quota. Where OpenMP has bound the calling thread to one place, as `OMP_PROC_BIND=true` and
+`import torch` do, all of OpenMP's places count. A mask from `taskset` or `sched_setaffinity`
+is kept.
+
 ## Levels
 
 The narrowest level that sets an option wins. `None` means "not set here".
@@ -47,8 +52,12 @@ An option set at any level beats its variable, with one exception: `TUNE_BANK_PA
 |---|---|
 {variables}
 | `TUNE_BANK_PATH` | A folder for both banks; see [the lookup order](tuning.md#the-lookup-order) |
-| `GRAPHKILN_CACHE_DIR` | The folder of the build cache, in place of the user's cache directory |
+| `GRAPHKILN_CACHE_DIR` | The folder of the caches, in place of the user's cache directory |
 | `GRAPHKILN_CC` | A system C compiler, in place of the bundled one |
+
+A variable that is empty is not set. In every path, `~` is the home folder. The
+[adapters](onnxruntime.md) and the [CUDA back end](cuda.md#tritons-variables) have variables of
+their own.
 """
 
 

@@ -1,6 +1,8 @@
 """graphkiln as a user gets it: installed by pip, outside the checkout, with no C compiler."""
 
 import os
+import shlex
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -15,6 +17,8 @@ from benchmarks.race import relative_error
 from benchmarks.suite import prepare
 from tests import tools
 from tests.cli import models
+from tests.manual import pages, stages
+from tests.onnx_models import assert_same, reference
 
 pytestmark = pytest.mark.full
 
@@ -30,14 +34,17 @@ def call(*command, **settings):
 class Environment:
     """A new virtual environment. Its programs run with nothing else on PATH, and a new home."""
 
-    def __init__(self, folder):
+    def __init__(self, folder, python=sys.executable):
         self.folder = folder
         self.bin = folder / "venv" / "bin"
-        call(sys.executable, "-m", "venv", "--without-pip", folder / "venv")
+        # The tests' own pip may be too old for another Python.
+        is_own = python == sys.executable
+        self._installer = python if is_own else self.bin / "python"
+        call(python, "-m", "venv", *["--without-pip"] * is_own, folder / "venv")
 
     def pip(self, *arguments):
         variables = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
-        pip = [sys.executable, "-m", "pip", "--python", self.bin / "python"]
+        pip = [self._installer, "-m", "pip", "--python", self.bin / "python"]
         return call(*pip, *arguments, cwd=self.folder, env=variables)
 
     def run(self, program, *arguments):
@@ -67,6 +74,41 @@ def test_the_installed_command_compiles_and_runs(origin, request, tmp_path):
     np.savez(tmp_path / "in.npz", **feeds)
     environment.run("graphkiln", "run", "model.onnx", "--input", "in.npz", "--output", "out.npz")
     models.assert_right(np.load(tmp_path / "out.npz")["scores"], **feeds)
+
+
+@pytest.fixture
+def newest_python(tmp_path):
+    """conda-forge builds for an old C library, so its `os` lacks functions that others have."""
+    if micromamba := shutil.which("micromamba"):
+        places = ["--root-prefix", tmp_path / "mamba", "--prefix", tmp_path / "conda"]
+        call(micromamba, "create", "--yes", *places, "--channel", "conda-forge", "python")
+        return tmp_path / "conda/bin/python"
+    newer = (shutil.which(f"python3.{minor}") for minor in range(30, sys.version_info.minor, -1))
+    return next(filter(None, newer), sys.executable)
+
+
+def test_the_readmes_first_example_runs_on_the_newest_python(
+    newest_python, wheel, tmp_path, monkeypatch
+):
+    environment = Environment(tmp_path, newest_python)
+    environment.pip("install", wheel)
+    print(environment.run("python", "--version"))
+    monkeypatch.chdir(tmp_path)
+    source, feeds = stages._encoder(), dict(np.load("in.npz"))
+    Path("model.kiln").unlink()
+    (_, commands), (_, program), *_ = pages.examples("README")
+    for command in commands.splitlines():
+        environment.run(*shlex.split(command))
+    before = "import numpy; ids, mask = numpy.load('in.npz').values()\n"
+    after = "numpy.save('y.npy', [outputs['y'], model(ids, mask)])"
+    environment.run("python", "-c", before + program + after)
+    environment.run("graphkiln", "tune", "model.onnx", "--budget", "10s", "-o", "tuned.kiln")
+    found = [
+        np.load("out.npz")["y"],
+        *np.load("y.npy"),
+        graphkiln.load("tuned.kiln").run(feeds)["y"],
+    ]
+    assert_same(found, reference(source, feeds) * 4)
 
 
 @pytest.fixture(scope="module")

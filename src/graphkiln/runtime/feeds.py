@@ -226,7 +226,7 @@ def _is_dense(array: Array, spec: TensorSpec) -> bool:
 
 
 def _has_wide_truths(array: Array) -> bool:
-    """NumPy takes any byte but 0 for True, and Pillow writes 255. Kernels count on 1."""
+    """NumPy takes any byte but 0 for True, and Pillow writes 255. Casts may keep that byte."""
     return array.dtype == np.bool_ and bool(array.view(np.uint8).max(initial=0) > 1)
 
 

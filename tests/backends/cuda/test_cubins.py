@@ -1,6 +1,7 @@
 """Compiling with no GPU, and what NVIDIA's tools say of the result."""
 
 import importlib.metadata
+import re
 import subprocess
 import sys
 
@@ -120,6 +121,13 @@ def test_a_kernel_that_triton_rejects_is_refused_by_name():
         toolchain.build_cubins([source], Gpu.named("cuda:sm_80"), lambda *_: None)
 
 
+def assembler(folder, before="", flags=""):
+    script = folder / "ptxas"
+    script.write_text(f'#!/bin/sh\n{before}\nexec {cubins._TOOLS}/ptxas {flags} "$@"\n')
+    script.chmod(0o700)
+    return str(script)
+
+
 def cubin_of(folder, monkeypatch):
     monkeypatch.setenv("GRAPHKILN_CACHE_DIR", str(folder))
     return program_of(graphkiln.compile(models.scaled(), target="cuda:sm_80"))[1][0]
@@ -133,9 +141,7 @@ def test_variables_that_change_a_cubin_are_followed_or_withheld(tmp_path, monkey
     assert cubin_of(tmp_path, monkeypatch) != plain
     monkeypatch.delenv("PTXAS_OPTIONS")
 
-    (ptxas := tmp_path / "ptxas").write_text(f'#!/bin/sh\nexec {cubins._TOOLS}/ptxas -O0 "$@"\n')
-    ptxas.chmod(0o700)
-    monkeypatch.setenv("TRITON_PTXAS_PATH", str(ptxas))
+    monkeypatch.setenv("TRITON_PTXAS_PATH", assembler(tmp_path, flags="-O0"))
     assert cubin_of(tmp_path, monkeypatch) != plain
     for wrong in (tmp_path / "absent", sys.executable):
         monkeypatch.setenv("TRITON_PTXAS_PATH", str(wrong))
@@ -143,6 +149,25 @@ def test_variables_that_change_a_cubin_are_followed_or_withheld(tmp_path, monkey
             cubin_of(tmp_path, monkeypatch)
     monkeypatch.delenv("TRITON_PTXAS_PATH")
     assert cubin_of(tmp_path, monkeypatch) == plain
+
+
+def test_element_wise_arithmetic_keeps_denormals(tmp_path, monkeypatch):
+    nodes = [
+        node("Add", "x,tiny", "shifted"),
+        node("Log", "shifted", "log"),
+        node("Sqrt", "shifted", "root"),
+        node("Floor", "shifted", "floor"),
+        node("Sum", "log,root,floor", "sum"),
+        node("Div", "sum,x", "y"),
+    ]
+    source = make_model(nodes, {"x": (np.float32, [64])}, ["y"], {"tiny": np.float32(1e-40)})
+    keep = f'for x; do case "$x" in *.ptx) cp "$x" {tmp_path}/kept.ptx;; esac; done'
+    monkeypatch.setenv("TRITON_PTXAS_PATH", assembler(tmp_path, before=keep))
+    monkeypatch.setattr(toolchain, "build_cubins", standin._build_cubins)
+    graphkiln.compile(source, target="cuda:sm_80")
+    ptx = (tmp_path / "kept.ptx").read_text()
+    assert "div.rn.f32" in ptx
+    assert re.findall(r"\S*\.ftz\S*", ptx) == []
 
 
 def test_another_triton_is_refused(monkeypatch):

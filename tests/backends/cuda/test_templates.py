@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 from graphkiln import UnsupportedError
+from graphkiln.backends.cuda import sweep
 from tests.cuda.models import Arbitrary, assert_close, kernel_names, on_gpu, product_types
 from tests.onnx_models import assert_same, make_model, node, operator_model, random, reference
 
@@ -269,3 +270,20 @@ def test_a_sum_within_one_operator_is_not_narrowed():
     a, b = np.full((4, 16), 2**-10, np.float16), np.full((3, 16, 4), 30000, np.float16)
     model, feeds = operator_model("Einsum", a, b, equation="ik,zkj->ij")
     assert_close(on_gpu(model).run(feeds)["y0"], np.full((4, 4), 90000 / 64), 1e-3)
+
+
+@pytest.mark.parametrize("way", ["across the lanes", "in each lane", "running"])
+def test_a_long_sum_keeps_its_small_terms(way, monkeypatch):
+    """Each of the ones is less than half a unit of the total that it is added to."""
+    x = np.ones((2000, 4), np.float32)
+    x[:32], x[40, :2], x[50, 1] = 2**25, np.inf, -np.inf
+    if way == "in each lane":
+        monkeypatch.setattr(sweep, "_MANY_RESULTS", 1)
+        x = x[31:300]
+    operator, axis = ("CumSum", 0) if way == "running" else ("ReduceSum", [0])
+    nodes, inputs = [node(operator, "x,axis", "y")], {"x": (np.float32, ["n", 4])}
+    source = make_model(nodes, inputs, ["y"], {"axis": np.array(axis)})
+    found = on_gpu(source, Arbitrary(0, "x32 "))(x)
+    with np.errstate(invalid="ignore"):
+        expected = x.cumsum(0, np.float64)[-len(found) :]
+    np.testing.assert_allclose(found, expected, 3e-7)

@@ -14,6 +14,13 @@ def add(a: tl.tensor, b: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def lost(total: tl.tensor, addend: tl.tensor) -> tl.tensor:
+    """What rounding takes from their sum, as in Kahan's summation. Infinity loses nothing."""
+    rest = addend - ((total + addend) - total)
+    return tl.where(tl.abs(rest) < float("inf"), rest, 0.0)
+
+
+@triton.jit
 def mul(a: tl.tensor, b: tl.tensor) -> tl.tensor:
     return a * b
 

@@ -7,7 +7,7 @@ from graphkiln.backends.cuda.code import Code
 from graphkiln.backends.cuda.context import Buffer, Context, Scratch, power_of_two
 from graphkiln.backends.cuda.sweep import Sweep
 from graphkiln.backends.cuda.template import Pass, Template
-from graphkiln.backends.cuda.values import COMBINERS, Values, literal
+from graphkiln.backends.cuda.values import COMBINERS, Values, literal, needs_compensation
 from graphkiln.ir import expr, primitives, sizes
 from graphkiln.ir.addressing import flatten, indices_of, unflatten
 from graphkiln.ir.dtypes import INT64
@@ -67,16 +67,22 @@ class Scan(_AlongAxis):
         code.lanes(line, "line", code.size(code.program(count) * height), (height, 1))
         identity, combine = expr.identity_of(op.combine, result.dtype), COMBINERS[op.combine]
         assert isinstance(identity, Const)
-        before = code.variable("before", literal(identity.value, result.dtype, (height, 1)))
+        first = literal(identity.value, result.dtype, (height, 1))
+        is_long = needs_compensation(op.combine, result.dtype, self.length, width)
+        before, lost = code.variable("before", first), is_long and code.variable("lost", first)
         with values.sweep(position, "position", (1, width)):
             at = self.at(line, position)
             terms = values.filled(self.operand(self.source, at), (height, width))
-            running = f"{combine}({before}, tl.associative_scan({terms}, 1, {combine}))"
-            running = code.let("running", running)
+            within = f"tl.associative_scan({terms}, 1, {combine})"
+            within = code.variable("within", f"{lost} + {within}" if lost else within)
+            running = code.let("running", f"{combine}({before}, {within})")
             values.store(self.context.place(result, at), running, over=(line, position))
             is_end = f"tl.arange(0, {width})[None, :] == {width - 1}"
-            last = f"tl.where({is_end}, {running}, {values.value(identity)})"
-            code.line(f"{before} = tl.reduce({last}, 1, {combine}, keep_dims=True)")
+            last = f"tl.where({is_end}, {within}, {values.value(identity)})"
+            last = code.variable("last", f"tl.reduce({last}, 1, {combine}, keep_dims=True)")
+            if lost:
+                code.line(f"{lost} = gk.lost({before}, {last})")
+            code.line(f"{before} = {combine}({before}, {last})")
         return count
 
 

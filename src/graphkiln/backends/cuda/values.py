@@ -26,6 +26,8 @@ from graphkiln.runtime.manifest import CheckText
 
 # A reduction of up to this many terms is written out, so that its loads are in flight together.
 _MOST_UNROLLED = 25
+# A float32 sum that may take more steps than this, one after another, is compensated.
+_MOST_PLAIN_STEPS = 128
 COMBINERS = {"add": "gk.add", "mul": "gk.mul", "max": "gk.maximum", "min": "gk.minimum"}
 
 
@@ -41,6 +43,11 @@ def literal(value: expr.Number, dtype: DType, block: Block = ()) -> str:
         return f"tl.full({list(block)}, {float(value)!r}, {type_name(dtype)})"
     bits = np.asarray(value, dtype).view(f"u{dtype.itemsize}")
     return f"{literal(int(bits), bits.dtype, block)}.to({type_name(dtype)}, bitcast=True)"
+
+
+def needs_compensation(combine: str, dtype: DType, terms: Size, lanes: int = 1) -> bool:
+    is_long = not sizes.at_most(terms, _MOST_PLAIN_STEPS * lanes)
+    return is_long and combine == "add" and in_registers(dtype) == FLOAT32
 
 
 def _is_optional(variable: Size) -> bool:
@@ -246,13 +253,29 @@ class Values:
             return FUNCTIONS["fma"].triton.format(*map(self.value, term.arguments), total)
         return FUNCTIONS[node.combine].triton.format(total, self.value(term))
 
-    def _start(self, node: Fold, block: Block) -> str:
+    def _start(self, node: Fold, block: Block, lanes: int = 1) -> tuple[str, str | None]:
+        """The running total and, for a long sum, what rounding has taken from it."""
         identity = expr.identity_of(node.combine, node.dtype)
         assert isinstance(identity, Const)
-        return self.code.variable("total", literal(identity.value, node.dtype, block))
+        first = literal(identity.value, node.dtype, block)
+        is_long = needs_compensation(node.combine, node.dtype, sizes.product(node.sizes), lanes)
+        total = self.code.variable("total", first)
+        return total, self.code.variable("lost", first) if is_long else None
+
+    def _accumulate(
+        self, node: Fold, total: str, lost: str | None, term: Expr, exists: str | None = None
+    ) -> None:
+        combined = self._combined(node, lost or total, term)
+        if exists:
+            combined = f"tl.where({exists}, {combined}, {lost or total})"
+        if lost:
+            addend = self.code.variable("addend", combined)
+            self.code.line(f"{lost} = gk.lost({total}, {addend})")
+            combined = f"{total} + {addend}"
+        self.code.line(f"{total} = {combined}")
 
     def _fold_in_each_lane(self, node: Fold) -> str:
-        total = self._start(node, self._block(node))
+        total, lost = self._start(node, self._block(node))
         is_plain = not any(isinstance(x, Fold) for x in expr.walk(node.body))
         width, self.width = self.width, None
 
@@ -262,7 +285,7 @@ class Values:
             if not variables or (is_short and is_plain):
                 for point in itertools.product(*map(range, extents)):
                     term = substitute(node.body, bind(variables, point))
-                    self.code.line(f"{total} = {self._combined(node, total, term)}")
+                    self._accumulate(node, total, lost, term)
                 return
             self.hoist(node.body, variables)
             with self.loop("term", variables[0].extent) as position:
@@ -279,10 +302,7 @@ class Values:
         lanes = (1, min(max(power_of_two(int(sizes.interval(count)[1])), 2), width))
         term = Index(node.variables[0].number, count)
         body = substitute(node.body, bind(node.variables, unflatten(term, node.sizes)))
-        total = self._start(node, broadcast(self._block(node), lanes))
+        total, lost = self._start(node, broadcast(self._block(node), lanes), lanes[1])
         with self.sweep(term, "term", lanes):
-            combined = self._combined(node, total, body)
-            if exists := self.code.bound[term].mask:
-                combined = f"tl.where({exists}, {combined}, {total})"
-            self.code.line(f"{total} = {combined}")
+            self._accumulate(node, total, lost, body, self.code.bound[term].mask)
         return f"tl.reduce({total}, 1, {COMBINERS[node.combine]}, keep_dims=True)"

@@ -58,6 +58,8 @@ def _compile(source: ASTSource, capability: int, **settings: int) -> tuple[dict[
     # The generator writes every FMA itself. Another would turn `x * scale - top` into a positive
     # number for the top element of a masked softmax, and its exponential into infinity.
     options = {**settings, "enable_fp_fusion": False}
+    # Otherwise libdevice takes a denormal for 0, whose logarithm is infinite.
+    options["enable_reflect_ftz"] = False
     with contextlib.redirect_stdout(report := io.StringIO()):
         compiled = triton.compile(source, GPUTarget("cuda", capability, _WARP), options)
     metadata = compiled.metadata

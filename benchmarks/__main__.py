@@ -15,7 +15,7 @@ from benchmarks.race import EngineError, race
 from benchmarks.results import Machine, Results, Setup
 from benchmarks.suite import CASES, SUITE, prepare
 from graphkiln.errors import GraphkilnError
-from graphkiln.targets import usable_cores
+from graphkiln.host import usable_cores
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
 

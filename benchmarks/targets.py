@@ -14,7 +14,7 @@ from benchmarks.race import Contestant, alternate, relative_error
 from benchmarks.report import milliseconds
 from benchmarks.results import MAX_ERROR, CaseResult, Machine, Measurement, speedup
 from benchmarks.suite import CASES, SUITE, Workload, prepare
-from graphkiln import targets
+from graphkiln import host, targets
 
 
 def runnable() -> list[str]:
@@ -25,7 +25,7 @@ def runnable() -> list[str]:
 
 def race_targets(workload: Workload, names: list[str], rounds: int, seconds: float) -> CaseResult:
     """The last target stands as the engine "graphkiln", and the others' errors are from it."""
-    threads = targets.usable_cores()
+    threads = host.usable_cores()
     with ExitStack() as stack:
         scratch = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         np.savez(feeds := scratch / "feeds.npz", **workload.feeds)

@@ -78,3 +78,8 @@ print(*{name.split(".")[0] for name in set(sys.modules) - before} - sys.stdlib_m
 """
     imported = subprocess.check_output([sys.executable, "-c", program, kiln], text=True).split()
     assert {name for name in imported if not name.startswith("_")} == {"graphkiln", "numpy"}
+
+
+def test_a_compiled_file_is_known_in_any_case(kiln, tmp_path):
+    (tmp_path / "M.KILN").write_bytes(kiln.read_bytes())
+    assert graphkiln.profile(tmp_path / "M.KILN", models.feeds(), runs=1).kernels

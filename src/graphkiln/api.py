@@ -57,17 +57,20 @@ class Session:
             "compile", _global_settings, self._settings, parse(options, keyword_options)
         )
         # Imported here, so that loading and running a model need nothing but NumPy.
-        from graphkiln.compiler import compile_model
+        from graphkiln.runtime.forks import delaying_forks
 
-        return compile_model(
-            source,
-            example_inputs,
-            shapes=shapes,
-            buckets=buckets,
-            inputs=inputs,
-            outputs=outputs,
-            options=resolved,
-        )
+        with delaying_forks():
+            from graphkiln.compiler import compile_model
+
+            return compile_model(
+                source,
+                example_inputs,
+                shapes=shapes,
+                buckets=buckets,
+                inputs=inputs,
+                outputs=outputs,
+                options=resolved,
+            )
 
     def tune(
         self,

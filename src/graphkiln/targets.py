@@ -14,8 +14,6 @@ from pathlib import Path
 from typing import Any, Literal
 
 from graphkiln.errors import TargetError
-from graphkiln.host import usable_cores as usable_cores
-from graphkiln.host import usable_memory as usable_memory
 
 Arch = Literal["x86_64", "aarch64"]
 

@@ -46,7 +46,8 @@ sys.exit(os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]))
 
 
 @pytest.mark.parametrize(
-    ("entry", "pause"), [("session", "import"), ("session", "subprocess.Popen")]
+    ("entry", "pause"),
+    [("session", "import"), ("session", "subprocess.Popen"), ("compile", "import")],
 )
 def test_the_child_runs_and_compiles(tmp_path, entry, pause):
     model = make_model([node("Neg", "x", "y")], {"x": (np.float32, None)}, ["y"])

@@ -43,6 +43,9 @@ def test_a_tuned_model_is_right_and_a_new_process_makes_it_from_the_banks(script
         (record,) = contents(tmp_path / folder)
         assert (record["bank"], record["target"], record["threads"]) == (level, TARGET.name, 1)
         assert record["choice"] == min(record["seconds"], key=record["seconds"].get)
+    with pytest.raises(graphkiln.GraphkilnError, match=r"model\.onnx"):
+        tuning.model.save(path)
+    assert onnx.load(path) == network()
     (case,) = tuning.cases
     assert sum(x.after for x in case.kernels) == pytest.approx(tuning.after)
     feeds = {"x": noise(1, 32, 24, 24)}

@@ -107,8 +107,10 @@ class Tuner:
             answers = self._searched(search)
         self._stage = "Compiling the result"
         kernels = start.variant.kernels, self._kept.build.variant.kernels
+        tuned = bench.load(_built(bench.build_result(answers)))
+        tuned._open_file().sources = model.files
         return result.Tuning(
-            bench.load(_built(bench.build_result(answers))),
+            tuned,
             result.cases(bench.workloads, kernels, self._kept.times),
             len(search.tried),
             len(search.failures),

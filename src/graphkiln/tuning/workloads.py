@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from graphkiln.checking.generate import missing_inputs
+from graphkiln.checking.generate import as_inputs, missing_inputs
 from graphkiln.errors import InputError
 from graphkiln.runtime.feeds import Array, convert, open_sizes, wrong_names
 from graphkiln.runtime.manifest import TensorSpec
@@ -20,6 +20,8 @@ class Workload:
 
 
 def checked_feeds(feeds: Mapping[str, Any], specs: Sequence[TensorSpec]) -> dict[str, Array]:
+    if isinstance(feeds, Mapping):
+        feeds = as_inputs(specs, feeds)
     if not isinstance(feeds, Mapping) or feeds.keys() - {spec.name for spec in specs}:
         raise wrong_names(feeds, specs)
     fed = [x for x in specs if x.name in feeds]

@@ -5,6 +5,7 @@ import os
 import subprocess
 import sys
 import tempfile
+import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
@@ -24,6 +25,8 @@ from tests.cli import models
 from tests.onnx_models import assert_same, make_graph, make_model, node, random, reference
 
 F32, I64 = np.float32, np.int64
+# Enough weights to be mapped from the cache, rather than copied.
+WIDTH = 2**20 + 16
 
 
 @pytest.fixture(autouse=True)
@@ -284,6 +287,42 @@ def test_damaged_entries_are_compiled_again(store, compiled):
     assert len(compiled) == 2
 
 
+def weighted(seed=0):
+    """Unlike those of `scaled`, its weights do not fold into one number."""
+    weights = {"w": random(WIDTH, seed=seed)}
+    return make_model([node("Mul", "x,w", "y")], {"x": (F32, ["n", WIDTH])}, ["y"], weights)
+
+
+def zero_some_weights(entry):
+    with entry.open("r+b") as file:
+        file.seek(entry.read_bytes().index(random(WIDTH, seed=0)[:16].tobytes()))
+        file.write(bytes(4096))
+
+
+def test_damaged_weights_are_compiled_again(store, compiled):
+    session_of(weighted())
+    zero_some_weights(*kiln_files(store))
+    for _ in range(2):
+        agree(session_of(weighted()), weighted(), x=random(2, WIDTH))
+    assert len(compiled) == 2
+
+
+@pytest.mark.parametrize("harm", ["zeroed", "truncated", "another model"])
+def test_a_session_outlives_harm_to_its_entry(store, compiled, harm):
+    session = session_of(weighted())
+    agree(session, weighted(), x=random(2, WIDTH))
+    (entry,) = kiln_files(store)
+    if harm == "zeroed":
+        zero_some_weights(entry)
+    else:
+        other = graphkiln.compile(weighted(1))._open_file().data
+        entry.write_bytes(b"" if harm == "truncated" else other)
+    compiled.clear()
+    for each in (session, session, None):
+        agree(each or session_of(weighted()), weighted(), x=random(2, WIDTH))
+    assert len(compiled) == 1
+
+
 @pytest.mark.parametrize("form", ["bytes", "message", "memory file"])
 def test_a_model_from_memory_leaves_no_weights_on_disk(store, compiled, monkeypatch, form):
     monkeypatch.delenv("GRAPHKILN_CACHE_IN_MEMORY_MODELS")
@@ -308,6 +347,20 @@ def test_entries_are_private(store):
         0o700,
         0o600,
     }
+
+
+@pytest.mark.parametrize("shape", [["n", 300], None])
+def test_a_broadcast_feed_is_refused_before_it_is_copied(shape):
+    model = make_model([node("Neg", "x", "y")], {"x": (F32, shape)}, ["y"])
+    prepared = graphkiln.backend.prepare(model, max_memory_bytes=2**20)
+    prepared.run(random(2, 300))
+    tracemalloc.start()
+    try:
+        with pytest.raises(graphkiln.InputError, match="max_memory_bytes"):
+            prepared.run(np.broadcast_to(F32(1), (100_000, 300)))
+        assert tracemalloc.get_traced_memory()[1] < 2**22
+    finally:
+        tracemalloc.stop()
 
 
 def test_text_models_and_capital_names_open(tmp_path):
@@ -342,13 +395,15 @@ import os, sys, numpy, graphkiln.onnxruntime as ort
 options = ort.SessionOptions(intra_op_num_threads=1)
 threads = len(os.listdir("/proc/self/task"))
 session = ort.InferenceSession(sys.argv[1], options)
-assert (session.run(None, {"x": numpy.ones((4000, 300))})[0] == 7).all()
+weights = numpy.load(sys.argv[2]).tobytes()
+assert session.run(None, {"x": numpy.ones((2, len(weights) // 4))})[0].tobytes() == weights * 2
 assert "/models/" in open("/proc/self/maps").read()
 print("onnx" in sys.modules or "graphkiln.compiler" in sys.modules)
 print(len(os.listdir("/proc/self/task")) - threads)
 """
-    onnx.save(scaled(7), tmp_path / "m.onnx")
-    command = [sys.executable, "-c", program, tmp_path / "m.onnx"]
+    onnx.save(weighted(), tmp_path / "m.onnx")
+    np.save(tmp_path / "w.npy", random(WIDTH, seed=0))
+    command = [sys.executable, "-c", program, tmp_path / "m.onnx", tmp_path / "w.npy"]
     variables = os.environ | {"GRAPHKILN_CACHE_DIR": str(tmp_path / "cache")}
     racers = [subprocess.Popen(command, env=variables, stdout=subprocess.DEVNULL) for _ in range(2)]
     assert [racer.wait() for racer in racers] == [0, 0]

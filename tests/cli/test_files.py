@@ -124,6 +124,15 @@ def test_no_command_overwrites_what_it_reads(cli, monkeypatch, command, victim, 
     assert_refused_at_once(cli, monkeypatch, command, "overwrite", victim)
 
 
+@pytest.mark.usefixtures("inputs")
+@pytest.mark.parametrize("link", [os.symlink, os.link])
+@pytest.mark.parametrize("name", ["kiln_m.weights", "libkiln_m.so", "kiln_m.h"])
+def test_nor_does_an_export(cli, monkeypatch, name, link):
+    Path("kit").mkdir()
+    link(Path("m.kiln").absolute(), f"kit/{name}")
+    assert_refused_at_once(cli, monkeypatch, "export m.kiln -o kit", "overwrite 'm.kiln'")
+
+
 @pytest.mark.parametrize(
     "victim", ["saved_model.pb", "variables/variables.index", "variables/variables.data-0-of-1"]
 )

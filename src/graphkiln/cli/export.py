@@ -29,7 +29,7 @@ def command(
     from graphkiln.export.package import default_name, export
 
     name = default_name(model) if name is None else name
-    files = export(KilnFile.open(model), named_folder(output), name, arch)
+    files = export(KilnFile.open(model), named_folder(output), name, arch, [model])
     if as_json:
         print_json({"prefix": f"kiln_{name}", "files": list(map(str, files))})
     else:

@@ -59,8 +59,8 @@ class ModelCache(Cache):
         else:
             try:
                 with self._writing():
-                    data = model._open_file().data
-                    write_atomically(self.folder / key, data, durable=True, private=True)
+                    chunks = model._open_file().chunks()
+                    write_atomically(self.folder / key, chunks, durable=True, private=True)
                     self._trim()
                 return True
             except OptionError as error:

@@ -9,8 +9,7 @@ import struct
 import weakref
 import zlib
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
@@ -37,23 +36,21 @@ _CHUNK_BYTES = 1 << 18
 _REBUILD = "Copy it again, or compile the model again."
 
 
-@dataclass(frozen=True)
-class Section:
+# Named tuples, since a dataclass takes a millisecond of every program's start-up to define.
+class Section(NamedTuple):
     offset: int
     size: int
     crc32: int
 
 
-@dataclass(frozen=True)
-class Library:
+class Library(NamedTuple):
     """A variant's code: linked, for loading, and as objects, for linking into other programs."""
 
     shared: bytes
     objects: tuple[bytes, ...] = ()
 
 
-@dataclass(frozen=True)
-class Index:
+class Index(NamedTuple):
     """The file's table of contents. `libraries` and `objects` are in the order of the variants."""
 
     manifest: Manifest

@@ -4,7 +4,7 @@ import dataclasses
 import reprlib
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -46,8 +46,7 @@ class CheckText:
         return self.parts[0] + "".join(filled)
 
 
-@dataclass(frozen=True)
-class Work:
+class Work(NamedTuple):
     """What one launch of a kernel does, at any open sizes.
 
     `operations` are by the name of their operands' dtype. `bytes` counts each operand and the
@@ -64,8 +63,7 @@ def _unknown_work() -> Work:
     return Work({"float32": UNKNOWN}, UNKNOWN, UNKNOWN, UNKNOWN)
 
 
-@dataclass(frozen=True)
-class SlotInfo:
+class SlotInfo(NamedTuple):
     """A part of a stage's arena, which starts where the highest of the earlier slots `above` ends.
 
     Each of its `tenants` is a tensor, given as the first and the last kernel that touch it.
@@ -150,6 +148,8 @@ def to_json(value: Any) -> Any:
         return {key: to_json(item) for key, item in value.items()}
     if isinstance(value, frozenset):
         return sorted(value)
+    if hasattr(value, "_asdict"):
+        return to_json(value._asdict())
     if isinstance(value, Sequence):
         return [to_json(item) for item in value]
     return {field.name: to_json(getattr(value, field.name)) for field in dataclasses.fields(value)}

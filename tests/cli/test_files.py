@@ -236,6 +236,14 @@ def test_an_input_goes_with_or_without_its_output_number(cli, command, name, key
     cli(command, "m.onnx", "--input", "in.npz").assert_refused("twice")
 
 
+@pytest.mark.usefixtures("inputs")
+def test_the_commands_that_measure_take_the_output_number_too(cli):
+    np.savez("in.npz", **{"x:0": X})
+    assert (
+        cli("profile", "m.kiln", "--input", "in.npz", "--runs", 1, "--json").json["generated"] == []
+    )
+
+
 @pytest.mark.parametrize(
     ("flags", "names"),
     [

@@ -1,7 +1,7 @@
 """The PyTorch front end against its peers: `python -m benchmarks.pytorch`.
 
-One race has the `torch.compile` backend against Inductor with freezing. The other has a model
-compiled from its module against the one compiled from its ONNX export.
+One race has the `torch.compile` backend against Inductor, both as they come or both with frozen
+weights. The other has a model compiled from its module against the one from its ONNX export.
 """
 
 import json
@@ -27,6 +27,7 @@ from benchmarks.results import MAX_ERROR, CaseResult, Machine, Measurement, spee
 from benchmarks.suite import CASES, prepare
 
 _WORKER = "--worker"
+_FROZEN = "--frozen-worker"
 # Each race's rival of graphkiln, and the cases that it runs by default.
 _RACES = {
     "inductor": ("resnet50", "mobilenetv2", "distilbert"),
@@ -41,7 +42,9 @@ def module_of(name: str) -> torch.nn.Module:
     return models.OneOutput(models.RECIPES[case.model], list(case.feeds(1))).eval()
 
 
-def _through_torch_compile(backend: str, folder: str, shapes: Shapes, threads: int) -> Infer:
+def _through_torch_compile(
+    backend: str, freeze: bool, folder: str, shapes: Shapes, threads: int
+) -> Infer:
     """Compiles with empty caches, in the case's folder, and leaves the seconds that took there."""
     os.environ["TORCHINDUCTOR_CACHE_DIR"] = os.environ["GRAPHKILN_CACHE_DIR"] = f"{folder}/cache"
     from torch._inductor import config
@@ -49,8 +52,9 @@ def _through_torch_compile(backend: str, folder: str, shapes: Shapes, threads: i
     torch.set_num_threads(threads)
     torch.set_grad_enabled(False)
     # Freezing also changes what Dynamo captures, so it cannot be one of the backend's options.
-    config.freezing = backend == "inductor"
-    options = {"threads": threads, "use_banks": False} if backend == "graphkiln" else None
+    config.freezing = freeze and backend == "inductor"
+    ours = {"threads": threads, "use_banks": False, "freeze": freeze}
+    options = ours if backend == "graphkiln" else None
     compiled = torch.compile(module_of(Path(folder).name), backend=backend, options=options)
 
     def infer(feeds: dict[str, np.ndarray]) -> list[np.ndarray]:
@@ -63,9 +67,9 @@ def _through_torch_compile(backend: str, folder: str, shapes: Shapes, threads: i
 
 
 class _TorchContestant(Contestant):
-    def __init__(self, backend: str, folder: Path, threads: int) -> None:
+    def __init__(self, backend: str, folder: Path, threads: int, freeze: bool) -> None:
         super().__init__(backend, folder, folder / "feeds.npz", threads)
-        self._command[2:3] = ["benchmarks.pytorch", _WORKER]
+        self._command[2:3] = ["benchmarks.pytorch", _FROZEN if freeze else _WORKER]
 
 
 def _from_files(name: str, folder: Path, threads: int) -> list[Contestant]:
@@ -82,7 +86,7 @@ def _from_files(name: str, folder: Path, threads: int) -> list[Contestant]:
 
 
 def race(
-    name: str, rival: str, threads: int, count: int, round_seconds: float
+    name: str, rival: str, threads: int, count: int, round_seconds: float, freeze: bool
 ) -> tuple[CaseResult, dict[str, float]]:
     """Errors are relative to eager PyTorch. Also gives each backend's seconds of compiling."""
     feeds = CASES[name].feeds(1)
@@ -95,7 +99,7 @@ def race(
         if rival == BASELINE:
             entrants = _from_files(name, folder, threads)
         else:
-            entrants = [_TorchContestant(x, folder, threads) for x in ("graphkiln", rival)]
+            entrants = [_TorchContestant(x, folder, threads, freeze) for x in ("graphkiln", rival)]
         contestants = [stack.enter_context(each) for each in entrants]
         rounds = alternate({x.engine: x for x in contestants}, count, round_seconds)
         measurements = {
@@ -122,6 +126,7 @@ def main(
     threads: int = len(os.sched_getaffinity(0)),
     rounds: int = 15,
     round_seconds: float = 0.5,
+    freeze: Annotated[bool, typer.Option(help="Freeze the weights, in both backends.")] = False,
 ) -> None:
     """Race graphkiln's PyTorch front end against Inductor, or against its own ONNX builds."""
     if against not in _RACES:
@@ -133,7 +138,7 @@ def main(
     print(f"{machine.processor}; {threads} threads; {machine.versions}; commit {machine.commit}")
     results = []
     for name in names:
-        result, seconds = race(name, against, threads, rounds, round_seconds)
+        result, seconds = race(name, against, threads, rounds, round_seconds, freeze)
         results.append(result)
         print(f"{name}: {_ratio([result], against)}")
         for engine, found in result.engines.items():
@@ -145,8 +150,8 @@ def main(
 
 
 if __name__ == "__main__":
-    if sys.argv[1:2] == [_WORKER]:
-        ENGINES[sys.argv[2]] = partial(_through_torch_compile, sys.argv[2])
+    if sys.argv[1:2] in ([_WORKER], [_FROZEN]):
+        ENGINES[sys.argv[2]] = partial(_through_torch_compile, sys.argv[2], sys.argv[1] == _FROZEN)
         worker.main(*sys.argv[2:])
     else:
         typer.run(main)

@@ -1,4 +1,5 @@
 import copy
+import ctypes
 import gc
 from importlib.metadata import entry_points
 
@@ -38,9 +39,10 @@ def test_it_is_an_entry_point():
     assert "graphkiln" in entry_points(group="torch_dynamo_backends").names
 
 
-def test_weights_are_packed_once_and_followed(builds):
+@pytest.mark.parametrize("freeze", [False, True])
+def test_weights_are_packed_once_and_followed(builds, freeze):
     module, x = nn.Sequential(nn.Linear(4, 8), nn.BatchNorm1d(8)).eval(), floats(3, 4)
-    ours = compiled(module)
+    ours = compiled(module, options={"freeze": freeze})
 
     def check(count):
         for _ in range(2):
@@ -57,6 +59,87 @@ def test_weights_are_packed_once_and_followed(builds):
     check(4)
     module[0].bias = nn.Parameter(floats(8))
     check(5)
+
+
+def test_a_fused_optimiser_is_seen():
+    module, x = nn.Linear(1, 1, bias=False), torch.ones(1, 1)
+    module.weight.fill_(1)
+    ours = compiled(module)
+    assert ours(x) == 1
+    module.weight.grad = torch.ones(1, 1)
+    torch.optim.SGD(module.parameters(), lr=0.5, fused=True).step()
+    assert ours(x) == 0.5
+
+
+def test_no_write_goes_unseen(builds):
+    """The weight is long enough for threads to share, and its last piece is short."""
+    module, x = nn.Linear(1100, 1100).eval(), floats(2, 1100)
+    ours, weight = compiled(module, options={"threads": 2}), module.weight
+
+    def swap_elements():
+        array = weight.data.numpy()
+        array[600, [3, 4]] = array[600, [4, 3]]
+
+    def swap_storage():
+        weight.data = floats(1100, 1100) / 30
+
+    def transpose():
+        weight.data = weight.data.t()
+
+    def move_and_write():
+        weight.share_memory_().data[5, 5] = 2
+
+    writes = [
+        lambda: weight.data.add_(0.01),
+        lambda: weight.data.numpy()[-1, -1:].fill(3),
+        lambda: ctypes.memset(module.bias.data_ptr(), 0, 4),
+        swap_elements,
+        swap_storage,
+        move_and_write,
+        transpose,
+    ]
+    before = ours(x)
+    for count, write in enumerate(writes, 2):
+        write()
+        assert not torch.allclose(module(x), before, atol=1e-3)
+        assert_agrees(ours, module, x, tolerance=1e-4)
+        before = ours(x)
+        assert len(builds) == count
+
+
+def test_a_write_to_a_strided_buffer_or_a_plain_attribute_is_seen():
+    class Shifted(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.column, self.plain = nn.Buffer(floats(4, 3)[1:, 2]), floats(3)
+
+        def forward(self, x):
+            return x * self.column + self.plain
+
+    ours = compiled(module := Shifted())
+    for tensor in (module.column, module.column, module.plain):
+        tensor.numpy()[-1] += 1
+        assert_agrees(ours, module, floats(3))
+
+
+def test_an_equal_copy_of_a_weight_is_not_packed_again(builds):
+    ours = compiled(module := nn.Linear(4, 8).eval())
+    for _ in range(2):
+        module.weight.data = module.weight.data.clone()
+        assert_agrees(ours, module, floats(3, 4))
+    assert len(builds) == 1
+
+
+@pytest.mark.parametrize(("freeze", "inputs"), [(False, 2), (True, 1)])
+def test_a_large_table_is_an_input_unless_frozen(builds, freeze, inputs):
+    module, ids = nn.Sequential(nn.Embedding(300, 256), nn.Linear(256, 300)), torch.tensor([7, 1])
+    assert_agrees(compiled(module, options={"freeze": freeze}), module, ids)
+    assert len(builds[0]["inputs"]) == inputs
+
+
+def test_freeze_is_true_or_false():
+    with pytest.raises(OptionError, match="'freeze' must be True or False"):
+        compiled(nn.ReLU(), options={"freeze": "no"})(floats(2))
 
 
 def test_a_weight_that_always_changes_becomes_an_input(builds):

@@ -2,6 +2,7 @@
 
 PyTorch hands over a graph whose weights are arguments, and may call it with those of several
 modules. Each set of weights gets a model of its own, which is built again when one of them changes.
+A weight is either an input of that model, or packed into it and compared with a stamp at each call.
 """
 
 import threading
@@ -19,10 +20,11 @@ from torch.utils import _pytree as pytree
 
 from graphkiln import api
 from graphkiln.errors import InputError, OptionError, UnsupportedError
-from graphkiln.frontends.torch import nodes
+from graphkiln.frontends.torch import nodes, packing
 from graphkiln.frontends.torch.operators.randomness import draws, refuse_training
 from graphkiln.frontends.torch.program import Program
 from graphkiln.frontends.torch.registry import keeping_composites_whole
+from graphkiln.frontends.torch.stamps import Digests, Versions
 from graphkiln.frontends.torch.tensors import (
     TORCH_DTYPES,
     dtype_of,
@@ -31,8 +33,9 @@ from graphkiln.frontends.torch.tensors import (
     memory_order,
     to_array,
 )
-from graphkiln.options import Settings
+from graphkiln.options import Settings, parse, resolve
 from graphkiln.runtime import Model
+from graphkiln.runtime.feeds import is_lazy
 
 # A weight that differs at this many calls in a row is state, and becomes an input.
 _RESTLESS = 3
@@ -86,10 +89,6 @@ def _fix_settings(module: Any) -> None:
                 guard_int(size)
 
 
-def _stamp(weight: Any) -> tuple[int, int]:
-    return weight.data_ptr(), weight._version
-
-
 def _owner(node: Any) -> Any:
     return node if (viewed := nodes.viewed(node)) is None else _owner(viewed)
 
@@ -118,9 +117,8 @@ class _Build:
     inputs: list[tuple[int, str]]
     orders: Mapping[str, Sequence[int]]
     packed: list[int]
-    stamps: list[tuple[int, int]]
-    storages: list[Any]
-    """Kept, so that no later value of a weight can have the address in its stamp."""
+    stamp: Digests | Versions
+    stamps: list[Any]
     streaks: Counter[int]
     """For each weight, at how many calls in a row it has differed."""
     restless: frozenset[int]
@@ -131,7 +129,8 @@ class _Compiled:
     _boxed_call = True
 
     def __init__(self, module: Any, metadata: Any, options: Settings | None, mode: str) -> None:
-        self._module, self._options, self._mode = module, options, mode
+        self._module, self._options, self._mode = module, dict(options or {}), mode
+        self._freeze = self._options.pop("freeze", False)
         self._placeholders = module.graph.find_nodes(op="placeholder")
         self._results = nodes.results(module.graph)
         self._ends = {node.name: node for node in _computed(self._results)}
@@ -203,7 +202,7 @@ class _Compiled:
                 # The model goes with its weights, before anything else can have their `id`.
                 for k in self._weights:
                     weakref.finalize(arguments[k], _forget, weakref.ref(self), key)
-            elif (stamps := [_stamp(arguments[k]) for k in old.packed]) == old.stamps:
+            elif (stamps := old.stamp([arguments[k] for k in old.packed])) == old.stamps:
                 old.streaks.clear()
             else:
                 changed = (
@@ -219,15 +218,20 @@ class _Compiled:
     ) -> _Build:
         if self._mode:
             raise OptionError(f"graphkiln has no mode {self._mode!r}. Pass settings in `options`")
+        if not isinstance(self._freeze, bool):
+            raise OptionError(f"option 'freeze' must be True or False, but it is {self._freeze!r}.")
         foreign = (x for x in arguments if not (getattr(x, "is_cpu", True) or _is_on_gpu(x)))
         if device := next((x.device for x in foreign), None):
             raise UnsupportedError(
                 f"a tensor is on the device '{device}'. Move it to the CPU or to an NVIDIA GPU"
             )
         refuse_training(self._module)
-        # A tensor that was made in inference mode has no version to watch.
-        packed = [k for k in self._weights if k not in restless and not arguments[k].is_inference()]
-        stamps = [_stamp(arguments[k]) for k in packed]
+        packed = self._packed(arguments, restless)
+        weights = {self._placeholders[k]: arguments[k] for k in packed}
+        tensors = list(weights.values())
+        stamp = Versions(tensors) if self._freeze else Digests(self._threads())
+        # Taken first, so that a write while the model compiles is seen by the next call.
+        stamps = stamp(tensors)
         inputs = self._inputs(packed)
         starts = {name: self._placeholders[k] for k, name in inputs}
         orders = {
@@ -235,11 +239,23 @@ class _Compiled:
             for name, node in (starts | self._ends).items()
             if isinstance(node.meta["val"], torch.Tensor)
         }
-        weights = {self._placeholders[k]: arguments[k] for k in packed}
         program = Program(self._module, starts, weights, self._ends, orders=orders)
         model = self._compile(program)
-        storages = [weight.untyped_storage() for weight in weights.values()]
-        return _Build(model, inputs, orders, packed, stamps, storages, streaks, restless)
+        return _Build(model, inputs, orders, packed, stamp, stamps, streaks, restless)
+
+    def _packed(self, arguments: list[Any], restless: frozenset[int]) -> list[int]:
+        steady = [k for k in self._weights if k not in restless]
+        if self._freeze:
+            return steady
+        # To hear that a GPU's memory is unchanged, the host would have to wait for it.
+        hashable = {
+            self._placeholders[k]: arguments[k] for k in steady if not _is_on_gpu(arguments[k])
+        }
+        chosen = packing.worth_packing(self._module.graph, hashable)
+        return [k for k in steady if self._placeholders[k] in chosen]
+
+    def _threads(self) -> int:
+        return resolve("load", api._global_settings, parse(self._options, {})).threads
 
     def _compile(self, program: Program) -> Model:
         if not self._gpus:
@@ -277,7 +293,7 @@ def _gpus_of(ends: Sequence[Any]) -> set[Any]:
 
 
 def _dense(tensor: Any, order: Sequence[int] | None) -> Any:
-    return tensor.permute(order).contiguous().resolve_neg()
+    return (tensor.clone() if is_lazy(tensor) else tensor).permute(order).contiguous()
 
 
 def _forget(owner: "weakref.ref[_Compiled]", key: tuple[int, ...]) -> None:

@@ -42,7 +42,7 @@ def _kind(path: Path) -> str | None:
     start = _start(path)
     if _PICKLED_MAGIC in start[:32]:
         return _CHECKPOINT
-    if path.suffix == ".safetensors" and start[8:9] == b"{":
+    if path.suffix.lower() == ".safetensors" and start[8:9] == b"{":
         return f"a safetensors file, which holds weights but no graph. {WEIGHTS_ADVICE}"
     if not start.startswith(b"PK"):
         return None
@@ -56,7 +56,7 @@ def _kind(path: Path) -> str | None:
 
 def recognises(path: Path) -> bool:
     try:
-        return path.is_file() and (path.suffix == ".pt2" or _kind(path) is not None)
+        return path.is_file() and (path.suffix.lower() == ".pt2" or _kind(path) is not None)
     except OSError:
         return False
 

@@ -93,8 +93,8 @@ class Translator:
             return value
         with scope.origin():
             made = stored(value)
-        key = (value.data_ptr(), value.shape, value.stride(), value.dtype, value.is_conj())
-        return self._constants.setdefault(key, made)
+        key = (value.data_ptr(), value.shape, value.stride(), value.dtype)
+        return self._constants.setdefault((*key, value.is_conj(), value.is_neg()), made)
 
     def _body(self, graph: Any) -> Body:
         placeholders, ends = graph.find_nodes(op="placeholder"), nodes.results(graph)

@@ -5,6 +5,7 @@ modules. Each set of weights gets a model of its own, which is built again when 
 A weight is either an input of that model, or packed into it and compared with a stamp at each call.
 """
 
+import itertools
 import threading
 import weakref
 from collections import Counter
@@ -36,6 +37,7 @@ from graphkiln.frontends.torch.tensors import (
 from graphkiln.options import Settings, parse, resolve
 from graphkiln.runtime import Model
 from graphkiln.runtime.feeds import is_lazy
+from graphkiln.runtime.forks import delaying_forks
 
 # A weight that differs at this many calls in a row is state, and becomes an input.
 _RESTLESS = 3
@@ -123,6 +125,12 @@ class _Build:
     """For each weight, at how many calls in a row it has differed."""
     restless: frozenset[int]
 
+    def changed(self, arguments: list[Any]) -> list[int]:
+        stamps = self.stamp([arguments[k] for k in self.packed])
+        if stamps == self.stamps:
+            return []
+        return [k for k, a, b in zip(self.packed, stamps, self.stamps, strict=True) if a != b]
+
 
 class _Compiled:
     # PyTorch passes the arguments as one list.
@@ -133,7 +141,10 @@ class _Compiled:
         self._freeze = self._options.pop("freeze", False)
         self._placeholders = module.graph.find_nodes(op="placeholder")
         self._results = nodes.results(module.graph)
-        self._ends = {node.name: node for node in _computed(self._results)}
+        # A graph that computes nothing must still run for its assertions.
+        conditions = (x.all_input_nodes[:1] for x in nodes.assertions(module.graph))
+        ends = _computed(self._results) or itertools.chain(*conditions)
+        self._ends = {node.name: node for node in ends}
         written = {k for k, x in enumerate(metadata.input_info) if x.mutates_data}
         self._weights = sorted(set(metadata.static_input_indices) - written)
         self._draws = draws(module)
@@ -195,19 +206,18 @@ class _Compiled:
 
     def _current(self, arguments: list[Any]) -> _Build:
         key = tuple([id(arguments[k]) for k in self._weights])
-        with self._lock:
+        if (known := self._builds.get(key)) is not None and not known.changed(arguments):
+            known.streaks.clear()
+            return known
+        with delaying_forks(), self._lock:
             old = self._builds.get(key)
             if old is None:
                 self._builds[key] = self._build(arguments, Counter(), frozenset())
                 # The model goes with its weights, before anything else can have their `id`.
                 for k in self._weights:
                     weakref.finalize(arguments[k], _forget, weakref.ref(self), key)
-            elif (stamps := old.stamp([arguments[k] for k in old.packed])) == old.stamps:
-                old.streaks.clear()
-            else:
-                changed = (
-                    k for k, a, b in zip(old.packed, stamps, old.stamps, strict=True) if a != b
-                )
+            # Another thread may have built it again meanwhile.
+            elif changed := old.changed(arguments):
                 streaks = Counter({k: old.streaks[k] + 1 for k in changed})
                 restless = old.restless | {k for k, n in streaks.items() if n >= _RESTLESS}
                 self._builds[key] = self._build(arguments, streaks, restless)

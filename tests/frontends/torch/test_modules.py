@@ -213,12 +213,31 @@ def test_writes_in_place():
         y[y < 0] = 0
         y.t()[2].add_(x[:, 0])
         y.diagonal().neg_()
-        return y + x.relu_()
+        return y + (-x).relu_()
 
     module, x = module_of(forward), floats(3, 5)
     (found,) = evaluator(module, x)(x)
-    assert x.min() < 0
     np.testing.assert_allclose(found, module(x))
+
+
+def test_a_write_to_an_input_is_refused():
+    module, example = module_of(lambda x, y: x + y[1:].relu_()), (floats(2), floats(3))
+    for arguments in ((module, example), (torch.export.export(module, example),)):
+        with pytest.raises(UnsupportedError, match=r"writes to its input 'y'.*clone"):
+            import_model(*arguments)
+
+
+@pytest.mark.filterwarnings("ignore:.*nested tensors")
+def test_an_encoder_gives_its_fast_paths_zeros():
+    layer = nn.TransformerEncoderLayer(8, 2, 16, batch_first=True)
+    encoder = nn.TransformerEncoder(layer, 2, nn.LayerNorm(8))
+    nn.init.normal_(encoder.norm.bias)
+    module = module_of(lambda x, pad: encoder(x, src_key_padding_mask=pad), encoder=encoder)
+    at_end, inside = (torch.tensor([row, [0, 0, 0]]).bool() for row in ([0, 1, 1], [0, 1, 0]))
+    shapes = {"x": ("batch", "seq", 8), "pad": ("batch", "seq")}
+    ours = evaluator(module, (floats(2, 3, 8), at_end), shapes=shapes)
+    for pad in (at_end, inside, at_end[:1]):
+        assert_agrees(ours, module, floats(len(pad), 3, 8), pad)
 
 
 def test_cond_and_while_loop():

@@ -1,28 +1,24 @@
 """From a module, an exported program or a .pt2 file to a `Program`."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch.export.graph_signature import InputKind, OutputKind
 
-from graphkiln.errors import InputError, UnsupportedError
+from graphkiln.errors import UnsupportedError
 from graphkiln.frontends.interface import Shapes
-from graphkiln.frontends.torch import archive, files, state, tracing, trees
-from graphkiln.frontends.torch.names import distinct
-from graphkiln.frontends.torch.operators.randomness import refuse_training
+from graphkiln.frontends.torch import archive, files, modules, tracing, trees
+from graphkiln.frontends.torch.lowering import lower
 from graphkiln.frontends.torch.program import Program
-from graphkiln.frontends.torch.registry import decompositions
 
 
 def program_of(source: Any, example_inputs: object, shapes: Shapes) -> Program:
     if isinstance(source, torch.jit.ScriptModule | torch.jit.ScriptFunction):
         raise UnsupportedError(f"cannot compile TorchScript. {files.SCRIPT_ADVICE}")
     if isinstance(source, torch.nn.Module):
-        exported, names = tracing.export(source, example_inputs, shapes)
-        return _program(exported, names, tracing.ROOT)
+        return modules.program_of(tracing.Tracer(source, example_inputs, shapes))
     if isinstance(source, Mapping):
         raise UnsupportedError(
             f"cannot compile a state dict, which holds weights but no graph. {files.WEIGHTS_ADVICE}"
@@ -38,7 +34,7 @@ def program_of(source: Any, example_inputs: object, shapes: Shapes) -> Program:
             "been. Leave it out, and fix sizes with `shapes`."
         )
     exported = archive.load(Path(source)) if isinstance(source, str | os.PathLike) else source
-    return _program(exported, _input_names(exported))
+    return lower(exported, _input_names(exported))
 
 
 def _input_names(exported: Any) -> list[str]:
@@ -46,40 +42,3 @@ def _input_names(exported: Any) -> list[str]:
     named = exported.module_call_graph[0].signature.forward_arg_names or ()
     named = named[: positional.num_children] if len(named) >= positional.num_children else ()
     return [*trees.leaf_names(positional, named, "input"), *trees.leaf_names(keywords)]
-
-
-def _is_traced(value: Any) -> bool:
-    return isinstance(value, torch.Tensor | torch.SymInt | torch.SymFloat | torch.SymBool)
-
-
-def _program(exported: Any, names: Sequence[str], root: str = "") -> Program:
-    refuse_training(exported.graph_module, root)
-    with tracing.blaming_pytorch("decompose the exported program"):
-        lowered = exported.run_decompositions(decompositions())
-    signature, stored = lowered.graph_signature, lowered.constants | lowered.state_dict
-    inputs, weights, unused = {}, {}, iter(distinct(names))
-    placeholders = lowered.graph.find_nodes(op="placeholder")
-    for node, spec in zip(placeholders, signature.input_specs, strict=True):
-        if spec.kind != InputKind.USER_INPUT:
-            weights[node] = stored.get(spec.target)
-        elif _is_traced(node.meta.get("val")):
-            inputs[next(unused)] = node
-        else:
-            weights[node], _ = spec.arg.value, next(unused)
-
-    returned = list(zip(lowered.graph.output_node().args[0], signature.output_specs, strict=True))
-    kept = (OutputKind.BUFFER_MUTATION, OutputKind.PARAMETER_MUTATION)
-    if changed := [
-        spec.target.removeprefix(f"{root}.") for _, spec in returned if spec.kind in kept
-    ]:
-        raise state.refusal(changed)
-    results = [x for x, spec in returned if spec.kind == OutputKind.USER_OUTPUT]
-    labels = distinct(trees.leaf_names(lowered.call_spec.out_spec))
-    outputs = {
-        name: x for name, x in zip(labels, results, strict=True) if not isinstance(x, str | None)
-    }
-    if not outputs:
-        raise InputError("the module returns no tensor")
-    ranges = lowered.range_constraints | exported.range_constraints
-    guards = list(dict.fromkeys((*exported._guards_code, *lowered._guards_code)))
-    return Program(lowered.graph_module, inputs, weights, outputs, ranges, guards, root=root)

@@ -9,7 +9,7 @@ import math
 import operator
 import re
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, TypeAlias
 
 import torch
 
@@ -17,6 +17,9 @@ from graphkiln.errors import UnsupportedError
 from graphkiln.frontends.torch.scalars import FUNCTIONS, require
 from graphkiln.frontends.torch.values import Scalar
 from graphkiln.ir.sizes import Shape
+
+# The name and the shape, or the number, of the input for each `source_key`.
+Sources: TypeAlias = Mapping[str, tuple[str, Shape | Scalar | None]]
 
 # By the class of the syntax node, or the name that is called.
 _OPERATIONS: dict[Any, Any] = {
@@ -64,8 +67,8 @@ def source_key(text: str) -> str:
     return "_".join(re.findall(r"[^\W_]+", text))
 
 
-def require_guard(guard: str, inputs: Mapping[str, tuple[str, Shape | Scalar | None]]) -> None:
-    """`inputs` has the name and the shape, or the number, for each `source_key`.
+def require_guard(guard: str, inputs: Sources, unless: Scalar = 0) -> None:
+    """Demand that a guard holds, or else the truth `unless`.
 
     An input that has been cut off has None, and a guard that mentions it is dropped.
     """
@@ -118,4 +121,7 @@ def require_guard(guard: str, inputs: Mapping[str, tuple[str, Shape | Scalar | N
     text = ast.unparse(tree).replace(".size()", ".shape")
     for source in sorted(names, key=len, reverse=True):
         text = text.replace(source, names[source])
-    require(truth, f"the model was traced for inputs with {text}")
+    require(
+        FUNCTIONS[torch.sym_max](truth, unless) if unless != 0 else truth,
+        f"the model was traced for inputs with {text}",
+    )

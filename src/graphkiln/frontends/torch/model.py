@@ -10,16 +10,16 @@ import torch
 from graphkiln.errors import InputError, UnsupportedError
 from graphkiln.frontends import interface
 from graphkiln.frontends.interface import Axis, ImportedModel, Shapes
-from graphkiln.frontends.torch import guards, nodes, scalars
+from graphkiln.frontends.torch import cases, guards, nodes, scalars
 from graphkiln.frontends.torch.program import Program
 from graphkiln.frontends.torch.tensors import dtype_of, formula_of
-from graphkiln.frontends.torch.translate import Translator, require_supported
+from graphkiln.frontends.torch.translate import Constants, Translator, require_supported
 from graphkiln.frontends.torch.values import Complex, as_tensor
 from graphkiln.ir import build, scope
 from graphkiln.ir.sizes import MAX_AXIS, Shape, Size, Symbol
 from graphkiln.ir.tensor import Tensor
 
-# PyTorch traces every open size as if it were at least this, but lets its programs take 0 and 1.
+# PyTorch traces every open size as if it were at least this.
 _ASSUMED_LEAST = 2
 
 
@@ -47,16 +47,41 @@ def import_program(
 
     with scope.building() as built:
         given = _inputs(starts, shapes, program.orders)
-        symbols = _symbols(starts, given, program.ranges)
-        _require_guards(program, given)
-        values = {x: scalars.size_of(formula_of(x.meta["val"]), symbols) for x in derived}
-        values |= {node: given[name] for name, node in starts.items()}
-        results = Translator(program, symbols).run(needed, values, list(ends.values()))
-        for (name, end), result in zip(ends.items(), results, strict=True):
-            tensor = _output(name, end, result)
+        constants: Constants = {}
+
+        def general() -> list[Tensor]:
+            return _translate(program, given, starts, ends, needed, constants, derived)
+
+        def special(own: Program, inputs: Mapping[str, Any]) -> list[Tensor]:
+            own_ends = [*own.outputs.values(), *nodes.assertions(own.module.graph)]
+            own_needed = nodes.needed(own.module.graph, own_ends)
+            return _translate(own, inputs, own.inputs, own.outputs, own_needed, constants)
+
+        sources = _guard_sources(program, given)
+        results = cases.dispatch(program.cases, given, sources, general, special if whole else None)
+        for name, tensor in zip(ends, results, strict=True):
             built.outputs.append(tensor.transpose(program.orders.get(name, range(tensor.rank))))
     types = (tuple(x.dtype for x in side) for side in (built.inputs, built.outputs))
     return ImportedModel(built, tuple(starts), tuple(ends), {}, *types)
+
+
+def _translate(
+    program: Program,
+    given: Mapping[str, Any],
+    starts: Mapping[str, Any],
+    ends: Mapping[str, Any],
+    needed: Iterable[Any],
+    constants: Constants,
+    derived: Iterable[Any] = (),
+) -> list[Tensor]:
+    symbols = _symbols(starts, given, program)
+    sources = _guard_sources(program, given)
+    for guard in program.guards:
+        guards.require_guard(guard, sources)
+    values = {x: scalars.size_of(formula_of(x.meta["val"]), symbols) for x in derived}
+    values |= {node: given[name] for name, node in starts.items()}
+    results = Translator(program, symbols, constants).run(needed, values, list(ends.values()))
+    return [_output(*end, result) for end, result in zip(ends.items(), results, strict=True)]
 
 
 def _sizes_given_by(graph: Any, starts: Iterable[Any]) -> list[Any]:
@@ -139,7 +164,7 @@ def _input(name: str, traced: Any, shape: Shape, order: Sequence[int]) -> Any:
 
 
 def _symbols(
-    starts: Mapping[str, Any], given: Mapping[str, Any], ranges: Mapping[Any, Any]
+    starts: Mapping[str, Any], given: Mapping[str, Any], program: Program
 ) -> dict[Any, Size]:
     """Our size for each of PyTorch's, which must be within its range and agree with the others."""
     places: list[tuple[Any, Size, str]] = []
@@ -159,20 +184,23 @@ def _symbols(
             symbols[formula] = size
         wanted = scalars.size_of(formula, symbols)
         scope.require_equal(size, wanted, f"{where} does not fit the model's other sizes")
-        if (bounds := ranges.get(formula)) is not None:
-            _require_range(size, bounds, where)
+        if (bounds := program.ranges.get(formula)) is not None:
+            _require_range(size, bounds, where, program.covers_small_sizes)
     return symbols
 
 
-def _require_range(size: Size, bounds: Any, where: str) -> None:
+def _require_range(size: Size, bounds: Any, where: str, covers_small_sizes: bool) -> None:
     start = (f"{where} has the size ", size, ", but this model allows at ")
     if bounds.lower > _ASSUMED_LEAST:
         scope.require_at_most(int(bounds.lower), size, *start, f"least {bounds.lower}")
+    elif bounds.lower > 0 and not covers_small_sizes:
+        advice = f"Export it with `Dim(name, min={bounds.lower - 1})`, or compile the module itself"
+        scope.require_at_most(int(bounds.lower), size, *start, f"least {bounds.lower}. {advice}")
     if bounds.upper < MAX_AXIS:
         scope.require_at_most(size, int(bounds.upper), *start, f"most {bounds.upper}")
 
 
-def _require_guards(program: Program, given: Mapping[str, Any]) -> None:
+def _guard_sources(program: Program, given: Mapping[str, Any]) -> guards.Sources:
     placeholders = program.module.graph.find_nodes(op="placeholder")
     first = min(map(placeholders.index, program.inputs.values()), default=0)
     sources = {}
@@ -181,8 +209,7 @@ def _require_guards(program: Program, given: Mapping[str, Any]) -> None:
         value = value.shape if isinstance(value, Tensor) else value
         for spelling in (name, f"flat_args_{placeholders.index(node) - first}"):
             sources[guards.source_key(spelling)] = name, value
-    for guard in program.guards:
-        guards.require_guard(guard, sources)
+    return sources
 
 
 def _output(name: str, end: Any, value: Any) -> Tensor:

@@ -52,9 +52,16 @@ def needed(graph: Any, ends: Iterable[Any], given: Collection[Any] = ()) -> list
 
 
 def assertions(graph: Any) -> list[Any]:
+    """With the branches and loops that hold one."""
     aten = torch.ops.aten
     kinds = (aten._assert_scalar.default, aten._assert_async.msg, aten._assert_async.default)
-    return [node for node in graph.nodes if node.target in kinds]
+
+    def asserts(node: Any) -> bool:
+        bodies = (attribute(x) for x in node.all_input_nodes if x.op == "get_attr")
+        inner = (assertions(x.graph) for x in bodies if isinstance(x, torch.fx.GraphModule))
+        return node.target in kinds or (node.op == "call_function" and any(inner))
+
+    return list(filter(asserts, graph.nodes))
 
 
 def attribute(node: Any) -> Any:

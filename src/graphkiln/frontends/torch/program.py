@@ -28,3 +28,20 @@ class Program:
     """For the inputs and outputs that are passed transposed, their axes as they lie in memory."""
     root: str = ""
     """The path of the user's module within the one that was traced."""
+    cases: Sequence[Case] = ()
+    """The small sizes that were traced apart. Of those that fit, the first is the one to take."""
+    covers_small_sizes: bool = False
+    """Whether it holds at 0 and 1 outside `cases`, although tracing began its ranges at 2."""
+
+
+@dataclass(frozen=True)
+class Case:
+    """What a module does where some of its open sizes are 0 or 1."""
+
+    sizes: Mapping[tuple[str, int], int]
+    """By input and axis."""
+    guards: Sequence[str] = ()
+    program: Program | None = None
+    """None where the general program does the same."""
+    obstacle: str = ""
+    """Why these sizes must be refused, if they must."""

@@ -88,11 +88,30 @@ def converts(
     return register
 
 
+def _with_natural_indices(target: Any, rule: Any, *arguments: Any, **keywords: Any) -> Any:
+    """These operators come down to subscripts, which would count a negative index from the end."""
+    indices = next(x for x in arguments[1:] if isinstance(x, torch.Tensor))
+    torch._assert_async(
+        (indices >= 0).all(), f"a negative index is out of range in {target._opname}"
+    )
+    return rule(*arguments, **keywords)
+
+
+def _counting_from_the_end(rule: Any, x: Any, axis: int, indices: Any, value: Any) -> Any:
+    """`index_fill` takes negative indices, and comes down to `index_copy`, which does not."""
+    extent = x.shape[axis] if x.ndim else 1
+    return rule(x, axis, torch.where(indices < 0, indices + extent, indices), value)
+
+
 def decompositions() -> dict[Any, Any]:
     table = torch.export.default_decompositions().materialize()
     table = (
         get_decompositions([getattr(torch.ops.aten, x) for x in _ALSO_DECOMPOSED.split()]) | table
     )
+    for target in operators("index_add index_copy max_unpool2d max_unpool3d"):
+        table[target] = functools.partial(_with_natural_indices, target, table[target])
+    for target in operators("index_fill", "int_Scalar int_Tensor"):
+        table[target] = functools.partial(_counting_from_the_end, table[target])
     return {target: rule for target, rule in table.items() if target not in CONVERTERS}
 
 

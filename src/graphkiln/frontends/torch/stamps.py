@@ -5,7 +5,7 @@ import os
 from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
-from itertools import pairwise
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -26,53 +26,62 @@ class Versions:
         return [(x.data_ptr(), None if x.is_inference() else x._version) for x in weights]
 
 
+@dataclass(frozen=True)
+class _Memory:
+    addresses: list[int]
+    layouts: list[Any]
+    pieces: list[memoryview]
+    spans: list[slice]
+    """Which pieces are each weight's."""
+    size: int
+
+
 class Digests:
     """Hashes every byte of each weight, wherever that now lies in the host's memory."""
 
     def __init__(self, threads: int) -> None:
         self._threads = threads
-        self._addresses: list[int] = []
-        self._layouts: list[Any] = []
-        self._pieces: list[memoryview] = []
-        self._bounds = [0]
-        self._bytes = 0
+        self._memory = _Memory([], [], [], [], 0)
 
     def __call__(self, weights: Sequence[Any]) -> list[Any]:
         addresses = [x.data_ptr() for x in weights]
         layouts = [(x.shape, x.stride(), x.dtype, x.is_neg(), x.is_conj()) for x in weights]
-        if (addresses, layouts) != (self._addresses, self._layouts):
-            self._cut(weights)
-            self._addresses, self._layouts = addresses, layouts
-        digests = self._hash()
-        return list(zip(layouts, [digests[a:b] for a, b in pairwise(self._bounds)], strict=True))
+        memory = self._memory
+        if (addresses, layouts) != (memory.addresses, memory.layouts):
+            memory = self._memory = _Memory(addresses, layouts, *_cut(weights))
+        digests = _hash(memory.pieces, min(self._threads, memory.size // _PIECE_BYTES))
+        return list(zip(layouts, map(digests.__getitem__, memory.spans), strict=True))
 
-    def _cut(self, weights: Sequence[Any]) -> None:
-        self._pieces, self._bounds = [], [0]
-        for memory in map(_memory_of, weights):
-            starts = range(0, len(memory), _PIECE_BYTES)
-            self._pieces += [memory[k : k + _PIECE_BYTES] for k in starts]
-            self._bounds.append(len(self._pieces))
-        self._bytes = sum(map(len, self._pieces))
 
-    def _hash(self) -> list[bytes]:
-        digests = [b""] * len(self._pieces)
-        # Taking the next item is atomic, and xxHash releases the GIL for a long one.
-        waiting = iter(list(enumerate(self._pieces)))
+def _cut(weights: Sequence[Any]) -> tuple[list[memoryview], list[slice], int]:
+    pieces: list[memoryview] = []
+    spans = []
+    for memory in map(_memory_of, weights):
+        own = [memory[k : k + _PIECE_BYTES] for k in range(0, len(memory), _PIECE_BYTES)]
+        spans.append(slice(len(pieces), len(pieces) + len(own)))
+        pieces += own
+    return pieces, spans, sum(map(len, pieces))
 
-        def work() -> None:
-            for position, piece in waiting:
-                digests[position] = xxh3_128_digest(piece)
 
-        helpers: list[Future[None]] = []
-        # A pool takes no work once the main thread has ended, and the caller can finish alone.
-        with suppress(RuntimeError):
-            for _ in range(min(self._threads, self._bytes // _PIECE_BYTES) - 1):
-                helpers.append(_pool(os.getpid()).submit(work))
-        work()
-        for helper in helpers:
-            if not helper.cancel():
-                helper.result()
-        return digests
+def _hash(pieces: Sequence[memoryview], threads: int) -> list[bytes]:
+    digests = [b""] * len(pieces)
+    # Taking the next item is atomic, and xxHash releases the GIL for a long one.
+    waiting = iter(range(len(pieces)))
+
+    def work() -> None:
+        for position in waiting:
+            digests[position] = xxh3_128_digest(pieces[position])
+
+    helpers: list[Future[None]] = []
+    # A pool takes no work once the main thread has ended, and the caller can finish alone.
+    with suppress(RuntimeError):
+        for _ in range(threads - 1):
+            helpers.append(_pool(os.getpid()).submit(work))
+    work()
+    for helper in helpers:
+        if not helper.cancel():
+            helper.result()
+    return digests
 
 
 @functools.cache

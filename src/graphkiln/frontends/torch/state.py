@@ -1,66 +1,96 @@
-"""Refuse a module that carries tensors from one call to the next."""
+"""Refuse a module whose result depends on the calls before it.
 
-import functools
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+A module that changes its state is called several times in one trace. The calls must come out the
+same, and what has not settled by then, such as a counter, must be something that it only writes.
+"""
+
+from collections import defaultdict, deque
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
-import torch
-from torch.fx.experimental.proxy_tensor import get_proxy_mode, get_proxy_slot
-
 from graphkiln.errors import UnsupportedError
+from graphkiln.frontends.torch.snapshots import Snapshot
 
-# `self.table = self.table.to(x)` gives the same result at every call.
-_CASTS = ("to", "type_as", "_to_copy", "alias", "clone", "contiguous", "detach")
+_MOST_NAMED = 5
+_SUMS = ("__add__", "__radd__", "__sub__", "__rsub__")
+_NUMBER_READS = """
+    abs bool ceil divmod eq float floor floordiv ge gt hash index int le lshift lt mod mul ne neg
+    pow and or xor rand rdivmod rfloordiv rlshift rmod rmul round rpow rrshift rshift rtruediv
+    truediv trunc
+"""
+_CONTAINER_READS = """
+    __add__ __contains__ __eq__ __getitem__ __iter__ __len__ __ne__ __reversed__ copy count get
+    index items keys pop popitem popleft setdefault values
+"""
 
 
 def refusal(names: Iterable[str]) -> UnsupportedError:
+    listed = ", ".join(map(repr, list(names)[:_MOST_NAMED]))
     return UnsupportedError(
-        f"the module changes its own {', '.join(map(repr, names))}, but a compiled model "
-        "keeps no state between runs. Pass the state in and return the new one, or use "
+        f"the module changes {f'its own {listed}' if listed else 'the state of a generator'}, and "
+        "that can change a later call's result, but a compiled model keeps no state between runs. "
+        "Pass the state in and return the new one, or use "
         "torch.compile(module, backend='graphkiln')"
     )
 
 
-def _held(module: Any) -> dict[str, Any]:
-    return {
-        f"{path}.{name}".lstrip("."): value
-        for path, part in module.named_modules()
-        for name, value in (vars(part) | part._buffers).items()
-        if isinstance(value, torch.Tensor)
-    }
+def changes(before: Snapshot, after: Snapshot) -> list[str] | None:
+    """The names of what a call has changed, or None if it has surely changed nothing."""
+    names = list(dict.fromkeys([*after.changed_since(before), *after.replaced_since(before)]))
+    return names if names or after.has_opaque or after.generators != before.generators else None
 
 
-def _uncast(node: Any) -> Any:
-    while getattr(getattr(node, "target", None), "_opname", None) in _CASTS:
-        node = node.args[0]
-    return node
+def settled_results(module: Any, calls: Sequence[Callable[[], Any]]) -> list[Any]:
+    """The results of two calls in a row, and of a third if the second still changes something."""
+    results = [calls[0]()]
+    first = Snapshot(module)
+    results.append(calls[1]())
+    second = Snapshot(module)
+    # A tensor that moves from place to place, as in a delay line, may surface at any later call.
+    held = {id(x.value) for x in first.places.values()}
+    moved = [x for x in second.replaced_since(first) if id(second.places[x].value) in held]
+    lists = [x.rpartition("[")[0] if x.endswith("]") else x for x in moved]
+    unsettled = list(dict.fromkeys([*second.changed_since(first), *lists]))
+    read: dict[str, None] = {}
+    for name in unsettled:
+        place = second.places.get(name)
+        spy = None if place is None else _spy(place.value, lambda x=name: read.setdefault(x))
+        if place is None or place.put is None or spy is None:
+            raise refusal([name])
+        place.put(spy)
+    if unsettled:
+        results.append(calls[2]())
+    if read:
+        raise refusal(read)
+    return results
 
 
-def _nodes_of(tensor: Any, tracer: Any) -> set[Any]:
-    """A tensor that is no buffer has a node only from where it is read."""
-    if (slot := get_proxy_slot(tensor, tracer, None)) is not None:
-        return {_uncast(slot.proxy.node)}
-    return {
-        node
-        for node in tracer.graph.find_nodes(op="get_attr")
-        if functools.reduce(lambda x, k: getattr(x, k, None), node.target.split("."), tracer.root)
-        is tensor
-    }
+def _spy(value: Any, tell: Callable[..., None]) -> Any:
+    """An equal number or container that tells when it is read. Adding to it is no reading."""
+    kind: Any = type(value)
+    is_number = kind in (int, float)
+    if not (is_number or isinstance(value, list | dict | set | deque)):
+        return None
 
+    def reading(name: str) -> Callable[..., Any]:
+        def method(self: Any, *others: Any) -> Any:
+            tell()
+            return getattr(kind, name)(self, *others)
 
-@contextmanager
-def refusing_replacements(module: Any) -> Iterator[None]:
-    """For use while tracing. `torch.export` drops assignments such as `self.h = f(self.h, x)`.
+        return method
 
-    A tensor that is replaced without having been read is only a cache.
-    """
-    before = _held(module)
-    yield
-    tracer, changed = get_proxy_mode().tracer, []
-    for name, new in _held(module).items():
-        if (old := before.get(name, new)) is not new:
-            read = {node for node in _nodes_of(old, tracer) if node.users}
-            changed += [name] if read and read.isdisjoint(_nodes_of(new, tracer)) else []
-    if changed:
-        raise refusal(changed)
+    def adding(name: str) -> Callable[..., Any]:
+        def method(self: Any, other: Any) -> Any:
+            start = float(kind.__pos__(self)) if isinstance(other, float) else kind.__pos__(self)
+            total = getattr(start, name)(other)
+            return total if total is NotImplemented else _spy(total, tell)
+
+        return method
+
+    reads = [f"__{x}__" for x in _NUMBER_READS.split()] if is_number else _CONTAINER_READS.split()
+    methods = {name: reading(name) for name in reads if hasattr(kind, name)}
+    methods |= {name: adding(name) for name in _SUMS if is_number}
+    spy = type(kind.__name__, (kind,), methods)
+    if isinstance(value, defaultdict):
+        return spy(value.default_factory, value)
+    return spy(value, value.maxlen) if isinstance(value, deque) else spy(value)

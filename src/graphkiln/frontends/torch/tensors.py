@@ -9,6 +9,7 @@ from graphkiln.ir import dtypes
 from graphkiln.ir.dtypes import BFLOAT16, BOOL, FLOAT32, FLOAT64, INT16, INT64, DType
 from graphkiln.runtime.feeds import Array
 
+SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 TORCH_DTYPES = {dtype: getattr(torch, dtype.name) for dtype in dtypes.ALL}
 _DTYPES = {theirs: ours for ours, theirs in TORCH_DTYPES.items()}
 _PARTS = {torch.complex64: FLOAT32, torch.complex128: FLOAT64}

@@ -1,13 +1,13 @@
 """Walk the nodes of a graph and call their converters."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, TypeAlias
 
 import torch
 from torch.utils import _pytree as pytree
 
-from graphkiln.errors import GraphkilnError, UnsupportedError
+from graphkiln.errors import GraphkilnError, InternalError, UnsupportedError
 from graphkiln.frontends.torch import nodes, scalars
 from graphkiln.frontends.torch.operators.control import Body
 from graphkiln.frontends.torch.program import Program
@@ -16,10 +16,13 @@ from graphkiln.frontends.torch.tensors import dtype_of, formula_of
 from graphkiln.frontends.torch.values import Complex, stored
 from graphkiln.ir import scope
 from graphkiln.ir.expr import Expr
-from graphkiln.ir.sizes import Size
+from graphkiln.ir.sizes import Size, Sym
 from graphkiln.ir.tensor import Tensor, tabulate
 
 _MOST_NAMED = 3
+
+# Tied weights are one constant, which the back end then packs once.
+Constants: TypeAlias = dict[Any, Tensor | Complex]
 
 
 class UnsupportedOperatorsError(UnsupportedError):
@@ -59,8 +62,7 @@ def require_supported(needed: Iterable[Any], root: str) -> None:
 class Translator:
     program: Program
     symbols: Mapping[Any, Size]
-    # Tied weights are one constant, which the back end then packs once.
-    _constants: dict[Any, Tensor | Complex] = field(default_factory=dict)
+    constants: Constants
 
     def run(self, needed: Iterable[Any], given: Mapping[Any, Any], ends: Sequence[Any]) -> Any:
         values = dict(given)
@@ -79,6 +81,8 @@ class Translator:
         except GraphkilnError as error:
             error.args = (f"{where}: {error}",)
             raise
+        except (AttributeError, LookupError, TypeError) as error:
+            raise InternalError.of(error, f"translating {where}") from error
 
     def _source(self, node: Any) -> Any:
         if node.op == "get_attr":
@@ -94,7 +98,7 @@ class Translator:
         with scope.origin():
             made = stored(value)
         key = (value.data_ptr(), value.shape, value.stride(), value.dtype)
-        return self._constants.setdefault((*key, value.is_conj(), value.is_neg()), made)
+        return self.constants.setdefault((*key, value.is_conj(), value.is_neg()), made)
 
     def _body(self, graph: Any) -> Body:
         placeholders, ends = graph.find_nodes(op="placeholder"), nodes.results(graph)
@@ -115,7 +119,9 @@ class Translator:
         try:
             result = converter(arguments, Call(node, values, self._size))
         except TypeError as error:
-            if not any(isinstance(x, Expr) for x in pytree.tree_leaves(arguments)):
+            # Python names the class of a value that stood where a number was needed.
+            unknown = (x for x in pytree.tree_leaves(arguments) if isinstance(x, Expr | Sym))
+            if not any(f"'{type(x).__name__}'" in str(error) for x in unknown):
                 raise
             raise UnsupportedError("it needs a setting that is known only at run time") from error
         return _conformed(result, node.meta.get("val"))

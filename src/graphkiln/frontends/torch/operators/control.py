@@ -13,8 +13,9 @@ from graphkiln.frontends.torch import scalars
 from graphkiln.frontends.torch.registry import COMPLEX_CONVERTERS, Call, converts
 from graphkiln.frontends.torch.tensors import dtype_of
 from graphkiln.frontends.torch.values import Operand, Scalar, as_tensor
-from graphkiln.ir import control, dtypes, known
+from graphkiln.ir import control, dtypes, known, scope
 from graphkiln.ir.dtypes import BOOL, INT64
+from graphkiln.ir.expr import Expr
 from graphkiln.ir.tensor import Tensor, constant
 
 # Takes the arguments of a branch or a loop's body, translates its nodes afresh, and gives results.
@@ -27,7 +28,9 @@ converts(torch.sym_sum)(lambda terms: reduce(scalars.FUNCTIONS[operator.add], te
 converts("sym_size.int")(lambda x, axis: x.shape[axis])
 converts("sym_numel")(lambda x: x.size)
 converts("sym_stride.int sym_storage_offset")(lambda *, call: call.size_of(call.node.meta["val"]))
-converts("_assert_scalar")(scalars.require)
+
+# PyTorch lists only the overload with a message, and so takes this one for dead code.
+torch.fx.node.has_side_effect(torch.ops.aten._assert_async.default)
 
 
 @converts(round)
@@ -39,7 +42,15 @@ def rounded(number: Scalar, digits: int | None = None) -> Scalar:
 
 @converts("_assert_async", "default msg")
 def assert_all(condition: Tensor, message: str = "an assertion failed") -> None:
-    ops.require_all(condition.astype(BOOL), message)
+    ops.assert_all(condition, message)
+
+
+@converts("_assert_scalar")
+def assert_scalar(truth: Scalar, message: str) -> None:
+    if isinstance(truth, Expr):
+        ops.assert_all(as_tensor(truth, BOOL), message)
+    else:
+        scope.assert_at_most(1, scalars.as_size(truth), message)
 
 
 @converts(operator.getitem)

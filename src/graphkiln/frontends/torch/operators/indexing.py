@@ -25,8 +25,13 @@ _COMBINATIONS: dict[str, Combine] = {
 }
 _BAG_MODES = ("sum", "mean", "amax")
 
-converts("embedding")(lambda table, indices: ops.gather(table, indices))
-converts("index_select")(lambda x, axis, at: ops.gather(with_axis(x), with_axis(at), axis))
+# Only subscripts, `take` and `put` count a negative index from the end.
+_gather = partial(ops.gather, from_end=False)
+_gather_elements = partial(ops.gather_elements, from_end=False)
+_scatter_elements = partial(ops.scatter_elements, from_end=False)
+
+converts("embedding")(lambda table, indices: _gather(table, indices))
+converts("index_select")(lambda x, axis, at: _gather(with_axis(x), with_axis(at), axis))
 converts("take")(lambda x, at: ops.gather(x.reshape([x.size]), at))
 converts("nonzero")(lambda x: ops.transpose(ops.nonzero(x)))
 
@@ -50,7 +55,7 @@ def index_put(x: Tensor, entries: Sequence[Tensor | None], values: Tensor, add: 
 def gather(x: Tensor, axis: int, indices: Tensor) -> Tensor:
     if indices.size == 0:
         return ops.full(indices.shape, 0, x.dtype)
-    return ops.gather_elements(with_axis(x), with_axis(indices), axis)
+    return _gather_elements(with_axis(x), with_axis(indices), axis)
 
 
 @converts("scatter_reduce.two scatter", "src value reduce value_reduce")
@@ -67,8 +72,8 @@ def scatter(
     combine = _COMBINATIONS.get(how)
     if combine and not with_own:
         nothing = tabulate(indices.shape, lambda *_: expr.identity_of(combine, x.dtype))
-        x = ops.scatter_elements(x, indices, nothing, axis)
-    result = ops.scatter_elements(x, indices, updates, axis, combine)
+        x = _scatter_elements(x, indices, nothing, axis)
+    result = _scatter_elements(x, indices, updates, axis, combine)
     if how != "mean":
         return result
     counts = scatter(ops.full(x.shape, int(with_own), INT64), axis, indices, 1, "add")
@@ -131,7 +136,7 @@ def searchsorted(
     sorter: Tensor | None = None,
 ) -> Tensor:
     dtype = promoted(ordered, values)
-    ordered = ordered if sorter is None else ops.gather_elements(ordered, sorter, -1)
+    ordered = ordered if sorter is None else _gather_elements(ordered, sorter, -1)
     after_equals = right or side == "right"
     return subscripts.insertion_points(
         ordered.astype(dtype), as_tensor(values, dtype), after_equals
@@ -158,7 +163,7 @@ def embedding_bag(
     """The further results serve only the gradient."""
     if indices.rank != 1:
         raise UnsupportedError("its indices must be a vector")
-    count, rows = offsets.shape[0] - ends_listed, ops.gather(table, indices)
+    count, rows = offsets.shape[0] - ends_listed, _gather(table, indices)
     rows = rows if factors is None else rows * ops.unsqueeze(factors, [1])
     # What belongs to no bag goes to a further one, which is dropped.
     bags = subscripts.run_numbers(offsets, indices.size)

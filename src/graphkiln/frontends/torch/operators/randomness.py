@@ -41,13 +41,14 @@ def refuse_training(module: Any, root: str = "") -> None:
             )
 
 
+def is_draw(node: Any) -> bool:
+    """Dropout and attention draw only in training."""
+    is_seeded = torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())
+    return is_seeded and {"train", "dropout_p"}.isdisjoint(nodes.arguments_of(node))
+
+
 def draws(module: Any) -> bool:
-    """Whether a graph has random operators. Dropout and attention draw only in training."""
-    return any(
-        torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())
-        and {"train", "dropout_p"}.isdisjoint(nodes.arguments_of(node))
-        for node in nodes.nested(module.graph.nodes)
-    )
+    return any(map(is_draw, nodes.nested(module.graph.nodes)))
 
 
 converts("native_dropout")(lambda x: [x, ops.full(x.shape, True, BOOL)])

@@ -4,13 +4,16 @@ import math
 import operator
 from collections.abc import Sequence
 from functools import partial
+from typing import Any
 
 from graphkiln import ops
 from graphkiln.frontends.torch import scalars
-from graphkiln.frontends.torch.registry import converts
+from graphkiln.frontends.torch.operators import byte_resize
+from graphkiln.frontends.torch.registry import Call, converts
+from graphkiln.frontends.torch.tensors import formula_of, memory_order
 from graphkiln.frontends.torch.values import as_tensor
 from graphkiln.ir import build, expr, sizes
-from graphkiln.ir.dtypes import FLOAT32, FLOAT64, INT64
+from graphkiln.ir.dtypes import BOOL, FLOAT32, FLOAT64, INT64, UINT8
 from graphkiln.ir.expr import Expr
 from graphkiln.ir.sizes import Size
 from graphkiln.ir.tensor import Tensor, constant, tabulate
@@ -20,6 +23,8 @@ from graphkiln.ops.views import replaced
 
 _FILTERS: tuple[Filter, ...] = ("linear", "nearest", "cubic")
 _BORDERS: tuple[Border, ...] = ("zeros", "border", "reflection")
+_LEAST_CHANNELS = 4
+_SMALL_SIDES = 128
 
 Sizes = Sequence[Size] | None
 Scales = Sequence[float | None] | None
@@ -40,7 +45,9 @@ def _axes(x: Tensor, shape: Sizes, scales: Scales) -> list[tuple[int, Size, floa
     return list(zip(range(2, x.rank), shape, scales, strict=True))
 
 
-def _nearest_along(x: Tensor, axis: int, size: Size, scale: float | None, shift: float) -> Tensor:
+def _nearest_along(
+    x: Tensor, axis: int, size: Size, scale: float | None, shift: float, snaps: Size
+) -> Tensor:
     """PyTorch multiplies by a rounded step, which can pick another neighbour than dividing."""
     extent = x.shape[axis]
     factor = sizes.exact_quotient(size, extent)
@@ -50,6 +57,9 @@ def _nearest_along(x: Tensor, axis: int, size: Size, scale: float | None, shift:
             replaced(x.shape, axis, size), lambda *at: x[replaced(at, axis, at[axis] // factor)]
         )
     step = expr.const(1 / scale, FLOAT32) if scale else expr.size_value(extent, FLOAT32) / size
+    for whole in (1, 2) if scale and snaps != 0 else ():
+        fits = snaps * scalars.as_size(scalars.FUNCTIONS[operator.eq](size, extent * whole))
+        step = expr.where(expr.size_value(fits, BOOL), expr.const(1 / whole, FLOAT32), step)
     sources = tabulate(
         [size], lambda i: expr.cast((expr.size_value(i, FLOAT32) + shift) * step, INT64)
     )
@@ -60,15 +70,36 @@ def _nearest_along(x: Tensor, axis: int, size: Size, scale: float | None, shift:
     return tabulate(replaced(x.shape, axis, size), element)
 
 
-def _nearest(shift: float, x: Tensor, shape: Sizes, scales: Scales) -> Tensor:
-    for axis, size, scale in _axes(x, shape, scales):
-        x = _nearest_along(x, axis, size, scale, shift)
+def _snaps(traced: Any, shape: Sequence[Size]) -> Size:
+    """Whether PyTorch's kernel ignores the scale of an axis whose size is kept or doubled.
+
+    That is the CPU's kernel for channels-last, which small images go through too.
+    """
+    if not traced.is_cpu or len(shape) == 1:
+        return 0
+    channels, order = formula_of(traced.shape[1]), memory_order(traced)
+    spread = [k for k in order[1:] if k == 1 or formula_of(traced.shape[k]) != 1]
+    if spread[-1] == 1 and not (isinstance(channels, int) and channels < _LEAST_CHANNELS):
+        return 1
+    return ops.is_negative(sizes.total(shape) - (_SMALL_SIDES + 1)) if len(shape) == 2 else 0
+
+
+def _nearest(shift: float, x: Tensor, shape: Sizes, scales: Scales, *, call: Call) -> Tensor:
+    axes = _axes(x, shape, scales)
+    snaps = 0 if shift else _snaps(call.traced(), [size for _, size, _ in axes])
+    for axis, size, scale in axes:
+        x = _nearest_along(x, axis, size, scale, shift, snaps)
     return x
 
 
 def _blend(
     kind: Filter, smooth: bool, x: Tensor, shape: Sizes, corners: bool, scales: Scales
 ) -> Tensor:
+    if x.dtype == UINT8 and x.rank == 4:
+        for axis, size, scale in reversed(_axes(x, shape, scales)):
+            if size != x.shape[axis]:
+                x = byte_resize.resize_axis(x, axis, size, scale, kind == "cubic", smooth, corners)
+        return x
     how = Interpolation(
         kind,
         "align_corners" if corners and not smooth else "half_pixel",
@@ -93,7 +124,7 @@ def _blend(
 
 def _register_nearest(name: str, shift: float) -> None:
     converts(f"{name}.vec")(partial(_nearest, shift))
-    converts(name)(lambda x, shape, *scales: _nearest(shift, x, shape, scales))
+    converts(name)(lambda x, shape, *scales, call: _nearest(shift, x, shape, scales, call=call))
 
 
 def _register_blend(name: str, kind: Filter, smooth: bool = False) -> None:

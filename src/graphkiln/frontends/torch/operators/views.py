@@ -11,6 +11,7 @@ from graphkiln import ops
 from graphkiln.errors import UnsupportedError
 from graphkiln.frontends.torch import nodes
 from graphkiln.frontends.torch.registry import Call, converts
+from graphkiln.frontends.torch.scalars import FUNCTIONS, require
 from graphkiln.frontends.torch.tensors import formula_of, memory_order
 from graphkiln.frontends.torch.values import Scalar, as_tensor, with_axis
 from graphkiln.ir import build, expr, scope, sizes
@@ -33,8 +34,15 @@ converts("tril")(lambda x, diagonal: ops.triangle(x, as_tensor(diagonal, INT64),
 
 @converts("squeeze.dims")
 def squeeze(x: Tensor, axes: Sequence[int], *, call: Call) -> Tensor:
-    """The rank is that of the trace, even where `shapes` has since made an open size 1."""
+    """The rank is that of the trace, which kept each open axis."""
     traced = call.traced().shape
+    for k in axes if x.rank else ():
+        if not isinstance(formula_of(traced[k]), int):
+            require(
+                FUNCTIONS[operator.ne](x.shape[k], 1),
+                f"`squeeze` was traced to keep axis {k}, but would drop it now that its size is 1. "
+                "Name the axes to drop, as in `squeeze(-1)`",
+            )
     return ops.squeeze(x, [k for k in axes if x.rank and formula_of(traced[k]) == 1])
 
 

@@ -1,0 +1,133 @@
+"""Find the sizes of 0 and 1 at which a module may leave the path that was traced.
+
+PyTorch takes an open size to be at least 2, and answers `x.shape[0] == 1` or `x.squeeze()` from
+that without recording a guard. So such questions are noted here, as the module asks them.
+"""
+
+import itertools
+import sys
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from types import FrameType
+from typing import Any, TypeAlias
+from unittest import mock
+
+import sympy
+import torch
+
+from graphkiln.frontends.torch.tensors import SYMBOLIC
+
+# Some open sizes, by their names, each with 0 or 1.
+Small: TypeAlias = frozenset[tuple[Hashable, int]]
+
+_COMPARISONS = {
+    "__bool__": sympy.Eq,
+    "__eq__": sympy.Eq,
+    "__ne__": sympy.Eq,
+    "__lt__": sympy.Lt,
+    "__ge__": sympy.Lt,
+    "__gt__": sympy.Gt,
+    "__le__": sympy.Gt,
+}
+
+
+class Doubts(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
+    def __init__(self) -> None:
+        super().__init__()
+        self._questions: set[tuple[Any, Any, Any]] = set()
+        self._names: dict[Any, Hashable] = {}
+
+    @contextmanager
+    def watching(self, sizes: Iterable[tuple[Hashable, Any]]) -> Iterator[None]:
+        """`sizes` has the name and the traced size of each open axis."""
+        self._names = {x.node.expr: name for name, x in sizes if isinstance(x, torch.SymInt)}
+        with ExitStack() as stack:
+            if self._names:
+                stack.enter_context(self)
+                for kind, name in itertools.product((torch.SymInt, torch.SymFloat), _COMPARISONS):
+                    noting = self._noting(getattr(kind, name), _COMPARISONS[name])
+                    stack.enter_context(mock.patch.object(kind, name, noting))
+            yield
+
+    def _noting(self, method: Callable[..., Any], relation: Any) -> Callable[..., Any]:
+        def noted(size: Any, *other: Any) -> Any:
+            if _is_the_modules(sys._getframe(1)):
+                self._note(relation, size, other[0] if other else 0)
+            return method(size, *other)
+
+        return noted
+
+    def _note(self, relation: Any, *sides: Any) -> None:
+        if all(isinstance(x, (*SYMBOLIC, int, float)) for x in sides):
+            a, b = (x.node.expr if isinstance(x, SYMBOLIC) else sympy.sympify(x + 0) for x in sides)
+            self._questions.add((relation, a, b))
+
+    def __torch_function__(self, function: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name, keywords = getattr(function, "__name__", "").partition(".")[0], kwargs or {}
+        if name in ("squeeze", "squeeze_"):
+            shape = (args[0] if args else keywords["input"]).shape
+            axes = torch.utils._pytree.tree_leaves(keywords.get("dim", args[1:]))
+            for size in (
+                [shape[k] for k in axes if -len(shape) <= k < len(shape)] if axes else shape
+            ):
+                self._note(sympy.Eq, size, 1)
+        elif function in (torch.sym_max, torch.sym_min):
+            # `torch.export` turns Python's `max` and `min` into these.
+            self._note(sympy.Lt, *args)
+            self._note(sympy.Gt, *args)
+        elif name in ("__getitem__", "__setitem__"):
+            for size, bound in _slice_bounds(args[0].shape, args[1]):
+                self._note(sympy.Lt, size, abs(bound))
+        return function(*args, **keywords)
+
+    def small_sizes(self) -> set[Small]:
+        """Each least set of sizes at which a question that seemed settled has another answer."""
+        found: set[Small] = set()
+        for relation, a, b in self._questions:
+            symbols = a.free_symbols | b.free_symbols
+            if symbols and symbols <= self._names.keys():
+                found |= _exceptions(relation, a, b, {x: self._names[x] for x in symbols})
+        return found
+
+
+def _is_the_modules(frame: FrameType) -> bool:
+    """PyTorch's own questions choose between ways to one result, except those of its layers."""
+    package = f"{frame.f_globals.get('__name__')}."
+    return package.startswith("torch.nn.") or not package.startswith("torch.")
+
+
+def _slice_bounds(shape: Any, subscript: Any) -> Iterator[tuple[Any, int]]:
+    """A slice stops short at the end of its axis, which tracing takes to lie beyond 1."""
+    entries = [
+        x for x in (subscript if isinstance(subscript, tuple) else [subscript]) if x is not None
+    ]
+    gap = next((k for k, x in enumerate(entries) if x is Ellipsis), len(entries))
+    before = zip(shape, entries[:gap], strict=False)
+    after = zip(reversed(shape), reversed(entries[gap + 1 :]), strict=False)
+    for size, entry in (*before, *after):
+        if isinstance(entry, slice):
+            yield from ((size, x) for x in (entry.start, entry.stop) if isinstance(x, int))
+
+
+def _exceptions(relation: Any, a: Any, b: Any, names: Mapping[Any, Hashable]) -> set[Small]:
+    def answer(small: Iterable[tuple[Hashable, int]], other: int) -> bool | None:
+        chosen = dict(small)
+        values = {x: sympy.Integer(chosen.get(name, other)) for x, name in names.items()}
+        try:
+            return bool(relation(a.xreplace(values), b.xreplace(values)))
+        # PyTorch's functions raise these for a divisor of 0 and for a negative size.
+        except (ZeroDivisionError, AssertionError, TypeError):
+            return None
+
+    # A question that is open among larger sizes has a guard.
+    if (usual := answer((), 2)) != answer((), 3):
+        return set()
+    found: set[Small] = set()
+    distinct = set(names.values())
+    for count in range(1, len(distinct) + 1):
+        for group in itertools.combinations(distinct, count):
+            for values in itertools.product((1, 0), repeat=count):
+                small = frozenset(zip(group, values, strict=True))
+                if not any(x < small for x in found) and answer(small, 2) != usual:
+                    found.add(small)
+    return found

@@ -1,0 +1,147 @@
+"""Open sizes of 0 and 1, which PyTorch leaves out when it traces."""
+
+import pytest
+import torch
+from torch import nn
+from torch.export import Dim
+from torch.nn import functional
+
+import graphkiln
+from graphkiln import InputError
+from graphkiln.frontends import import_model
+from graphkiln.ir.primitives import If
+from tests.frontends.torch.modules import assert_agrees, evaluator, floats, module_of
+
+OPEN = {"x": ("batch", 3)}
+
+
+def doubles_one_row(x):
+    return x * 2 if x.shape[0] == 1 else x + 1
+
+
+@pytest.mark.parametrize("buckets", [None, {"batch": [1]}])
+def test_a_branch_for_one_row(buckets):
+    module = module_of(doubles_one_row)
+    model = graphkiln.compile(module, floats(1, 1), shapes={"x": ("batch", 1)}, buckets=buckets)
+    assert model.outputs[0].shape == ("batch", 1)
+    assert model(torch.full((1, 1), 5.0)).tolist() == [[10]]
+    assert model(torch.full((2, 1), 5.0)).tolist() == [[6], [6]]
+
+
+@pytest.mark.parametrize(
+    "forward",
+    [
+        lambda x: x + 1 if x.shape[0] else x.new_ones(1, 3),
+        lambda x: x.sum(0) if x.numel() > 0 else x.new_ones(3),
+        lambda x: x * 2 if x.shape == (1, 3) else -x,
+        lambda x: x * 2 if x.size(0) / 2 == 0.5 else -x,
+        lambda x: x.sum(0) / max(x.shape[0], 1),
+        lambda x: x.sum(0) * min(2, x.shape[0]),
+        lambda x: x.sum(0) * x[:2].shape[0],
+        lambda x: x.sum(0) * x.squeeze().dim(),
+        lambda x: torch.squeeze(x, dim=0).sum(0).reshape(-1),
+    ],
+)
+def test_small_sizes_give_the_modules_answer(forward):
+    module = module_of(forward)
+    ours = evaluator(module, floats(4, 3), shapes=OPEN)
+    for rows in (1, 2, 5):
+        assert_agrees(ours, module, floats(rows, 3))
+    try:
+        assert_agrees(ours, module, floats(0, 3))
+    except InputError as error:
+        assert "x.shape[0] == 0, the module may take another path" in str(error)  # noqa: PT017
+
+
+def test_a_branch_for_no_rows():
+    module = module_of(lambda x: x.new_ones(1, 3) if x.shape[0] == 0 else x + 1)
+    model = graphkiln.compile(module, floats(4, 3), shapes=OPEN)
+    for rows in (0, 1, 2):
+        assert_agrees(model, module, floats(rows, 3))
+
+
+def test_questions_about_two_sizes():
+    def forward(x):
+        rows, columns = x.shape
+        if rows == 1:
+            return x * 3 if columns == 1 else x * 2
+        return -x if rows * columns == 1 else x + 1
+
+    module = module_of(forward)
+    ours = evaluator(module, floats(4, 3), shapes={"x": ("rows", "?")})
+    for shape in ((1, 1), (1, 4), (4, 1), (2, 2)):
+        assert_agrees(ours, module, floats(*shape))
+
+
+def test_what_a_small_trace_assumed_is_checked():
+    module = module_of(lambda x: -x if x.shape[0] == 1 and x.shape[1] % 2 else x + 1)
+    ours = evaluator(module, floats(4, 4), shapes={"x": ("rows", "columns")})
+    for shape in ((1, 6), (2, 5)):
+        assert_agrees(ours, module, floats(*shape))
+    with pytest.raises(InputError, match="traced for inputs with"):
+        ours(floats(1, 5))
+
+
+def needs_two_rows(x):
+    if x.shape[0] < 2:
+        raise ValueError("too few rows")
+    return x
+
+
+@pytest.mark.parametrize(
+    ("forward", "message"),
+    [
+        (lambda x: x.squeeze(), "other outputs, ranks or types"),
+        (lambda x: x.lgamma() if x.shape[0] == 1 else x, "does not compile.*not supported"),
+        (needs_two_rows, "does not compile.*too few rows"),
+    ],
+)
+def test_one_row_is_refused_where_it_cannot_be_right(forward, message):
+    module = module_of(forward)
+    ours = evaluator(module, floats(4, 3), shapes=OPEN)
+    assert_agrees(ours, module, floats(2, 3))
+    with pytest.raises(InputError, match=rf"x\.shape\[0\] == 1.*{message}"):
+        ours(floats(1, 3))
+
+
+def test_a_cut_graph_refuses_the_other_path():
+    ours = evaluator(module_of(doubles_one_row), floats(4, 3), shapes=OPEN, outputs=["output"])
+    with pytest.raises(InputError, match="another path"):
+        ours(floats(1, 3))
+
+
+def test_a_question_that_changes_nothing_costs_no_branch():
+    layer = nn.Linear(3, 3)
+
+    def forward(x):
+        y = layer(x).view(1, x.shape[0], 3)
+        return functional.scaled_dot_product_attention(y, y, y, is_causal=bool(x.shape[0] > 1))
+
+    module = module_of(forward, layer=layer)
+    tensors = import_model(module, floats(4, 3), shapes=OPEN).graph.tensors()
+    assert not any(isinstance(x.op, If) for x in tensors)
+    assert_agrees(evaluator(module, floats(4, 3), shapes=OPEN), module, floats(1, 3))
+
+
+def test_squeezing_a_size_from_data():
+    module = module_of(lambda x: x.nonzero().squeeze())
+    ours = evaluator(module, floats(3))
+    assert_agrees(ours, module, torch.tensor([1.0, 0, 1]))
+    with pytest.raises(InputError, match="`squeeze` was traced to keep axis 0"):
+        ours(torch.tensor([1.0, 0, 0]))
+
+
+@pytest.mark.parametrize(
+    ("forward", "size", "rows", "message"),
+    [
+        (doubles_one_row, Dim.AUTO, 1, r"at least 2.*min=1"),
+        (lambda x: x + 1, Dim("batch", min=1), 0, "at least 1"),
+        (lambda x: x.squeeze(), Dim("batch"), 1, "`squeeze` was traced"),
+    ],
+)
+def test_an_exported_program_holds_where_it_says(forward, size, rows, message):
+    module = module_of(forward)
+    ours = evaluator(torch.export.export(module, (floats(4, 3),), dynamic_shapes=[{0: size}]))
+    assert_agrees(ours, module, floats(rows + 1, 3))
+    with pytest.raises(InputError, match=message):
+        ours(floats(rows, 3))

@@ -11,7 +11,7 @@ import graphkiln
 from graphkiln.export import package
 from tests import tools
 from tests.compatibility.__main__ import FOLDER, source
-from tests.export.programs import call, export_model, run_example
+from tests.export.programs import Emulated, call, export_model, run_example
 from tests.onnx_models import assert_same, make_model, node, reference
 
 TABLE = np.arange(300 * 1021, dtype=np.float32).reshape(300, 1021) % 5000
@@ -107,3 +107,13 @@ def test_an_export_does_not_write_over_what_it_reads(tmp_path):
     with pytest.raises(graphkiln.InputError, match="would overwrite"):
         package.export(graphkiln.load(path)._open_file(), tmp_path, "m", sources=[path])
     assert list(tmp_path.iterdir()) == [path]
+
+
+def test_shared_weights_are_verified_on_arm():
+    nodes, inputs = [node("Gather", "table,id", "y")], {"id": (np.int64, [1])}
+    model = graphkiln.compile(make_model(nodes, inputs, ["y"], {"table": TABLE}), target="aarch64")
+    emulated = Emulated(model, "cortex-a57")
+    np.testing.assert_array_equal(emulated([299]), TABLE[299:])
+    call("sh", "-c", ZEROING, cwd=emulated.folder)
+    with pytest.raises(AssertionError, match="is damaged"):
+        emulated([299])

@@ -233,3 +233,21 @@ def test_other_handlers_of_sigbus_get_their_own_faults_and_none_of_ours(path, ha
     result = subprocess.run(command, capture_output=True, text=True, cwd=root, timeout=120)
     assert (result.stdout, result.returncode) == ("survived\n", -signal.SIGBUS)
     assert result.stderr.count("Fatal Python error") == (handler in ("before", "after"))
+
+
+def test_a_loop_that_other_weights_would_keep_going_ends(tmp_path):
+    code = """
+    PREPARE { return GK_OK; }
+    RUN {
+        volatile int64_t *gate = call->inputs[0];
+        for (gate[1] = 1; !gate[0];) {}
+        while (!*(volatile char *)call->weights)
+            TRY(call->services->run_stage(call, &(gk_stage){NULL, 0}, 0));
+        return GK_OK;
+    }
+    ENTRY(0)
+    """
+    file = models.build(code, [models.spec("gate", "int64", 2)], [], weights=[np.ones(WORDS, int)])
+    file.save(path := tmp_path / "m.kiln")
+    with pytest.raises(FormatError, match="overwritten"):
+        while_paused(load(path), lambda: zero(path, WEIGHTS_OFFSET))

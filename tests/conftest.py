@@ -4,12 +4,14 @@ import shutil
 import signal
 import tempfile
 
+from graphkiln import compiler
 from graphkiln.options import BANK_VARIABLE, TABLE
 from tests import tools
 
 
 def pytest_configure(config):
     """Runs before xdist starts its workers, which therefore inherit this environment."""
+    compiler.ALWAYS_VERIFY = True
     # A shell's background job starts with Ctrl-C ignored, and some tests press it.
     signal.signal(signal.SIGINT, signal.default_int_handler)
     for variable in (BANK_VARIABLE, *(x.variable for x in TABLE.values() if x.variable)):

@@ -16,7 +16,7 @@ from graphkiln.frontends.signature import input_specs, open_size_names, output_s
 from graphkiln.options import Options
 from graphkiln.passes.buckets import bucket_sizes, specialise
 from graphkiln.passes.dumps import Dumps
-from graphkiln.passes.pipeline import run_passes
+from graphkiln.passes.pipeline import run_passes, verifying
 from graphkiln.runtime import Model
 from graphkiln.runtime.container import KilnFile
 from graphkiln.runtime.manifest import Manifest, Variant
@@ -25,6 +25,9 @@ from graphkiln.targets import Gpu, Target
 
 # Hears what is being done, how many of its steps are over, and how many it has.
 Progress = Callable[[str, int, int], None]
+
+# Whether to verify the graph after each pass even without `dump_dir`. The tests set it.
+ALWAYS_VERIFY = False
 
 
 def compile_model(
@@ -61,7 +64,7 @@ def build(
     report: Progress = lambda *_: None,
 ) -> tuple[KilnFile, list[Decisions]]:
     """Use up a model to make a file for the targets in `advice`. Also gives what was decided."""
-    dumps, writer = Dumps(options.dump_dir), KilnWriter()
+    dumps, writer = Dumps(options.dump_dir, model.files), KilnWriter()
     takes = input_specs(model)
     open_sizes = open_size_names(takes)
     cases = [{}, *bucket_sizes(buckets, open_sizes)]
@@ -74,8 +77,10 @@ def build(
     optimised = []
     for position, (sizes, graph) in enumerate(zip(cases, graphs, strict=True)):
         report("Optimising", position, len(cases))
-        dump = dumps.of_passes(position, graph)
-        graph = run_passes(graph, shared, options.optimize, dump, lowering)
+        after_each = dumps.of_passes(position, graph)
+        if ALWAYS_VERIFY or options.dump_dir is not None:
+            after_each = verifying(after_each, graph)
+        graph = run_passes(graph, shared, options.optimize, after_each, lowering, options.for_gpus)
         optimised.append(Specialisation(sizes, graph))
 
     variants, libraries, decided = [], [], [shared]

@@ -59,7 +59,7 @@ def test_operands_are_strided_views_of_one_projection(batch, length, folded):
 
     graph = rewritten(graph_of(model, (batch, length, WIDTH)))
     op = only_attention(graph)
-    assert op.zero_nan_rows
+    assert op.zeroed_rows == "nan"
     assert op.score is raw_score(FLOAT32) * (1 / 12)
     assert op.query.shape == (batch, HEADS, length, DEPTH)
     assert len({viewed(x).tensor for x in (op.query, op.key, op.value)}) == 1

@@ -165,7 +165,7 @@ def attention(
     key: Tensor,
     value: Tensor,
     score: Callable[..., Expr],
-    zero_nan_rows: bool = False,
+    zeroed_rows: primitives.ZeroedRows = "none",
 ) -> Tensor:
     """See `Attention`. `score` takes the raw score, then batch, head, query and key indices."""
     dtype = _same_type(query, key, value)
@@ -174,7 +174,7 @@ def attention(
     scope.require_equal(key.shape[2], value.shape[2], "there must be as many keys as values")
     batch, heads, queries, _ = query.shape
     body = score(primitives.raw_score(dtype), *indices_of((batch, heads, queries, key.shape[2])))
-    op = primitives.Attention(query, key, value, body, zero_nan_rows)
+    op = primitives.Attention(query, key, value, body, zeroed_rows)
     return Tensor(op, (batch, queries, heads, value.shape[3]), dtype)
 
 

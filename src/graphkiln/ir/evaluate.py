@@ -9,7 +9,7 @@ from graphkiln.errors import InputError
 from graphkiln.ir import primitives as p
 from graphkiln.ir import scope, sizes
 from graphkiln.ir.addressing import indices_of
-from graphkiln.ir.dtypes import FLOAT32, is_float
+from graphkiln.ir.dtypes import FLOAT32, FLOAT64, is_float
 from graphkiln.ir.evaluate_expr import COMBINERS, Array, Grid
 from graphkiln.ir.functions import FUNCTIONS
 from graphkiln.ir.graph import Graph, symbols_of
@@ -165,10 +165,12 @@ class Evaluator:
         grid = self._grid(op.score_shape)
         grid.done[p.raw_score(query.dtype)] = (query @ key.swapaxes(2, 3)).astype(query.dtype)
         scores = grid.full(op.score).astype(np.float64)
-        weights = np.exp(scores - scores.max(axis=3, keepdims=True, initial=-np.inf))
+        peak = scores.max(axis=3, keepdims=True, initial=-np.inf)
+        weights = np.exp(scores - peak)
         weights /= weights.sum(axis=3, keepdims=True)
-        if op.zero_nan_rows:
-            weights[np.isnan(weights)] = 0
+        if op.zeroed_rows != "none":
+            zeroed = np.isnan(weights) if op.zeroed_rows == "nan" else peak == -np.inf
+            weights = np.where(zeroed, 0, weights)
         result: Array = (weights @ value.astype(np.float64)).swapaxes(1, 2).astype(query.dtype)
         return result
 
@@ -188,8 +190,10 @@ class Evaluator:
 
 
 def _scan(array: Array, op: p.Scan) -> Array:
-    """As in compiled code, 16-bit floats are rounded where they are stored, not in the total."""
-    wide = FLOAT32 if is_float(array.dtype) and array.itemsize < 4 else array.dtype
+    """As in compiled code, each element is rounded where it is stored, and the total is not."""
+    wide = array.dtype
+    if is_float(wide):
+        wide = FLOAT64 if op.combine == "add" or wide == FLOAT64 else FLOAT32
     result: Array = COMBINERS[op.combine].accumulate(array.astype(wide), op.axis, wide)
     return result.astype(array.dtype)
 

@@ -144,7 +144,7 @@ class Grid:
     def _lookup(self, atom: Lookup) -> Any:
         found, extent = self.value(atom.value), int(self._size(atom.extent))
         if atom.node is not None:
-            wrong = (found < -extent) | (found >= extent)
+            wrong = (found < (-extent if atom.from_end else 0)) | (found >= extent)
             wrong = wrong if self.active is None else wrong & self.active
             if wrong.any():
                 first = np.broadcast_to(found, wrong.shape)[wrong][0]

@@ -8,7 +8,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, fields
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal, TypeAlias
 
 import numpy as np
 
@@ -20,6 +20,8 @@ if TYPE_CHECKING:
     from graphkiln.ir.coded import CodedMatrix
     from graphkiln.ir.graph import Graph
     from graphkiln.ir.tensor import Tensor
+
+ZeroedRows: TypeAlias = Literal["none", "masked", "nan"]
 
 
 @dataclass(frozen=True)
@@ -87,9 +89,14 @@ class Constant(Unique):
 
 @dataclass(frozen=True)
 class Map(Op):
-    """Each element is `body` at its indices. A reduction is a map whose body holds a `Fold`."""
+    """Each element is `body` at its indices. A reduction is a map whose body holds a `Fold`.
+
+    `is_cast` marks a cast that the source model asks for, which must round. One that an operator
+    makes to get back to its operands' 16-bit type need not.
+    """
 
     body: Expr
+    is_cast: bool = field(default=False, compare=False)
 
 
 @dataclass(frozen=True)
@@ -173,15 +180,16 @@ class Attention(Op):
     """softmax(score(query . key)) . value, from [B, H, S, D] operands to a [B, S, H, D] result.
 
     `score` is an expression over `raw_score(dtype)` and the indices of `score_shape`: it carries
-    scale, bias and mask. A row whose softmax is NaN, such as one masked whole with minus infinity,
-    gives zeros if `zero_nan_rows` is set.
+    scale, bias and mask. The softmax of a row that is masked whole with minus infinity is NaN, as
+    is that of a row with a NaN score. `zeroed_rows` says which give zeros instead: none of them,
+    the "masked" ones, or all that are "nan".
     """
 
     query: Tensor
     key: Tensor
     value: Tensor
     score: Expr
-    zero_nan_rows: bool
+    zeroed_rows: ZeroedRows
 
     @property
     def score_shape(self) -> Shape:

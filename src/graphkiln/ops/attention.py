@@ -12,7 +12,7 @@ from graphkiln.ir.tensor import Tensor, apply, broadcast_load, tabulate
 from graphkiln.ops.elementwise import where
 from graphkiln.ops.linear import matmul
 from graphkiln.ops.precision import widened
-from graphkiln.ops.reductions import softmax
+from graphkiln.ops.reductions import reduce, softmax
 from graphkiln.ops.views import broadcast_to, concat, narrow, pad, stack
 
 _HIDDEN = float("-inf")
@@ -141,7 +141,7 @@ def attend(query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tenso
 
     key, value = key.astype(rows.dtype), value.astype(rows.dtype)
     hides = scoring.visibility is not None
-    result = build.attention(rows, key, value, row_score, zero_nan_rows=hides)
+    result = build.attention(rows, key, value, row_score, "masked" if hides else "none")
     return tabulate(
         (*query.shape[:3], value.shape[3]),
         lambda b, h, s, i: result[b, s * group + h % group, h // group, i],
@@ -161,8 +161,11 @@ def attention_scores(query: Tensor, key: Tensor, scoring: Scoring) -> Tensor:
 
 def attention_weights(query: Tensor, key: Tensor, scoring: Scoring) -> Tensor:
     """What `attend` weighs the values by, in at least float32."""
-    weights = softmax(attention_scores(query, key, scoring), -1)
-    return weights if scoring.visibility is None else where(apply("isnan", weights), 0, weights)
+    scores = attention_scores(query, key, scoring)
+    weights = softmax(scores, -1)
+    if scoring.visibility is None:
+        return weights
+    return where(apply("eq", reduce("max", scores, [-1], keepdims=True), _HIDDEN), 0, weights)
 
 
 def rotate_pairs(x: Tensor, cosine: Tensor, sine: Tensor, interleaved: bool = False) -> Tensor:

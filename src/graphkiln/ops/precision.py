@@ -1,5 +1,6 @@
 """The types in which operators compute, where a tensor's own is too narrow."""
 
+from graphkiln.ir import expr
 from graphkiln.ir.dtypes import (
     FLOAT32,
     FLOAT64,
@@ -11,6 +12,7 @@ from graphkiln.ir.dtypes import (
     is_integer,
     is_signed,
 )
+from graphkiln.ir.primitives import Map
 from graphkiln.ir.tensor import Tensor, apply
 
 
@@ -25,6 +27,13 @@ def accumulator(dtype: DType) -> DType:
 
 def widened(x: Tensor) -> Tensor:
     return x.astype(accumulator(x.dtype))
+
+
+def cast(x: Tensor, dtype: DType) -> Tensor:
+    """A source model's own cast. Unlike `astype`, it rounds to a 16-bit float on every target."""
+    if not is_float(dtype) or dtype.itemsize > 2:
+        return x.astype(dtype)
+    return Tensor(Map(expr.cast(x[x.indices], dtype), is_cast=True), x.shape, dtype)
 
 
 def as_factor(x: Tensor) -> Tensor:

@@ -203,7 +203,7 @@ def _replace(tensor: Tensor, values: Tensor, match: _Match) -> None:
     shape = (*leading, queries, keys)
     score = with_causal_guard(moved(match.score, shape, match.at[-2:]), shape)
     query, key = operand(match.query, match.at[-2]), operand(match.key, match.at[-1])
-    op = Attention(query, key, value, score, match.zero_nan_rows)
+    op = Attention(query, key, value, score, "nan" if match.zero_nan_rows else "none")
     result = Tensor(op, (leading[0], queries, leading[1], width), tensor.dtype)
     *at, row, column = tensor.indices
     b, h = at if len(batch) == 2 else unflatten(flatten(at, batch), leading)

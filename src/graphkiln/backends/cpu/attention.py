@@ -2,7 +2,8 @@
 
 Queries run across the lanes. Keys and values are then the left operands of both products, so they
 need no transposing, and a row's maximum and sum are plain vector operations. Keys come a block at a
-time, and what has been summed is rescaled whenever a maximum grows.
+time, and what has been summed is rescaled whenever a maximum grows. Each block is summed from zero,
+so that a long row keeps its digits.
 """
 
 import itertools
@@ -80,6 +81,11 @@ class Attention(Template):
         terms = sizes.product(op.score_shape) * (self.depth + self.value_depth)
         self.operations = {self.dtype: 2 * terms}
         self.title = self.titled(heads, self.queries, self.keys, self.depth)
+
+    @property
+    def keeps_row(self) -> str:
+        """The comparison of 0 with a row's total that holds unless the row is to be zeroed."""
+        return "lt" if self.op.zeroed_rows == "nan" else "ne"
 
     def tile(self, vectors: int) -> Tile:
         return tiles.tallest(self.context.target, self.multiplier, vectors)
@@ -200,7 +206,7 @@ class _PanelWriter:
                 self._attend(vectors)
         factor = self.factors.at(lane)
         result = self.sums.at(template.feature * width + lane) * factor
-        if template.op.zero_nan_rows or not sizes.at_most(1, template.keys):
+        if template.op.zeroed_rows != "none" or not sizes.at_most(1, template.keys):
             result = expr.where(expr.call("eq", factor, 0), 0, result)
         features = Span.whole(template.feature)
         rearrange(values, result, queries, features, lambda x: template.epilogue.finish(values, x))
@@ -229,8 +235,9 @@ class _PanelWriter:
             self._multiply_values(template.tile(vectors), first, count)
         with code.loop("v", 0, vectors, unroll=True) as v:
             factor, zero = f"splat_{name}(1) / total[{v}]", f"splat_{name}(0)"
-            if template.op.zero_nan_rows:
-                factor = f"where_{name}(lt_{name}({zero}, total[{v}]), {factor}, {zero})"
+            if template.op.zeroed_rows != "none":
+                kept = f"{template.keeps_row}_{name}({zero}, total[{v}])"
+                factor = f"where_{name}({kept}, {factor}, {zero})"
             elif not sizes.at_most(1, template.keys):
                 factor = f"{code.size(template.keys)} ? {factor} : {zero}"
             code.line(f"store_{name}({code.pointer(self.factors)} + {v} * GK_LANES, {factor});")
@@ -271,7 +278,7 @@ class _PanelWriter:
     def _softmax(self, vectors: int, first: Size, count: Size) -> None:
         code, template, name, values = self.code, self.template, self.name, self.values
         exp, larger = ("exp_nonpositive", "at_least") if self.dtype == FLOAT32 else ("exp", "max")
-        code.line(f"{vector_type(self.dtype)} before[{vectors}];")
+        code.line(f"{vector_type(self.dtype)} before[{vectors}], added[{vectors}];")
         with code.loop("v", 0, vectors, unroll=True) as v:
             code.line(f"before[{v}] = peak[{v}];")
 
@@ -294,14 +301,16 @@ class _PanelWriter:
                 code.line(f"peak[{v}] = {larger}_{name}(peak[{v}], {score});")
         with code.loop("v", 0, vectors, unroll=True) as v:
             code.line(f"decay[{v}] = {exp}_{name}(before[{v}] - peak[{v}]);")
-            code.line(f"total[{v}] *= decay[{v}];")
+            code.line(f"added[{v}] = splat_{name}(0);")
         with (
             code.loop("key", 0, count, unroll=False) as row,
             code.loop("v", 0, vectors, unroll=True) as v,
         ):
             weight = f"{exp}_{name}(load_{name}({at(row, v)}) - peak[{v}])"
             weight = code.declare(vector_type(self.dtype), "weight", weight)
-            code.line(f"store_{name}({at(row, v)}, {weight}), total[{v}] += {weight};")
+            code.line(f"store_{name}({at(row, v)}, {weight}), added[{v}] += {weight};")
+        with code.loop("v", 0, vectors, unroll=True) as v:
+            code.line(f"total[{v}] = fma_{name}(total[{v}], decay[{v}], added[{v}]);")
 
     def _copy_values(self, stop: Size) -> None:
         """Where they lie, one feature of all the keys would crowd a few sets of the cache."""
@@ -331,13 +340,12 @@ class _PanelWriter:
                 offset = first * template.value_stride + row + r
                 return f"{code.pointer(self.copy)} + {code.size(offset)}"
 
-            def start(r: Size, v: Size) -> str:
-                offset = code.size(r * width + v * self.lanes)
-                return f"load_{self.name}({place} + {offset}) * decay[{v}]"
-
             terms, scores = [Terms(count, template.value_stride)], code.pointer(self.scores)
-            sums = tiles.multiply(code, self.multiplier, tile, left, terms, scores, start=start)
-            tiles.spill(code, self.dtype, tile, sums, place, width)
+            sums = tiles.multiply(code, self.multiplier, tile, left, terms, scores)
+            with tiles.each_sum(code, tile) as (r, v):
+                at = f"{place} + {code.size(r * width + v * self.lanes)}"
+                total = f"fma_{self.name}(load_{self.name}({at}), decay[{v}], {sums}[{r}][{v}])"
+                code.line(f"store_{self.name}({at}, {total});")
 
         depth = template.value_depth
         tiles.over_rows(

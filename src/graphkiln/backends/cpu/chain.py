@@ -114,7 +114,7 @@ class Chain:
             code.names[unit.context.buffer(tensor)] = pointer
         rows = (code.symbol("row_begin"), code.symbol("row_end", 1))
         shifts = link is not self.links[-1]
-        link.emit(code, Region(rows, (0, link.columns), self.most_rows[position], counts, shifts))
+        link.write(code, Region(rows, (0, link.columns), self.most_rows[position], counts, shifts))
         name = f"{KERNEL_NAME}_{position}_{link.name}"
         rest = "int64_t row_begin, int64_t row_end, void *source_rows, void *result_rows"
         unit.add(f"GK_REGION {name}(gk_work *work, char *scratch, {rest})", code)

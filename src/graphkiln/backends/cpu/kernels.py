@@ -140,7 +140,7 @@ def write_kernel(
     if isinstance(source, Chain) and tiles != 0:
         source.emit(code, tile)
     elif isinstance(source, Template) and tiles != 0:
-        source.emit(code, _region(code, source, tile))
+        source.write(code, _region(code, source, tile))
     unit.add(f"void {KERNEL_NAME}(gk_work *work, int64_t tile)", code)
 
     for link in links:

@@ -11,7 +11,7 @@ import numpy as np
 
 from graphkiln.backends.cpu.context import Buffer
 from graphkiln.backends.cpu.unit import Function
-from graphkiln.backends.cpu.values import Values
+from graphkiln.backends.cpu.values import TERMS_IN_A_BLOCK, Values
 from graphkiln.ir import expr, primitives, sizes
 from graphkiln.ir.expr import Expr, Load
 from graphkiln.ir.sizes import Size
@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 
 
 def attend_alone(template: Attention, code: Function, weights: Buffer, sums: Buffer) -> None:
-    """`weights` has room for every key, and `sums` for every feature."""
+    """`weights` has room for every key, and `sums` for every feature twice."""
     op, dtype, values = template.op, template.dtype, Values(code)
     *head, query, key = template.at
     term, feature = template.term, template.feature
@@ -51,16 +51,20 @@ def attend_alone(template: Attention, code: Function, weights: Buffer, sums: Buf
     store_along(seen, visible, weight, expr.call("exp", weight - peak))
     total = computed("total", expr.fold("add", [seen], weight))
 
-    value, partial = template.operand(op.value, (*head, key, feature)), sums.at(feature)
-    store_along(feature, template.value_depth, partial, expr.const(0, dtype))
-    with code.loop("key", 0, visible) as position:
-        code.define(key, "at", position)
-        share = computed("share", weights.at(key))
-        store_along(feature, template.value_depth, partial, partial + share * value)
+    value, features = template.operand(op.value, (*head, key, feature)), template.value_depth
+    whole, partial = sums.at(feature), sums.at(features + feature)
+    store_along(feature, features, whole, expr.const(0, dtype))
+    with code.loop("first_key", 0, visible, TERMS_IN_A_BLOCK) as first:
+        store_along(feature, features, partial, expr.const(0, dtype))
+        with code.loop("key", first, sizes.minimum(first + TERMS_IN_A_BLOCK, visible)) as position:
+            code.define(key, "at", position)
+            share = computed("share", weights.at(key))
+            store_along(feature, features, partial, partial + share * value)
+        store_along(feature, features, whole, whole + partial)
 
-    result = partial / total
-    if op.zero_nan_rows:
-        result = expr.where(expr.call("lt", 0, total), result, 0)
+    result = whole / total
+    if op.zeroed_rows != "none":
+        result = expr.where(expr.call(template.keeps_row, 0, total), result, 0)
     result = expr.guarded([template.keys - 1], result, 0)
     values.sweep(
         *(feature, "column", 0, template.value_depth),

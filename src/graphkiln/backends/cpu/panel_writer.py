@@ -79,7 +79,8 @@ class PanelWriter:
             return
         first, *inner = product.loops
         partial = code.declare(f"{c_type} *", "partial", f"({c_type} *)({partial_sums})")
-        with code.loop("slice", 0, first.extent, product.slice) as done:
+        # An empty sum still has its zeros to store.
+        with code.loop("slice", 0, sizes.maximum(first.extent, 1), product.slice) as done:
             count = code.let("terms", sizes.minimum(first.extent - done, product.slice))
             self._rows(
                 [Terms(count, first.stride), *inner],
@@ -111,9 +112,13 @@ class PanelWriter:
                 return f"{self.left()} + {code.size(offset)}"
 
             def start(r: Size, v: Size) -> str:
-                at = f"{spilled(row)} + {code.size(r * self.width + v * self.lanes)}"
                 first = f"splat_{name}(0)" if product.bias is None else f"{biases}[{v}]"
-                return f"{resumed} ? load_{name}({at}) : {first}" if resumed else first
+                goes_on = resumed and not product.is_long
+                return f"{resumed} ? {so_far(r, v)} : {first}" if goes_on else first
+
+            def so_far(r: Size, v: Size) -> str:
+                offset = code.size(r * self.width + v * self.lanes)
+                return f"load_{name}({spilled(row)} + {offset})"
 
             tile, biases = Tile(height, self.tile.vectors), code.fresh("biases")
             if product.bias is not None:
@@ -130,6 +135,9 @@ class PanelWriter:
                 streams=streams,
                 strips=panel.strips,
             )
+            if resumed and product.is_long:
+                with code.block(f"if ({resumed})"), tiles.each_sum(code, tile) as (r, v):
+                    code.line(f"{sums}[{r}][{v}] += {so_far(r, v)};")
             if product.in_registers:
                 self._finish_in_registers(row, tile, sums)
             else:

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from graphkiln.backends.cpu import denormals
 from graphkiln.ir import sizes
 from graphkiln.ir.sizes import Size
 
@@ -75,7 +76,9 @@ class Panels:
         """The C that chooses among the kinds."""
         return [""] if len(self.kinds) == 1 else [f"if ({panel} < {self.count - 1})", "else"]
 
-    def pack(self, matrices: np.ndarray[Any, Any], steps: int = 0) -> np.ndarray[Any, Any]:
+    def pack(
+        self, matrices: np.ndarray[Any, Any], steps: int = 0, *, flush_denormals: bool = False
+    ) -> np.ndarray[Any, Any]:
         """From [groups, *terms, columns] to [groups][panel][terms][the panel's columns].
 
         A panel has room for `steps` terms, if that is more.
@@ -89,4 +92,6 @@ class Panels:
             width = min(self.width, padded - start)
             place = packed[:, steps * start : steps * start + depth * width]
             place.reshape(groups, *terms, width)[..., : part.shape[-1]] = part
+            if flush_denormals:
+                denormals.flush(place)
         return packed

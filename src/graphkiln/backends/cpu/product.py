@@ -24,6 +24,7 @@ from graphkiln.backends.cpu.values import Values
 from graphkiln.ir import expr, sizes
 from graphkiln.ir.addressing import flatten
 from graphkiln.ir.coded import CodedMatrix
+from graphkiln.ir.dtypes import FLOAT32
 from graphkiln.ir.expr import Expr
 from graphkiln.ir.sizes import Index, Shape, Size
 from graphkiln.ir.tensor import constant
@@ -35,6 +36,9 @@ _LEAST_IN_STRIPS = 2**14
 _FEW_PASSES = 10
 _SLICE_BYTES_FOR_A_PASS = 8192
 _LEAST_SLICE_BYTES = 8192
+# A float32 sum that may have more terms is taken in slices, each from zero, to keep its digits.
+_LONG_SUM = 8192
+_LONG_SUM_SLICE = 1024
 
 
 @dataclass(frozen=True)
@@ -121,6 +125,7 @@ class Product(Template):
         self.cycles = blocking.cycles * context.threads
         anchor, terms = self.group.anchor, sizes.product(x.extent for x in self.terms)
         self.operations = {anchor.op.direct_operands[0].dtype: 2 * anchor.size * terms}
+        self.is_long = self.dtype == FLOAT32 and not sizes.at_most(self.depth, _LONG_SUM)
         self.slice = self._slice()
         self.prefetches = choose_prefetches(self)
         self.in_registers = (
@@ -165,14 +170,15 @@ class Product(Template):
         if self.decoder and passes <= _FEW_PASSES:
             most = self.context.target.l1_bytes // 2
         if not isinstance(extent, int):
-            return None
+            return _LONG_SUM_SLICE if self.is_long else None
         granule = 4 if extent % 4 == 0 and len(self.loops) == 1 else 1
         granule = self.decoder.run if self.decoder else granule
-        best = max(-(-panel_bytes // most), 1)
+        fewest = -(-estimate(self.depth) // (_LONG_SUM // 2)) if self.is_long else 1
+        best = max(-(-panel_bytes // most), fewest)
         others = (
             x
             for x in (2 * best, -(-best // 2), 4 * best, 1)
-            if x <= best or x * _LEAST_SLICE_BYTES <= panel_bytes
+            if fewest <= x <= best or best < x <= panel_bytes // _LEAST_SLICE_BYTES
         )
         lengths = [-(-extent // (x * granule)) * granule if x > 1 else 0 for x in (best, *others)]
         return self.setting(f"slice for {self.panels.vectors} vectors", lengths) or None
@@ -232,7 +238,8 @@ class Product(Template):
             extents = [self.context.estimate(x.extent) for x in self.terms]
             weights = self.multiplier.grouped(weights.reshape(-1, *extents, weights.shape[-1]))
         layout = Panels(self.panels.columns, 1, STRIP) if self.in_strips else self.panels
-        packed = layout.pack(weights, self.context.estimate(self.stored_steps))
+        steps = self.context.estimate(self.stored_steps)
+        packed = layout.pack(weights, steps, flush_denormals=self.keeps_denormals)
         return partial(self._stored, code, code.packed(packed), layout)
 
     def _before(self, width: int, turn: Size) -> Size:

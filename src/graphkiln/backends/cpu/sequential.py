@@ -6,10 +6,10 @@ from graphkiln.backends.cpu.context import Context
 from graphkiln.backends.cpu.costs import TILE_CYCLES
 from graphkiln.backends.cpu.template import Region, Template, aligned
 from graphkiln.backends.cpu.unit import Function, vector_type
-from graphkiln.backends.cpu.values import Values
+from graphkiln.backends.cpu.values import TERMS_IN_A_BLOCK, Values
 from graphkiln.ir import dtypes, expr, primitives, sizes
 from graphkiln.ir.addressing import indices_of, unflatten
-from graphkiln.ir.dtypes import FLOAT32, INT64, short_name
+from graphkiln.ir.dtypes import FLOAT32, FLOAT64, INT64, short_name
 from graphkiln.ir.sizes import Shape, Size
 from graphkiln.plan.groups import Group
 
@@ -56,13 +56,18 @@ class Scan(_AlongAxis):
         values, op, dtype = Values(code), self.group.result.op, self.place.dtype
         assert isinstance(op, primitives.Scan)
 
+        # A long running sum would lose its terms' digits in float32.
+        is_long = not sizes.at_most(self.length, TERMS_IN_A_BLOCK)
+        wide = FLOAT64 if is_long and op.combine == "add" and dtype == FLOAT32 else dtype
+
         def line() -> None:
-            start = values.value(expr.identity_of(op.combine, dtype))
-            total = code.declare(vector_type(dtype), "total", start)
+            running = expr.Placeholder("total", wide)
+            start = values.value(expr.identity_of(op.combine, wide))
+            total = code.names[running] = code.declare(vector_type(wide), "total", start)
             with code.over(self.along, "step"):
-                term = values.value(self.source)
-                code.line(f"{total} = {op.combine}_{short_name(dtype)}({total}, {term});")
-                values.store(self.place, total)
+                term = values.value(expr.cast(self.source, wide))
+                code.line(f"{total} = {op.combine}_{short_name(wide)}({total}, {term});")
+                values.store(self.place, values.value(expr.cast(running, dtype)))
 
         with code.loop("row", *region.rows) as row:
             _define_all(code, self.outer, self.outer_extents, row)

@@ -11,6 +11,7 @@ from functools import cached_property
 from types import MappingProxyType
 from typing import Any, TypeVar
 
+from graphkiln.backends.cpu import denormals
 from graphkiln.backends.cpu.context import Context
 from graphkiln.backends.cpu.unit import Function
 from graphkiln.backends.cpu.values import Values, scattered_accesses
@@ -89,6 +90,8 @@ class Template(ABC):
     # Of all threads together, waiting for weights and for each other included.
     cycles: float
     stream: Stream | None = None
+    # Of a product.
+    epilogue: "Epilogue"
 
     def __init__(self, group: Group, context: Context) -> None:
         self.group, self.context = group, context
@@ -101,6 +104,16 @@ class Template(ABC):
 
     @abstractmethod
     def emit(self, code: Function, region: Region) -> None: ...
+
+    def write(self, code: Function, region: Region) -> None:
+        """The rest of a function: the region, in the floating-point mode that it needs."""
+        if self.keeps_denormals:
+            code.line("GK_KEEP_DENORMALS;")
+        self.emit(code, region)
+
+    @property
+    def keeps_denormals(self) -> bool:
+        return not (isinstance(self.group.anchor.op, HEAVY) and self.epilogue.may_flush)
 
     def scratch_bytes(self, most_rows: Size) -> Size:
         return 0
@@ -234,6 +247,7 @@ class Epilogue:
             body = element(Tensor(Map(body), result.shape, result.dtype), indices)
             self.body = context.lower(body)
         self.place: Load = context.place(result, indices)
+        self.may_flush = denormals.may_flush(self.body, self.raw)
         self.work = context.estimate.work(self.body)
         self.cycles = (self.work + 1) / 2 * context.estimate(result.size) / context.lanes
         self.is_short = self.work <= _SHORT_EPILOGUE

@@ -18,6 +18,8 @@ from graphkiln.runtime.manifest import CheckText
 
 # A sum waits for the one before it, so a long reduction keeps several going.
 _PARTIAL_SUMS = 4
+# A float32 sum of more terms than this loses digits, so it is taken a block at a time.
+TERMS_IN_A_BLOCK = 256
 
 
 def literal(value: expr.Number, dtype: DType) -> str:
@@ -244,7 +246,8 @@ class Values:
             return f"GK_CLAMPED_INDEX({given}, {extent})"
         way_out = f" (node '{lookup.node}'). Check the values of the inputs."
         check = CheckText(("index ", " is out of range for an axis of size ", way_out))
-        return f"GK_CHECKED_INDEX({given}, {extent}, {self.code.check(check)})"
+        number = self.code.check(check)
+        return f"GK_CHECKED_INDEX({given}, {extent}, {int(lookup.from_end)}, {number})"
 
     def _holds(self, condition: Size) -> str:
         """The lanes in which a condition is not negative."""
@@ -303,9 +306,24 @@ class Values:
     def _fold_in_each_lane(self, node: Fold) -> str:
         start = self.value(expr.identity_of(node.combine, node.dtype))
         total = self.code.declare(vector_type(node.dtype), "total", start)
+        blocks = self._blocked_sum(node, sizes.product(node.sizes))
         with self._nest(node.variables, node.body):
             self._accumulate(node, total)
-        return total
+            self._count_term(blocks, total)
+        return f"gk_sum_total(&{blocks}, {total})" if blocks else total
+
+    def _blocked_sum(self, node: Fold, terms: Size) -> str | None:
+        """Declares the state of a float32 sum whose lanes may each get too many terms."""
+        is_sum = node.combine == "add" and node.dtype == FLOAT32
+        if not is_sum or sizes.at_most(terms, TERMS_IN_A_BLOCK):
+            return None
+        return self.code.declare("gk_blocked_sum", "blocks", "{0}")
+
+    def _count_term(self, blocks: str | None, *totals: str) -> None:
+        if blocks:
+            with self.code.block(f"if (gk_ends_block(&{blocks}, {TERMS_IN_A_BLOCK}))"):
+                for total in totals:
+                    self.code.line(f"{total} = gk_add_block(&{blocks}, {total});")
 
     def _fold_across_lanes(self, node: Fold) -> str:
         code, name, estimate = self.code, short_name(node.dtype), self.code.context.estimate
@@ -318,19 +336,24 @@ class Values:
         totals, start = code.fresh("totals"), self.value(expr.identity_of(node.combine, node.dtype))
         code.line(f"{vector_type(node.dtype)} {totals}[] = {{{', '.join([start] * count)}}};")
         others = [v for v in node.variables if v != variable]
+        parts = [f"{totals}[{k}]" for k in range(count)]
+        turns = sizes.ceildiv(variable.extent, count * self.width)
+        blocks = self._blocked_sum(node, turns * sizes.product(v.extent for v in others))
+
+        def add_rest() -> None:
+            self._accumulate(node, f"{totals}[0]", masked=True)
+            self._count_term(blocks, *parts)
+
         with code.block(), self.across(None), self._nest(others, node.body, [variable]):
             if count > 1:
-                with (
-                    code.loop("terms", 0, bulk, step, unroll=False) as first,
-                    code.loop("part", 0, count, unroll=True) as part,
-                    self.across(variable),
-                ):
-                    code.define(variable, "term", first + part * self.width)
-                    self._accumulate(node, f"{totals}[{part}]")
+                with code.loop("terms", 0, bulk, step, unroll=False) as first:
+                    with code.loop("part", 0, count, unroll=True) as part, self.across(variable):
+                        code.define(variable, "term", first + part * self.width)
+                        self._accumulate(node, f"{totals}[{part}]")
+                    self._count_term(blocks, *parts)
             if bulk != variable.extent:
-                rest = lambda: self._accumulate(node, f"{totals}[0]", masked=True)  # noqa: E731
-                self.sweep(variable, "term", bulk, variable.extent, rest)
-        parts = [f"{totals}[{k}]" for k in range(count)]
+                self.sweep(variable, "term", bulk, variable.extent, add_rest)
         while len(parts) > 1:
             parts = [*parts[2:], f"{node.combine}_{name}({parts[0]}, {parts[1]})"]
-        return f"across_{node.combine}_{name}({parts[0]})"
+        total = f"gk_sum_total(&{blocks}, {parts[0]})" if blocks else parts[0]
+        return f"across_{node.combine}_{name}({total})"

@@ -2,9 +2,13 @@
 
 Each tile of the image is transformed into points. Every point is a matrix product of its own, over
 the channels, and the points of a tile are then transformed back into its pixels.
+
+The transforms mix a tile's pixels, so one that dwarfs its neighbours, such as a raster's mark for
+missing data, would swamp results whose windows do not hold it. Such a tile is convolved directly.
 """
 
-from typing import Any
+from collections.abc import Callable
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -13,8 +17,9 @@ from graphkiln.backends.cpu.blocking import Problem, banded_cycles, choose_block
 from graphkiln.backends.cpu.context import Context
 from graphkiln.backends.cpu.lines import Lines
 from graphkiln.backends.cpu.multipliers import multiplier_for
-from graphkiln.backends.cpu.panels import Panels
+from graphkiln.backends.cpu.panels import STRIP, Panels
 from graphkiln.backends.cpu.template import Epilogue, Region, Stream, Template, aligned
+from graphkiln.backends.cpu.transposes import Span
 from graphkiln.backends.cpu.unit import Function
 from graphkiln.backends.cpu.values import Values
 from graphkiln.ir import primitives, sizes
@@ -34,6 +39,9 @@ TILE_SIZES = tuple(_WEIGHT_TRANSFORMS)
 # For each point of a vector of channels. Stores to the second-level cache dominate.
 _INPUT_CYCLES = 5
 _OUTPUT_CYCLES = 4
+
+# A tile's image, and the line and the column of its first result.
+_Corner: TypeAlias = tuple[Size, Size, Size]
 
 
 def suits_winograd(group: Group, template: Template) -> bool:
@@ -115,22 +123,28 @@ class Winograd(Template):
     def _input_bytes(self, most_rows: Size) -> Size:
         return aligned(most_rows * self.across * self.points * self.point_stride * 4)
 
+    def _product_bytes(self, most_rows: Size) -> Size:
+        return aligned(most_rows * self.across * self.points * self.panels.width * 4)
+
     def scratch_bytes(self, most_rows: Size) -> Size:
-        products = most_rows * self.across * self.points * self.panels.width * 4
-        return self._input_bytes(most_rows) + aligned(products)
+        flags = aligned(most_rows * self.across)
+        return self._input_bytes(most_rows) + self._product_bytes(most_rows) + flags
 
     def _weights(self) -> np.ndarray[Any, Any]:
         weights, transform = self.op.weights.value, _WEIGHT_TRANSFORMS[self.tile]
         assert weights is not None
         points = np.kron(transform, transform) @ weights.reshape(9, -1)
-        return self.panels.pack(points.astype(np.float32).reshape(1, -1, weights.shape[-1]))
+        points = points.astype(np.float32).reshape(1, -1, weights.shape[-1])
+        return self.panels.pack(points, flush_denormals=self.keeps_denormals)
 
     def emit(self, code: Function, region: Region) -> None:
         code.unit.include("winograd.h")
         count = code.let("tiles", (region.rows[1] - region.rows[0]) * self.across)
         code.line("float *points = (float *)scratch;")
-        offset = code.size(self._input_bytes(region.most_rows))
-        code.line(f"float *products = (float *)(scratch + {offset});")
+        offset = self._input_bytes(region.most_rows)
+        code.line(f"float *products = (float *)(scratch + {code.size(offset)});")
+        offset += self._product_bytes(region.most_rows)
+        code.line(f"char *has_outlier = scratch + {code.size(offset)};")
         with code.block("if (!staged)"), code.loop("tile", 0, count) as tile:
             self._transform_input(code, tile, self._corner(code, region, tile))
         weights = code.packed(self._weights())
@@ -143,19 +157,28 @@ class Winograd(Template):
                     self._multiply(code, region, count, address, vectors)
                     with code.loop("tile", 0, count) as tile:
                         corner = self._corner(code, region, tile)
-                        self._transform_output(code, tile, corner, vectors, start, start + filters)
+                        span = Span(self.at[3], start, start + filters)
+                        code.define(self.at[0], "image", corner[0])
+                        with code.block(f"if (__builtin_expect(has_outlier[{tile}], 0))"):
+                            self._convolve_directly(code, corner, span)
+                        with code.block("else"):
+                            self._transform_output(code, tile, corner, vectors, span)
 
-    def _corner(self, code: Function, region: Region, tile: Size) -> tuple[Size, Size, Size]:
+    def _corner(self, code: Function, region: Region, tile: Size) -> _Corner:
         image, line = self.lines.split(code.let("line", region.rows[0] + tile // self.across))
         top = code.let("top", line * self.tile)
         return image, top, code.let("side", tile % self.across * self.tile)
 
-    def _transform_input(self, code: Function, tile: Size, corner: tuple[Size, Size, Size]) -> None:
+    def _find_pixels(self, code: Function, corner: _Corner, *, unroll: bool) -> None:
+        """Declares `pixels`, a pointer to each pixel that a tile reads."""
         source, layout = self.strided(self.op.image)
-        side, lanes = self.tile + 2, self.context.lanes
+        side = self.tile + 2
         zeros = code.packed(np.zeros(self.channels, np.float32))
         code.line(f"const float *pixels[{self.points}];")
-        with code.loop("y", 0, side, unroll=False) as y, code.loop("x", 0, side, unroll=True) as x:
+        with (
+            code.loop("y", 0, side, unroll=False) as y,
+            code.loop("x", 0, side, unroll=unroll) as x,
+        ):
             at = (corner[1] + y - self.op.padding[0], corner[2] + x - self.op.padding[1])
             inside = " & ".join(
                 f"((uint64_t)({code.size(position)}) < (uint64_t)({code.size(extent)}))"
@@ -164,13 +187,20 @@ class Winograd(Template):
             pointer = code.pointer(self.context.buffer(source))
             pixel = f"{pointer} + {code.size(layout.at((corner[0], *at, 0)))}"
             code.line(f"pixels[{y} * {side} + {x}] = {inside} ? {pixel} : {zeros};")
+
+    def _transform_input(self, code: Function, tile: Size, corner: _Corner) -> None:
+        self._find_pixels(code, corner, unroll=True)
         to = f"points + {code.size(tile * self.points * self.point_stride)}, {self.point_stride}"
-        rest = self.channels % lanes
-        call = f"gk_winograd_input({self.tile}, pixels, {{}}, {{}}, first_lanes({rest}), {to});"
+        lanes, rest = self.context.lanes, self.channels % self.context.lanes
+        call = f"gk_winograd_input({self.tile}, pixels, {{}}, {{}}, first_lanes({rest}), {to}, &e);"
+        code.line("gk_tile_energy e = {0};")
         with code.loop("channel", 0, self.channels - rest, lanes, unroll=False) as channel:
             code.line(call.format(channel, 0))
         if rest:
             code.line(call.format(self.channels - rest, 1))
+        left = f"{code.size(self.height - corner[1])}, {code.size(self.width - corner[2])}"
+        found = f"gk_has_outlier({self.tile}, &e, pixels, {self.channels}, {left})"
+        code.line(f"has_outlier[{tile}] = {found};")
 
     def _multiply(
         self, code: Function, region: Region, count: Size, panel: str, vectors: int
@@ -205,17 +235,43 @@ class Winograd(Template):
             tiles.over_rows(code, (0, count), counts, most.height, tile_at)
 
     def _transform_output(
+        self, code: Function, tile: Size, corner: _Corner, vectors: int, filters: Span
+    ) -> None:
+        width, column = vectors * self.context.lanes, filters.variable
+        offset = tile * self.points * width + (column - filters.start if column != 0 else 0)
+
+        def transform() -> str:
+            products = f"products + {code.size(offset)}"
+            return f"gk_winograd_output({self.tile}, {products}, {width}, results);"
+
+        unroll = self.epilogue.is_short and not self.epilogue.is_scattered(column)
+        self._finish(code, corner, filters, transform, unroll=unroll)
+
+    def _convolve_directly(self, code: Function, corner: _Corner, filters: Span) -> None:
+        """The plain weights lie in strips, which are read only for such tiles."""
+        weights, column = self.op.weights.value, filters.variable
+        assert weights is not None
+        strips = code.packed(Panels(weights.shape[-1], 1, STRIP).pack(weights[np.newaxis]))
+        offset = column // STRIP * 9 * self.channels * STRIP + column % STRIP
+        self._find_pixels(code, corner, unroll=False)
+
+        def convolve() -> str:
+            taps = f"{strips} + {code.size(offset)}, {STRIP}"
+            return f"gk_direct_tile({self.tile}, pixels, {self.channels}, {taps}, results);"
+
+        self._finish(code, corner, filters, convolve, unroll=False)
+
+    def _finish(
         self,
         code: Function,
-        tile: Size,
-        corner: tuple[Size, Size, Size],
-        vectors: int,
-        start: Size,
-        stop: Size,
+        corner: _Corner,
+        filters: Span,
+        compute: Callable[[], str],
+        *,
+        unroll: bool,
     ) -> None:
-        values, width, column = Values(code), vectors * self.context.lanes, self.at[3]
-        unroll = self.epilogue.is_short and not self.epilogue.is_scattered(column)
-        code.define(self.at[0], "image", corner[0])
+        """`compute` gives the statement that fills `results` for one vector of filters."""
+        values = Values(code)
 
         def inside(axis: int, offset: Size) -> str:
             extent = self.group.anchor.shape[axis]
@@ -224,10 +280,8 @@ class Winograd(Template):
             return "" if extent % self.tile == 0 else test
 
         def vector() -> None:
-            offset = tile * self.points * width + (column - start if column != 0 else 0)
             code.line(f"vf32 results[{self.tile**2}];")
-            products = f"products + {code.size(offset)}"
-            code.line(f"gk_winograd_output({self.tile}, {products}, {width}, results);")
+            code.line(compute())
             values.hoist(self.epilogue.body, self.at[1:3])
             with (
                 code.loop("y", 0, self.tile, unroll=unroll) as y,
@@ -237,4 +291,4 @@ class Winograd(Template):
             ):
                 self.epilogue.finish(values, f"results[{y} * {self.tile} + {x}]")
 
-        values.sweep(column, "filter", start, stop, vector)
+        values.sweep(filters.variable, "filter", filters.start, filters.stop, vector)

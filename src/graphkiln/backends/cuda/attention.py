@@ -140,8 +140,9 @@ class Attention(Template):
             code.line(f"{top} = {highest}")
 
         result = f"{sums} * (1 / {total})"
-        if op.zero_nan_rows:
-            result = f"tl.where({total} > 0, {result}, 0)"
+        if op.zeroed_rows != "none":
+            kept = f"{total} > 0" if op.zeroed_rows == "nan" else f"{total} != 0"
+            result = f"tl.where({kept}, {result}, 0)"
         elif not sizes.at_most(1, self.keys):
             result = f"tl.where({code.as_index(code.size(self.keys))} > 0, {result}, 0)"
         raw = expr.Placeholder("attended", FLOAT32)

@@ -27,19 +27,7 @@ static void flip(const float *from, float *to) {
     for (int row = 0; row < GK_LANES; row++) store_f32(to + row * GK_LANES, rows[row]);
 }
 
-/* Runs with denormals flushed, as kernels do. */
 __attribute__((visibility("default"))) void run_probe(int number, int64_t n, const void *const *in,
                                                       void *result) {
-#ifdef __aarch64__
-    uint64_t mode;
-    __asm__ volatile("mrs %0, fpcr" : "=r"(mode));
-    __asm__ volatile("msr fpcr, %0" ::"r"(mode | 1 << 24) : "memory");
     probes[number](n, in, result);
-    __asm__ volatile("msr fpcr, %0" ::"r"(mode) : "memory");
-#else
-    unsigned mode = __builtin_ia32_stmxcsr();
-    __builtin_ia32_ldmxcsr(mode | 0x8040);
-    probes[number](n, in, result);
-    __builtin_ia32_ldmxcsr(mode);
-#endif
 }

@@ -11,6 +11,7 @@ typedef struct job {
     double (*exact)(double);
     int probe, varying;
     float fixed;
+    double least;
     bool absolute, signed_zeros;
 } job;
 
@@ -24,10 +25,7 @@ static double gated(double x, double gate) { return gate == 0 ? 0 : x * gate; }
 double gelu(double x) { return gated(x, erfc(-x / M_SQRT2) / 2); }
 double gelu_tanh(double x) { return gated(x, sigmoid(sqrt(8 / M_PI) * x * (1 + .044715 * x * x))); }
 
-static double flushed(double x) { return fabs(x) < 0x1p-126 ? copysign(0, x) : x; }
-
-static double exact_at(const job *job, float operand) {
-    double x = flushed(operand);
+static double exact_at(const job *job, double x) {
     return job->exact ? job->exact(x) : job->varying ? pow(job->fixed, x) : pow(x, job->fixed);
 }
 
@@ -79,13 +77,15 @@ static inline double clamped(double x, double low, double high) {
 }
 
 /* As `errors` in sweep.py. */
-static inline double error_of(double actual, double exact, bool absolute, bool signed_zeros) {
+static inline double error_of(double actual, double exact, bool absolute, bool signed_zeros,
+                              double least) {
     union { double value; uint64_t bits; } scale = {fabs(clamped(exact, 0x1p-126, 0x1p127))};
     scale.bits = (2 * 1023 + 23 - (scale.bits >> 52)) << 52;
-    bool zero = fabs(actual) < 0x1p-126;
-    double low = zero ? 0x1p-126 : 0, high = fabs(actual) == INFINITY ? 0x1p128 : INFINITY;
+    bool zero = fabs(actual) < least;
+    double low = zero ? least : 0, high = fabs(actual) == INFINITY ? 0x1p128 : INFINITY;
     actual = copysign(actual, zero && !signed_zeros ? exact : actual);
     double distance = fabs(clamped(actual, low, high) - clamped(exact, low, high));
+    distance = zero && copysign(1, actual) != copysign(1, exact) ? INFINITY : distance;
     distance = isnan(distance) ? (isnan(actual) & isnan(exact) ? 0 : INFINITY) : distance;
     return distance * (absolute ? 1 : scale.value);
 }
@@ -95,7 +95,7 @@ static void measure(const job *job, const float *x, const float *actual, const d
     double errors[BLOCK], record = worst->error;
     int64_t beaten = 0, absolute = job->absolute, signed_zeros = job->signed_zeros;
     for (int k = 0; k < BLOCK; k++) {
-        errors[k] = error_of(actual[k], exact[k], absolute, signed_zeros);
+        errors[k] = error_of(actual[k], exact[k], absolute, signed_zeros, job->least);
         beaten += errors[k] > record;
     }
     for (int k = 0; beaten && k < BLOCK; k++)

@@ -22,6 +22,7 @@ from tests.backends.cpu.include.probes import HERE, SOME_DTYPES, Build, native_l
 
 BLOCK = 2048
 TINY = float(np.finfo(FLOAT32).tiny)
+LEAST = float(np.finfo(FLOAT32).smallest_subnormal)
 # Bit patterns. The positive and the negative ones each end in an infinity and the NaNs.
 _FOUR_TINY, _ONE, _MINUS, _END = 0x01800000, 0x3F800000, 1 << 31, 1 << 32
 
@@ -51,6 +52,11 @@ class Claim:
     def signed_zeros(self):
         return not self.name.startswith("gelu")
 
+    @property
+    def least(self):
+        """Attention's exponential serves a product, and may flush denormals."""
+        return TINY if self.name == "exp_nonpositive" else LEAST
+
     def blocks(self, stride=1):
         starts = [np.arange(*span, BLOCK * stride) for span in self.spans]
         return np.concatenate(starts).astype(np.uint32)
@@ -64,8 +70,9 @@ class Claim:
         actual = build.run(f"{self.name}_f32", FLOAT32, *operands)
         wide = [convert(x, FLOAT64) for x in operands]
         with np.errstate(all="ignore"):
-            exact = FUNCTIONS[self.function].evaluate(*(x * (np.abs(x) >= TINY) for x in wide))
-            return errors(convert(actual, FLOAT64), exact, self.absolute, self.signed_zeros)
+            exact = FUNCTIONS[self.function].evaluate(*wide)
+            actual = convert(actual, FLOAT64)
+            return errors(actual, exact, self.absolute, self.signed_zeros, self.least)
 
 
 def _gelu(name, large, small, rest):
@@ -99,18 +106,19 @@ CLAIMS = (
 )
 
 
-def errors(actual, exact, absolute, signed_zeros):
+def errors(actual, exact, absolute, signed_zeros, least=LEAST):
     """In ulps of the exact value, unless absolute. A wrong NaN is an infinite error.
 
-    A zero result stands for any value below the normal range, and an infinite one for any above.
+    A zero result stands for any value below `least`, and an infinite one for any above the range.
     """
-    zero = np.abs(actual) < TINY
-    low, high = np.where(zero, TINY, 0), np.where(np.isinf(actual), 2.0**128, np.inf)
+    zero = np.abs(actual) < least
+    low, high = np.where(zero, least, 0), np.where(np.isinf(actual), 2.0**128, np.inf)
     if not signed_zeros:
         actual = np.where(zero, np.copysign(0, exact), actual)
     a, b = (np.copysign(np.clip(np.abs(y), low, high), y) for y in (actual, exact))
     exponent = np.frexp(np.clip(np.abs(exact), TINY, 2.0**127))[1]
     distance = np.ldexp(np.abs(a - b), 0 if absolute else 24 - exponent)
+    distance = np.where(zero & (np.signbit(a) != np.signbit(b)), np.inf, distance)
     return np.where(np.isnan(a) & np.isnan(b), 0, np.where(np.isnan(distance), np.inf, distance))
 
 
@@ -128,6 +136,7 @@ class _Job(ctypes.Structure):
         ("probe", ctypes.c_int),
         ("varying", ctypes.c_int),
         ("fixed", ctypes.c_float),
+        ("least", ctypes.c_double),
         ("absolute", ctypes.c_bool),
         ("signed_zeros", ctypes.c_bool),
     )
@@ -160,6 +169,7 @@ def sweep(claim, builds, blocks):
         probe=list(probes(SOME_DTYPES)).index(f"{claim.name}_f32"),
         varying=varying,
         fixed=0 if unary else claim.operands[1 - varying],
+        least=claim.least,
         absolute=claim.absolute,
         signed_zeros=claim.signed_zeros,
     )

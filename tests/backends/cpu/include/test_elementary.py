@@ -28,7 +28,7 @@ def test_sampled_error(build, claim):
     rng = np.random.default_rng(0)
     count = 20_000
     anywhere = np.frombuffer(rng.bytes(4 * count), FLOAT32)
-    usual = rng.uniform(-1, 1, count) * rng.choice([1, 6, 90], count)
+    usual = rng.uniform(-1, 1, count) * rng.choice([1, 6, 90, 115], count)
     near_zeros_of_sin_and_cos = rng.integers(1, 1 << 20, count // 4) * (np.pi / 2)
     x = np.concatenate([SPECIAL, anywhere, usual, near_zeros_of_sin_and_cos], dtype=FLOAT32)
     assert claim.errors(build, covered(claim, x)).max() <= claim.bound
@@ -69,8 +69,8 @@ def test_the_sweep_catches_a_function_outside_its_range(name, start):
 
 def test_errors_at_the_ends_of_the_range():
     inf, nan = np.inf, np.nan
-    right = [(0, 1e-39), (-0.0, -0.0), (inf, 1e39), (-inf, -inf), (nan, nan)]
-    wrong = [(0, 1e-37), (0, -0.0), (TINY, 0), (HUGE, inf), (inf, -inf), (nan, 1), (1, nan)]
+    right = [(0, 1e-46), (-0.0, -0.0), (inf, 1e39), (-inf, -inf), (nan, nan)]
+    wrong = [(0, 1e-38), (0, -0.0), (TINY, 0), (HUGE, inf), (inf, -inf), (nan, 1), (1, nan)]
     with np.errstate(invalid="ignore"):
         errors = sweep.errors(*np.transpose(right + wrong), absolute=False, signed_zeros=True)
     assert not errors[: len(right)].any()

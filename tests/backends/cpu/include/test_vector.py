@@ -54,19 +54,12 @@ def samples(*operands):
     return [np.concatenate([grid.ravel(), randoms(grid.dtype, rng)]) for grid in grids]
 
 
-def flushed(values):
-    """As float64, with denormals as zero; float16's are normal numbers in a register."""
-    tiny = np.finfo(FLOAT64 if values.dtype == FLOAT64 else FLOAT32).tiny
-    wide = convert(values, FLOAT64)
-    return np.where(np.abs(wide) < tiny, np.copysign(0, wide), wide)
-
-
 def assert_same(actual, expected, name, *, ulps=0, absolute=0, signed_zeros=True):
     if not is_float(expected.dtype):
         assert_array_equal(actual, expected, name, strict=True)
         return
     limits = ml_dtypes.finfo(expected.dtype)
-    actual, expected = flushed(actual), flushed(expected)
+    actual, expected = convert(actual, FLOAT64), convert(expected, FLOAT64)
     absolute = absolute + ulps * float(limits.smallest_subnormal)
     with np.errstate(all="ignore"):
         good = np.isclose(actual, expected, ulps * float(limits.eps), absolute, equal_nan=True)

@@ -1,5 +1,4 @@
-/* The elementary functions of float32, in vector code. docs/numerics.md gives their errors.
- * They count on denormals being flushed to zero. */
+/* The elementary functions of float32, in vector code. docs/numerics.md gives their errors. */
 #pragma once
 
 #include "arithmetic.h"
@@ -40,7 +39,7 @@ typedef struct gk_octave {
     vf32 n, rest, scale;
 } gk_octave;
 
-/* For x from -88 to 89. */
+/* For x from -111 to 111. Outside -88 to 89, the bits of the scale have wrapped around. */
 GK_INLINE gk_octave gk_split_octave(vf32 x) {
     const vf32 rounder = splat_f32(GK_ROUNDER + 127); /* with the exponent's bias */
     vf32 biased = fma_f32(x, splat_f32(1.44269502f), rounder), n = biased - rounder;
@@ -65,13 +64,25 @@ GK_INLINE vf32 gk_halved_scale(gk_octave octave, vbool positive) {
 
 GK_INLINE vf32 gk_doubled(vf32 x, vbool positive) { return x + (vf32)((vi32)x & positive); }
 
-GK_INLINE vf32 exp_f32(vf32 x) {
-    gk_octave octave = gk_split_octave(gk_clamp(x, -88, 89));
-    vbool positive = x > 0;
-    return gk_doubled(gk_exp_near_zero(octave.rest) * gk_halved_scale(octave, positive), positive);
+/* Applies the scale as 2^n / last and then `last`, a power of two, so that neither factor leaves
+ * the normal range and a denormal result is rounded once. */
+GK_INLINE vf32 gk_exp_in_steps(vf32 x, vf32 last) {
+    gk_octave octave = gk_split_octave(x);
+    vf32 first = (vf32)((vi32)octave.scale + (vi32)splat_f32(1) - (vi32)last);
+    return gk_exp_near_zero(octave.rest) * first * last;
 }
 
-/* For softmax: x is at most 0, or NaN. With FMA, ln 2 in one part saves an instruction, and only
+/* With this last step, the first is 0 at this bound. So a mask's minus infinity gives 0 without an
+ * underflow, which some processors are slow at. */
+#define GK_EXP_STEP splat_f32(0x1p-32f)
+#define GK_EXP_ZERO (-110.2f)
+
+GK_INLINE vf32 exp_f32(vf32 x) {
+    vf32 last = where_f32(x > 0, splat_f32(2), GK_EXP_STEP);
+    return gk_exp_in_steps(gk_clamp(x, GK_EXP_ZERO, 89), last);
+}
+
+/* For attention: x is at most 0, or NaN. With FMA, ln 2 in one part saves an instruction, and only
  * the terms that are too small to count lose accuracy. */
 GK_INLINE vf32 exp_nonpositive_f32(vf32 x) {
     x = at_least_f32(x, splat_f32(-88));
@@ -90,8 +101,11 @@ GK_INLINE vf32 expm1_f32(vf32 x) {
 }
 
 GK_INLINE vf32 sigmoid_f32(vf32 x) {
-    gk_octave octave = gk_split_octave(-gk_clamp(x, -89, 88));
-    return 1 / fma_f32(gk_exp_near_zero(octave.rest), octave.scale, splat_f32(1));
+    /* Both sides of the quotient are scaled down, so that exp(-x) cannot overflow before the result
+     * has gone through the denormals. From 20 up the result is 1. */
+    gk_octave octave = gk_split_octave(-gk_clamp(x, -111, 20));
+    vf32 scale = (vf32)((vi32)octave.scale - (32 << 23));
+    return GK_EXP_STEP / fma_f32(gk_exp_near_zero(octave.rest), scale, GK_EXP_STEP);
 }
 
 GK_INLINE vf32 tanh_f32(vf32 x) {
@@ -101,8 +115,7 @@ GK_INLINE vf32 tanh_f32(vf32 x) {
 }
 
 GK_INLINE vf32 softplus_f32(vf32 x) {
-    gk_octave octave = gk_split_octave(-at_most_f32(abs_f32(x), splat_f32(88)));
-    vf32 small = gk_exp_near_zero(octave.rest) * octave.scale;
+    vf32 small = gk_exp_in_steps(at_least_f32(-abs_f32(x), splat_f32(GK_EXP_ZERO)), GK_EXP_STEP);
     vf32 ratio = fma_f32(GK_POLYNOMIAL(gk_softplus_terms, small), small, splat_f32(1));
     return fma_f32(small, ratio, at_least_f32(x, splat_f32(0)));
 }
@@ -116,10 +129,13 @@ typedef struct gk_binade {
 
 /* Where x has no finite logarithm, the exponent is that logarithm. */
 GK_INLINE gk_binade gk_split_binade(vf32 x) {
-    vi32 shift = ((vi32)x - (vi32)splat_f32(0.707106769f)) >> 23;
-    vf32 exponent = where_f32(x < GK_INFINITY, GK_CONVERT(shift, vf32), x);
+    /* A denormal's bits, as an integer, are 2^149 times its value. */
+    vbool denormal = x < 0x1p-126f;
+    vi32 bits = (vi32)where_f32(denormal, GK_CONVERT((vi32)x, vf32), x);
+    vi32 shift = (bits - (vi32)splat_f32(0.707106769f)) >> 23;
+    vf32 exponent = where_f32(x < GK_INFINITY, GK_CONVERT(shift - (denormal & 149), vf32), x);
     exponent = where_f32(x == 0, splat_f32(-GK_INFINITY), exponent);
-    return (gk_binade){(vf32)((vi32)exponent | (x < 0)), (vf32)((vi32)x - (shift << 23))};
+    return (gk_binade){(vf32)((vi32)exponent | (x < 0)), (vf32)(bits - (shift << 23))};
 }
 
 /* log(x) + small, for a term that would be lost if it were added afterwards. */
@@ -158,8 +174,7 @@ GK_INLINE vf32 pow_f32(vf32 x, vf32 y) {
     vf32 size = abs_f32(x);
     vf32 result = where_f32((size == 1) | (y == 0), splat_f32(1), gk_pow_nonnegative(size, y));
     vbool whole = trunc_f32(y) == y, odd = whole & (2 * trunc_f32(y / 2) != y);
-    /* clang would turn `x < 0` here into a test of bits, to which a denormal is not zero. */
-    vbool undefined = (x <= -0x1p-126f) & (x > -GK_INFINITY) & ~whole;
+    vbool undefined = (x < 0) & (x > -GK_INFINITY) & ~whole;
     return (vf32)((vi32)result | ((vi32)x & odd & INT32_MIN) | undefined);
 }
 

@@ -3,20 +3,22 @@
 
 #include "abi.h"
 #include "sort.h"
+#include "sums.h"
+#include "underflow.h"
 #include "vector.h"
 
 /* Each template is a function of its own, so that its loops get all the registers. */
 #define GK_REGION static __attribute__((noinline)) void
 
 /* Turns an index from data into a position, or records a fault and leaves the kernel. */
-#define GK_CHECKED_INDEX(index, extent, number)                       \
-    ({                                                                \
-        int64_t gk_given = (index), gk_extent = (extent);             \
-        if (gk_given < -gk_extent || gk_given >= gk_extent) {         \
-            work->fault = (gk_fault){(number), {gk_given, gk_extent}}; \
-            return;                                                   \
-        }                                                             \
-        gk_given < 0 ? gk_given + gk_extent : gk_given;               \
+#define GK_CHECKED_INDEX(index, extent, from_end, number)                        \
+    ({                                                                           \
+        int64_t gk_given = (index), gk_extent = (extent);                        \
+        if (gk_given < ((from_end) ? -gk_extent : 0) || gk_given >= gk_extent) { \
+            work->fault = (gk_fault){(number), {gk_given, gk_extent}};           \
+            return;                                                              \
+        }                                                                        \
+        gk_given < 0 ? gk_given + gk_extent : gk_given;                          \
     })
 
 #define GK_CLAMPED_INDEX(index, extent) gk_max(gk_min(index, (extent) - 1), 0)

@@ -3,6 +3,7 @@
  * transform of the weights. */
 #pragma once
 
+#include "outliers.h"
 #include "vector.h"
 
 #define GK_NEAR_POINT 0.625f
@@ -44,13 +45,14 @@ GK_INLINE void gk_winograd_gather(int tile, const vf32 *m, vf32 *to, int step) {
 
 /* One vector of channels of one tile, from a pointer to each of its pixels. */
 GK_INLINE void gk_winograd_input(int tile, const float *const *pixels, int64_t channel, int masked,
-                                 vbool mask, float *to, int64_t stride) {
+                                 vbool mask, float *to, int64_t stride, gk_tile_energy *energy) {
     const int n = tile + 2;
     vf32 half[36], line[6], whole[6];
     GK_UNROLLED for (int y = 0; y < 6; y++) if (y < n) {
         GK_UNROLLED for (int x = 0; x < 6; x++) if (x < n) {
             const float *from = pixels[y * n + x] + channel;
             line[x] = masked ? load_masked_f32(from, mask) : load_f32(from);
+            gk_count_pixel(tile, y, x, line[x], energy);
         }
         gk_winograd_spread(tile, line, half + y, n);
     }

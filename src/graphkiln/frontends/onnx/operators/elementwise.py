@@ -6,6 +6,7 @@ from graphkiln import ops
 from graphkiln.frontends.onnx.arguments import choice, dtype_of, scalar_argument
 from graphkiln.frontends.onnx.registry import converts
 from graphkiln.ir.tensor import Tensor, apply
+from graphkiln.ops import precision
 
 _UNARY = (
     *("Abs", "Neg", "Sign", "Not", "IsNaN", "Floor", "Ceil", "Round", "Sqrt"),
@@ -112,12 +113,12 @@ def is_inf(x: Tensor, *, detect_negative: int = 1, detect_positive: int = 1) -> 
 @converts("Cast")
 def cast(x: Tensor, *, to: int, saturate: int = 1, round_mode: str = "up") -> Tensor:
     """`saturate` and `round_mode` concern only the 8-bit floats, which `dtype_of` refuses."""
-    return x.astype(dtype_of(to))
+    return precision.cast(x, dtype_of(to))
 
 
 @converts("CastLike")
 def cast_like(x: Tensor, like: Tensor, *, saturate: int = 1, round_mode: str = "up") -> Tensor:
-    return x.astype(like.dtype)
+    return precision.cast(x, like.dtype)
 
 
 @converts("Clip")

@@ -17,7 +17,7 @@ from graphkiln.ir.dtypes import BOOL, FLOAT32, FLOAT64, INT32
 from graphkiln.ir.expr import Call, Const, Expr
 from graphkiln.ir.primitives import Map
 from graphkiln.ir.tensor import Tensor, apply, constant, elementwise
-from graphkiln.ops import special
+from graphkiln.ops import precision, special
 
 
 def _angle(y: Tensor, x: Tensor) -> Tensor:
@@ -236,7 +236,7 @@ def cast(x: Tensor | Complex, *, DstT: int, Truncate: bool = False) -> Tensor | 
         return Complex(real.astype(part), imaginary.astype(part))
     if Truncate and dtypes.is_float(dtype) and dtype.itemsize < real.dtype.itemsize:
         raise UnsupportedError("a cast that truncates a float's digits is not supported")
-    return real.astype(dtype)
+    return precision.cast(real, dtype)
 
 
 @converts("Bitcast")

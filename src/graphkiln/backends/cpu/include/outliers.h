@@ -1,0 +1,81 @@
+/* Finds the tiles that Winograd's transforms would spoil, and convolves them directly.
+ *
+ * A pixel's energy is its sum of squares over the channels. With tiles of 4 by 4, every result gets
+ * rounding errors in proportion to the root of the whole tile's energy, where it should get them
+ * only from its own window. Tiles of 2 by 2 keep to each window. Both make NaN of an infinity. */
+#pragma once
+
+#include "vector.h"
+
+/* A tile may have this many times the energy of a window. Errors then stay below 1e-4 of what that
+ * window's results typically are. An even image gives 4. */
+#define GK_MOST_ENERGY 4096.0f
+
+/* By lanes. Each window of a 4 by 4 tile holds one of the four `central` pixels. */
+typedef struct gk_tile_energy {
+    vf32 central[4], others[2];
+} gk_tile_energy;
+
+GK_INLINE void gk_count_pixel(int tile, int y, int x, vf32 pixel, gk_tile_energy *energy) {
+    int is_central = tile == 4 && y / 2 == 1 && x / 2 == 1;
+    vf32 *sum = is_central ? &energy->central[y % 2 * 2 + x % 2] : &energy->others[x % 2];
+    *sum = fma_f32(pixel, pixel, *sum);
+}
+
+GK_INLINE float gk_lane_sum(vf32 x) { return across_add_f32(x)[0]; }
+
+/* The least energy of any window of a 4 by 4 tile, of whose results so many are inside the image. */
+static __attribute__((noinline, cold, unused)) float gk_weakest_window(const float *const *pixels,
+                                                                       int64_t channels,
+                                                                       int64_t rows,
+                                                                       int64_t columns) {
+    float energies[36], weakest = GK_INFINITY;
+    GK_ROLLED for (int k = 0; k < 36; k++) {
+        vf32 sum = {0};
+        GK_ROLLED for (int64_t c = 0; c < channels; c += GK_LANES) {
+            vf32 x = load_masked_f32(pixels[k] + c, first_lanes(channels - c));
+            sum = fma_f32(x, x, sum);
+        }
+        energies[k] = gk_lane_sum(sum);
+    }
+    GK_ROLLED for (int y = 0; y < gk_min(rows, 4); y++)
+        GK_ROLLED for (int x = 0; x < gk_min(columns, 4); x++) {
+            float window = 0;
+            GK_UNROLLED for (int k = 0; k < 9; k++) window += energies[(y + k / 3) * 6 + x + k % 3];
+            weakest = window < weakest ? window : weakest;
+        }
+    return weakest;
+}
+
+GK_INLINE int gk_has_outlier(int tile, const gk_tile_energy *energy, const float *const *pixels,
+                             int64_t channels, int64_t rows, int64_t columns) {
+    const vf32 *central = energy->central;
+    vf32 rest = energy->others[0] + energy->others[1];
+    float whole = gk_lane_sum(rest + (central[0] + central[1]) + (central[2] + central[3]));
+    if (!(whole < GK_INFINITY)) return 1;
+    if (tile == 2) return 0;
+    /* The central pixels bound every window from below, which nearly always settles it. */
+    int is_even = 1;
+    GK_UNROLLED for (int k = 0; k < 4; k++)
+        is_even &= whole <= GK_MOST_ENERGY * gk_lane_sum(central[k]);
+    return !is_even && whole > GK_MOST_ENERGY * gk_weakest_window(pixels, channels, rows, columns);
+}
+
+/* One vector of filters of one tile, two rows at a time. `weights` holds the 9 taps by channels. */
+static __attribute__((noinline, unused)) void gk_direct_tile(int tile, const float *const *pixels,
+                                                             int64_t channels, const float *weights,
+                                                             int64_t stride, vf32 *results) {
+    const int n = tile + 2;
+    GK_ROLLED for (int top = 0; top < tile; top += 2) {
+        vf32 sums[8] = {0};
+        GK_ROLLED for (int tap = 0; tap < 9; tap++) {
+            const float *from[8], *row = weights + tap * channels * stride;
+            GK_UNROLLED for (int k = 0; k < 8; k++)
+                from[k] = pixels[(top + k / 4 + tap / 3) * n + k % 4 % tile + tap % 3];
+            GK_ROLLED for (int64_t c = 0; c < channels; c++, row += stride)
+                GK_UNROLLED for (int k = 0; k < 8; k++)
+                    sums[k] = fma_f32(broadcast_f32(from[k] + c), load_f32(row), sums[k]);
+        }
+        GK_UNROLLED for (int k = 0; k < 8; k++) results[(top + k / 4) * tile + k % 4 % tile] = sums[k];
+    }
+}

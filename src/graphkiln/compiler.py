@@ -17,6 +17,7 @@ from graphkiln.options import Options
 from graphkiln.passes.buckets import bucket_sizes, specialise
 from graphkiln.passes.dumps import Dumps
 from graphkiln.passes.pipeline import run_passes, verifying
+from graphkiln.passes.spill import spill_constants
 from graphkiln.runtime import Model
 from graphkiln.runtime.container import KilnFile
 from graphkiln.runtime.manifest import Manifest, Variant
@@ -81,6 +82,8 @@ def build(
         if ALWAYS_VERIFY or options.dump_dir is not None:
             after_each = verifying(after_each, graph)
         graph = run_passes(graph, shared, options.optimize, after_each, lowering, options.for_gpus)
+        if not model.is_private:
+            spill_constants(graph)
         optimised.append(Specialisation(sizes, graph))
 
     variants, libraries, decided = [], [], [shared]
@@ -106,7 +109,9 @@ def build(
     runtimes: dict[str, bytes] = {
         x.arch: build_runtime(x.arch) for x in advice if isinstance(x, Target)
     }
-    return writer.finish(manifest, libraries, runtimes), decided
+    file = writer.finish(manifest, libraries, runtimes)
+    file.sources = model.files
+    return file, decided
 
 
 def _crediting(variant: Variant, sources: Mapping[str, str]) -> Variant:

@@ -33,7 +33,10 @@ class Setting:
 
 @dataclass(frozen=True)
 class Case:
-    """`shapes` declares the inputs that have open sizes. Every other one is as the feeds are."""
+    """`shapes` declares the inputs that have open sizes. Every other one is as the feeds are.
+
+    An `extreme` case is judged as extremes.py describes.
+    """
 
     nodes: list
     outputs: list
@@ -41,6 +44,7 @@ class Case:
     constants: dict = field(default_factory=dict)
     shapes: dict = field(default_factory=dict)
     setting: Setting = Setting()
+    extreme: bool = False
 
     @property
     def model(self):
@@ -63,6 +67,7 @@ class Case:
         lines += [f"constants={_arrays_text(self.constants)},"] * bool(self.constants)
         lines += [f"shapes={self.shapes},"] * bool(self.shapes)
         lines += [f"setting={self.setting},"] * (self.setting != Setting())
+        lines += ["extreme=True,"] * self.extreme
         return "\n    ".join(["Case(", *lines]) + "\n)"
 
 

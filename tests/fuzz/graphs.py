@@ -5,6 +5,7 @@ from dataclasses import replace
 import numpy as np
 
 from graphkiln import targets
+from tests.fuzz import extremes
 from tests.fuzz.case import Case, Setting, reads
 from tests.fuzz.sketch import DTYPES, FLOATS, MOST_ELEMENTS, Sketch, is_fixed, most
 from tests.fuzz.steps import (
@@ -33,11 +34,15 @@ _FAMILIES = [
 
 
 FAMILY_NAMES = {x.__name__.rpartition(".")[2]: x for x, *_ in _FAMILIES}
+EXTREMES = "extremes"
+_EXTREME_PERIOD = 7
 
 
 def draw_case(seed, focus=None):
     """`focus` names a family that gets about half of the steps."""
     g = Sketch(seed)
+    if focus == EXTREMES or (not focus and seed % _EXTREME_PERIOD == _EXTREME_PERIOD - 1):
+        return replace(g.choice(extremes.KINDS)(g), setting=_setting(g))
     families = [(x, times) for x, chance, times in _FAMILIES if g.chance(chance)]
     families = families or [(elementwise, 1)]
     g.steps = [step for family, times in families for step in family.STEPS * times]

@@ -112,7 +112,7 @@ def _distance(a, b):
 
 
 def _last_place(array):
-    """One ulp. Compiled code flushes the denormals of wider types than float16."""
+    """One ulp. Products flush the denormals of wider types than float16."""
     if not is_float(array.dtype):
         return np.zeros(array.shape)
     limits = ml_dtypes.finfo(array.dtype)

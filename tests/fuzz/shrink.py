@@ -14,7 +14,9 @@ from tests.fuzz.trial import Finding, examine
 
 def shrink(worker, case, finding, examine=examine):
     """The smallest case that was reached, and its finding."""
-    for simpler in (_fewer_runs, _fewer_nodes, _fewer_runs, _plainer_setting, _plainer_arrays):
+    steps = (_fewer_runs, _fewer_nodes, _fewer_runs, _plainer_setting, _plainer_arrays)
+    # An extreme case is short already, and its tolerance holds only for the values that it has.
+    for simpler in (_plainer_setting,) if case.extreme else steps:
         tried = 0
         while not isinstance(runs := worker.call(run_graph, case), Finding):
             candidates = list(map(pruned, simpler(case, runs)))

@@ -12,7 +12,7 @@ from onnx.parser import parse_graph
 from graphkiln.frontends import import_model
 from tests.fuzz.__main__ import report
 from tests.fuzz.case import Case, Setting
-from tests.fuzz.graphs import draw_case
+from tests.fuzz.graphs import EXTREMES, draw_case
 from tests.fuzz.planted import examine_with_planted, examine_with_wrong_tanh
 from tests.fuzz.rounding import Expectation
 from tests.fuzz.shrink import shrink
@@ -44,14 +44,19 @@ def batches(quick, full, size):
     )
 
 
-def assert_clean(worker, seeds):
-    if findings := [text for seed in seeds if (text := report(worker, seed))]:
+def assert_clean(worker, seeds, focus=None):
+    if findings := [text for seed in seeds if (text := report(worker, seed, focus=focus))]:
         pytest.fail("\n".join(findings), pytrace=False)
 
 
 @batches(60, 460, size=20)
 def test_random_graphs(worker, seeds):
     assert_clean(worker, seeds)
+
+
+@batches(10, 200, size=10)
+def test_extreme_values(worker, seeds):
+    assert_clean(worker, seeds, EXTREMES)
 
 
 @batches(5, 65, size=5)

@@ -14,6 +14,7 @@ from graphkiln.ir.verify import verify
 from graphkiln.options import Options
 from graphkiln.passes import quantized
 from tests.backends.cpu.machines import Arbitrary
+from tests.fuzz.extremes import Bounds
 from tests.fuzz.reference import ROUGH, run_graph
 from tests.fuzz.rounding import Expectation
 
@@ -39,26 +40,28 @@ class _DifferenceError(Exception):
 
 def examine(case):
     """The first finding, if any. Raises UnfitError if the reference refuses the case."""
-    references = run_graph(case)
+    references = [Bounds(case)] if case.extreme else run_graph(case)
     stage = "evaluator"
     try:
         graph = import_model(case.model).graph
         verify(graph)
-        expectations = [Expectation(graph, list(feeds.values())) for feeds in case.feeds]
-        stage = "reference"
-        outside = expectations
-        if case.operators & ROUGH:
-            outside = [Expectation(graph, list(x.values()), rough=True) for x in case.feeds]
-        for expectation, run in zip(outside, references, strict=True):
-            _compare(case, expectation, run)
+        expectations = references
+        if not case.extreme:
+            expectations = outside = [Expectation(graph, list(x.values())) for x in case.feeds]
+            stage = "reference"
+            if case.operators & ROUGH:
+                outside = [Expectation(graph, list(x.values()), rough=True) for x in case.feeds]
+            for expectation, run in zip(outside, references, strict=True):
+                _compare(case, expectation, run)
         for optimize in (False, True):
             stage = "optimised" if optimize else "unoptimised"
             with _compiled(case, optimize) as model:
                 results = [model.run(feeds) for feeds in case.feeds]
                 for expectation, found in zip(expectations, results, strict=True):
                     _compare(case, expectation, found)
-                stage += " on bad values"
-                _try_bad_values(case, graph, model, results[0])
+                if not case.extreme:
+                    stage += " on bad values"
+                    _try_bad_values(case, graph, model, results[0])
     except _DifferenceError as difference:
         return Finding(f"{stage} differs", str(difference))
     except Exception as error:
@@ -92,7 +95,9 @@ def _compiled(case, optimize):
         for name, size in zip(shape, case.feeds[0][x].shape, strict=True)
         if isinstance(name, str) and size and setting.buckets and optimize
     }
-    advisers = [] if setting.choices is None else [Arbitrary(setting.choices, ())]
+    # The images with outliers are too small for the estimate to favour Winograd.
+    preferred = ["winograd"] if case.extreme else []
+    advisers = [] if setting.choices is None else [Arbitrary(setting.choices, preferred)]
 
     def build_library(sources, target, progress):
         # Starting the C compiler is most of a small kernel's cost, so there is only one file.
@@ -107,6 +112,7 @@ def _compiled(case, optimize):
         mock.patch.object(build, "_CHARACTERS_IN_A_FILE", 10**9),
         mock.patch.object(quantized, "_LEAST_CODED", least_coded),
         mock.patch.object(compiler, "build_library", build_library),
+        mock.patch.object(compiler, "ALWAYS_VERIFY", True),
     ):
         return compiler.compile_model(
             case.model, buckets=buckets, options=options, advisers=advisers
@@ -133,7 +139,7 @@ def _try_bad_values(case, graph, model, usual):
 
 
 def _is_comparable(case, graph):
-    """Extreme integers overflow float16 in the evaluator, but not between fused operators."""
+    """Extreme integers overflow float16 in the evaluator, but not in compiled code."""
     has_halves = any(x.dtype == np.float16 for part in graph.nested() for x in part.tensors())
     has_integers = any(x.dtype.kind in "iu" for x in case.feeds[0].values())
     return case.operators.isdisjoint(_REGROUPED) and not (has_halves and has_integers)

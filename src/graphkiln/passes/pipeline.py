@@ -16,7 +16,6 @@ from graphkiln.passes.limits import refuse_vast_tensors
 from graphkiln.passes.reductions import split_reductions
 from graphkiln.passes.rewrites import rewrites
 from graphkiln.passes.sharpen import sharpen_sizes
-from graphkiln.passes.spill import spill_constants
 
 
 def run_passes(
@@ -52,7 +51,6 @@ def run_passes(
             with scope.building(part):
                 run(part)
         after_each(name, graph)
-    spill_constants(graph)
     return graph
 
 

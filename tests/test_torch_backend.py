@@ -73,7 +73,7 @@ def test_a_fused_optimiser_is_seen():
 
 def test_no_write_goes_unseen(builds):
     """The weight is long enough for threads to share, and its last piece is short."""
-    module, x = nn.Linear(1100, 1100).eval(), floats(2, 1100)
+    module, x = nn.Linear(1100, 1100).eval(), floats(9, 1100)
     ours, weight = compiled(module, options={"threads": 2}), module.weight
 
     def swap_elements():
@@ -130,9 +130,9 @@ def test_an_equal_copy_of_a_weight_is_not_packed_again(builds):
     assert len(builds) == 1
 
 
-@pytest.mark.parametrize(("freeze", "inputs"), [(False, 2), (True, 1)])
-def test_a_large_table_is_an_input_unless_frozen(builds, freeze, inputs):
-    module, ids = nn.Sequential(nn.Embedding(300, 256), nn.Linear(256, 300)), torch.tensor([7, 1])
+@pytest.mark.parametrize(("freeze", "rows", "inputs"), [(False, 9, 2), (False, 1, 3), (True, 1, 1)])
+def test_what_gains_nothing_from_packing_is_an_input(builds, freeze, rows, inputs):
+    module, ids = nn.Sequential(nn.Embedding(300, 256), nn.Linear(256, 300)), torch.arange(rows)
     assert_agrees(compiled(module, options={"freeze": freeze}), module, ids)
     assert len(builds[0]["inputs"]) == inputs
 

@@ -240,6 +240,33 @@ def test_an_encoder_gives_its_fast_paths_zeros():
         assert_agrees(ours, module, floats(len(pad), 3, 8), pad)
 
 
+def test_a_cast_to_half_precision_rounds():
+    def forward(x):
+        copied = torch.empty_like(x, dtype=torch.float16).copy_(x)
+        return x.half().float(), x.bfloat16().float(), copied.float()
+
+    module, x = module_of(forward), floats(40)
+    assert_agrees(graphkiln.compile(module, x), module, x, tolerance=0)
+
+
+@pytest.mark.parametrize("rows", [1, 5])
+def test_attention_gives_nan_for_a_nan_and_zero_for_a_hidden_row(rows):
+    def forward(q, k, seen):
+        attend, bias = functional.scaled_dot_product_attention, torch.where(seen, 0, -torch.inf)
+        return attend(q, k, k, is_causal=True), attend(q, k, k, seen), attend(q, k, k, bias)
+
+    q, k = floats(2, 2, rows, 8), floats(2, 2, 5, 8, seed=1)
+    seen = torch.ones(2, 1, rows, 5, dtype=torch.bool)
+    q[0, 0, -1, 3], seen[1, 0, 0], seen[0, 0, :, 2] = torch.nan, False, False
+    found = graphkiln.compile(module_of(forward), (q, k, seen))(q, k, seen)
+    with torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.MATH):
+        expected = forward(q, k, seen)
+    for ours, theirs in zip(found, expected, strict=True):
+        assert np.isnan(ours[0, 0, -1]).all()
+        torch.testing.assert_close(torch.from_numpy(ours), theirs, equal_nan=True)
+    assert not found[1][1, :, 0].any()
+
+
 def test_cond_and_while_loop():
     layer = nn.Linear(3, 3)
 

@@ -1,15 +1,21 @@
 """Which weights gain more from being constants than it costs to hash them at every call."""
 
+import math
 from collections.abc import Mapping
 from typing import Any
 
+import torch
+
 from graphkiln.frontends.torch.registry import operators
+from graphkiln.frontends.torch.tensors import formula_of
 
 # Biases, norms and masks, which fold into other kernels and take microseconds to hash.
 _SMALL_BYTES = 2**18
+# Such a product waits on memory, so reading its weights twice costs more than packing them anew.
+_FEW_ROWS = 8
 _PRODUCTS = frozenset(
     operators(
-        """convolution linear matmul mm bmm addmm baddbmm einsum _trilinear
+        """convolution matmul mm bmm addmm baddbmm einsum _trilinear
         _native_multi_head_attention _transformer_encoder_layer_fwd"""
     )
 )
@@ -32,5 +38,9 @@ def worth_packing(graph: Any, weights: Mapping[Any, Any]) -> set[Any]:
 
 
 def _may_pack(node: Any) -> bool:
-    """A branch or a loop may hold a product."""
+    if node.target is torch.ops.aten.linear.default:
+        x = node.args[0].meta["val"]
+        rows = formula_of(math.prod(x.shape[:-1]))
+        return not (x.dtype == torch.float32 and isinstance(rows, int) and rows <= _FEW_ROWS)
+    # A branch or a loop may hold a product.
     return node.target in _PRODUCTS or getattr(node.target, "namespace", "") == "higher_order"

@@ -16,12 +16,18 @@ from graphkiln.ir.dtypes import BOOL, FLOAT64, INT64, DType, is_float
 from graphkiln.ir.expr import Expr
 from graphkiln.ir.sizes import Size, Sym
 from graphkiln.ir.tensor import Tensor, elementwise, tabulate
+from graphkiln.ops import precision
 from graphkiln.ops.views import require_shape
 
-converts("_to_copy alias clone detach lift_fresh_copy")(lambda x: x)
-converts(torch.ops.prims.convert_element_type.default)(lambda x, *, dtype: as_tensor(x, dtype))
+converts("alias clone detach lift_fresh_copy")(lambda x: x)
 converts("scalar_tensor")(lambda value, *, dtype: as_tensor(value, dtype))
 converts("_local_scalar_dense")(lambda x: scalars.item(x))
+
+
+@converts("_to_copy")
+@converts(torch.ops.prims.convert_element_type.default)
+def convert(x: Operand, *, dtype: DType) -> Tensor:
+    return precision.cast(x, dtype) if isinstance(x, Tensor) else as_tensor(x, dtype)
 
 
 @converts("full")
@@ -41,7 +47,7 @@ def new_empty(_: Tensor, shape: Sequence[Size], *, dtype: DType) -> Tensor:
 
 @converts("copy fill.Scalar fill.Tensor full_like")
 def fill(x: Tensor, value: Operand, *, dtype: DType) -> Tensor:
-    return ops.broadcast_to(as_tensor(value, dtype), x.shape)
+    return ops.broadcast_to(convert(value, dtype=dtype), x.shape)
 
 
 @converts("arange.start_step")

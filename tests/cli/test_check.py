@@ -166,3 +166,13 @@ def test_a_difference_is_found_in_any_part_of_a_large_tensor():
     found = compare("y", actual, expected, 1e-3)
     assert (found.count, found.error) == (2, pytest.approx(2 / 2.001))
     assert found.detail.startswith("at [2, 77] it is 3.0")
+
+
+def test_the_evaluator_keeps_float16_intermediates_wide_as_a_cpu_does(cli, monkeypatch):
+    monkeypatch.setitem(sys.modules, "onnxruntime", None)
+    x = np.float16([200, 200])
+    nodes = [node("Mul", "x,x", "p"), node("ReduceSum", "p", "s"), node("Sqrt", "s", "y")]
+    onnx.save(make_model(nodes, {"x": x}, ["y"]), "m.onnx")
+    np.save("x.npy", x)
+    report = cli("check", "m.onnx", "--input", "x=x.npy", "--json").json
+    assert (report["reference"], report["status"]) == ("evaluator", "agrees")

@@ -133,6 +133,14 @@ def test_nor_does_an_export(cli, monkeypatch, name, link):
     assert_refused_at_once(cli, monkeypatch, "export m.kiln -o kit", "overwrite 'm.kiln'")
 
 
+@pytest.mark.usefixtures("inputs")
+def test_nor_a_record_of_a_bank_that_it_searches(cli, monkeypatch):
+    Path("bank/zen3").mkdir(parents=True)
+    Path("bank/zen3/record.json").write_text("{}")
+    command = "compile m.onnx --op-bank-path bank -o bank/zen3/record.json"
+    assert_refused_at_once(cli, monkeypatch, command, "overwrite")
+
+
 @pytest.mark.parametrize(
     "victim", ["saved_model.pb", "variables/variables.index", "variables/variables.data-0-of-1"]
 )

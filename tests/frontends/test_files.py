@@ -17,6 +17,7 @@ import onnxruntime
 import pytest
 from onnx import helper, numpy_helper
 
+import graphkiln
 from graphkiln import FormatError, GraphkilnError, UnsupportedError
 from graphkiln.frontends import import_model
 from tests.onnx_models import assert_same, make_model, node, random, run
@@ -317,3 +318,15 @@ def test_a_placeholder_is_not_one_shared_size(name):
     model = make_model([node("Neg", "x", "y")], {"x": (np.float32, [name, 3, name, name])}, ["y"])
     x = random(1, 3, 32, 32)
     assert_same(run(model, {"x": x}), [-x])
+
+
+@pytest.mark.parametrize("name", ["model.onnx", "model.data"])
+def test_a_compiled_model_is_not_saved_or_dumped_over_its_source(path, tmp_path, name):
+    victim = path.with_name(name)
+    before = victim.read_bytes()
+    with pytest.raises(graphkiln.InputError, match="overwrite"):
+        graphkiln.compile(path).save(victim)
+    (tmp_path / "00-imported.txt").symlink_to(victim)
+    with pytest.raises(graphkiln.OptionError, match="overwrite"):
+        graphkiln.compile(path, dump_dir=tmp_path)
+    assert victim.read_bytes() == before

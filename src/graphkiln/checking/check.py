@@ -109,5 +109,5 @@ def _first_reference(
         reference = examined.reference(feeds)
         return reference, None, reference.compute(names)
     except ReferenceFailedError as error:
-        reference = Evaluator(examined.source, feeds)
+        reference = Evaluator(examined.source, feeds, examined.subject.options.for_gpus)
         return reference, str(error), reference.compute(names)

@@ -11,7 +11,9 @@ from graphkiln.frontends import import_model
 from graphkiln.frontends.onnx.external import resolve_locations
 from graphkiln.frontends.onnx.files import LocatedModel
 from graphkiln.frontends.onnx.order import needed
+from graphkiln.ir import scope
 from graphkiln.ir.evaluate import evaluate
+from graphkiln.passes.half_precision import widen_halves
 from graphkiln.runtime.feeds import Array
 
 
@@ -37,9 +39,16 @@ class Evaluator(Reference):
 
     name = "evaluator"
 
+    def __init__(self, source: object, feeds: Mapping[str, Array], keep_halves: bool) -> None:
+        super().__init__(source, feeds)
+        self._keep_halves = keep_halves
+
     def compute(self, names: Sequence[str]) -> dict[str, Array]:
         shapes = {name: array.shape for name, array in self.feeds.items()}
         model = import_model(self.source, shapes=shapes, inputs=list(shapes), outputs=names)
+        if not self._keep_halves:
+            with scope.building(model.graph):
+                widen_halves(model.graph)
         given = zip(model.input_names, model.graph.inputs, strict=True)
         results = evaluate(model.graph, [self.feeds[name].view(x.dtype) for name, x in given])
         typed = zip(names, results, model.output_dtypes, strict=True)

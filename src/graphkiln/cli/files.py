@@ -96,8 +96,8 @@ def _load_array(file: IO[bytes]) -> Array:
 
     # The exception is float8_e5m2, which it saves under a name that it cannot read.
     if b"'descr': '<f1'" in _start(file):
-        codes = _load_array(io.BytesIO(file.read().replace(b"'<f1'", b"'|u1'", 1)))
-        return codes.view(ml_dtypes.float8_e5m2)
+        codes = io.BytesIO(file.read().replace(b"'<f1'", b"'|u1'", 1))
+        return np.asarray(_load_array(codes).view(ml_dtypes.float8_e5m2))
     array: Array = np.lib.format.read_array(file, allow_pickle=False)
     return array.view(ml_dtypes.bfloat16) if array.dtype == "V2" else array
 
@@ -130,7 +130,7 @@ class _Unseekable(io.RawIOBase):
     """zipfile goes back to fill in sizes if it can, which fails silently after a shell's `>>`."""
 
     def __init__(self, file: IO[bytes]) -> None:
-        self.write = file.write  # type: ignore[method-assign, assignment]
+        self.write = file.write  # type: ignore[method-assign]
 
 
 def _save(file: IO[bytes], array: Array) -> None:

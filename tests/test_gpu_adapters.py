@@ -14,6 +14,7 @@ import graphkiln
 import graphkiln.onnxruntime
 from graphkiln import InputError, OptionError, TargetError, _torch_backend
 from graphkiln.runtime.cuda import dlpack
+from graphkiln.tuning.search import Search
 from tests.cli.conftest import cli  # noqa: F401
 from tests.cuda import driver, models, standin
 from tests.cuda.standin import gpu, machine  # noqa: F401
@@ -117,6 +118,7 @@ def test_a_tensor_with_no_memory_is_refused(gpu):  # noqa: F811
 
 
 def test_a_cpu_target_for_gpu_tensors_is_refused(current):
+    pytest.importorskip("archspec.cpu", reason="needs archspec: pip install archspec")
     with pytest.raises(OptionError, match="the tensors are on a GPU"):
         compiled(nn.ReLU(), options={"target": "native"})(torch.ones(3))
 
@@ -153,7 +155,10 @@ def test_the_tuner_fills_a_bank_that_compiling_reads(gpu, tmp_path, monkeypatch)
             monkeypatch.setenv(name, value)
     model, feeds = operator_model("MatMul", random(32, 32), random(32, 64), constant=[1])
     options = {"target": "cuda", "op_bank_path": tmp_path, "precision": "float16"}
-    tuning = graphkiln.tune(model, job="operator", budget=60 if standin.IS_REAL else 10, **options)
+    # One step, in place of a short budget that a busy machine would use up before the first.
+    step = Search.step
+    monkeypatch.setattr(Search, "step", lambda *given: step(*given) and False)
+    tuning = graphkiln.tune(model, job="operator", budget=600, **options)
     models.assert_close(tuning.model.run(feeds)["y0"], feeds["x0"] @ random(32, 64), 3e-3)
     assert list((tmp_path / tuning.model.target).glob("*.json"))
     for threads in (1, 7):

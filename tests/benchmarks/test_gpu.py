@@ -1,5 +1,6 @@
 import math
 import os
+import subprocess
 import sys
 import threading
 import time
@@ -14,6 +15,7 @@ from benchmarks import suite
 from benchmarks.gpu import results, turns
 from benchmarks.gpu.__main__ import main
 from benchmarks.gpu.measure import Trial
+from benchmarks.gpu.parts import ROOT
 from tests.cuda.standin import machine  # noqa: F401
 from tests.onnx_models import make_model, node, random, reference
 
@@ -98,3 +100,15 @@ def test_a_seeded_case_has_the_sizes_of_the_suites(case):
     wanted = sum(math.prod(x.dims) for x in stored)
     shared = sum(x.numel() for x in module.parameters())
     assert wanted in (pytest.approx(sum(counts), rel=0.02), pytest.approx(shared, rel=0.02))
+
+
+@pytest.mark.full
+def test_the_gpus_tests_need_only_the_packages_that_the_manual_names():
+    program = """
+import sys, pytest
+from benchmarks.gpu.parts import TESTS
+sys.modules |= dict.fromkeys(["ray", "tensorflow", "keras", "archspec", "ziglang", "hypothesis"])
+sys.exit(pytest.main(["--collect-only", "-qq", *TESTS]))
+"""
+    variables = os.environ | {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
+    subprocess.run([sys.executable, "-c", program], cwd=ROOT, env=variables, check=True)

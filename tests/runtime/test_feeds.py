@@ -1,4 +1,3 @@
-import sys
 import tracemalloc
 
 import ml_dtypes
@@ -11,6 +10,7 @@ from hypothesis import strategies as st
 from graphkiln.errors import InputError
 from graphkiln.runtime import feeds
 from graphkiln.runtime.manifest import TensorSpec
+from tests.runtime.work import lines_run
 
 
 def spec(dtype=np.float32, name="x"):
@@ -112,23 +112,6 @@ def test_overlaps_are_those_that_comparing_all_pairs_finds(written, read):
             feeds.check_disjoint(written, read)
     else:
         feeds.check_disjoint(written, read)
-
-
-def lines_run(work):
-    count = 0
-
-    def trace(*_):
-        nonlocal count
-        count += 1
-        return trace
-
-    before = sys.gettrace()
-    sys.settrace(trace)
-    try:
-        work()
-    finally:
-        sys.settrace(before)
-    return count
 
 
 def test_the_work_of_checking_out_grows_with_the_outputs_alone():

@@ -3,8 +3,9 @@
 import numpy as np
 import pytest
 
-import graphkiln
 from graphkiln import InputError, UnsupportedError
+from graphkiln.frontends import import_model
+from graphkiln.ir.evaluate import evaluate
 from tests.cuda import models
 from tests.cuda.models import assert_close, on_gpu
 from tests.onnx_models import assert_same, make_model, node, operator_model, random, reference
@@ -95,15 +96,15 @@ def test_random_operators_follow_the_seed():
     assert abs(first.mean() - 0.5) < 0.05
 
 
-def test_a_nodes_own_seed_gives_the_sequence_of_the_cpu():
+def test_a_nodes_own_seed_gives_the_sequence_of_the_evaluator():
     nodes = [
         node("RandomUniform", [], name, shape=[50], **x)
         for name, x in (("y", {"seed": 3.0}), ("z", {}))
     ]
     source = make_model(nodes, {}, ["y", "z"])
-    compiled, on_cpu = on_gpu(source), graphkiln.compile(source)
+    compiled, graph = on_gpu(source), import_model(source).graph
     found = [compiled.run({}, seed=seed)["y"] for seed in (None, 7, None, None)]
-    assert_same(found, [on_cpu.run({}, seed=number)["y"] for number in (0, 7, 1, 2)], 0, 0)
+    assert_same(found, [evaluate(graph, [], seed=number)[0] for number in (0, 7, 1, 2)], 0, 0)
     assert len({x.tobytes() for x in found}) == 4
 
 

@@ -6,7 +6,6 @@ import pytest
 import graphkiln
 from tests.cuda.models import Arbitrary, assert_close, on_gpu
 from tests.frontends.test_node_suite import assert_as_promised
-from tests.fuzz import trial
 from tests.fuzz.graphs import draw_case
 from tests.node_cases import numeric_cases, outcomes
 
@@ -37,6 +36,9 @@ def compiled(case, optimize):
     "seed", [*range(2), *(pytest.param(k, marks=pytest.mark.full) for k in range(2, 100))]
 )
 def test_random_graphs(seed, monkeypatch):
+    pytest.importorskip("archspec.cpu", reason="needs archspec: pip install archspec")
+    from tests.fuzz import trial
+
     monkeypatch.setattr(trial, "_compiled", compiled)
     assert trial.examine(draw_case(seed)) is None
 

@@ -15,7 +15,7 @@ from graphkiln.runtime.manifest import TensorSpec
 from tests.cuda import driver, models
 from tests.cuda.models import on_gpu
 from tests.onnx_models import make_model, node, random
-from tests.runtime.test_feeds import lines_run
+from tests.runtime.work import lines_run
 
 # Of DLTensor's fields, by dlpack.h.
 DEVICE_TYPE, DEVICE_ID, TYPE_CODE = 8, 12, 20

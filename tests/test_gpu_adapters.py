@@ -157,6 +157,7 @@ def test_the_tuner_fills_a_bank_that_compiling_reads(gpu, tmp_path, monkeypatch)
     options = {"target": "cuda", "op_bank_path": tmp_path, "precision": "float16"}
     # One step, in place of a short budget that a busy machine would use up before the first.
     step = Search.step
+    monkeypatch.setattr("graphkiln.tuning.search._SCREENS_IN_A_ROUND", 1)
     monkeypatch.setattr(Search, "step", lambda *given: step(*given) and False)
     tuning = graphkiln.tune(model, job="operator", budget=600, **options)
     models.assert_close(tuning.model.run(feeds)["y0"], feeds["x0"] @ random(32, 64), 3e-3)

@@ -7,9 +7,11 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+import graphkiln
 from graphkiln.errors import InputError
 from graphkiln.runtime import feeds
 from graphkiln.runtime.manifest import TensorSpec
+from tests.onnx_models import make_model, node
 from tests.runtime.work import lines_run
 
 
@@ -124,3 +126,16 @@ def test_the_work_of_checking_out_grows_with_the_outputs_alone():
         return lines_run(lambda: feeds.check_out(out, Model, [(3,)] * count, list(inputs)))
 
     assert work(400) < 4.5 * work(100)
+
+
+def test_a_model_reads_torchs_tensors_as_torch_does():
+    def negation(dtype):
+        source = make_model([node("Neg", "x", "y")], {"x": (dtype, ["n"])}, ["y"])
+        return graphkiln.compile(source)
+
+    model = negation(np.float32)
+    assert model(torch.complex(torch.zeros(1), torch.ones(1)).conj().imag).tolist() == [1]
+    with pytest.raises(InputError, match="too large for any float"):
+        model([10**400])
+    narrow = torch.tensor([1.5, -3], dtype=torch.bfloat16)
+    assert negation(ml_dtypes.bfloat16)(narrow).tolist() == (-narrow).tolist()

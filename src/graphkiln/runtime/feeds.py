@@ -101,10 +101,8 @@ def is_lazy(value: Any) -> bool:
 
     DLPack has no word for a pending negation or conjugation, nor for zeros that are not stored.
     """
-    torch = sys.modules.get("torch")
-    return isinstance(value, getattr(torch, "Tensor", ())) and bool(
-        value.is_neg() or value.is_conj() or value._is_zerotensor()
-    )
+    is_tensor = isinstance(value, getattr(sys.modules.get("torch"), "Tensor", ()))
+    return is_tensor and bool(value.is_neg() or value.is_conj() or value._is_zerotensor())
 
 
 def bind_sizes(manifest: Manifest, shapes: Sequence[Shape]) -> list[int]:
@@ -286,7 +284,8 @@ def _from_dlpack(tensor: Any) -> Array:
 
     torch = sys.modules["torch"]
     bits = tensor.view(torch.int16 if tensor.element_size() == 2 else torch.int8)
-    return np.from_dlpack(bits).view(getattr(ml_dtypes, name.removeprefix("torch.")))
+    array: Array = np.from_dlpack(bits).view(getattr(ml_dtypes, name.removeprefix("torch.")))
+    return array
 
 
 def _kind(dtype: np.dtype[Any]) -> str:

@@ -36,10 +36,15 @@ def _control(x):
     return tf.cond(x[0, 0, 0, 0] > 0, lambda: rows * 2, lambda: rows[:1])
 
 
+def _checks(x):
+    with tf.control_dependencies([tf.debugging.assert_less(x, 99.0)]):
+        return tf.function(lambda y: tf.debugging.check_numerics(y, "not finite"))(x + 1)
+
+
 def frozen_graphs():
     found = []
-    plain = (_classifier, _pools, _views, _indices, _images, _control)
-    for function, version in (*((x, 2) for x in plain), (_control, 1)):
+    plain = (_classifier, _pools, _views, _indices, _images, _control, _checks)
+    for function, version in (*((x, 2) for x in plain), (_control, 1), (_checks, 1)):
         with control_flow(version):
             feeds = {"x": np.zeros((1, 6, 6, 4), np.float32)}
             built = build(lambda x, f=function: {"y": f(x)}, feeds, {"x": [0]})

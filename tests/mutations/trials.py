@@ -14,7 +14,9 @@ import onnx
 
 import graphkiln
 from graphkiln.checking.generate import missing_inputs
+from graphkiln.frontends import import_model
 from graphkiln.frontends.tensorflow.messages import CLASSES
+from graphkiln.ir.verify import verify
 from graphkiln.runtime.container import HEADER, WEIGHTS_OFFSET
 from tests.banks import stocks
 from tests.fuzz.graphs import draw_case
@@ -22,6 +24,7 @@ from tests.fuzz.trial import Finding
 from tests.mutations.damage import damaged_bytes, damaged_message, damaged_record
 
 KINDS = ("onnx", "pb", "kiln", "bank")
+SOURCE_KINDS = KINDS[:2]
 PATIENCE_SECONDS = 60
 _MEMORY_BYTES = 6 << 30
 _RUN_SECONDS = 2
@@ -55,7 +58,7 @@ def _source(draw, path, kind, original):
     path.write_bytes(
         damaged_message(draw, kind, original) if by_field else damaged_bytes(draw, original)
     )
-    return graphkiln.compile(path, threads=1, max_memory_bytes=1 << 28)
+    return path
 
 
 @functools.cache
@@ -99,14 +102,22 @@ def _bank(draw, folder, _):
     return graphkiln.compile(stocks.network(size=6), threads=stocks.THREADS, **banks)
 
 
-def attempt(seed, graphs):
+def attempt(seed, graphs, import_only=False):
     """Says how it went, in a word or a Finding. `graphs` are frozen TensorFlow graphs."""
     resource.setrlimit(resource.RLIMIT_AS, (_MEMORY_BYTES, _MEMORY_BYTES))
     opener = {"onnx": _onnx, "pb": _pb, "kiln": _kiln, "bank": _bank}[KINDS[seed % len(KINDS)]]
     with tempfile.TemporaryDirectory() as folder, warnings.catch_warnings(action="ignore"):
         try:
-            with opener(random.Random(seed), Path(folder), graphs) as model:
+            model = opener(random.Random(seed), Path(folder), graphs)
+            if isinstance(model, Path):
+                if import_only:
+                    verify(import_model(model).graph)
+                    return "imported"
+                model = graphkiln.compile(model, threads=1, max_memory_bytes=1 << 28)
+            with model:
                 _run(model)
+        except graphkiln.InternalError:
+            return Finding("internal error", traceback.format_exc(-4))
         except graphkiln.GraphkilnError:
             return "refused"
         except _InterruptedError:

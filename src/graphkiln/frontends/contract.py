@@ -1,16 +1,88 @@
 """A converter's signature is its whole contract.
 
-Inputs are positional, and their annotations say which kinds of value they take. Attributes are
-keyword-only.
+Inputs are positional, and their annotations say which kinds of value they take, and of which ranks.
+Attributes are keyword-only, and their annotations say their types. A node that breaks the contract
+is the model's fault. Any other exception from a converter than a GraphkilnError is graphkiln's.
 """
 
 import inspect
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from types import NoneType, UnionType
+from typing import Annotated, Any, Literal, TypeAlias, Union, get_args, get_origin
 
-from graphkiln.errors import FormatError, UnsupportedError
+from graphkiln.errors import (
+    FormatError,
+    InputError,
+    InternalError,
+    UnsupportedError,
+)
+from graphkiln.ir import dtypes, limits
+from graphkiln.ir.tensor import Tensor
+
+
+@dataclass(frozen=True)
+class Demand:
+    """What an `Annotated` tensor must be like."""
+
+    description: str
+    holds: Callable[[Tensor], bool]
+
+
+def rank(least: int, most: int | None = None) -> Demand:
+    """By default, exactly `least`."""
+    most = least if most is None else most
+    more = "" if most == least else " or more" if most == limits.MOST_RANK else f" to {most}"
+    return Demand(f"rank {least}{more}", lambda x: least <= x.rank <= most)
+
+
+def rank_from(least: int) -> Demand:
+    return rank(least, limits.MOST_RANK)
+
+
+Scalar: TypeAlias = Annotated[Tensor, rank(0)]
+Vector: TypeAlias = Annotated[Tensor, rank(1)]
+Matrix: TypeAlias = Annotated[Tensor, rank(2)]
+Rank3: TypeAlias = Annotated[Tensor, rank(3)]
+Rank4: TypeAlias = Annotated[Tensor, rank(4)]
+# With any number of further axes.
+Vectors: TypeAlias = Annotated[Tensor, rank_from(1)]
+Matrices: TypeAlias = Annotated[Tensor, rank_from(2)]
+Images: TypeAlias = Annotated[Tensor, rank_from(3)]
+Integers: TypeAlias = Annotated[Tensor, Demand("integers", lambda x: dtypes.is_integer(x.dtype))]
+
+_TYPE_NAMES = {"str": "string", "ndarray": "tensor", "Callable": "graph", "Subgraph": "function"}
+
+
+def _choices(annotation: Any) -> tuple[Any, ...]:
+    return get_args(annotation) if get_origin(annotation) in (Union, UnionType) else (annotation,)
+
+
+def _is_of(value: object, annotation: Any) -> bool:
+    origin, arguments = get_origin(annotation), get_args(annotation)
+    if origin in (Union, UnionType):
+        return any(_is_of(value, choice) for choice in arguments)
+    if origin in (Sequence, tuple):
+        return isinstance(value, tuple | list) and all(_is_of(x, arguments[0]) for x in value)
+    if origin in (Annotated, Literal):
+        return isinstance(value, arguments[0] if origin is Annotated else type(arguments[0]))
+    return isinstance(value, (int, float) if annotation is float else origin or annotation)
+
+
+def _type_name(annotation: Any) -> str:
+    first = next(x for x in _choices(annotation) if x is not NoneType)
+    origin = get_origin(first)
+    if origin in (Sequence, tuple):
+        return f"{_type_name(get_args(first)[0])}s"
+    name: str = (str if origin is Literal else origin or first).__name__
+    return _TYPE_NAMES.get(name, name)
+
+
+def _demands(annotation: Any) -> list[Demand]:
+    annotated = (x for x in _choices(annotation) if get_origin(x) is Annotated)
+    return [demand for x in annotated for demand in get_args(x)[1:]]
 
 
 @dataclass(frozen=True)
@@ -26,6 +98,13 @@ class Contract:
         parameters = self._signature.parameters.values()
         return frozenset(x.name for x in parameters if x.kind is x.KEYWORD_ONLY)
 
+    def require_types(self, attributes: Mapping[str, Any]) -> None:
+        for name, value in attributes.items():
+            if not _is_of(value, annotation := self._signature.parameters[name].annotation):
+                raise FormatError(
+                    f"the attribute '{name}' must be of type {_type_name(annotation)}"
+                )
+
     def bind(
         self, inputs: Sequence[Any], attributes: Mapping[str, Any]
     ) -> list[tuple[inspect.Parameter, Any]]:
@@ -35,12 +114,39 @@ class Contract:
         except TypeError as error:
             raise FormatError(f"its inputs and attributes do not fit: {error}") from None
         takers = [x for x in self._signature.parameters.values() if x.kind is not x.KEYWORD_ONLY]
-        return [(takers[min(k, len(takers) - 1)], value) for k, value in enumerate(inputs)]
+        pairs = [(takers[min(k, len(takers) - 1)], value) for k, value in enumerate(inputs)]
+        for parameter, value in pairs:
+            if value is None and not _is_of(None, parameter.annotation):
+                raise FormatError(f"its input '{parameter.name}' is missing")
+            for demand in _demands(parameter.annotation) if isinstance(value, Tensor) else ():
+                if not demand.holds(value):
+                    raise InputError(
+                        f"its input '{parameter.name}' is {value.dtype}{list(value.shape)}, "
+                        f"but must have {demand.description}"
+                    )
+        return pairs
 
     def call(
         self, inputs: Sequence[Any], attributes: Mapping[str, Any], kind_of: Callable[[Any], str]
     ) -> Any:
         for parameter, value in self.bind(inputs, attributes):
-            if value is not None and not isinstance(value, parameter.annotation):
+            if not _is_of(value, parameter.annotation):
                 raise UnsupportedError(f"its input '{parameter.name}' cannot be {kind_of(value)}")
         return self.function(*inputs, **attributes)
+
+
+@contextmanager
+def owning_faults(inputs: Sequence[object]) -> Iterator[None]:
+    """Report a converter's own failure as what it is. The caller adds the node's name."""
+    try:
+        yield
+    except (
+        ArithmeticError,
+        AssertionError,
+        AttributeError,
+        LookupError,
+        TypeError,
+        ValueError,
+    ) as error:
+        given = ", ".join(f"{x.dtype}{list(x.shape)}" for x in inputs if isinstance(x, Tensor))
+        raise InternalError.of(error, f"translating it for the inputs ({given})") from error

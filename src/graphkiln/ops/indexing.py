@@ -140,6 +140,8 @@ def write_window(x: Tensor, updates: Tensor, starts: Tensor, axis: int, circular
     axis = normalize_axis(axis, x.rank)
     if axis == 0:
         raise InputError("the window cannot lie along the batch axis")
+    if updates.rank != x.rank:
+        raise InputError(f"updates of shape {updates.shape} do not fit the shape {x.shape}")
     extent, length = x.shape[axis], updates.shape[axis]
     _require_updates(x, updates, replaced(x.shape, axis, length))
     _require_shape(starts, x.shape[:1], "the write indices")

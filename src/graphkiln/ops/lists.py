@@ -89,6 +89,9 @@ def as_declared(x: TensorList, value: Tensor, leading: int = 0) -> Tensor:
     """An item, or some stacked, with the declared sizes in place of open ones."""
     if value.dtype != x.items.dtype:
         raise InputError(f"a list of {x.items.dtype} cannot take a tensor of {value.dtype}")
+    if x.item_shape is not None and len(x.item_shape) != value.rank - leading:
+        found = value.shape[leading:]
+        raise InputError(f"an item of shape {found} must have the declared shape {x.item_shape}")
     for axis, size in enumerate(x.item_shape or (), leading):
         if size is not None:
             scope.require_equal(value.shape[axis], size, "an item must have the declared shape")

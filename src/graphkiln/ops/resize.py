@@ -15,7 +15,7 @@ from typing import Literal
 
 from graphkiln.errors import InputError
 from graphkiln.ir import build, expr, known, scope, sizes
-from graphkiln.ir.dtypes import FLOAT32, INT64, DType
+from graphkiln.ir.dtypes import FLOAT32, INT64, UINT64, DType
 from graphkiln.ir.expr import Expr, call
 from graphkiln.ir.sizes import Shape, Size
 from graphkiln.ir.tensor import Tensor, apply, tabulate
@@ -172,7 +172,7 @@ def _repeat_offset(how: Interpolation, factor: int) -> int | None:
 
 
 def _exact_position(how: Interpolation, scale: Ratio, old: Size, new: Size, i: Expr) -> Expr:
-    """`_coordinate`, rounded. It is `twice / (2 * p)`; one below 0 is clamped in any case."""
+    """`_coordinate`, rounded. It is `twice / (2 * p)`, or 0 where that is negative."""
     p, q = scale
     shrinks = call("lt", p, q)
     match how.alignment:
@@ -195,7 +195,9 @@ def _exact_position(how: Interpolation, scale: Ratio, old: Size, new: Size, i: E
         "round_prefer_ceil": p,
         "ceil_if_shrinking": expr.where(shrinks, 2 * p - 1, 0),
     }
-    return (twice + carry[how.rounding]) / (2 * p)
+    # As a size, the quotient would count as free, and be worked out again for every element.
+    dividend = expr.cast(call("max", twice + carry[how.rounding], 0), UINT64)
+    return expr.cast(dividend / expr.cast(2 * p, UINT64), INT64)
 
 
 def _nearest_positions(how: Interpolation, stretch: Stretch, extent: Size) -> Tensor:

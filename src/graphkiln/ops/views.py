@@ -207,6 +207,8 @@ def pad(
         raise UnsupportedError(f"the padding mode '{mode}' is not supported")
     if all(amounts == (0, 0) for amounts in padding):
         return x
+    if len(padding) != x.rank:
+        raise InputError(f"a tensor of rank {x.rank} cannot take padding for {len(padding)} axes")
     shape = require_shape([n + a + b for n, (a, b) in zip(x.shape, padding, strict=True)])
 
     def filled(*at: Size) -> Expr:

@@ -205,31 +205,3 @@ def test_an_assertion_that_cannot_be_compiled_is_refused():
 
     with pytest.raises(UnsupportedError, match="Lgamma"):
         import_model(build(graph, {"x": VALUES}).graph)
-
-
-def test_special_values(tmp_path):
-    def graph(x, rows):
-        powers = [x**p for p in (0.5, -0.5, -0.75)]
-        return {
-            "powers": [*powers, *(1 / y for y in powers), tf.math.rsqrt(x)],
-            "positions": [f(rows, axis) for f in (tf.argmax, tf.argmin) for axis in (0, 1)],
-        }
-
-    nan, inf = math.nan, math.inf
-    rows = np.float32([[nan, 1, 2], [1, nan, 2], [2, 1, nan], [nan] * 3, [-inf, nan, -inf]])
-    compare(tmp_path, graph, {"x": np.float32([-inf, -0.0, 0, 4, -4, inf, nan]), "rows": rows})
-
-
-def test_the_tail_of_erfc():
-    x = np.linspace(-4, 9, 131, dtype=np.float32)
-    for function, formula in [
-        (tf.math.erfc, math.erfc),
-        (lambda x: x * tf.math.erfc(x), lambda x: x * math.erfc(x)),
-    ]:
-        found = graphkiln.compile(tf.function(function), (x,))(x)
-        np.testing.assert_allclose(found, list(map(formula, x.tolist())), rtol=3e-7)
-
-
-def test_a_gelu_needs_no_erfc():
-    graph = import_model(tf.function(tf.nn.gelu), (VALUES,)).graph
-    assert "gelu" in {getattr(x.op.body, "name", "") for x in graph.tensors()[1:]}

@@ -1,6 +1,6 @@
 """Read the inputs that ONNX passes as tensors but that are really sizes, axes or settings."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, TypeVar, get_args
 
 import numpy as np
@@ -49,6 +49,12 @@ def scalar_argument(tensor: Tensor, what: str) -> Tensor:
     if tensor.size != 1:
         raise InputError(f"'{what}' must hold one value, but has the shape {tensor.shape}")
     return tensor.reshape(())
+
+
+def counted(what: str, values: Sequence[T], count: int) -> Sequence[T]:
+    if len(values) != count:
+        raise FormatError(f"'{what}' must hold {count} values, but holds {len(values)}")
+    return values
 
 
 def any_dtype_of(code: int) -> DType:

@@ -93,10 +93,22 @@ class StandardFunction:
         )
         return body
 
+    def _require_fit(self, node: NodeProto) -> None:
+        schema, given = self.schema, {text(x.name): x for x in node.attribute}
+        if unknown := sorted(given.keys() - schema.attributes.keys()):
+            raise UnsupportedError(f"the attribute '{unknown[0]}' is not supported")
+        for name, wanted in schema.attributes.items():
+            if name not in given and wanted.required:
+                raise FormatError(f"the attribute '{name}' is missing")
+            if name in given and given[name].type != int(wanted.type):
+                kind = wanted.type.name.lower()
+                raise FormatError(f"the attribute '{name}' must be of type {kind}")
+        if not schema.min_input <= len(node.input) <= schema.max_input:
+            raise FormatError(f"it cannot take {len(node.input)} inputs")
+
     def body(self, node: NodeProto, inputs: Sequence[Value | None]) -> FunctionProto:
         schema, body = self.schema, self.fixed_body()
-        if unknown := sorted({x.name for x in node.attribute} - schema.attributes.keys()):
-            raise UnsupportedError(f"the attribute '{unknown[0]}' is not supported")
+        self._require_fit(node)
         if body is None:
             content = schema.get_context_dependent_function_with_opset_version(
                 self._version(schema.context_dependent_function_opset_versions),
@@ -158,17 +170,6 @@ class Definitions:
     def _schema_of(self, node: NodeProto) -> Any:
         domain = _domain(node.domain)
         return _schema(domain, node.op_type, self.opsets.get(domain, 0))
-
-    def mistyped_attribute(self, node: NodeProto) -> str | None:
-        """What is wrong with the first attribute that does not have the standard's type."""
-        schema = self._schema_of(node)
-        for attribute in node.attribute:
-            wanted = schema and schema.attributes.get(attribute.name)
-            if wanted and int(wanted.type) != attribute.type:
-                return (
-                    f"the attribute '{attribute.name}' must be of type {wanted.type.name.lower()}"
-                )
-        return None
 
     def describe(self, node: NodeProto) -> str:
         domain = _domain(node.domain)

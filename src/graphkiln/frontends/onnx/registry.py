@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import Any, TypeAlias, TypeVar
 
-from graphkiln.errors import FormatError, UnsupportedError
+from graphkiln.errors import UnsupportedError
 from graphkiln.frontends.contract import Contract
 from graphkiln.frontends.onnx.values import Value, kind_of
 
@@ -54,9 +54,8 @@ class Converter:
         inputs = list(inputs)
         while inputs and inputs[-1] is None:
             inputs.pop()
-        for parameter, value in self._contract.bind(inputs, attributes):
-            if value is None and not isinstance(None, parameter.annotation):
-                raise FormatError(f"its input '{parameter.name}' is missing")
+        self._contract.require_types(attributes)
+        self._contract.bind(inputs, attributes)
         convert: Convert = self._convert
         for adapter in ADAPTERS.get(self.operator, ()):
             convert = partial(_as_list, adapter, convert)

@@ -10,6 +10,7 @@ from typing import Any
 from onnx import AttributeProto, FunctionProto, GraphProto, NodeProto, helper
 
 from graphkiln.errors import FormatError, GraphkilnError, UnsupportedError
+from graphkiln.frontends.contract import owning_faults
 from graphkiln.frontends.onnx.definitions import Definitions, StandardFunction
 from graphkiln.frontends.onnx.order import initializers, name_of, needed
 from graphkiln.frontends.onnx.registry import Converter, Subgraph
@@ -74,22 +75,14 @@ class Translator:
         where = f"node '{name}' ({node.op_type})"
         if self.credited:
             where = f"its definition uses {node.op_type}"
-        inputs: list[Value | None] = []
         try:
             inputs = [self._value(x) for x in node.input]
-            with scope.origin(self.credited or name):
+            with scope.origin(self.credited or name), owning_faults(inputs):
                 results = list(map(_settled, self._apply(self._resolved(node), inputs, name)))
             self._define(node, results)
         except GraphkilnError as error:
             error.args = (f"{where}: {error}",)
             raise
-        except (ValueError, LookupError, TypeError, ArithmeticError, AttributeError) as error:
-            # Converters unpack shapes and attributes as the standard describes them.
-            given = ", ".join(f"{x.dtype}{list(x.shape)}" for x in inputs if isinstance(x, Tensor))
-            misfit = f"its attributes do not fit its inputs ({given}): {error}"
-            raise FormatError(
-                f"{where}: {self.definitions.mistyped_attribute(node) or misfit}"
-            ) from error
 
     def _define(self, node: NodeProto, results: Sequence[Value | None]) -> None:
         for position, output in enumerate(node.output):
@@ -144,6 +137,8 @@ class Translator:
         return [inner._value(name) for name in wanted]
 
     def _attribute(self, attribute: AttributeProto) -> Any:
+        if attribute.type == AttributeProto.UNDEFINED:
+            raise FormatError(f"the attribute '{attribute.name}' has no type")
         value = helper.get_attribute_value(attribute)
         match attribute.type:
             case AttributeProto.STRING:

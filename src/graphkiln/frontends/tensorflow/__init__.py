@@ -22,7 +22,9 @@ def recognises(source: object) -> bool:
         )
     path = Path(source)
     try:
-        is_model = files.saved_model_file(path) or files.is_graph(path) or path.suffix == ".keras"
+        is_model = (
+            files.saved_model_file(path) or files.is_graph(path) or path.suffix.lower() == ".keras"
+        )
         return bool(is_model or files.other_format(path))
     except OSError:
         return False
@@ -47,7 +49,7 @@ def read_source(
         return read_saved_model(file, outputs)
     if error := files.other_format(path):
         raise error
-    if path.suffix == ".keras":
+    if path.suffix.lower() == ".keras":
         return keras_program(load_keras_file(path), example_inputs, shapes)
     refuse_examples(example_inputs, "a frozen graph")
     program = Program.of(files.read_message(path, "Graph"))

@@ -51,7 +51,7 @@ def saved_model_file(path: Path) -> Path | None:
     start = head(path)
     match = _TEXT.match(start)
     is_text = match is not None and match[1] in (b"meta_graphs", b"saved_model_schema_version")
-    if is_text or (path.suffix == ".pb" and start.startswith(_SAVED_MODEL)):
+    if is_text or (path.suffix.lower() == ".pb" and start.startswith(_SAVED_MODEL)):
         return path
     files = (path / "saved_model.pb", path / "saved_model.pbtxt")
     return next((x for x in files if x.is_file()), None)
@@ -59,17 +59,19 @@ def saved_model_file(path: Path) -> Path | None:
 
 def is_graph(path: Path) -> bool:
     start = head(path)
-    is_named_so = path.suffix in (".pb", ".pbtxt", ".graphdef") and not start.startswith(_ONNX)
+    is_named_so = path.suffix.lower() in (".pb", ".pbtxt", ".graphdef") and not start.startswith(
+        _ONNX
+    )
     return bool(start and (is_named_so or _TEXT.match(start)))
 
 
 def other_format(path: Path) -> UnsupportedError | None:
     """The error for a file of TensorFlow's that is not a model which can be compiled."""
     start, kind = head(path), None
-    if start[4:8] == b"TFL3" or (start and path.suffix == ".tflite"):
+    if start[4:8] == b"TFL3" or (start and path.suffix.lower() == ".tflite"):
         kind = _LITE
-    elif start.startswith(_HDF5) or (start and path.suffix in (".h5", ".hdf5")):
-        kind = _WEIGHTS if path.name.endswith(".weights.h5") else _OLD_KERAS
+    elif start.startswith(_HDF5) or (start and path.suffix.lower() in (".h5", ".hdf5")):
+        kind = _WEIGHTS if path.name.lower().endswith(".weights.h5") else _OLD_KERAS
     elif path.is_dir():
         kind = _CHECKPOINT if any(path.glob("*.data-*-of-*")) else None
     elif not path.exists():
@@ -77,7 +79,7 @@ def other_format(path: Path) -> UnsupportedError | None:
     elif (
         re.search(r"\.(index|meta|data-\d+-of-\d+)$", path.name)
         or start.startswith(b"model_checkpoint")
-        or (path.suffix == ".ckpt" and not start.startswith((b"PK", b"\x80")))
+        or (path.suffix.lower() == ".ckpt" and not start.startswith((b"PK", b"\x80")))
     ):
         kind = _CHECKPOINT
     return UnsupportedError(f"'{path}' is {kind}") if kind else None

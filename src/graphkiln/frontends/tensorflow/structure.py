@@ -22,12 +22,20 @@ def structured(original: dict[str, Node]) -> dict[str, Node]:
         for name, x in original.items()
     }
     if any(node.op in _ROUTING for node in nodes.values()):
-        try:
-            _find_loops(nodes)
-            _Branches(nodes).rewrite()
-        except (LookupError, ValueError, TypeError, AttributeError):
-            raise FormatError("the model is damaged: its control flow is incomplete") from None
+        _require_complete(Body(nodes))
+        _find_loops(nodes)
+        _Branches(nodes).rewrite()
     return nodes
+
+
+def _require_complete(graph: Body) -> None:
+    for node in graph.nodes.values():
+        for ref in node.inputs:
+            graph.node(ref.node)
+        least = 2 if node.op == "Switch" else int(node.op in (*_ROUTING, "LoopCond"))
+        is_nameless = node.op == "Enter" and not isinstance(node.attribute("frame_name"), str)
+        if len(node.inputs) < least or is_nameless:
+            raise FormatError(f"the model is damaged: its {node.op} '{node.name}' is incomplete")
 
 
 def _forward(nodes: dict[str, Node], old: Node, ref: Ref) -> None:

@@ -6,8 +6,8 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
-from graphkiln.errors import FormatError, GraphkilnError, UnsupportedError
-from graphkiln.frontends.contract import Contract
+from graphkiln.errors import GraphkilnError, UnsupportedError
+from graphkiln.frontends.contract import Contract, owning_faults
 from graphkiln.frontends.tensorflow import operators
 from graphkiln.frontends.tensorflow.attributes import FunctionName, text_of
 from graphkiln.frontends.tensorflow.nodes import CONTROL_SLOT, Body, Node, Ref
@@ -116,7 +116,7 @@ class Translator:
         # Only what calls a body can tell whether a refused input matters.
         if converter and (not refused.faults or "wanted" in converter.attributes):
             try:
-                with scope.origin(name):
+                with scope.origin(name), owning_faults(inputs):
                     outputs = [k for k in wanted if k != CONTROL_SLOT]
                     results: dict[int, Value] = {CONTROL_SLOT: constant(True)}
                     results |= self._convert(converter, node, inputs, outputs)
@@ -128,18 +128,10 @@ class Translator:
             except UnsupportedError as error:
                 refused = Refused((Fault(node.op, str(error), name),))
             except GraphkilnError as error:
-                if "f" not in node.attributes:
+                # An error from inside a function names its own node, by its whole path.
+                if "f" not in node.attributes or not str(error).startswith("node '"):
                     error.args = (f"node '{name}' ({node.op}): {error}",)
                 raise
-            except (ValueError, LookupError, TypeError, ArithmeticError, AttributeError) as error:
-                # Converters unpack shapes and attributes as the operator's definition has them.
-                given = ", ".join(
-                    f"{x.dtype}{list(x.shape)}" for x in inputs if isinstance(x, Tensor)
-                )
-                raise FormatError(
-                    f"node '{name}' ({node.op}): its attributes do not fit its inputs "
-                    f"({given}): {error}"
-                ) from error
         return dict.fromkeys(wanted, Refused.among([refused], *self._unknown(node)))
 
     def _convert(
@@ -152,6 +144,7 @@ class Translator:
             name: self._resolved(node, node.attribute(name))
             for name in node.attributes.keys() & converter.attributes
         }
+        converter.require_types(attributes)
         if "wanted" in converter.attributes:
             attributes["wanted"] = wanted
 

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import TypeVar
 
-from graphkiln.errors import FormatError, InputError
-from graphkiln.frontends.onnx.arguments import choice
+from graphkiln.errors import InputError
+from graphkiln.frontends.onnx.arguments import choice, counted
 from graphkiln.ir.sizes import Size
 from graphkiln.ir.tensor import Tensor
 from graphkiln.ops.windows import Window
@@ -39,8 +39,6 @@ class Layout:
 
     def arranged(self, values: Sequence[T]) -> list[T]:
         """One value for each axis, in the library's order."""
-        if len(values) != len(self.order):
-            raise FormatError(f"{tuple(values)} does not give one value for each of the axes")
         return [values[axis] for axis in self.order]
 
 
@@ -53,8 +51,11 @@ def windows(
     explicit: Sequence[int] = (),
 ) -> list[Window]:
     """One for every axis, batch and channels too."""
-    plain = [Window(*x) for x in zip(taps, strides, dilations or [1] * len(taps), strict=True)]
+    rank = len(extents)
+    taps, strides = counted("ksize", taps, rank), counted("strides", strides, rank)
+    plain = list(map(Window, taps, strides, counted("dilations", dilations or [1] * rank, rank)))
     if choice("padding", padding, {"VALID": False, "SAME": False, "EXPLICIT": True}):
+        explicit = counted("explicit_paddings", explicit, 2 * rank)
         amounts = zip(plain, explicit[::2], explicit[1::2], strict=True)
         return [replace(x, before=before, after=after) for x, before, after in amounts]
     if padding == "VALID":

@@ -65,6 +65,8 @@ def attention(
 ) -> list[Tensor]:
     query = _split_heads(q, q_num_heads, "q_num_heads")
     key, value = (_split_heads(x, kv_num_heads, "kv_num_heads") for x in (k, v))
+    if key.shape[1] == 0 and query.shape[1] != 0:
+        raise InputError(f"keys of shape {key.shape} have no heads")
     fresh = key.shape[2]
     if cached := past_pair(past_key, past_value):
         key, value = ops.concat([cached[0], key], 2), ops.concat([cached[1], value], 2)

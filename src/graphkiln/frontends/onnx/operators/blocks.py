@@ -4,7 +4,8 @@ from collections.abc import Sequence
 
 from graphkiln import ops
 from graphkiln.errors import UnsupportedError
-from graphkiln.frontends.onnx.arguments import sizes_argument
+from graphkiln.frontends.contract import Rank3, Rank4
+from graphkiln.frontends.onnx.arguments import counted, sizes_argument
 from graphkiln.frontends.onnx.registry import converts
 from graphkiln.ir.tensor import Tensor
 
@@ -16,18 +17,18 @@ def _channels_first(mode: str) -> bool:
 
 
 @converts("DepthToSpace")
-def depth_to_space(x: Tensor, *, blocksize: int, mode: str = "DCR") -> Tensor:
+def depth_to_space(x: Rank4, *, blocksize: int, mode: str = "DCR") -> Tensor:
     return ops.depth_to_space(x, blocksize, _channels_first(mode))
 
 
 @converts("SpaceToDepth")
-def space_to_depth(x: Tensor, *, blocksize: int, mode: str = "DCR") -> Tensor:
+def space_to_depth(x: Rank4, *, blocksize: int, mode: str = "DCR") -> Tensor:
     return ops.space_to_depth(x, blocksize, _channels_first(mode))
 
 
 @converts("Col2Im", since=18)
 def columns_to_image(
-    x: Tensor,
+    x: Rank3,
     image_shape: Tensor,
     block_shape: Tensor,
     *,
@@ -37,6 +38,12 @@ def columns_to_image(
 ) -> Tensor:
     image, window = sizes_argument(image_shape), sizes_argument(block_shape, low=1)
     rank = len(image)
-    padding = list(zip(pads[:rank], pads[rank:], strict=True)) or [(0, 0)] * rank
-    ones = [1] * rank
-    return ops.columns_to_image(x, image, window, strides or ones, dilations or ones, padding)
+    pads = counted("pads", pads or [0] * 2 * rank, 2 * rank)
+    return ops.columns_to_image(
+        x,
+        image,
+        counted("block_shape", window, rank),
+        counted("strides", strides or [1] * rank, rank),
+        counted("dilations", dilations or [1] * rank, rank),
+        list(zip(pads[:rank], pads[rank:], strict=True)),
+    )

@@ -6,7 +6,7 @@ from contextlib import suppress
 from graphkiln import ops
 from graphkiln.errors import FormatError, InputError, UndecidedError, UnsupportedError
 from graphkiln.frontends.onnx import carried
-from graphkiln.frontends.onnx.arguments import scalar_argument
+from graphkiln.frontends.onnx.arguments import counted, scalar_argument
 from graphkiln.frontends.onnx.registry import Subgraph, converts
 from graphkiln.frontends.onnx.values import Value, kind_of
 from graphkiln.ir import control, dtypes, known, sizes
@@ -174,7 +174,10 @@ def _with_settings(
     tensors: Sequence[Tensor], axes: Sequence[int], directions: Sequence[int]
 ) -> list[tuple[Tensor, int, int]]:
     zeros = [0] * len(tensors)
-    return list(zip(tensors, axes or zeros, directions or zeros, strict=True))
+    axes = counted("axes", axes or zeros, len(zeros))
+    return list(
+        zip(tensors, axes, counted("directions", directions or zeros, len(zeros)), strict=True)
+    )
 
 
 @converts("Scan", since=9)

@@ -7,6 +7,7 @@ import numpy as np
 
 from graphkiln import ops
 from graphkiln.errors import FormatError, InputError, UnsupportedError
+from graphkiln.frontends.contract import Matrix
 from graphkiln.frontends.onnx.arguments import (
     dtype_of,
     scalar_argument,
@@ -57,7 +58,7 @@ def constant_of_shape(
 
 
 @converts("EyeLike", since=9)
-def eye_like(x: Tensor, *, dtype: int | None = None, k: int = 0) -> Tensor:
+def eye_like(x: Matrix, *, dtype: int | None = None, k: int = 0) -> Tensor:
     rows, columns = x.shape
     return ops.eye(rows, columns, k, x.dtype if dtype is None else dtype_of(dtype))
 

@@ -6,6 +6,7 @@ from typing import Any
 
 from graphkiln import ops
 from graphkiln.errors import FormatError, InputError
+from graphkiln.frontends.contract import Matrix
 from graphkiln.frontends.onnx.arguments import choice, dtype_of
 from graphkiln.frontends.onnx.operators import linear, norms
 from graphkiln.frontends.onnx.registry import converts, find_converter
@@ -174,7 +175,7 @@ def embed_layer_norm(
     ids: Tensor,
     segment_ids: Tensor | None,
     words: Tensor,
-    positions: Tensor,
+    positions: Matrix,
     segments: Tensor | None,
     gamma: Tensor,
     beta: Tensor,

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from graphkiln import ops
 from graphkiln.errors import FormatError, UnsupportedError
+from graphkiln.frontends.contract import Images, Matrix, Rank4
 from graphkiln.frontends.onnx.arguments import scalar_argument, sizes_argument
 from graphkiln.frontends.onnx.operators import attention as standard
 from graphkiln.frontends.onnx.operators.microsoft import converts_fused
@@ -165,9 +166,9 @@ def _unpacked(query: Tensor, key: Tensor | None, value: Tensor | None) -> list[T
 
 @converts_fused("MultiHeadAttention")
 def multi_head_attention(
-    query: Tensor,
-    key: Tensor | None = None,
-    value: Tensor | None = None,
+    query: Images,
+    key: Images | None = None,
+    value: Images | None = None,
     bias: Tensor | None = None,
     key_padding_mask: Tensor | None = None,
     attention_bias: Tensor | None = None,
@@ -210,9 +211,9 @@ def _counted_from(starts: Tensor, batch: Size, length: Size) -> Tensor:
 
 @converts_fused("RotaryEmbedding")
 def rotary_embedding(
-    x: Tensor,
+    x: Images,
     position_ids: Tensor,
-    cos_cache: Tensor,
+    cos_cache: Matrix,
     sin_cache: Tensor,
     *,
     interleaved: int = 0,
@@ -261,8 +262,8 @@ def group_query_attention(
     query: Tensor,
     key: Tensor | None,
     value: Tensor | None,
-    past_key: Tensor | None,
-    past_value: Tensor | None,
+    past_key: Rank4 | None,
+    past_value: Rank4 | None,
     seqlens_k: Tensor,
     total_sequence_length: Tensor,
     cos_cache: Tensor | None = None,

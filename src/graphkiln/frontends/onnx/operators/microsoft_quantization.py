@@ -5,6 +5,7 @@ from functools import partial
 
 from graphkiln import ops
 from graphkiln.errors import FormatError, UnsupportedError
+from graphkiln.frontends.onnx.arguments import counted
 from graphkiln.frontends.onnx.operators import linear, pooling, quantization
 from graphkiln.frontends.onnx.registry import converts
 from graphkiln.frontends.onnx.windows import AutoPad
@@ -62,6 +63,7 @@ converts_quantized("QLinearMul")(_binary("mul"))
 @converts_quantized("QLinearWhere")
 def where(condition: Tensor, *operands: Tensor) -> Tensor:
     """Two triples of codes, scale and zero point, and then the result's scale and zero point."""
+    counted("operands", operands, 8)
     chosen = ops.where(condition, _real(*operands[:3]), _real(*operands[3:6]))
     return _codes(chosen, operands[6], operands[7], operands[0].dtype)
 
@@ -104,6 +106,8 @@ def softmax(
 
 @converts_quantized("QLinearConcat")
 def concat(scale: Tensor, zero: Tensor, *inputs: Tensor, axis: int) -> Tensor:
+    if len(inputs) % 3:
+        raise FormatError("each tensor must come with a scale and a zero point")
     triples = zip(inputs[::3], inputs[1::3], inputs[2::3], strict=True)
     return ops.concat([_codes(_real(*x), scale, zero, zero.dtype) for x in triples], axis)
 

@@ -3,7 +3,8 @@
 from collections.abc import Sequence
 
 from graphkiln import ops
-from graphkiln.errors import UnsupportedError
+from graphkiln.errors import InputError, UnsupportedError
+from graphkiln.frontends.contract import Matrix, Vectors
 from graphkiln.frontends.onnx.operators.microsoft import embed_layer_norm
 from graphkiln.frontends.onnx.operators.microsoft_quantization import converts_quantized
 from graphkiln.frontends.onnx.operators.recurrent import lstm
@@ -18,7 +19,7 @@ def embeddings(
     ids: Tensor,
     segment_ids: Tensor | None,
     words: Tensor,
-    positions: Tensor,
+    positions: Matrix,
     segments: Tensor | None,
     gamma: Tensor,
     beta: Tensor,
@@ -50,9 +51,9 @@ def embeddings(
 
 @converts_quantized("GatherBlockQuantized")
 def gather_blocks(
-    data: Tensor | Coded,
+    data: Vectors | Coded,
     indices: Tensor,
-    scales: Tensor,
+    scales: Vectors,
     zeros: Tensor | Coded | None = None,
     *,
     gather_axis: int = 0,
@@ -62,6 +63,8 @@ def gather_blocks(
 ) -> Tensor:
     """uint8 holds several codes to a byte, and its zero point is the middle one unless given."""
     codes, offsets = decode(data), None if zeros is None else decode(zeros)
+    if scales.rank != codes.rank or (offsets and offsets.rank not in (0, codes.rank)):
+        raise InputError(f"scales and zero points must have the rank of the data, {codes.rank}")
     if data.dtype == UINT8:
         if bits not in (2, 4, 8):
             raise UnsupportedError(f"only 2, 4 or 8 bits are supported, not {bits}")

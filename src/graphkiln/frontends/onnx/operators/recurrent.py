@@ -6,6 +6,7 @@ from functools import partial
 
 from graphkiln import ops
 from graphkiln.errors import FormatError, InputError
+from graphkiln.frontends.contract import Rank3
 from graphkiln.frontends.onnx.arguments import choice
 from graphkiln.frontends.onnx.registry import converts
 from graphkiln.ir import expr, scope
@@ -122,7 +123,7 @@ class _Layer:
 def rnn(
     x: Tensor,
     w: Tensor,
-    r: Tensor,
+    r: Rank3,
     b: Tensor | None = None,
     lengths: Tensor | None = None,
     initial_h: Tensor | None = None,
@@ -146,7 +147,7 @@ def rnn(
 def gru(
     x: Tensor,
     w: Tensor,
-    r: Tensor,
+    r: Rank3,
     b: Tensor | None = None,
     lengths: Tensor | None = None,
     initial_h: Tensor | None = None,
@@ -176,7 +177,7 @@ def gru(
 def lstm(
     x: Tensor,
     w: Tensor,
-    r: Tensor,
+    r: Rank3,
     b: Tensor | None = None,
     lengths: Tensor | None = None,
     initial_h: Tensor | None = None,

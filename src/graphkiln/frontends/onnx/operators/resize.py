@@ -6,7 +6,7 @@ from typing import Literal, get_args
 
 from graphkiln import ops
 from graphkiln.errors import FormatError
-from graphkiln.frontends.onnx.arguments import choice, one_of, sizes_argument
+from graphkiln.frontends.onnx.arguments import choice, counted, one_of, sizes_argument
 from graphkiln.frontends.onnx.registry import converts
 from graphkiln.ir.dtypes import FLOAT32
 from graphkiln.ir.tensor import Tensor, constant
@@ -36,9 +36,7 @@ def _by_scales(x: Tensor, axes: Sequence[int], scales: Tensor) -> list[Stretch]:
 
 
 def _to_sizes(x: Tensor, axes: Sequence[int], sizes: Tensor, policy: str) -> list[Stretch]:
-    wanted = require_shape(sizes_argument(sizes))
-    if len(wanted) != len(axes):
-        raise FormatError(f"'sizes' must hold {len(axes)} values, but holds {len(wanted)}")
+    wanted = counted("sizes", require_shape(sizes_argument(sizes)), len(axes))
     if pick := choice("keep_aspect_ratio_policy", policy, _POLICIES):
         return ops.stretch_evenly(x, axes, wanted, pick)
     return list(map(Stretch, axes, wanted))

@@ -3,6 +3,7 @@
 from graphkiln import ops
 from graphkiln.errors import InputError
 from graphkiln.frontends.onnx.arguments import (
+    counted,
     dtype_of,
     ints_argument,
     scalar_argument,
@@ -31,7 +32,7 @@ def dft(
     inverse: int = 0,
     onesided: int = 0,
 ) -> Tensor:
-    (along,) = [-2] if axis is None else ints_argument(axis, "axis")
+    (along,) = [-2] if axis is None else counted("axis", ints_argument(axis, "axis"), 1)
     return dft_with_attribute(x, length, axis=along, inverse=inverse, onesided=onesided)
 
 

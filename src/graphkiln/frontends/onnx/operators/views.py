@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from graphkiln import ops
 from graphkiln.errors import InputError
 from graphkiln.frontends.onnx.arguments import (
+    counted,
     ints_argument,
     scalar_argument,
     sizes_argument,
@@ -215,7 +216,8 @@ def pad(
 @converts("CenterCropPad", since=18)
 def center_crop_pad(x: Tensor, shape: Tensor, *, axes: Sequence[int] | None = None) -> Tensor:
     axes = ops.normalize_axes(range(x.rank) if axes is None else axes, x.rank)
-    extra = [n - x.shape[axis] for axis, n in zip(axes, sizes_argument(shape), strict=True)]
+    wanted = counted("shape", sizes_argument(shape), len(axes))
+    extra = [n - x.shape[axis] for axis, n in zip(axes, wanted, strict=True)]
     # Halve towards zero: the odd element is added, or cropped, at the end.
     before = [(n + ops.is_negative(n)) // 2 for n in extra]
     after = [n - part for n, part in zip(extra, before, strict=True)]

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from functools import partial
 
 from graphkiln import ops
+from graphkiln.errors import FormatError, InputError
 from graphkiln.frontends.onnx.arguments import scalar_argument
 from graphkiln.frontends.tensorflow import control
 from graphkiln.frontends.tensorflow.attributes import Array, PartialShape
@@ -45,6 +46,8 @@ def identities(*values: Value, wanted: Sequence[int]) -> Sequence[Value]:
 
 @converts("EnsureShape", partwise=True)
 def ensure_shape(x: Tensor, *, shape: PartialShape) -> Tensor:
+    if shape is not None and len(shape) != x.rank:
+        raise InputError(f"a tensor of shape {x.shape} must have its declared shape {shape}")
     for axis, size in enumerate(shape or ()):
         if size is not None:
             scope.require_equal(x.shape[axis], size, f"axis {axis} must have its declared size")
@@ -115,6 +118,8 @@ def case(
     index: Value, *arguments: Value, branches: Sequence[Subgraph], wanted: Sequence[int]
 ) -> dict[int, Value]:
     """An index out of range takes the last branch."""
+    if not branches:
+        raise FormatError("it has no branches")
     chosen = scalar_argument(tensors([index])[0], "branch_index")
     given = list(map(control.folded, arguments))
 

@@ -4,7 +4,8 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from graphkiln import ops
-from graphkiln.errors import UnsupportedError
+from graphkiln.errors import InputError, UnsupportedError
+from graphkiln.frontends.contract import Images, Rank3, Rank4
 from graphkiln.frontends.onnx.arguments import sizes_argument
 from graphkiln.frontends.tensorflow.operators.images import resize_bilinear
 from graphkiln.frontends.tensorflow.operators.views import mirror_pad
@@ -34,12 +35,20 @@ def _spatial(
     padding: str,
     explicit: Sequence[int] = (),
 ) -> list[Window]:
+    if not len(shape) == len(taps) + 2 == len(layout.order):
+        raise InputError(
+            f"a window of shape {tuple(taps)} does not fit an image of shape {tuple(shape)}"
+        )
     arranged = [1, 1, *_fixed(taps)]
     given = [arranged[layout.order.index(axis)] for axis in range(len(shape))]
     found = layout.arranged(windows(shape, given, strides, dilations, padding, explicit))
     if found[:2] != [Window(1)] * 2:
         raise UnsupportedError("a window cannot stride or pad along the batch or the channels")
     return found[2:]
+
+
+def _groups(channels: Size, depth: int) -> int:
+    return max(channels // depth, 1) if isinstance(channels, int) and depth else 1
 
 
 def _filters_first(weights: Tensor) -> Tensor:
@@ -49,7 +58,7 @@ def _filters_first(weights: Tensor) -> Tensor:
 @converts("Conv2D", "Conv3D")
 def conv(
     x: Tensor,
-    weights: Tensor,
+    weights: Images,
     *,
     strides: Sequence[int],
     padding: str,
@@ -61,13 +70,13 @@ def conv(
     *taps, depth, _ = _fixed(weights.shape)
     sliding = _spatial(layout, x.shape, taps, strides, dilations, padding, explicit_paddings)
     x = layout.enter(x)
-    groups = max(x.shape[1] // depth, 1) if isinstance(x.shape[1], int) else 1
+    groups = _groups(x.shape[1], depth)
     return layout.leave(ops.conv(x, _filters_first(weights), None, sliding, groups))
 
 
 @converts("FusedPadConv2D")
 def pad_and_conv(
-    x: Tensor, amounts: Tensor, weights: Tensor, *, mode: str, strides: Sequence[int], padding: str
+    x: Tensor, amounts: Tensor, weights: Rank4, *, mode: str, strides: Sequence[int], padding: str
 ) -> Tensor:
     return conv(mirror_pad(x, amounts, mode=mode), weights, strides=strides, padding=padding)
 
@@ -77,7 +86,7 @@ def resize_pad_and_conv(
     x: Tensor,
     size: Tensor,
     amounts: Tensor,
-    weights: Tensor,
+    weights: Rank4,
     *,
     mode: str,
     strides: Sequence[int],
@@ -97,7 +106,7 @@ def _as_groups(weights: Tensor) -> Tensor:
 @converts("DepthwiseConv2dNative")
 def depthwise_conv(
     x: Tensor,
-    weights: Tensor,
+    weights: Rank4,
     *,
     strides: Sequence[int],
     padding: str,
@@ -115,7 +124,7 @@ def depthwise_conv(
 @converts("Conv2DBackpropInput", "Conv3DBackpropInputV2")
 def conv_transpose(
     sizes: Tensor,
-    weights: Tensor,
+    weights: Images,
     x: Tensor,
     *,
     strides: Sequence[int],
@@ -137,13 +146,13 @@ def conv_transpose(
         count = x.shape[2 + axis]
         scope.require_equal(window.count(extent), count, "the result's shape must fit the input")
         sliding[axis] = replace(window, after=window.after + window.span(count) - extent)
-    groups = max(channels // depth, 1) if isinstance(channels, int) else 1
+    groups = _groups(channels, depth)
     return layout.leave(ops.conv_transpose(x, _filters_first(weights), None, sliding, groups))
 
 
 @converts("ExtractImagePatches")
 def patches(
-    x: Tensor, *, ksizes: Sequence[int], strides: Sequence[int], rates: Sequence[int], padding: str
+    x: Rank4, *, ksizes: Sequence[int], strides: Sequence[int], rates: Sequence[int], padding: str
 ) -> Tensor:
     down, across = _spatial(Layout.of("NHWC", 4), x.shape, ksizes[1:3], strides, rates, padding)
     batch, height, width, channels = x.shape
@@ -159,7 +168,7 @@ def patches(
 
 @converts("Dilation2D")
 def dilate(
-    x: Tensor, weights: Tensor, *, strides: Sequence[int], rates: Sequence[int], padding: str
+    x: Rank4, weights: Rank3, *, strides: Sequence[int], rates: Sequence[int], padding: str
 ) -> Tensor:
     down, across = _spatial(
         Layout.of("NHWC", 4), x.shape, weights.shape[:2], strides, rates, padding

@@ -2,6 +2,7 @@
 
 from graphkiln import ops
 from graphkiln.errors import UnsupportedError
+from graphkiln.frontends.contract import Matrices, Scalar, Vectors
 from graphkiln.frontends.onnx.arguments import (
     ints_argument,
     scalar_argument,
@@ -67,14 +68,14 @@ def evenly_spaced(start: Tensor, stop: Tensor, count: Tensor) -> Tensor:
 
 
 @converts("OneHot")
-def one_hot(indices: Tensor, depth: Tensor, on: Tensor, off: Tensor, *, axis: int = -1) -> Tensor:
+def one_hot(indices: Tensor, depth: Tensor, on: Scalar, off: Scalar, *, axis: int = -1) -> Tensor:
     """A negative index selects nothing."""
     classes, indices = size_argument(depth, "depth"), indices.astype(INT64)
     return ops.one_hot(ops.where(apply("lt", indices, 0), classes, indices), classes, off, on, axis)
 
 
 @converts("MatrixBandPart")
-def band(x: Tensor, below: Tensor, above: Tensor) -> Tensor:
+def band(x: Matrices, below: Scalar, above: Scalar) -> Tensor:
     """A negative count keeps that whole side."""
     rows, columns = x.shape[-2:]
     below, above = (n.astype(INT64) for n in (below, above))
@@ -90,7 +91,9 @@ def _offset(k: Tensor | None) -> int:
 
 
 @converts("MatrixSetDiag", "MatrixSetDiagV2", "MatrixSetDiagV3")
-def set_diagonal(x: Tensor, values: Tensor, k: Tensor | None = None, *, align: str = "") -> Tensor:
+def set_diagonal(
+    x: Matrices, values: Tensor, k: Tensor | None = None, *, align: str = ""
+) -> Tensor:
     offset = _offset(k)
 
     def element(*at: Size) -> Expr:
@@ -106,22 +109,28 @@ def set_diagonal(x: Tensor, values: Tensor, k: Tensor | None = None, *, align: s
 
 @converts("MatrixDiag", "MatrixDiagV2", "MatrixDiagV3")
 def diagonal_matrix(
-    values: Tensor, k: Tensor | None = None, *settings: Tensor, align: str = ""
+    values: Vectors,
+    k: Tensor | None = None,
+    rows: Scalar | None = None,
+    columns: Scalar | None = None,
+    fill: Scalar | None = None,
+    *,
+    align: str = "",
 ) -> Tensor:
     *batch, length = values.shape
     offset = _offset(k)
     least = [length - min(offset, 0), length + max(offset, 0)]
-    given = [sizes_argument(n)[0] for n in settings[:2]] or [-1, -1]
+    given = [-1 if n is None else sizes_argument(n)[0] for n in (rows, columns)]
     shape = [a if b == -1 else b for a, b in zip(least, given, strict=True)]
     if given == [-1, -1]:
         shape = [length + abs(offset)] * 2
-    fill = settings[2] if settings else ops.full((), 0, values.dtype)
+    fill = fill or ops.full((), 0, values.dtype)
     return set_diagonal(ops.broadcast_to(fill, (*batch, *shape)), values, k)
 
 
 @converts("MatrixDiagPart", "MatrixDiagPartV2", "MatrixDiagPartV3")
 def diagonal(
-    x: Tensor, k: Tensor | None = None, fill: Tensor | None = None, *, align: str = ""
+    x: Matrices, k: Tensor | None = None, fill: Tensor | None = None, *, align: str = ""
 ) -> Tensor:
     *batch, rows, columns = x.shape
     down, right = max(-_offset(k), 0), max(_offset(k), 0)

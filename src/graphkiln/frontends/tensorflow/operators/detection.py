@@ -4,6 +4,7 @@ import math
 
 from graphkiln import ops
 from graphkiln.errors import InputError
+from graphkiln.frontends.contract import Matrix, Rank3, Rank4, Vector
 from graphkiln.frontends.onnx.arguments import scalar_argument, size_argument
 from graphkiln.frontends.tensorflow.control import choose
 from graphkiln.frontends.tensorflow.registry import converts
@@ -71,8 +72,8 @@ def suppress_padded(
 
 @converts("NonMaxSuppressionV5", outputs="selected_indices selected_scores valid_outputs")
 def suppress_with_scores(
-    boxes: Tensor,
-    scores: Tensor,
+    boxes: Matrix,
+    scores: Vector,
     most: Tensor,
     overlap: Tensor,
     least: Tensor,
@@ -99,8 +100,8 @@ def suppress_with_scores(
     outputs="nmsed_boxes nmsed_scores nmsed_classes valid_detections",
 )
 def suppress_by_class(
-    boxes: Tensor,
-    scores: Tensor,
+    boxes: Rank4,
+    scores: Rank3,
     most_each: Tensor,
     most: Tensor,
     overlap: Tensor,

@@ -163,8 +163,8 @@ converts("Sub", partwise=True)(_binary(_named("sub")))
 
 
 @converts("AddN", partwise=True)
-def add_all(*operands: Tensor) -> Tensor:
-    return ops.combine_all("add", operands)
+def add_all(first: Tensor, *others: Tensor) -> Tensor:
+    return ops.combine_all("add", (first, *others))
 
 
 @converts("Mul")

@@ -2,6 +2,7 @@
 
 from graphkiln import ops
 from graphkiln.errors import InputError
+from graphkiln.frontends.contract import Matrix, Vector
 from graphkiln.frontends.onnx.arguments import choice, scalar_argument, sizes_argument
 from graphkiln.frontends.tensorflow.registry import converts
 from graphkiln.ir import expr, scope, sizes
@@ -113,8 +114,8 @@ def scale_and_translate(
 @converts("CropAndResize")
 def crop_and_resize(
     images: Tensor,
-    boxes: Tensor,
-    owners: Tensor,
+    boxes: Matrix,
+    owners: Vector,
     size: Tensor,
     *,
     method: str = "bilinear",

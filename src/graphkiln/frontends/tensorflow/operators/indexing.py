@@ -5,7 +5,8 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from graphkiln import ops
-from graphkiln.errors import UnsupportedError
+from graphkiln.errors import FormatError, InputError, UnsupportedError
+from graphkiln.frontends.contract import Vector
 from graphkiln.frontends.onnx.arguments import size_argument, sizes_argument
 from graphkiln.frontends.tensorflow.arguments import DT_INT32, axis_argument, real_dtype
 from graphkiln.frontends.tensorflow.registry import converts
@@ -22,6 +23,10 @@ def gather(
 ) -> Tensor:
     shared = batch_dims + indices.rank if batch_dims < 0 else batch_dims
     along = ops.normalize_axis(shared if axis is None else axis_argument(axis), x.rank)
+    if not 0 <= shared <= min(along, indices.rank):
+        raise InputError(
+            f"batch_dims={batch_dims} does not fit axis {along} and indices of rank {indices.rank}"
+        )
     if shared == 0:
         return ops.gather(x, indices, along, from_end=False)
     for ours, theirs in zip(x.shape[:shared], indices.shape[:shared], strict=True):
@@ -90,7 +95,7 @@ def where(x: Tensor) -> Tensor:
 
 
 @converts("InvertPermutation")
-def invert_permutation(order: Tensor) -> Tensor:
+def invert_permutation(order: Vector) -> Tensor:
     positions = ops.arange(0, order.size, 1, order.dtype)
     if order.value is not None:
         inverse = constant(np.argsort(order.value), order.dtype)
@@ -127,7 +132,9 @@ def _count_of(ids: Tensor) -> Size:
 
 @converts("DynamicStitch", "ParallelDynamicStitch")
 def stitch(*inputs: Tensor) -> Tensor:
-    half = len(inputs) // 2
+    half, odd = divmod(len(inputs), 2)
+    if odd or not half:
+        raise FormatError(f"its {len(inputs)} inputs are not pairs of indices and data")
     pairs = zip(inputs[:half], inputs[half:], strict=True)
     places = ops.concat([x.reshape([x.size]) for x in inputs[:half]], 0)
     rows = ops.concat([ops.reshape(x, [at.size, *x.shape[at.rank :]]) for at, x in pairs], 0)
@@ -170,7 +177,7 @@ def _register_segments(name: str, combine: Combine) -> None:
         return _segments(combine, x, ids, size_argument(count, "num_segments"))
 
     @converts(f"Segment{name}")
-    def sorted_(x: Tensor, ids: Tensor) -> Tensor:
+    def sorted_(x: Tensor, ids: Vector) -> Tensor:
         _require_sorted(ids)
         result = _segments(combine, x, ids, count := _count_of(ids))
         if combine in ("add", "mul"):
@@ -193,13 +200,13 @@ def _averaged(x: Tensor, ids: Tensor, count: Size, power: float) -> Tensor:
 
 
 @converts("SegmentMean")
-def segment_mean(x: Tensor, ids: Tensor) -> Tensor:
+def segment_mean(x: Tensor, ids: Vector) -> Tensor:
     return _averaged(x, ids, _count_of(ids), 1)
 
 
 def _register_bags(name: str, power: float) -> None:
     @converts(f"SparseSegment{name}", f"SparseSegment{name}WithNumSegments")
-    def bags(x: Tensor, indices: Tensor, ids: Tensor, count: Tensor | None = None) -> Tensor:
+    def bags(x: Tensor, indices: Vector, ids: Vector, count: Tensor | None = None) -> Tensor:
         length = _count_of(ids) if count is None else size_argument(count, "num_segments")
         return _averaged(ops.gather(x, indices, from_end=False), ids, length, power)
 

@@ -3,7 +3,9 @@
 from collections.abc import Sequence
 
 from graphkiln import ops
-from graphkiln.frontends.onnx.arguments import size_argument
+from graphkiln.errors import InputError
+from graphkiln.frontends.contract import Matrices, Matrix
+from graphkiln.frontends.onnx.arguments import counted, size_argument
 from graphkiln.frontends.tensorflow.arguments import real_dtype
 from graphkiln.frontends.tensorflow.control import folded
 from graphkiln.frontends.tensorflow.registry import converts
@@ -19,13 +21,13 @@ def _turned(x: Tensor, transposed: bool) -> Tensor:
 
 
 @converts("MatMul")
-def matmul(a: Tensor, b: Tensor, *, transpose_a: bool = False, transpose_b: bool = False) -> Tensor:
+def matmul(a: Matrix, b: Matrix, *, transpose_a: bool = False, transpose_b: bool = False) -> Tensor:
     return ops.matmul(_turned(a, transpose_a), _turned(b, transpose_b))
 
 
 @converts("BatchMatMul", "BatchMatMulV2", "BatchMatMulV3")
 def batch_matmul(
-    a: Tensor, b: Tensor, *, adj_x: bool = False, adj_y: bool = False, Tout: int | None = None
+    a: Matrices, b: Matrices, *, adj_x: bool = False, adj_y: bool = False, Tout: int | None = None
 ) -> Tensor:
     dtype = a.dtype if Tout is None else real_dtype(Tout)
     return matmul(a.astype(dtype), b.astype(dtype), transpose_a=adj_x, transpose_b=adj_y)
@@ -62,14 +64,14 @@ def _lstm_step(
 def lstm_cell(
     x: Tensor,
     memory: Tensor,
-    hidden: Tensor,
+    hidden: Matrix,
     weights: Tensor,
     *vectors: Tensor,
     forget_bias: float = 1.0,
     cell_clip: float = 3.0,
     use_peephole: bool = False,
 ) -> list[Tensor]:
-    *peepholes, bias = vectors
+    *peepholes, bias = counted("peepholes and bias", vectors, 4)
     total = ops.matmul(ops.concat([x, hidden], 1), weights) + bias
     sums = ops.split(total, 1, [hidden.shape[1]] * 4)
     sums[2] += forget_bias
@@ -84,7 +86,9 @@ def _lstm(
     use_peephole: bool,
     wanted: Sequence[int],
 ) -> dict[int, Tensor]:
-    most, x, memory, hidden, weights, *peepholes, bias = inputs
+    most, x, memory, hidden, weights, *peepholes, bias = counted("inputs", inputs, 9)
+    if (x.rank, hidden.rank) != (3, 2):
+        raise InputError(f"steps of shape {x.shape} do not fit a state of shape {hidden.shape}")
     steps, width = size_argument(most, "seq_len_max"), hidden.shape[1]
     scope.require_at_most(steps, x.shape[0], "cannot take ", steps, " of ", x.shape[0], " steps")
     own, recurrent = (folded(part) for part in ops.split(weights, 0, [x.shape[2], width]))
@@ -125,7 +129,7 @@ def block_lstm_forget_second(
 
 @converts("GRUBlockCell", outputs="r u c h")
 def gru_cell(
-    x: Tensor, hidden: Tensor, gates: Tensor, weights: Tensor, gate_bias: Tensor, bias: Tensor
+    x: Tensor, hidden: Matrix, gates: Tensor, weights: Tensor, gate_bias: Tensor, bias: Tensor
 ) -> list[Tensor]:
     both = apply("sigmoid", ops.matmul(ops.concat([x, hidden], 1), gates) + gate_bias)
     reset, update = ops.split(both, 1, [hidden.shape[1]] * 2)

@@ -7,7 +7,13 @@ list itself, which leaves the handle with nothing to do.
 from dataclasses import replace
 
 from graphkiln import ops
-from graphkiln.frontends.onnx.arguments import scalar_argument, size_argument, sizes_argument
+from graphkiln.frontends.contract import Scalar, Vector, Vectors
+from graphkiln.frontends.onnx.arguments import (
+    counted,
+    scalar_argument,
+    size_argument,
+    sizes_argument,
+)
 from graphkiln.frontends.tensorflow.arguments import real_dtype
 from graphkiln.frontends.tensorflow.attributes import PartialShape
 from graphkiln.frontends.tensorflow.registry import converts
@@ -29,7 +35,8 @@ def _told(x: TensorList, shape: list[Size | None] | PartialShape) -> TensorList:
     """With what a reader knows of the items' shape, which matters if none is set."""
     if shape is None:
         return x
-    pairs = zip(x.item_shape or shape, shape, strict=True)
+    own = x.item_shape or shape
+    pairs = zip(own, counted("element_shape", shape, len(own)), strict=True)
     return replace(x, item_shape=tuple(b if a is None else a for a, b in pairs))
 
 
@@ -45,7 +52,7 @@ def empty(shape: Tensor, most: Tensor, *, element_dtype: int) -> TensorList:
 
 
 @converts("TensorListFromTensor")
-def from_tensor(rows: Tensor, shape: Tensor) -> TensorList:
+def from_tensor(rows: Vectors, shape: Tensor) -> TensorList:
     return lists.from_rows(rows)
 
 
@@ -83,14 +90,14 @@ def gather(x: TensorList, indices: Tensor, shape: Tensor) -> Tensor:
 
 @converts("TensorListScatter", "TensorListScatterV2")
 def scatter(
-    rows: Tensor, indices: Tensor, shape: Tensor, length: Tensor | None = None
+    rows: Vectors, indices: Vector, shape: Tensor, length: Tensor | None = None
 ) -> TensorList:
     count = 0 if length is None else size_argument(ops.relu(length), "num_elements")
     return lists.with_rows(lists.reserve(count, rows.dtype, None, grows=True), indices, rows)
 
 
 @converts("TensorListScatterIntoExistingList")
-def scatter_into(x: TensorList, rows: Tensor, indices: Tensor) -> TensorList:
+def scatter_into(x: TensorList, rows: Vectors, indices: Vector) -> TensorList:
     return lists.with_rows(replace(x, grows=True), indices, rows)
 
 
@@ -101,13 +108,13 @@ def concat(x: TensorList, *hints: Tensor, element_shape: PartialShape = None) ->
 
 
 @converts("TensorListSplit")
-def split(rows: Tensor, shape: Tensor, lengths: Tensor) -> TensorList:
+def split(rows: Vectors, shape: Tensor, lengths: Vector) -> TensorList:
     items = sequences.padded(sequences.cut(rows, 0, lengths.astype(INT64)))
     return TensorList(items, items.length)
 
 
 @converts("TensorListResize")
-def resize(x: TensorList, length: Tensor) -> TensorList:
+def resize(x: TensorList, length: Scalar) -> TensorList:
     return lists.resized(x, sizes_argument(length)[0])
 
 
@@ -153,7 +160,7 @@ def array_gather(
 
 @converts("TensorArrayScatterV3")
 def array_scatter(
-    handle: TensorList, indices: Tensor, rows: Tensor, flow: TensorList
+    handle: TensorList, indices: Vector, rows: Vectors, flow: TensorList
 ) -> TensorList:
     return lists.with_rows(flow, indices, rows)
 
@@ -166,5 +173,5 @@ def array_concat(
 
 
 @converts("TensorArraySplitV3")
-def array_split(handle: TensorList, rows: Tensor, lengths: Tensor, flow: TensorList) -> TensorList:
+def array_split(handle: TensorList, rows: Vectors, lengths: Vector, flow: TensorList) -> TensorList:
     return split(rows, lengths, lengths)

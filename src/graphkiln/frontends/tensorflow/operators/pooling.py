@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 
 from graphkiln import ops
 from graphkiln.errors import UnsupportedError
+from graphkiln.frontends.contract import Rank4
 from graphkiln.frontends.onnx.arguments import ints_argument
 from graphkiln.frontends.tensorflow.arguments import DT_INT64, real_dtype
 from graphkiln.frontends.tensorflow.registry import converts
@@ -46,7 +47,7 @@ def max_pool_with_inputs(
 
 @converts("MaxPoolWithArgmax", outputs="output argmax")
 def max_pool_with_positions(
-    x: Tensor,
+    x: Rank4,
     *,
     ksize: Sequence[int],
     strides: Sequence[int],

@@ -1,6 +1,8 @@
 """Random numbers. They have TensorFlow's distributions, but not its sequences."""
 
 from graphkiln import ops
+from graphkiln.errors import InputError
+from graphkiln.frontends.contract import Matrix
 from graphkiln.frontends.onnx.arguments import size_argument, sizes_argument
 from graphkiln.frontends.tensorflow.arguments import DT_INT64, real_dtype
 from graphkiln.frontends.tensorflow.registry import converts
@@ -26,12 +28,17 @@ def is_fraction(value: Expr) -> bool:
     return isinstance(value, Load)
 
 
+def _key(seed: int, seed2: int) -> Tensor:
+    """Two zeros stand for no seed."""
+    return random_key((seed, seed2) if seed or seed2 else None)
+
+
 @converts("RandomUniform")
 def uniform(shape: Tensor, *, dtype: int, seed: int = 0, seed2: int = 0) -> Tensor:
-    """A node's seed only starts a sequence, which goes on from run to run: it fixes no result."""
-    wanted = real_dtype(dtype)
+    if (wanted := real_dtype(dtype)) not in _MANTISSA_BITS:
+        raise InputError(f"a float type is needed, not {wanted}")
     working = FLOAT64 if wanted == FLOAT64 else FLOAT32
-    drawn = randomness.uniform(random_key(None), sizes_argument(shape), working, 0, 1)
+    drawn = randomness.uniform(_key(seed, seed2), sizes_argument(shape), working, 0, 1)
     # Graphs rely on 1 + x being less than 2.
     steps = 2.0 ** _MANTISSA_BITS[wanted]
     result = (apply("floor", drawn * steps) * (1 / steps)).astype(wanted)
@@ -40,7 +47,7 @@ def uniform(shape: Tensor, *, dtype: int, seed: int = 0, seed2: int = 0) -> Tens
 
 @converts("RandomUniformInt")
 def integers(shape: Tensor, low: Tensor, high: Tensor, *, seed: int = 0, seed2: int = 0) -> Tensor:
-    drawn = randomness.uniform(random_key(None), sizes_argument(shape), FLOAT64, 0, 1)
+    drawn = randomness.uniform(_key(seed, seed2), sizes_argument(shape), FLOAT64, 0, 1)
     is_empty = apply("eq", ops.size_scalar(drawn.size), 0)
     ops.assert_all(apply("or", apply("lt", low, high), is_empty), "minval must be less than maxval")
     span = high.astype(FLOAT64) - low.astype(FLOAT64)
@@ -49,12 +56,12 @@ def integers(shape: Tensor, low: Tensor, high: Tensor, *, seed: int = 0, seed2: 
 
 @converts("RandomStandardNormal")
 def normal(shape: Tensor, *, dtype: int, seed: int = 0, seed2: int = 0) -> Tensor:
-    return randomness.normal(random_key(None), sizes_argument(shape), real_dtype(dtype), 0, 1)
+    return randomness.normal(_key(seed, seed2), sizes_argument(shape), real_dtype(dtype), 0, 1)
 
 
 @converts("Multinomial")
 def multinomial(
-    logits: Tensor, count: Tensor, *, output_dtype: int = DT_INT64, seed: int = 0, seed2: int = 0
+    logits: Matrix, count: Tensor, *, output_dtype: int = DT_INT64, seed: int = 0, seed2: int = 0
 ) -> Tensor:
-    drawn = randomness.multinomial(random_key(None), logits, size_argument(count, "num_samples"))
+    drawn = randomness.multinomial(_key(seed, seed2), logits, size_argument(count, "num_samples"))
     return drawn.astype(real_dtype(output_dtype))

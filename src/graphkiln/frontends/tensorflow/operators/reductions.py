@@ -6,6 +6,7 @@ from functools import partial
 from typing import Literal
 
 from graphkiln import ops
+from graphkiln.frontends.contract import Matrix, Vectors
 from graphkiln.frontends.onnx.arguments import ints_argument, size_argument
 from graphkiln.frontends.tensorflow.arguments import DT_INT32, DT_INT64, axis_argument, real_dtype
 from graphkiln.frontends.tensorflow.registry import converts
@@ -78,7 +79,7 @@ def cross_entropy(logits: Tensor, labels: Tensor) -> list[Tensor]:
 
 
 @converts("SparseSoftmaxCrossEntropyWithLogits", outputs="loss backprop")
-def sparse_cross_entropy(logits: Tensor, labels: Tensor) -> list[Tensor]:
+def sparse_cross_entropy(logits: Matrix, labels: Tensor) -> list[Tensor]:
     chosen = apply(
         "eq", ops.unsqueeze(labels, [1]), ops.arange(0, logits.shape[1], 1, labels.dtype)
     )
@@ -100,12 +101,12 @@ def top_k_with_attribute(x: Tensor, *, k: int) -> list[Tensor]:
 
 
 @converts("NthElement")
-def nth_element(x: Tensor, n: Tensor, *, reverse: bool = False) -> Tensor:
+def nth_element(x: Vectors, n: Tensor, *, reverse: bool = False) -> Tensor:
     return ops.gather(ops.top_k(x, x.shape[-1], largest=reverse)[0], n, -1, from_end=False)
 
 
 @converts("InTopKV2")
-def in_top_k(scores: Tensor, targets: Tensor, k: Tensor) -> Tensor:
+def in_top_k(scores: Matrix, targets: Tensor, k: Tensor) -> Tensor:
     """A target that is no class is not among the best."""
     valid = apply("and", apply("le", 0, targets), apply("lt", targets, scores.shape[1]))
     own = ops.gather_elements(scores, ops.unsqueeze(ops.where(valid, targets, 0), [1]), 1)

@@ -3,7 +3,8 @@
 import numpy as np
 
 from graphkiln import ops
-from graphkiln.errors import UnsupportedError
+from graphkiln.errors import FormatError, UnsupportedError
+from graphkiln.frontends.contract import Integers
 from graphkiln.frontends.onnx.arguments import choice
 from graphkiln.frontends.tensorflow.arguments import DT_FLOAT, real_dtype
 from graphkiln.frontends.tensorflow.registry import converts
@@ -12,12 +13,18 @@ from graphkiln.ir.tensor import Tensor, apply, constant
 from graphkiln.ops.resampling import round_half_up
 
 
+def _bits(count: int, least: int, most: int) -> int:
+    if not least <= count <= most:
+        raise FormatError(f"'num_bits' is {count}, but must be from {least} to {most}")
+    return count
+
+
 @converts("FakeQuantWithMinMaxVars", "FakeQuantWithMinMaxVarsPerChannel")
 def fake_quantize(
     x: Tensor, low: Tensor, high: Tensor, *, num_bits: int = 8, narrow_range: bool = False
 ) -> Tensor:
     """The range is nudged, so that zero is one of its levels."""
-    first, last = int(narrow_range), 2**num_bits - 1
+    first, last = int(narrow_range), 2 ** _bits(num_bits, 2, 16) - 1
     step, per_unit = (high - low) / (last - first), (last - first) / (high - low)
     zero = round_half_up(ops.clip(first - low / step, first, last))
     start, end = (first - zero) * step, (last - zero) * step
@@ -36,7 +43,7 @@ def fake_quantize_with_attributes(
 
 @converts("Dequantize")
 def dequantize(
-    codes: Tensor,
+    codes: Integers,
     low: Tensor,
     high: Tensor,
     *,
@@ -81,7 +88,7 @@ def round_to_levels(
         low, high = ops.reduce("min", x, others, True), ops.reduce("max", x, others, True)
     elif axis != -1:
         low, high = (end.reshape([end.size, *[1] * (x.rank - 1 - axis)]) for end in (low, high))
-    last = 2 ** (num_bits - signed_input) - 1
+    last = 2 ** (_bits(num_bits, 1, 62) - signed_input) - 1
     first = narrow_range - last - 1 if signed_input else 0
     ends = ((float(first), low), (float(last), high))
     largest = float(np.finfo(np.float32).max)

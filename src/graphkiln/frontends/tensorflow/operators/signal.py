@@ -7,7 +7,8 @@ import numpy as np
 
 from graphkiln import ops
 from graphkiln.errors import InputError
-from graphkiln.frontends.onnx.arguments import array_argument, sizes_argument
+from graphkiln.frontends.contract import Matrix, Scalar, Vectors
+from graphkiln.frontends.onnx.arguments import array_argument, counted, sizes_argument
 from graphkiln.frontends.tensorflow.attributes import Array
 from graphkiln.frontends.tensorflow.registry import converts
 from graphkiln.frontends.tensorflow.values import Complex
@@ -45,7 +46,7 @@ def _register_transforms(suffix: str, rank: int) -> None:
 
     @converts(f"RFFT{suffix}")
     def of_real(x: Tensor, lengths: Tensor) -> Complex:
-        *others, last = sizes_argument(lengths)
+        *others, last = counted("fft_length", sizes_argument(lengths), rank)
         pairs = ops.dft(ops.unsqueeze(x, [-1]), -2, last, inverse=False, one_sided=True)
         for axis, length in zip(outer, others, strict=True):
             pairs = ops.dft(pairs, axis, length, inverse=False, one_sided=False)
@@ -53,7 +54,7 @@ def _register_transforms(suffix: str, rank: int) -> None:
 
     @converts(f"IRFFT{suffix}")
     def to_real(x: Complex, lengths: Tensor) -> Tensor:
-        pairs, (*others, last) = _paired(x), sizes_argument(lengths)
+        pairs, (*others, last) = _paired(x), counted("fft_length", sizes_argument(lengths), rank)
         for axis, length in zip(outer, others, strict=True):
             pairs = ops.dft(pairs, axis, length, inverse=True, one_sided=False)
         return ops.squeeze(ops.dft(pairs, -2, last, inverse=True, one_sided=True), [-1])
@@ -66,7 +67,7 @@ _register_transforms("3D", 3)
 
 @converts("AudioSpectrogram")
 def spectrogram(
-    x: Tensor, *, window_size: int, stride: int, magnitude_squared: bool = False
+    x: Matrix, *, window_size: int, stride: int, magnitude_squared: bool = False
 ) -> Tensor:
     """[samples, channels] to [channels, frames, bins], with a periodic Hann window."""
     samples, channels = x.shape
@@ -94,8 +95,8 @@ def _mel_triangles(bins: int, bands: int, rate: float, low: float, high: float) 
 
 @converts("Mfcc")
 def cepstrum(
-    power: Tensor,
-    rate: Tensor,
+    power: Vectors,
+    rate: Scalar,
     *,
     upper_frequency_limit: float = 4000.0,
     lower_frequency_limit: float = 20.0,
@@ -108,7 +109,10 @@ def cepstrum(
     cells = bands * max(bins, dct_coefficient_count)
     limits.require_within(cells, limits.MOST_IMPLIED_ELEMENTS // 8, "elements of a filter bank")
     hertz = float(array_argument(rate, "sample_rate").item())
-    triangles = _mel_triangles(bins, bands, hertz, lower_frequency_limit, upper_frequency_limit)
+    low, high = lower_frequency_limit, upper_frequency_limit
+    if bins < 2 or bands < 1 or not (0 <= low < high < math.inf and 0 < hertz < math.inf):
+        raise InputError(f"{bins} bins at {hertz} Hz give no {bands} bands from {low} to {high} Hz")
+    triangles = _mel_triangles(bins, bands, hertz, low, high)
     energy = ops.matmul(apply("sqrt", power.astype(FLOAT64)), constant(triangles))
     angles = np.outer(np.arange(bands) + 0.5, np.arange(dct_coefficient_count)) * math.pi / bands
     cosines = constant(np.cos(angles) * math.sqrt(2 / bands))

@@ -2,7 +2,8 @@
 
 from graphkiln import ops
 from graphkiln.errors import InputError
-from graphkiln.frontends.onnx.arguments import ints_argument, sizes_argument
+from graphkiln.frontends.contract import Vector
+from graphkiln.frontends.onnx.arguments import counted, ints_argument, sizes_argument
 from graphkiln.frontends.tensorflow.arguments import signed_size
 from graphkiln.frontends.tensorflow.registry import converts
 from graphkiln.ir import known, scope, sizes
@@ -12,7 +13,8 @@ from graphkiln.ir.tensor import Tensor, constant
 
 @converts("Slice", partwise=True)
 def slice_(x: Tensor, begin: Tensor, size: Tensor) -> Tensor:
-    spans = zip(x.shape, sizes_argument(begin), sizes_argument(size, low=-1), strict=True)
+    starts = counted("begin", sizes_argument(begin), x.rank)
+    spans = zip(x.shape, starts, counted("size", sizes_argument(size, low=-1), x.rank), strict=True)
     for axis, (extent, start, length) in enumerate(spans):
         # A length of -1 takes the rest.
         length += ops.is_negative(length) * (extent - start + 1)
@@ -45,8 +47,8 @@ def _range(x: Tensor, axis: int, start: Size | None, end: Size | None, step: int
 @converts("StridedSlice", partwise=True)
 def strided_slice(
     x: Tensor,
-    begin: Tensor,
-    end: Tensor,
+    begin: Vector,
+    end: Vector,
     strides: Tensor,
     *,
     begin_mask: int = 0,
@@ -79,17 +81,22 @@ def strided_slice(
 @converts("TensorStridedSliceUpdate")
 def update_strided_slice(
     x: Tensor,
-    *inputs: Tensor,
+    begin: Vector,
+    end: Vector,
+    strides: Tensor,
+    updates: Tensor,
+    *,
     begin_mask: int = 0,
     end_mask: int = 0,
     ellipsis_mask: int = 0,
     new_axis_mask: int = 0,
     shrink_axis_mask: int = 0,
 ) -> Tensor:
-    *bounds, updates = inputs
     places = strided_slice(
         ops.arange(0, x.size).reshape(x.shape),
-        *bounds,
+        begin,
+        end,
+        strides,
         begin_mask=begin_mask,
         end_mask=end_mask,
         ellipsis_mask=ellipsis_mask,

@@ -4,8 +4,10 @@ from collections.abc import Sequence
 
 from graphkiln import ops
 from graphkiln.errors import InputError
+from graphkiln.frontends.contract import Rank4
 from graphkiln.frontends.onnx.arguments import (
     choice,
+    counted,
     ints_argument,
     scalar_argument,
     sizes_argument,
@@ -94,8 +96,9 @@ def concat_axis_first(axis: Tensor, *pieces: Tensor) -> Tensor:
 
 
 @converts("ConcatV2", partwise=True)
-def concat(*inputs: Tensor) -> Tensor:
-    return concat_axis_first(inputs[-1], *inputs[:-1])
+def concat(first: Tensor, *others: Tensor) -> Tensor:
+    *pieces, axis = first, *others
+    return concat_axis_first(axis, *pieces)
 
 
 @converts("Pack", partwise=True)
@@ -162,7 +165,7 @@ def pad(x: Tensor, amounts: Tensor, value: Tensor | None = None) -> Tensor:
 @converts("MirrorPad", partwise=True)
 def mirror_pad(x: Tensor, amounts: Tensor, *, mode: str) -> Tensor:
     padding, repeated = (
-        pairs_argument(amounts),
+        counted("paddings", pairs_argument(amounts), x.rank),
         choice("mode", mode, {"REFLECT": 0, "SYMMETRIC": 1}),
     )
     for extent, pair in zip(x.shape, padding, strict=True):
@@ -186,28 +189,37 @@ def _is_channels_first(data_format: str) -> bool:
 
 
 @converts("DepthToSpace")
-def depth_to_space(x: Tensor, *, block_size: int, data_format: str = "NHWC") -> Tensor:
+def depth_to_space(x: Rank4, *, block_size: int, data_format: str = "NHWC") -> Tensor:
     if _is_channels_first(data_format):
         return ops.depth_to_space(x, block_size, False)
     return ops.depth_to_space(x.transpose((0, 3, 1, 2)), block_size, False).transpose((0, 2, 3, 1))
 
 
 @converts("SpaceToDepth")
-def space_to_depth(x: Tensor, *, block_size: int, data_format: str = "NHWC") -> Tensor:
+def space_to_depth(x: Rank4, *, block_size: int, data_format: str = "NHWC") -> Tensor:
     if _is_channels_first(data_format):
         return ops.space_to_depth(x, block_size, False)
     return ops.space_to_depth(x.transpose((0, 3, 1, 2)), block_size, False).transpose((0, 2, 3, 1))
 
 
-def _blocks(blocks: Sequence[int]) -> Sequence[int]:
+def _blocks(x: Tensor, blocks: Sequence[int]) -> Sequence[int]:
+    if x.rank <= len(blocks):
+        raise InputError(f"the shape {x.shape} has no batch and {len(blocks)} further axes")
     if min(blocks, default=1) < 1:
         raise InputError(f"the sizes of blocks must be positive, not {tuple(blocks)}")
     return blocks
 
 
 def _to_batch(x: Tensor, blocks: Sequence[int], amounts: Tensor) -> Tensor:
-    count = len(_blocks(blocks))
-    x = ops.pad(x, [(0, 0), *pairs_argument(amounts), *[(0, 0)] * (x.rank - 1 - count)])
+    count = len(_blocks(x, blocks))
+    x = ops.pad(
+        x,
+        [
+            (0, 0),
+            *counted("paddings", pairs_argument(amounts), count),
+            *[(0, 0)] * (x.rank - 1 - count),
+        ],
+    )
     outer = [n // block for n, block in zip(x.shape[1:], blocks, strict=False)]
     rest, pairs = x.shape[1 + count :], zip(outer, blocks, strict=True)
     parts = ops.reshape(x, [x.shape[0], *(n for pair in pairs for n in pair), *rest])
@@ -217,13 +229,13 @@ def _to_batch(x: Tensor, blocks: Sequence[int], amounts: Tensor) -> Tensor:
 
 
 def _to_space(x: Tensor, blocks: Sequence[int], crops: Tensor) -> Tensor:
-    count = len(_blocks(blocks))
+    count = len(_blocks(x, blocks))
     batch, rest = x.shape[0] // sizes.product(blocks), x.shape[1 + count :]
     parts = ops.reshape(x, [*blocks, batch, *x.shape[1:]])
     woven = (axis for k in range(count) for axis in (count + 1 + k, k))
     parts = parts.transpose([count, *woven, *range(1 + 2 * count, parts.rank)])
     x = parts.reshape([batch, *(n * k for n, k in zip(x.shape[1:], blocks, strict=False)), *rest])
-    for axis, (before, after) in enumerate(pairs_argument(crops), 1):
+    for axis, (before, after) in enumerate(counted("crops", pairs_argument(crops), count), 1):
         x = ops.split(x, axis, [before, x.shape[axis] - before - after, after])[1]
     return x
 

@@ -235,7 +235,10 @@ def loads(*roots: Expr) -> list[Load]:
 
 
 def const(value: Any, dtype: DType) -> Expr:
-    return Const(dtypes.convert(np.asarray(value), dtype).item(), dtype)
+    array = np.asarray(value)
+    if array.dtype == object and isinstance(value, int) and dtypes.is_integer(dtype):
+        raise InputError(f"its sizes lead to the number {value}, which does not fit in 64 bits")
+    return Const(dtypes.convert(array, dtype).item(), dtype)
 
 
 def size_value(size: Size, dtype: DType = INT64) -> Expr:

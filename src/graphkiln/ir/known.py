@@ -5,6 +5,7 @@ the sizes back, so no operator needs a second rule for it.
 """
 
 import itertools
+import math
 from functools import reduce
 from typing import Any
 
@@ -81,8 +82,11 @@ class _Resolver:
 def known_elements(tensor: Tensor) -> list[Expr] | None:
     """A small tensor's elements in row-major order, if they depend on sizes at most."""
     shape = [extent for extent in tensor.shape if isinstance(extent, int)]
-    if len(shape) != tensor.rank or np.prod(shape) > _MOST_ELEMENTS:
+    if len(shape) != tensor.rank or math.prod(shape) > _MOST_ELEMENTS:
         return None
+    if 0 in shape:
+        # Its other axes may be vast, and `product` would list their positions.
+        return []
     resolver = _Resolver()
     elements = [resolver.resolve(tensor[at]) for at in itertools.product(*map(range, shape))]
     return None if expr.loads(*elements) else elements

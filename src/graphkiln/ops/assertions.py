@@ -1,5 +1,6 @@
 """A model's own assertions. They hold whether or not any output depends on them."""
 
+from collections.abc import Callable
 from functools import reduce
 
 from graphkiln.ir import expr, known, scope, sizes
@@ -9,6 +10,21 @@ from graphkiln.ir.sizes import Size
 from graphkiln.ir.tensor import Tensor
 from graphkiln.ops.run_time import count_false
 
+# For each function, its result's `_excess`, from the sizes that it compares or from their own.
+_COMPARISONS: dict[str, Callable[..., Size]] = {
+    "le": lambda a, b: a - b,
+    "lt": lambda a, b: a - b + 1,
+    "eq": lambda a, b: sizes.maximum(a - b, b - a),
+    "ne": lambda a, b: 1 - sizes.maximum(a - b, b - a),
+}
+_LOGIC: dict[str, Callable[..., Size]] = {
+    "not": lambda a: 1 - a,
+    "and": sizes.maximum,
+    "min": sizes.maximum,
+    "or": sizes.minimum,
+    "max": sizes.minimum,
+}
+
 
 def assert_all(condition: Tensor, *message: str | Size) -> None:
     """An InputError unless every element is true. A condition on sizes needs no kernel."""
@@ -17,7 +33,7 @@ def assert_all(condition: Tensor, *message: str | Size) -> None:
     found = [size for x in elements or () if (size := _excess(x)) is not None]
     if elements is None or len(found) < len(elements):
         found = [count_false(condition)]
-    scope.assert_at_most(reduce(sizes.maximum, found, 0), 0, *message)
+    scope.assert_at_most(reduce(sizes.maximum, found or [0]), 0, *message)
 
 
 def _excess(truth: Expr) -> Size | None:
@@ -26,21 +42,8 @@ def _excess(truth: Expr) -> Size | None:
         return int(not truth.value)
     if not isinstance(truth, Call):
         return None
-    read = _excess if truth.arguments[-1].dtype == BOOL else expr.as_size
+    is_logic = truth.arguments[-1].dtype == BOOL
+    read = _excess if is_logic else expr.as_size
     operands = [size for x in truth.arguments if (size := read(x)) is not None]
-    if len(operands) < len(truth.arguments):
-        return None
-    match truth.name, read is _excess, *operands:
-        case "not", True, a:
-            return 1 - a
-        case "and" | "min", True, a, b:
-            return sizes.maximum(a, b)
-        case "or" | "max", True, a, b:
-            return sizes.minimum(a, b)
-        case "le" | "lt", False, a, b:
-            return a - b + int(truth.name == "lt")
-        case "eq", False, a, b:
-            return sizes.maximum(a - b, b - a)
-        case "ne", False, a, b:
-            return 1 - sizes.maximum(a - b, b - a)
-    return None
+    formula = (_LOGIC if is_logic else _COMPARISONS).get(truth.name)
+    return formula(*operands) if formula and len(operands) == len(truth.arguments) else None

@@ -49,8 +49,11 @@ def reshape(x: Tensor, shape: Sequence[Size]) -> Tensor:
     if list(shape).count(-1) > 1:
         raise InputError(f"the shape {tuple(shape)} has more than one -1")
     if -1 in shape:
-        others = sizes.product(require_shape([n for n in shape if n != -1]))
-        shape = [x.size // others if n == -1 else n for n in shape]
+        own, others = x.shape, require_shape([n for n in shape if n != -1])
+        if 0 in others:
+            # As in TensorFlow, and as for an open size that turns out to be 0.
+            own, others = (tuple(n for n in side if n != 0) for side in (own, others))
+        shape = [sizes.product(own) // sizes.product(others) if n == -1 else n for n in shape]
     shape = require_shape(shape)
     scope.require_equal(x.size, sizes.product(shape), "a reshape must keep the number of elements")
     return x.reshape(shape)

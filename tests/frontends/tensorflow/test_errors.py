@@ -199,6 +199,19 @@ def test_check_numerics(value):
         graphkiln.compile(unread)(bad)
 
 
+def test_the_inputs_that_assertions_need():
+    def graph(x, limit):
+        middle = tf.negative(x, "middle")
+        return {"y": guarded(small(middle), tf.Assert(x[0] < limit, ["no"]))}
+
+    built = build(graph, {"x": VALUES, "limit": np.float32(1)})
+    assert import_model(built.graph).input_names == ("x", "limit")
+    after = import_model(built.graph, inputs=["middle"])
+    assert after.input_names == ("middle",)
+    with pytest.raises(InputError, match="small"):
+        evaluate(after.graph, [VALUES + 99])
+
+
 def test_an_assertion_that_cannot_be_compiled_is_refused():
     def graph(x):
         return {"y": guarded(x, tf.Assert(tf.math.lgamma(x[0]) > 0, ["no"]))}

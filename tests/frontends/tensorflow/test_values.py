@@ -22,6 +22,10 @@ def test_special_values(tmp_path):
     compare(tmp_path, graph, {"x": np.float32([-inf, -0.0, 0, 4, -4, inf, nan]), "rows": rows})
 
 
+def test_a_reshape_of_nothing(tmp_path):
+    compare(tmp_path, lambda x: {"y": tf.reshape(x, [0, 2, -1])}, {"x": normal(0, 6, 4)})
+
+
 def test_the_tail_of_erfc():
     x = np.linspace(-4, 9, 131, dtype=np.float32)
     for function, formula in [

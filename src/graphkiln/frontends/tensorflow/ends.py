@@ -3,6 +3,7 @@
 from graphkiln.frontends.tensorflow.messages import TYPE_NAMES
 from graphkiln.frontends.tensorflow.nodes import Body, Node, Ref
 from graphkiln.frontends.tensorflow.operators import OUTPUT_NAMES, WRITERS
+from graphkiln.ir import limits
 
 _WITHOUT_RESULTS = (
     *WRITERS,
@@ -25,11 +26,14 @@ _FIRST_ONLY = ("FusedBatchNorm", "SoftmaxCross", "SparseSoftmaxCross")
 
 def _output_count(node: Node) -> int:
     if node.op.endswith(("Call", "If", "Case", "While", "IdentityN")):
-        return len(node.attribute("Tout", node.attribute("T", ())))
+        types = node.attribute("Tout", node.attribute("T", ()))
+        return len(types) if isinstance(types, tuple) else 1
     if node.op in OUTPUT_NAMES and not node.op.startswith(_FIRST_ONLY):
         return len(OUTPUT_NAMES[node.op])
     counts = (node.attribute(name) for name in ("num", "num_split", "num_partitions"))
-    return next(filter(None, counts), node.attribute("N") if node.op == "ShapeN" else 1)
+    count = next(filter(None, counts), node.attribute("N") if node.op == "ShapeN" else 1)
+    # An attribute of the wrong type is refused when its node is translated.
+    return len(limits.pieces(count)) if isinstance(count, int) else 1
 
 
 def _gives_results(node: Node) -> bool:

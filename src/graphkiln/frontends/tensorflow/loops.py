@@ -5,7 +5,7 @@ has to be.
 """
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 
@@ -16,7 +16,7 @@ from graphkiln.frontends.onnx.carried import is_local
 from graphkiln.frontends.onnx.operators import control as portable
 from graphkiln.frontends.onnx.values import Value as Part
 from graphkiln.frontends.tensorflow.control import common_form, folded, parts_of, rebuilt
-from graphkiln.frontends.tensorflow.nodes import Ref
+from graphkiln.frontends.tensorflow.nodes import Node, Ref
 from graphkiln.frontends.tensorflow.registry import Subgraph
 from graphkiln.frontends.tensorflow.values import Value, require_computed, tensors
 from graphkiln.ir import known
@@ -32,6 +32,11 @@ _SETTERS = {"TensorListSetItem": (0, 1, 2), "TensorArrayWriteV3": (3, 1, 2)}
 _GETTERS = {"TensorListGetItem": (0, 1), "TensorArrayReadV3": (2, 1)}
 # The operators that must run at each step, and only then, or have a body that might.
 _STEPWISE = re.compile("Random|Multinomial|CheckNumerics|Call|If|Case|While")
+
+
+def _fits(node: Node, positions: Mapping[str, Sequence[int]]) -> bool:
+    """A node that lacks an input is left for its converter to refuse."""
+    return node.op in positions and max(positions[node.op]) < len(node.inputs)
 
 
 @dataclass(frozen=True)
@@ -90,7 +95,7 @@ class Loop:
         """If each step only sets an item of this list, the items can be collected and set after."""
         body = self.step.body
         node = body.producer(body.results[k])
-        if node.op not in _SETTERS or not isinstance(self.initial[k], TensorList):
+        if not _fits(node, _SETTERS) or not isinstance(self.initial[k], TensorList):
             return None
         target, position, item = (node.inputs[n] for n in _SETTERS[node.op])
         if body.source(target) != body.parameters[k] or k in body.reads([position, item]):
@@ -120,10 +125,10 @@ class Loop:
         """The number of steps, if the condition only holds counters against limits."""
         body = self.cond.body
         node = body.producer(ref)
-        if node.op == "LogicalAnd":
+        if node.op == "LogicalAnd" and len(node.inputs) == 2:
             a, b = (self._trips(x, counters) for x in node.inputs)
             return a and b and apply("min", a, b)
-        if node.op == "Less":
+        if node.op == "Less" and len(node.inputs) == 2:
             for k, start in counters.items():
                 if body.source(node.inputs[0]) == body.parameters[k]:
                     limit = self._unchanging(self.cond, node.inputs[1])
@@ -139,9 +144,9 @@ class Loop:
         counters = {body.parameters[k]: k for k in self.counters}
         fixed = {body.parameters[k]: x for k, x in self.fixed.items()}
         for node in body.needed(results, body.parameters):
-            if node.op != "MatMul" or node.attribute("transpose_a"):
+            if node.op != "MatMul" or len(node.inputs) != 2 or node.attribute("transpose_a"):
                 continue
-            if (reader := body.producer(node.inputs[0])).op not in _GETTERS:
+            if not _fits(reader := body.producer(node.inputs[0]), _GETTERS):
                 continue
             source, position = (body.source(reader.inputs[n]) for n in _GETTERS[reader.op])
             inputs = fixed.get(source)

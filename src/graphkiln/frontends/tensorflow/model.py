@@ -1,6 +1,6 @@
 """Import a whole program: choose where it starts and ends, and type its inputs."""
 
-from collections.abc import Collection, Container, Iterable, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 
 from graphkiln.errors import FormatError, InputError, UnsupportedError
@@ -84,14 +84,23 @@ class Importer:
 
     def inputs_for(self, starts: Mapping[str, Ref], ends: Sequence[Ref]) -> dict[str, Ref]:
         """`starts`, then the model's own inputs that are still needed."""
-        given = {*starts.values(), *self.declared.values()}
-        nodes = self.graph.needed([*ends, *self._assertions(ends, given)], given)
-        read = {*ends, *(ref for node in nodes for ref in node.inputs)}
+        read = self._inputs_read(starts, [*ends, *self._assertions(starts, ends)])
         own = {name: x for name, x in self.declared.items() if self.keeps_all or x in read}
         return {**starts, **{name: x for name, x in own.items() if x not in starts.values()}}
 
-    def _assertions(self, ends: Iterable[Ref], given: Container[Ref]) -> list[Ref]:
-        return self.program.library.assertions(self.graph, ends, given)
+    def _inputs_read(self, starts: Mapping[str, Ref], ends: Sequence[Ref]) -> set[Ref]:
+        nodes = self.graph.needed(ends, {*starts.values(), *self.declared.values()})
+        read = {*ends, *(ref for node in nodes for ref in node.inputs)}
+        return read.intersection(self.declared.values()).difference(starts.values())
+
+    def _assertions(self, starts: Mapping[str, Ref], ends: Sequence[Ref]) -> list[Ref]:
+        """One on an input that only comes before a cut is cut off with it."""
+        own = set(self.declared.values())
+        found = self.program.library.assertions(self.graph, ends, own.union(starts.values()))
+        if own.issuperset(starts.values()):
+            return found
+        kept = self._inputs_read(starts, ends)
+        return [ref for ref in found if self._inputs_read(starts, [ref]) <= kept]
 
     def translate(self) -> ImportedModel:
         try:
@@ -114,10 +123,10 @@ class Importer:
         with scope.building() as graph:
             for name, shape in interface.input_shapes(axes).items():
                 given[refs[name]] = build.graph_input(name, shape, dtypes[name])
-            wanted = [*ends.values(), *self._assertions(ends.values(), given)]
-            found = Translator(self.program.library).compute(self.graph, given, wanted)
-        values = found[: len(ends)]
-        checks = (x for ref, x in zip(wanted, found, strict=True) if ref.output == CONTROL_SLOT)
+            wanted = [*ends.values(), *self._assertions(starts, [*ends.values()])]
+            results = Translator(self.program.library).compute(self.graph, given, wanted)
+        values = results[: len(ends)]
+        checks = (x for ref, x in zip(wanted, results, strict=True) if ref.output == CONTROL_SLOT)
         misfits = (
             Fault("output", f"it is {kind_of(value)}, but must be a real tensor", name)
             for name, value in zip(ends, values, strict=True)
@@ -162,10 +171,12 @@ class Importer:
 
     def _written_shape(self, ref: Ref) -> PartialShape:
         node = self.program.nodes[ref.node]
-        inferred = node.attribute("_output_shapes", ())[ref.output : ref.output + 1] or (None,)
-        shape: PartialShape = node.attribute("shape") if "Placeholder" in node.op else None
-        shape = inferred[0] if shape is None else shape
-        return shape if isinstance(shape, tuple) else None
+        shape = node.attribute("shape") if "Placeholder" in node.op else None
+        inferred = node.attribute("_output_shapes")
+        if shape is None and isinstance(inferred, tuple) and ref.output < len(inferred):
+            shape = inferred[ref.output]
+        is_shape = isinstance(shape, tuple) and all(isinstance(n, int | None) for n in shape)
+        return shape if is_shape else None
 
     def _written_type(self, ref: Ref) -> int:
         """A reader's type attribute describes its first input; a producer's may not fit."""

@@ -116,7 +116,8 @@ def _ref(text: str, operators: Mapping[str, str] | None) -> Ref:
 def _nodes(messages: Iterable[Message], operators: Mapping[str, str] | None) -> dict[str, Node]:
     nodes: dict[str, Node] = {}
     for message in messages:
-        if not all(isinstance(x, str) for x in (message.name, message.op, *message.input)):
+        names = (message.name, message.op, *message.input, *(x.key for x in message.attr))
+        if not all(isinstance(x, str) for x in names):
             raise FormatError(
                 f"the model is damaged: the node {message.name!r} has no legible name"
             )

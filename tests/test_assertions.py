@@ -76,5 +76,7 @@ def test_a_negative_index_is_out_of_range_unless_it_counts_from_the_end(compiled
     run = compiled(lambda x: function(constant(TABLE), x, from_end=False))
     assert run(2, 0) in ([30, 10], [0, 20, 0])
     for index in (-1, -3, 3):
-        with pytest.raises(InputError, match="out of range for an axis of size 3"):
+        with pytest.raises(
+            InputError, match=f"index {index} is out of range for an axis of size 3"
+        ):
             run(0, index)

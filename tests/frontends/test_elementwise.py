@@ -240,3 +240,12 @@ def test_casts():
 )
 def test_bad_nodes_are_refused(bad, message):
     check_refused(bad, message)
+
+
+def test_fractional_powers_of_minus_infinity_and_minus_zero():
+    x = np.float32([-np.inf, -0.0, 0.0, 16, -16, np.inf])
+    rising, falling = [np.inf, 0, 0, 4, np.nan, np.inf], [0, np.inf, np.inf, 0.25, np.nan, 0]
+    check_variants(
+        variant("Pow", x, np.float32(power), constant=[1], oracle=gives(np.float32(expected)))
+        for power, expected in [(0.5, rising), (-0.5, falling)]
+    )

@@ -37,9 +37,6 @@ def reduce(
 
 def checked_index(value: Expr, extent: Size, from_end: bool = True) -> Size:
     """An index from data. Out of range is an InputError, as is negative unless `from_end`."""
-    if not from_end:
-        value = expr.cast(value, INT64)
-        value = expr.where(expr.call("lt", value, 0), value - extent, value)
     return expr.lookup(value, extent, (scope.current_nodes() or ("",))[-1], from_end)
 
 

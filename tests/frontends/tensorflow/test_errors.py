@@ -85,7 +85,7 @@ def test_a_negative_index(name, native):
 
 
 def test_a_negative_index_in_native_code():
-    message = r"is out of range for an axis of size 3 \(node 'GatherV2'"
+    message = r"index -1 is out of range for an axis of size 3 \(node 'GatherV2'"
     assert_both_refuse(INDEXED["gather"], np.int32([2]), np.int32([-1]), message)
 
 

@@ -92,10 +92,11 @@ match another runtime's only in distribution.
 |---|---|
 | None | New in every run, and different for every node |
 | `run(feeds, seed=n)` | The same in every run with that seed, and different for every node |
-| A node's `seed` attribute | New in every run, in a sequence that starts again with each load. Nodes with one seed draw alike |
-| Both | That node draws as in run number `n` of its sequence, counted from 0. The sequence does not move on |
+| A node's `seed` attribute | New in every run, in a sequence that each load starts again |
+| Both | Run number `n` of that sequence, counted from 0. The sequence does not move on |
 
-Each iteration of a `Loop` or `Scan` draws anew in all cases, and the thread count never matters.
+Nodes with one `seed` attribute draw alike. Each iteration of a `Loop` or `Scan` draws anew in all
+cases, and the thread count never matters.
 A `Dropout` ratio outside [0, 1) is an `InputError` in training mode.
 
 ## Big models

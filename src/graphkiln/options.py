@@ -1,12 +1,11 @@
 """The option table. The keywords, the command-line flags and the manual's page all come from it."""
 
-import difflib
 import operator
 import os
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 from graphkiln.errors import OptionError
 from graphkiln.host import usable_cores
@@ -58,8 +57,7 @@ def _precision(value: Any) -> str:
     return str(value)
 
 
-@dataclass(frozen=True)
-class Kind:
+class Kind(NamedTuple):
     """A type of value. `parse` also takes text, as the environment and the shell give it."""
 
     description: str
@@ -73,8 +71,7 @@ NAMES = Kind("a name or a list of names", _names)
 PRECISION = Kind("original, float16 or bfloat16", _precision)
 
 
-@dataclass(frozen=True)
-class Option:
+class Option(NamedTuple):
     """One row of the table. `default_text` describes a default that has no plain value."""
 
     kind: Kind
@@ -236,6 +233,8 @@ def require_load_options(settings: Settings) -> None:
 def _own_name(spelling: object) -> str:
     if spelling in _SPELLINGS:
         return _SPELLINGS[str(spelling)]
+    import difflib
+
     nearest = difflib.get_close_matches(str(spelling), _SPELLINGS, n=1)
     hint = f"Did you mean {nearest[0]!r}?" if nearest else f"The options are {', '.join(TABLE)}."
     raise OptionError(f"unknown option {spelling!r}. {hint}")

@@ -4,7 +4,6 @@ Kernels are written for a few instruction-set levels. A named processor is the h
 it supports, with its own caches and instruction scheduling.
 """
 
-import difflib
 import functools
 import os
 import re
@@ -159,6 +158,8 @@ def resolve(name: str) -> Target:
             f"target {name!r} is a GPU, and a file holds code for processors or for GPUs. "
             "Compile the model once for each."
         )
+    import difflib
+
     known = ["native", "portable", *(level.name for level in LEVELS)]
     nearest = difflib.get_close_matches(spelling, {*known, *_BOARD_CORES, *_processors()}, n=4)
     hint = f"The nearest names are {', '.join(nearest)}. " if nearest else ""

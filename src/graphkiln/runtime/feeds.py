@@ -3,17 +3,17 @@
 import math
 import sys
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 from numpy.lib.array_utils import byte_bounds
-from numpy.typing import NDArray
 
 from graphkiln.errors import InputError
 from graphkiln.host import usable_memory
 from graphkiln.runtime.manifest import MAX_OPEN_SIZE, Manifest, TensorSpec
 
-Array = NDArray[Any]
+# Spelled out, since importing numpy.typing would lengthen every start.
+Array: TypeAlias = np.ndarray[Any, np.dtype[Any]]
 Shape = tuple[int, ...]
 # The first byte of some memory, the byte after its last, and its name in a message.
 Span = tuple[int, int, str]

@@ -134,7 +134,9 @@ compile: a Piper voice, DETR, DistilGPT2 with its key-value cache, and a bidirec
 ## Adding an operator
 
 Write its formula over the primitives in `ops/`, and register a converter. The signature is the
-contract: inputs are positional, and attributes are keywords.
+contract: inputs are positional, and attributes are keywords. Annotations are checked: an
+attribute's type, and an input's rank with `Matrix`, `Rank4` and the others in
+`frontends/contract.py`.
 
 ```python
 @converts("Softmax", since=13)

@@ -404,6 +404,11 @@ def test_a_nested_tensor_is_refused():
         (lambda: nn.Linear(2, 2).eval(), floats(3), "cannot export"),
         (lambda: nn.Linear(2, 2).state_dict(), None, "state dict.*load_state_dict"),
         (lambda: torch.jit.trace(nn.ReLU(), floats(1)), floats(1), "TorchScript"),
+        (
+            lambda: nn.Sequential(torch.jit.script(nn.ReLU())).eval(),
+            floats(1),
+            "'0' is TorchScript",
+        ),
         (lambda: nn.ReLU().eval(), [Result(None, {"k": floats(1)})], "'input' is a Result"),
         (lambda: nn.ReLU().eval(), np.array(["a"]), "'input' is an array of type <U1"),
         (lambda: floats(1), None, "type Tensor"),

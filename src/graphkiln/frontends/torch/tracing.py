@@ -101,6 +101,12 @@ class Tracer:
                 "the module is in training mode, and graphkiln compiles only inference. "
                 "Call `module.eval()` first"
             )
+        for path, part in module.named_modules():
+            if isinstance(part, torch.jit.ScriptModule):
+                raise UnsupportedError(
+                    f"the submodule '{path}' is TorchScript, whose code cannot be traced. "
+                    "Put the torch.nn.Module that it was made from in its place"
+                )
         positional, keywords, names = _arguments(module, example_inputs)
         leaves, self._structure = pytree.tree_flatten((positional, keywords))
         by_position, by_keyword = self._structure.children()

@@ -244,7 +244,7 @@ def test_saving_goes_through_links_and_pipes_but_makes_no_file_of_a_folder(saved
     (tmp_path / "link.kiln").symlink_to(real)
     model.save(tmp_path / "link.kiln")
     assert (real.read_bytes(), real.stat().st_mode & 0o777) == (saved.read_bytes(), 0o600)
-    with pytest.raises(graphkiln.FormatError, match="name of a folder"):
+    with pytest.raises(graphkiln.FormatError, match="ends in a slash"):
         model.save(f"{tmp_path}/new/")
     script = "import graphkiln, sys; graphkiln.load(sys.argv[1]).save('/dev/stdout')"
     assert subprocess.check_output([sys.executable, "-c", script, saved]) == saved.read_bytes()

@@ -131,17 +131,16 @@ def test_squeezing_a_size_from_data():
         ours(torch.tensor([1.0, 0, 0]))
 
 
-@pytest.mark.parametrize(
-    ("forward", "size", "rows", "message"),
-    [
-        (doubles_one_row, Dim.AUTO, 1, r"at least 2.*min=1"),
-        (lambda x: x + 1, Dim("batch", min=1), 0, "at least 1"),
-        (lambda x: x.squeeze(), Dim("batch"), 1, "`squeeze` was traced"),
-    ],
-)
-def test_an_exported_program_holds_where_it_says(forward, size, rows, message):
-    module = module_of(forward)
-    ours = evaluator(torch.export.export(module, (floats(4, 3),), dynamic_shapes=[{0: size}]))
-    assert_agrees(ours, module, floats(rows + 1, 3))
-    with pytest.raises(InputError, match=message):
-        ours(floats(rows, 3))
+@pytest.mark.parametrize("size", [Dim.AUTO, Dim("batch")])
+def test_an_exported_program_runs_one_row_as_pytorch_runs_it(size):
+    module = module_of(doubles_one_row)
+    program = torch.export.export(module, (floats(4, 3),), dynamic_shapes=[{0: size}])
+    assert_agrees(evaluator(program), program.module(), floats(1, 3))
+
+
+def test_an_exported_squeeze_refuses_one_row():
+    module = module_of(lambda x: x.squeeze())
+    program = torch.export.export(module, (floats(4, 3),), dynamic_shapes=[{0: Dim("batch")}])
+    assert_agrees(ours := evaluator(program), module, floats(2, 3))
+    with pytest.raises(InputError, match="`squeeze` was traced"):
+        ours(floats(1, 3))

@@ -185,17 +185,14 @@ def _symbols(
         wanted = scalars.size_of(formula, symbols)
         scope.require_equal(size, wanted, f"{where} does not fit the model's other sizes")
         if (bounds := program.ranges.get(formula)) is not None:
-            _require_range(size, bounds, where, program.covers_small_sizes)
+            _require_range(size, bounds, where)
     return symbols
 
 
-def _require_range(size: Size, bounds: Any, where: str, covers_small_sizes: bool) -> None:
+def _require_range(size: Size, bounds: Any, where: str) -> None:
     start = (f"{where} has the size ", size, ", but this model allows at ")
     if bounds.lower > _ASSUMED_LEAST:
         scope.require_at_most(int(bounds.lower), size, *start, f"least {bounds.lower}")
-    elif bounds.lower > 0 and not covers_small_sizes:
-        advice = f"Export it with `Dim(name, min={bounds.lower - 1})`, or compile the module itself"
-        scope.require_at_most(int(bounds.lower), size, *start, f"least {bounds.lower}. {advice}")
     if bounds.upper < MAX_AXIS:
         scope.require_at_most(size, int(bounds.upper), *start, f"most {bounds.upper}")
 

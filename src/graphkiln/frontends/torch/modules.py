@@ -31,7 +31,7 @@ def program_of(tracer: Tracer) -> Program:
 
 
 def _lowered(tracer: Tracer, exported: Any) -> Program:
-    return replace(lower(exported, tracer.names, ROOT), covers_small_sizes=True)
+    return lower(exported, tracer.names, ROOT)
 
 
 def _refuse_state(tracer: Tracer, changes: Sequence[str], small: Small = frozenset()) -> None:

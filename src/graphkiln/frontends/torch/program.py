@@ -30,8 +30,6 @@ class Program:
     """The path of the user's module within the one that was traced."""
     cases: Sequence[Case] = ()
     """The small sizes that were traced apart. Of those that fit, the first is the one to take."""
-    covers_small_sizes: bool = False
-    """Whether it holds at 0 and 1 outside `cases`, although tracing began its ranges at 2."""
 
 
 @dataclass(frozen=True)

@@ -73,3 +73,19 @@ def test_bad_tensorflow_nodes(damage, error, message):
     damage(next(x for x in graph.node if x.op == "Conv2D"))
     with pytest.raises(error, match=f"node 'Conv2D'.*{message}"):
         import_model(graph, outputs=["out/y_0"])
+
+
+@pytest.mark.parametrize("name", [b"keep_dims", b"Sum", b"__inference"])
+def test_a_name_that_is_not_text(tmp_path, name):
+    content = frozen(tf.function(lambda x: tf.reduce_sum(x))).SerializeToString()
+    assert name in content
+    (path := tmp_path / "m.pb").write_bytes(content.replace(name, b"\xff" + name[1:]))
+    with pytest.raises(FormatError, match="damaged"):
+        import_model(path)
+
+
+def test_an_empty_tensor_with_a_vast_axis():
+    with tf.Graph().as_default() as graph:
+        x = tf.compat.v1.placeholder(tf.float32, [0, 2**40], "x")
+        tf.debugging.check_numerics(x, "no")
+    assert import_model(graph).graph.outputs[0].shape == (0, 2**40)

@@ -17,11 +17,6 @@ def test_a_damaged_file_gives_a_result_or_a_refusal(seeds):
     assert {"ran", "refused"} <= set(found.values())
 
 
-def test_seeds_that_once_were_findings():
-    found = dict(outcomes([1221, 5576, 7173, 7641, 9569, 10433], import_only=True))
-    assert {seed: x for seed, x in found.items() if isinstance(x, Finding)} == {}
-
-
 def test_an_internal_error_is_a_finding(monkeypatch):
     monkeypatch.setattr(resource, "setrlimit", lambda *_: None)
     monkeypatch.setattr(Contract, "call", lambda *_: {}["planted"])

@@ -60,7 +60,11 @@ _MESSAGES = {
 
 
 def _declare() -> dict[str, Any]:
-    file = descriptor_pb2.FileDescriptorProto(name="tensorflow.proto", syntax="proto2")
+    # Unlike proto2, this refuses a name that is not UTF-8. Unlike proto3, it keeps a field of 0.
+    file = descriptor_pb2.FileDescriptorProto(
+        name="tensorflow.proto", syntax="editions", edition=descriptor_pb2.EDITION_2023
+    )
+    file.options.features.enum_type = descriptor_pb2.FeatureSet.CLOSED
     types = file.enum_type.add(name="DataType")
     for code, name in enumerate(TYPE_NAMES):
         types.value.add(name=f"DT_{name.upper()}", number=code)

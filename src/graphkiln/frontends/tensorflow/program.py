@@ -116,11 +116,6 @@ def _ref(text: str, operators: Mapping[str, str] | None) -> Ref:
 def _nodes(messages: Iterable[Message], operators: Mapping[str, str] | None) -> dict[str, Node]:
     nodes: dict[str, Node] = {}
     for message in messages:
-        names = (message.name, message.op, *message.input, *(x.key for x in message.attr))
-        if not all(isinstance(x, str) for x in names):
-            raise FormatError(
-                f"the model is damaged: the node {message.name!r} has no legible name"
-            )
         if message.name in nodes:
             raise FormatError(f"the model is damaged: two nodes have the name '{message.name}'")
         nodes[message.name] = Node(

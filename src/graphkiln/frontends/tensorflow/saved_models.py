@@ -40,13 +40,24 @@ def read_saved_model(file: Path, outputs: Sequence[str] | None) -> Program:
     )
 
 
+def _second_input(node: Node) -> Ref:
+    if len(node.inputs) < 2:
+        raise FormatError(f"the model is damaged: its {node.op} '{node.name}' is incomplete")
+    return node.inputs[1]
+
+
 def _restored(body: Body, library: Library) -> Iterator[tuple[Ref, str]]:
     """Follow what restoring would do: each variable, with its key in the checkpoint."""
     for node in body.ancestry(body.effects):
         if node.op in ("Assign", "AssignVariableOp"):
-            value = body.source(node.inputs[1])
+            value = body.source(_second_input(node))
             if (reader := body.producer(value)).op == "RestoreV2":
-                keys = body.producer(reader.inputs[1]).attributes["value"].tensor.string_val
+                listed = body.producer(_second_input(reader)).attributes.get("value")
+                keys = listed.tensor.string_val if listed else ()
+                if value.output >= len(keys):
+                    raise FormatError(
+                        f"the model is damaged: '{reader.name}' lacks a variable's key"
+                    )
                 yield body.source(node.inputs[0]), keys[value.output].decode(errors="replace")
         for function in library.called_by(node):
             arguments = dict(zip(function.parameters, node.inputs, strict=False))

@@ -13,7 +13,7 @@ from onnx import helper, numpy_helper
 
 import graphkiln
 from graphkiln.frontends import import_model
-from graphkiln.ir.evaluate import evaluate
+from graphkiln.ir.eval.evaluator import evaluate
 from graphkiln.ir.verify import verify
 from graphkiln.ops.small_types import SMALL_TYPES
 

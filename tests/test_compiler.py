@@ -7,7 +7,7 @@ import pytest
 import graphkiln
 from graphkiln import InputError
 from tests.backends.cpu.machines import assert_close, compile_variously, kernel_names
-from tests.backends.cpu.test_templates import seeds
+from tests.backends.cpu.templates.test_templates import seeds
 from tests.fuzz.smooth import RandomGraph
 from tests.onnx_models import assert_same, make_graph, make_model, node, random, reference
 

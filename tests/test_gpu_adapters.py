@@ -12,7 +12,8 @@ from torch import nn
 
 import graphkiln
 import graphkiln.onnxruntime
-from graphkiln import InputError, OptionError, TargetError, _torch_backend
+from graphkiln import InputError, OptionError, TargetError
+from graphkiln.adapters import torch_backend
 from graphkiln.runtime.cuda import dlpack
 from graphkiln.tuning.search import Search
 from tests.cli.conftest import cli  # noqa: F401
@@ -32,7 +33,7 @@ def _inference():
 
 
 def compiled(module, **arguments):
-    return torch.compile(module, backend=_torch_backend.compile_graph, **arguments)
+    return torch.compile(module, backend=torch_backend.compile_graph, **arguments)
 
 
 @pytest.fixture
@@ -48,7 +49,7 @@ def current(machine, monkeypatch):  # noqa: F811
 
     plain = view.__init__
     monkeypatch.setattr(view, "__init__", lend)
-    monkeypatch.setattr(_torch_backend, "_is_on_gpu", torch.is_tensor)
+    monkeypatch.setattr(torch_backend, "_is_on_gpu", torch.is_tensor)
     monkeypatch.setattr(torch.cuda, "device", contextlib.nullcontext)
     monkeypatch.setattr(torch.cuda, "current_stream", lambda _: stream)
     yield stream

@@ -19,8 +19,8 @@ import graphkiln
 import graphkiln.backend
 import graphkiln.onnxruntime as ort
 from graphkiln import compiler
-from graphkiln.ondemand import cache
-from graphkiln.ondemand import model as ondemand
+from graphkiln.adapters.ondemand import cache
+from graphkiln.adapters.ondemand import model as ondemand
 from tests.cli import models
 from tests.onnx_models import assert_same, make_graph, make_model, node, random, reference
 

@@ -12,7 +12,7 @@ from pathlib import Path
 
 import pytest
 
-from graphkiln.backends.cpu.compilers import bundled_tool
+from graphkiln.toolchain.compilers import bundled_tool
 
 ARM_ROOT = "/usr/aarch64-linux-gnu"
 

@@ -12,9 +12,9 @@ import onnx
 from onnx import helper, numpy_helper
 from onnx.backend.base import BackendRep, namedtupledict
 
+from graphkiln.adapters.ondemand.model import OnDemand, Precompiled, open_model
+from graphkiln.adapters.ondemand.source import OnnxSource
 from graphkiln.errors import GraphkilnError, InputError, InternalError, OptionError, TargetError
-from graphkiln.ondemand.model import OnDemand, Precompiled, open_model
-from graphkiln.ondemand.source import Source
 from graphkiln.runtime.feeds import listing
 from graphkiln.runtime.forks import delaying_forks
 
@@ -49,10 +49,10 @@ def supports_device(device: str) -> bool:
 @delaying_forks()
 def is_compatible(model: Any, device: str = "CPU", **options: Any) -> bool:
     """Whether graphkiln can read the model. It compiles nothing."""
-    from graphkiln.ondemand.protos import require_importable
+    from graphkiln.adapters.ondemand.protos import require_importable
 
     try:
-        require_importable(Source(model))
+        require_importable(OnnxSource(model))
     except InternalError:
         raise
     except GraphkilnError:

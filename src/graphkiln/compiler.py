@@ -6,7 +6,6 @@ from functools import partial
 
 from graphkiln import targets
 from graphkiln.backends.cpu.build import Backend, Specialisation
-from graphkiln.backends.cpu.toolchain import build_library, build_runtime
 from graphkiln.backends.cuda.build import GpuBackend, gpus_named
 from graphkiln.backends.cuda.precision import Precision
 from graphkiln.banks.lookup import Knowledge, search_order
@@ -16,13 +15,14 @@ from graphkiln.frontends.signature import input_specs, open_size_names, output_s
 from graphkiln.options import Options
 from graphkiln.passes.buckets import bucket_sizes, specialise
 from graphkiln.passes.dumps import Dumps
+from graphkiln.passes.lower.spill import spill_constants
 from graphkiln.passes.pipeline import run_passes, verifying
-from graphkiln.passes.spill import spill_constants
 from graphkiln.runtime import Model
 from graphkiln.runtime.container import KilnFile
 from graphkiln.runtime.manifest import Manifest, Variant
 from graphkiln.runtime.writer import KilnWriter
 from graphkiln.targets import Gpu, Target
+from graphkiln.toolchain.libraries import build_library, build_runtime
 
 # Hears what is being done, how many of its steps are over, and how many it has.
 Progress = Callable[[str, int, int], None]
@@ -64,14 +64,14 @@ def build(
     advice: Mapping[Target | Gpu, Sequence[Adviser]],
     report: Progress = lambda *_: None,
 ) -> tuple[KilnFile, list[Decisions]]:
-    """Use up a model to make a file for the targets in `advice`. Also gives what was decided."""
+    """Compile for the targets in `advice`, and give what was decided. The graph is modified."""
     dumps, writer = Dumps(options.dump_dir, model.files), KilnWriter()
     takes = input_specs(model)
     open_sizes = open_size_names(takes)
     cases = [{}, *bucket_sizes(buckets, open_sizes)]
     graphs = [specialise(model.graph, sizes) for sizes in cases]
     precision = Precision.of(options.precision, model.graph)
-    lowering = [("widening", precision.skip_widening)] * options.for_gpus
+    lowering = [("skip_widening", precision.skip_widening)] if options.for_gpus else []
 
     # The targets share the passes' work, and so the first that has an answer decides for all.
     shared = Decisions([adviser for advisers in advice.values() for adviser in advisers])
@@ -81,7 +81,14 @@ def build(
         after_each = dumps.of_passes(position, graph)
         if ALWAYS_VERIFY or options.dump_dir is not None:
             after_each = verifying(after_each, graph)
-        graph = run_passes(graph, shared, options.optimize, after_each, lowering, options.for_gpus)
+        graph = run_passes(
+            graph,
+            shared,
+            optimize=options.optimize,
+            after_each=after_each,
+            lowering=lowering,
+            keep_halves=options.for_gpus,
+        )
         if not model.is_private:
             spill_constants(graph)
         optimised.append(Specialisation(sizes, graph))

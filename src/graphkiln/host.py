@@ -1,4 +1,4 @@
-"""How much of this machine the process may use: its processors and its memory."""
+"""What this machine gives the process: its processors, its memory and its folders."""
 
 import contextlib
 import ctypes
@@ -6,7 +6,7 @@ import functools
 import math
 import os
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 _MEMBERSHIP, _CGROUPS = "/proc/self/cgroup", "/sys/fs/cgroup"
@@ -131,3 +131,13 @@ def _read(path: str) -> str | None:
             return os.fsdecode(file.read()).strip()
     except OSError:
         return None
+
+
+def user_folder(find: Callable[[str], Path]) -> Path | None:
+    """What one of platformdirs' functions gives, or None for a user with no home folder."""
+    try:
+        folder = find("graphkiln")
+    except RuntimeError:
+        return None
+    # Its older releases leave the tilde in.
+    return folder if folder.is_absolute() else None

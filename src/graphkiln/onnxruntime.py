@@ -11,9 +11,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
+from graphkiln.adapters.ondemand.interface import Declared
+from graphkiln.adapters.ondemand.model import open_model
 from graphkiln.errors import InputError, OptionError, UnsupportedError
-from graphkiln.ondemand.interface import Declared
-from graphkiln.ondemand.model import open_model
 from graphkiln.runtime.feeds import listing
 
 __all__ = [

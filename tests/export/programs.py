@@ -10,8 +10,8 @@ from pathlib import Path
 import numpy as np
 
 import graphkiln
-from graphkiln.backends.cpu.compilers import bundled_tool
 from graphkiln.export.package import export
+from graphkiln.toolchain.compilers import bundled_tool
 from tests import tools
 from tests.onnx_models import make_model, node
 

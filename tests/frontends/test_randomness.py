@@ -15,7 +15,7 @@ from graphkiln.errors import InputError
 from graphkiln.frontends import import_model
 from graphkiln.ir import expr
 from graphkiln.ir.dtypes import UINT32
-from graphkiln.ir.evaluate import evaluate
+from graphkiln.ir.eval.evaluator import evaluate
 from graphkiln.ir.verify import verify
 from graphkiln.ops.randomness import threefry
 from tests.onnx_models import assert_same, make_graph, make_model, node, operator_model, random

@@ -13,7 +13,7 @@ import numpy as np
 from graphkiln import InputError
 from graphkiln.ir import expr, primitives
 from graphkiln.ir.dtypes import is_float
-from graphkiln.ir.evaluate import Evaluator, evaluate
+from graphkiln.ir.eval.evaluator import Evaluator, evaluate
 
 # Noise breaks ties but makes none, so the last samples round to a grid as coarse instead.
 _NOISY_SAMPLES, _MOST_SAMPLES = 36, 40

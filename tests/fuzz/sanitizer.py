@@ -9,9 +9,10 @@ import subprocess
 from pathlib import Path
 from unittest import mock
 
-from graphkiln.backends.cpu import entry, toolchain
-from graphkiln.backends.cpu.driver import Driver
+from graphkiln.backends.cpu.driver import entry
+from graphkiln.backends.cpu.driver.writer import Driver
 from graphkiln.runtime.writer import KilnWriter
+from graphkiln.toolchain import libraries
 from tests import tools
 
 _GUARDS = Path(__file__).with_name("guards.h")
@@ -77,4 +78,4 @@ def install():
     mock.patch.object(KilnWriter, "add_weight", add_and_measure).start()
     mock.patch.object(entry, "Driver", _GuardedDriver).start()
     # The optimiser would take five times as long, and drop accesses that ought to be checked.
-    mock.patch.object(toolchain, "_FLAGS", (*toolchain._FLAGS, "-O0")).start()
+    mock.patch.object(libraries, "_FLAGS", (*libraries._FLAGS, "-O0")).start()

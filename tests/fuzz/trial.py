@@ -7,12 +7,13 @@ from unittest import mock
 import numpy as np
 
 from graphkiln import GraphkilnError, InputError, compiler, targets
-from graphkiln.backends.cpu import build, toolchain
+from graphkiln.backends.cpu import build
 from graphkiln.frontends import import_model
 from graphkiln.ir.dtypes import is_float
 from graphkiln.ir.verify import verify
 from graphkiln.options import Options
-from graphkiln.passes import quantized
+from graphkiln.passes.quantize import keep_quantized
+from graphkiln.toolchain import libraries
 from tests.backends.cpu.machines import Arbitrary
 from tests.fuzz.extremes import Bounds
 from tests.fuzz.reference import ROUGH, run_graph
@@ -79,9 +80,9 @@ def _compare(case, expectation, results):
 def _compiled(case, optimize):
     setting = case.setting
     target = targets.resolve(setting.target)
-    least_coded = quantized._LEAST_CODED
+    least_weight_only = keep_quantized._LEAST_WEIGHT_ONLY
     if setting.small_caches:
-        least_coded = 1
+        least_weight_only = 1
         target = replace(target, l1_bytes=4096, l2_bytes=16384)
     options = Options(
         threads=setting.threads,
@@ -101,16 +102,16 @@ def _compiled(case, optimize):
 
     def build_library(sources, target, progress):
         # Starting the C compiler is most of a small kernel's cost, so there is only one file.
-        whole = toolchain.Source("model.c", "\n".join(x.text for x in sources))
+        whole = libraries.CSource("model.c", "\n".join(x.text for x in sources))
         # Without its optimiser it is several times quicker, and reads the C in a second way.
-        flags = toolchain._FLAGS + ("-O0",) * (not optimize)
-        with mock.patch.object(toolchain, "_FLAGS", flags):
-            return toolchain.build_library([whole], target, progress)
+        flags = libraries._FLAGS + ("-O0",) * (not optimize)
+        with mock.patch.object(libraries, "_FLAGS", flags):
+            return libraries.build_library([whole], target, progress)
 
     with (
         mock.patch.object(targets, "resolve_all", return_value=(target,)),
         mock.patch.object(build, "_CHARACTERS_IN_A_FILE", 10**9),
-        mock.patch.object(quantized, "_LEAST_CODED", least_coded),
+        mock.patch.object(keep_quantized, "_LEAST_WEIGHT_ONLY", least_weight_only),
         mock.patch.object(compiler, "build_library", build_library),
         mock.patch.object(compiler, "ALWAYS_VERIFY", True),
     ):

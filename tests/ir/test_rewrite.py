@@ -5,7 +5,7 @@ from graphkiln.errors import InputError
 from graphkiln.ir import build, expr, scope
 from graphkiln.ir.control import if_else
 from graphkiln.ir.dtypes import BOOL, FLOAT32, INT64
-from graphkiln.ir.evaluate import evaluate
+from graphkiln.ir.eval.evaluator import evaluate
 from graphkiln.ir.primitives import Map
 from graphkiln.ir.printer import format_graph
 from graphkiln.ir.rewrite import copy_graph, element, replace_loads, substitute

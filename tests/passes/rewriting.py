@@ -8,13 +8,13 @@ from graphkiln import ops
 from graphkiln.decisions import Answer, Decisions
 from graphkiln.ir import build, expr, scope
 from graphkiln.ir.dtypes import FLOAT32
-from graphkiln.ir.evaluate import Evaluator, evaluate
-from graphkiln.ir.evaluate_expr import Grid
+from graphkiln.ir.eval.evaluator import Evaluator, evaluate
+from graphkiln.ir.eval.grid import Grid
 from graphkiln.ir.sizes import Symbol
 from graphkiln.ir.tensor import constant
 from graphkiln.ir.verify import verify
 from graphkiln.ops.windows import Window
-from graphkiln.passes.rewrites import rewrites
+from graphkiln.passes.pipeline import rewrites
 
 BATCH, LENGTH = Symbol("batch"), Symbol("length")
 _SIZES = {"batch": 2, "length": 5}

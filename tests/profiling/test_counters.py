@@ -9,11 +9,11 @@ import pytest
 
 import graphkiln
 from graphkiln import targets
-from graphkiln.backends.cpu.toolchain import baseline_objects, link_shared
 from graphkiln.profiling.counters import events, perf, simulator
 from graphkiln.profiling.counters.device import Device
 from graphkiln.profiling.counters.table import METRICS
 from graphkiln.profiling.libraries import source_of
+from graphkiln.toolchain.libraries import baseline_objects, link_shared
 from tests import tools
 from tests.onnx_models import random
 from tests.profiling import models

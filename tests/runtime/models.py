@@ -6,10 +6,10 @@ import threading
 
 import numpy as np
 
-from graphkiln.backends.cpu.toolchain import Source, build_library, build_runtime
 from graphkiln.runtime.manifest import CheckText, KernelInfo, Manifest, TensorSpec, Variant
 from graphkiln.runtime.writer import KilnWriter
 from graphkiln.targets import resolve
+from graphkiln.toolchain.libraries import CSource, build_library, build_runtime
 
 PRELUDE = """
 #include <stddef.h>
@@ -44,7 +44,7 @@ def build(code, inputs, outputs, *, kernels=(), checks=(), weights=(), targets=(
         writer.add_weight(weight)
     return writer.finish(
         Manifest(tuple(inputs), tuple(outputs), tuple(symbols), {"author": "é\n"}, variants),
-        [build_library([Source("model", PRELUDE + code)], target) for target in targets],
+        [build_library([CSource("model", PRELUDE + code)], target) for target in targets],
         {target.arch: build_runtime(target.arch) for target in targets},
     )
 

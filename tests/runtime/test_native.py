@@ -12,9 +12,9 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from graphkiln.backends.cpu.toolchain import RUNTIME_FOLDER
 from graphkiln.errors import InputError
 from graphkiln.runtime import Model, timing
+from graphkiln.toolchain.libraries import RUNTIME_FOLDER
 from tests import tools
 from tests.runtime import models
 from tests.runtime.models import TABLE, spec

@@ -3,7 +3,7 @@
 import os
 import stat
 import warnings
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -13,6 +13,7 @@ from graphkiln.banks.folder import Bank
 from graphkiln.banks.records import Record, Subject
 from graphkiln.decisions import LEVELS, Answer, Level, Question
 from graphkiln.errors import OptionError
+from graphkiln.host import user_folder
 from graphkiln.options import BANK_VARIABLE, Options, bank_variable
 
 BUILT_IN = Bank(Path(__file__).with_name("built_in"), "built-in")
@@ -50,16 +51,6 @@ def _settings(options: Options, level: Level) -> list[_Setting]:
     else:
         ranked = [variable, ("op_bank_path", options.op_bank_path)]
     return [_Setting(name, Bank.at(path)) for name, path in ranked if path is not None]
-
-
-def user_folder(find: Callable[[str], Path]) -> Path | None:
-    """What one of platformdirs' functions gives, or None for a user with no home folder."""
-    try:
-        folder = find("graphkiln")
-    except RuntimeError:
-        return None
-    # Its older releases leave the tilde in.
-    return folder if folder.is_absolute() else None
 
 
 def _defaults(level: Level) -> list[Bank]:

@@ -12,8 +12,8 @@ from graphkiln.frontends.onnx.external import resolve_locations
 from graphkiln.frontends.onnx.files import LocatedModel
 from graphkiln.frontends.onnx.order import needed
 from graphkiln.ir import scope
-from graphkiln.ir.evaluate import evaluate
-from graphkiln.passes.half_precision import widen_halves
+from graphkiln.ir.eval.evaluator import evaluate
+from graphkiln.passes.lower.half_precision import widen_halves
 from graphkiln.runtime.feeds import Array
 
 

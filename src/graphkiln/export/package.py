@@ -11,14 +11,14 @@ import warnings
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 
-from graphkiln.backends.cpu import toolchain
-from graphkiln.backends.cpu.toolchain import Source
 from graphkiln.errors import InputError, TargetError
 from graphkiln.export.description import describe
 from graphkiln.export.symbols import defined_symbols, renamed
 from graphkiln.runtime.atomic import require_distinct, writing
 from graphkiln.runtime.container import ABI_VERSION, WEIGHTS_OFFSET, KilnFile
 from graphkiln.targets import CUDA
+from graphkiln.toolchain import libraries
+from graphkiln.toolchain.libraries import CSource
 
 _NATIVE = Path(__file__).parent / "native"
 _PLACEHOLDER = "kiln_MODEL"
@@ -54,8 +54,8 @@ def export(
     members = _members(file, prefix, arch, stamp)
     contents: dict[str, Iterable[bytes | memoryview]] = {
         weights: itertools.chain([stamp.ljust(WEIGHTS_OFFSET, b"\0")], file.weight_chunks()),
-        shared: [toolchain.link_shared(members, arch, shared)],
-        static: [toolchain.archive(members)],
+        shared: [libraries.link_shared(members, arch, shared)],
+        static: [libraries.archive(members)],
         **{each: [text.encode()] for each, text in texts.items()},
     }
     try:
@@ -120,22 +120,22 @@ def _filled(template: str, prefix: str) -> str:
 
 
 def _members(file: KilnFile, prefix: str, arch: str, stamp: bytes) -> dict[str, bytes]:
-    runtime = toolchain.combine(toolchain.runtime_objects(arch))
+    runtime = libraries.combine(libraries.runtime_objects(arch))
     shared = _prefixed(runtime, f"graphkiln{ABI_VERSION}")
     members = {"runtime.o": renamed(runtime, shared, hide=False)}
     entries = {}
     ranked = sorted(enumerate(file.manifest.variants), key=lambda x: -len(x[1].features))
     for position, variant in ranked:
         if variant.arch == arch:
-            code = toolchain.combine(file.objects(position))
+            code = libraries.combine(file.objects(position))
             names = _prefixed(code, f"{prefix}_code{position}")
             members[f"code{position}.o"] = renamed(code, names, hide=True)
             entries[names["gk_model_entry"]] = variant
 
     text = describe(file, entries, stamp)
-    sources = [Source("description.c", text), *(Source(x, _filled(x, prefix)) for x in _HOST)]
+    sources = [CSource("description.c", text), *(CSource(x, _filled(x, prefix)) for x in _HOST)]
     headers = {x.replace(_PLACEHOLDER, prefix): _filled(x, prefix) for x in ("host.h", _HEADER)}
-    host = toolchain.combine(toolchain.baseline_objects(sources, headers, arch))
+    host = libraries.combine(libraries.baseline_objects(sources, headers, arch))
     private = {x: y for x, y in _prefixed(host, prefix).items() if x.startswith("host_")}
     return members | {"host.o": renamed(host, {**shared, **private}, hide=False)}
 

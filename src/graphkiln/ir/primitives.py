@@ -17,8 +17,8 @@ from graphkiln.ir.expr import Combine, Expr
 from graphkiln.ir.sizes import Shape, Sym, Symbol
 
 if TYPE_CHECKING:
-    from graphkiln.ir.coded import CodedMatrix
     from graphkiln.ir.graph import Graph
+    from graphkiln.ir.quantized_matrix import QuantizedMatrix
     from graphkiln.ir.tensor import Tensor
 
 ZeroedRows: TypeAlias = Literal["none", "masked", "nan"]
@@ -151,11 +151,11 @@ class Matmul(Op):
 
 
 @dataclass(frozen=True)
-class CodedMatmul(Op):
+class WeightOnlyMatmul(Op):
     """[*batch, M, K] times weights that are too large to store at full width."""
 
     left: Tensor
-    right: CodedMatrix
+    right: QuantizedMatrix
 
 
 @dataclass(frozen=True)
@@ -197,7 +197,7 @@ class Attention(Op):
 
 
 # The operations that back ends write templates for, and that take an epilogue.
-HEAVY = (Matmul, CodedMatmul, Conv, Attention)
+HEAVY = (Matmul, WeightOnlyMatmul, Conv, Attention)
 
 
 def raw_score(dtype: np.dtype[Any]) -> Expr:

@@ -40,7 +40,7 @@ class Rewriter:
         operands = tuple(map(self.size, atom.operands))
         if isinstance(atom, Lookup):
             return expr.lookup(self.expr(atom.value), operands[0], atom.node, atom.from_end)
-        return atom if operands == atom.operands else atom.rebuilt(*operands)
+        return atom if operands == atom.operands else sizes.rebuilt(atom, operands)
 
     def expr(self, root: Expr) -> Expr:
         if root not in self.done:

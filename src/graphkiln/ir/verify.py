@@ -68,7 +68,7 @@ def _fault(tensor: Tensor, graph: Graph) -> str | None:
             joined = list(op.pieces[0].shape)
             joined[op.axis] = sizes.total(piece.shape[op.axis] for piece in op.pieces)
             return "its pieces do not fill it" if _differ(tuple(joined), tensor.shape) else None
-        case p.Matmul() | p.CodedMatmul():
+        case p.Matmul() | p.WeightOnlyMatmul():
             expected = (*op.left.shape[:-1], op.right.shape[-1])
             wrong = _differ(op.left.shape[-1:], op.right.shape[-2:-1])
             return "its operands do not fit" if wrong or _differ(expected, tensor.shape) else None

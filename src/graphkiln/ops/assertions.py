@@ -3,8 +3,9 @@
 from collections.abc import Callable
 from functools import reduce
 
-from graphkiln.ir import expr, known, scope, sizes
+from graphkiln.ir import expr, scope, sizes
 from graphkiln.ir.dtypes import BOOL
+from graphkiln.ir.eval import known
 from graphkiln.ir.expr import Call, Const, Expr
 from graphkiln.ir.sizes import Size
 from graphkiln.ir.tensor import Tensor

@@ -6,8 +6,8 @@ from collections.abc import Callable, Sequence
 
 from graphkiln.ir import expr, sizes
 from graphkiln.ir.dtypes import FLOAT64, INT64, DType, is_float
+from graphkiln.ir.eval.known import known_array
 from graphkiln.ir.expr import Combine, Expr, call
-from graphkiln.ir.known import known_array
 from graphkiln.ir.primitives import Map
 from graphkiln.ir.tensor import Tensor, TensorLike, apply, elementwise
 from graphkiln.ops.precision import accumulator, widened

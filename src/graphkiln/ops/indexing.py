@@ -9,10 +9,10 @@ from graphkiln.errors import InputError
 from graphkiln.ir import build, dtypes, expr, scope, sizes
 from graphkiln.ir.addressing import dense_strides, unflatten
 from graphkiln.ir.dtypes import BOOL, INT64
+from graphkiln.ir.eval.undecided import undecided
 from graphkiln.ir.expr import Combine, Expr
 from graphkiln.ir.sizes import Shape, Size
 from graphkiln.ir.tensor import Tensor, apply, elementwise, tabulate
-from graphkiln.ir.undecided import undecided
 from graphkiln.ops.creation import full
 from graphkiln.ops.views import normalize_axes, normalize_axis, replaced, stack
 

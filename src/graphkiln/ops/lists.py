@@ -7,8 +7,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from graphkiln.errors import InputError, UnsupportedError
-from graphkiln.ir import known, scope, sizes
+from graphkiln.ir import scope, sizes
 from graphkiln.ir.dtypes import INT64, DType
+from graphkiln.ir.eval import known
 from graphkiln.ir.sizes import Size
 from graphkiln.ir.tensor import Tensor, apply
 from graphkiln.ops import sequences, views

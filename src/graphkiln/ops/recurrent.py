@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Protocol
 
 from graphkiln.ir import build, control, scope
-from graphkiln.ir.known import from_sizes
+from graphkiln.ir.eval.known import from_sizes
 from graphkiln.ir.tensor import Tensor, apply, constant, tabulate
 from graphkiln.ops.elementwise import where
 from graphkiln.ops.indexing import checked_lengths

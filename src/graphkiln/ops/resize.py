@@ -14,8 +14,9 @@ from fractions import Fraction
 from typing import Literal
 
 from graphkiln.errors import InputError
-from graphkiln.ir import build, expr, known, scope, sizes
+from graphkiln.ir import build, expr, scope, sizes
 from graphkiln.ir.dtypes import FLOAT32, INT64, UINT64, DType
+from graphkiln.ir.eval import known
 from graphkiln.ir.expr import Expr, call
 from graphkiln.ir.sizes import Shape, Size
 from graphkiln.ir.tensor import Tensor, apply, tabulate

@@ -3,11 +3,12 @@
 from collections.abc import Sequence
 from functools import reduce
 
-from graphkiln.ir import build, known, limits, scope, sizes
+from graphkiln.ir import build, limits, scope, sizes
 from graphkiln.ir.dtypes import INT64
+from graphkiln.ir.eval import known
+from graphkiln.ir.eval.undecided import undecided
 from graphkiln.ir.sizes import Shape, Size
 from graphkiln.ir.tensor import Tensor, tabulate
-from graphkiln.ir.undecided import undecided
 from graphkiln.ops.creation import size_scalar
 from graphkiln.ops.views import narrow
 

@@ -9,8 +9,9 @@ from dataclasses import dataclass, replace
 from typing import TypeAlias
 
 from graphkiln.errors import InputError, UnsupportedError
-from graphkiln.ir import build, expr, known, limits, scope, sizes
+from graphkiln.ir import build, expr, limits, scope, sizes
 from graphkiln.ir.dtypes import INT64, DType
+from graphkiln.ir.eval import known
 from graphkiln.ir.expr import Expr
 from graphkiln.ir.primitives import Map
 from graphkiln.ir.sizes import Shape, Size

@@ -1,51 +1,109 @@
-"""The order of the passes."""
+"""The passes, in their order."""
 
 from collections.abc import Callable, Sequence
 from functools import partial
+from typing import TypeAlias
 
 from graphkiln.decisions import Decisions
 from graphkiln.ir import scope
 from graphkiln.ir.estimate import Estimate
 from graphkiln.ir.graph import Graph
 from graphkiln.ir.verify import VerificationError, verify
-from graphkiln.passes.boundaries import isolate_results
-from graphkiln.passes.fusion import fuse
-from graphkiln.passes.half_precision import widen_halves
-from graphkiln.passes.layout import assign_layouts
-from graphkiln.passes.limits import refuse_vast_tensors
-from graphkiln.passes.reductions import split_reductions
-from graphkiln.passes.rewrites import rewrites
-from graphkiln.passes.sharpen import sharpen_sizes
+from graphkiln.passes.linear.fold_scales import fold_padding, fold_scales
+from graphkiln.passes.linear.merge_consecutive import merge_linear_maps
+from graphkiln.passes.linear.merge_siblings import merge_siblings
+from graphkiln.passes.lower.boundaries import isolate_results
+from graphkiln.passes.lower.fusion import fuse
+from graphkiln.passes.lower.half_precision import widen_halves
+from graphkiln.passes.lower.layout import assign_layouts
+from graphkiln.passes.lower.limits import refuse_vast_tensors
+from graphkiln.passes.lower.split_reductions import split_reductions
+from graphkiln.passes.quantize.keep_quantized import keep_quantized
+from graphkiln.passes.recognise.attention import recognise_attention
+from graphkiln.passes.recognise.composites import expand_composites
+from graphkiln.passes.recognise.patterns import recognise_patterns
+from graphkiln.passes.simplify.algebra import simplify
+from graphkiln.passes.simplify.constants import fold_constants
+from graphkiln.passes.simplify.size_bounds import tighten_size_bounds
+from graphkiln.passes.simplify.subexpressions import merge_common
+from graphkiln.passes.simplify.trim_unread import trim_unread
+from graphkiln.passes.simplify.views import compose_views
+
+# A name, and a function that changes one graph in place and leaves the graphs inside it alone.
+Pass: TypeAlias = tuple[str, Callable[[Graph], None]]
+# Sees the graph after the pass of this name.
+Observer: TypeAlias = Callable[[str, Graph], None]
+
+
+def canonicalize(graph: Graph) -> None:
+    """The form that the other passes expect: no views in expressions, and nothing done twice."""
+    compose_views(graph)
+    fold_constants(graph)
+    # A constant that only repeats itself has become a view.
+    compose_views(graph)
+    merge_common(graph)
+
+
+def rewrites(decisions: Decisions, optimize: bool) -> list[Pass]:
+    """The passes that come before layouts and kernels are chosen."""
+    if not optimize:
+        return [
+            ("composites", expand_composites),
+            ("views", compose_views),
+            ("constants", fold_constants),
+            ("views", compose_views),
+        ]
+    return [
+        ("keep_quantized", keep_quantized),
+        ("canonicalize", canonicalize),
+        ("patterns", recognise_patterns),
+        ("attention", recognise_attention),
+        ("composites", expand_composites),
+        ("fold_padding", fold_padding),
+        ("canonicalize", canonicalize),
+        ("algebra", simplify),
+        ("views", compose_views),
+        ("trim_unread", trim_unread),
+        ("canonicalize", canonicalize),
+        ("merge_consecutive", partial(merge_linear_maps, decisions=decisions)),
+        ("fold_scales", fold_scales),
+        ("views", compose_views),
+        ("merge_siblings", partial(merge_siblings, decisions=decisions)),
+        ("canonicalize", canonicalize),
+    ]
 
 
 def run_passes(
     graph: Graph,
     decisions: Decisions,
+    *,
     optimize: bool,
-    after_each: Callable[[str, Graph], None],
-    lowering: Sequence[tuple[str, Callable[[Graph], None]]] = (),
-    keep_halves: bool = False,
+    after_each: Observer,
+    lowering: Sequence[Pass],
+    keep_halves: bool,
 ) -> Graph:
     """Make a graph ready for a back end, whose own passes are `lowering`. The graph is modified.
 
     With `keep_halves`, 16-bit floats stay in 16 bits between operators.
     """
+    # These two take the whole nest of graphs at once.
     if not keep_halves:
         with scope.building(graph):
             widen_halves(graph)
         after_each("half_precision", graph)
-    graph = sharpen_sizes(graph)
-    after_each("sizes", graph)
+    graph = tighten_size_bounds(graph)
+    after_each("size_bounds", graph)
+
     estimate = Estimate.of(graph)
-    passes: list[tuple[str, Callable[[Graph], None]]] = [
+    passes: list[Pass] = [
         *rewrites(decisions, optimize),
-        ("layouts", partial(assign_layouts, estimate=estimate, decisions=decisions)),
-        ("reductions", partial(split_reductions, estimate=estimate)),
+        ("layout", partial(assign_layouts, estimate=estimate, decisions=decisions)),
+        ("split_reductions", partial(split_reductions, estimate=estimate)),
         *lowering,
-        *[("fusion", partial(fuse, estimate=estimate, decisions=decisions))] * optimize,
-        ("boundaries", isolate_results),
-        ("limits", refuse_vast_tensors),
     ]
+    if optimize:
+        passes.append(("fusion", partial(fuse, estimate=estimate, decisions=decisions)))
+    passes += [("boundaries", isolate_results), ("limits", refuse_vast_tensors)]
     for name, run in passes:
         for part in graph.nested():
             with scope.building(part):
@@ -54,9 +112,7 @@ def run_passes(
     return graph
 
 
-def verifying(
-    after_each: Callable[[str, Graph], None], imported: Graph
-) -> Callable[[str, Graph], None]:
+def verifying(after_each: Observer, imported: Graph) -> Observer:
     """Verifies a graph now. The result does so after a pass, once `after_each` has seen it."""
 
     def observe(name: str, graph: Graph) -> None:

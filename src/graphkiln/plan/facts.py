@@ -10,7 +10,7 @@ from graphkiln.ir.expr import Call, Expr, Fold
 from graphkiln.ir.graph import Graph
 from graphkiln.ir.sizes import Atom, Binary, Index, Size, Symbol
 from graphkiln.ir.tensor import Tensor
-from graphkiln.passes.fusion import ENDS_AN_EPILOGUE, NEEDED_WHOLE
+from graphkiln.passes.lower.fusion import ENDS_AN_EPILOGUE, NEEDED_WHOLE
 from graphkiln.plan.groups import Group
 from graphkiln.plan.homes import Homes, byte_count
 from graphkiln.plan.model import Plan
@@ -19,7 +19,7 @@ from graphkiln.runtime.manifest import SlotInfo
 
 _READERS = {
     primitives.Matmul: "a matrix product",
-    primitives.CodedMatmul: "a matrix product",
+    primitives.WeightOnlyMatmul: "a matrix product",
     primitives.Conv: "a convolution",
     primitives.Attention: "attention",
     primitives.Scan: "a scan",

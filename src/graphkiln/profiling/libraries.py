@@ -3,11 +3,11 @@
 import os
 from pathlib import Path
 
-from graphkiln.backends.cpu.toolchain import Source, baseline_objects, link_shared
+from graphkiln.toolchain.libraries import CSource, baseline_objects, link_shared
 
 
-def source_of(name: str, prelude: str = "") -> Source:
-    return Source(name, prelude + (Path(__file__).parent / "native" / name).read_text("utf-8"))
+def source_of(name: str, prelude: str = "") -> CSource:
+    return CSource(name, prelude + (Path(__file__).parent / "native" / name).read_text("utf-8"))
 
 
 def observer_library(name: str) -> bytes:

@@ -10,12 +10,12 @@ from dataclasses import dataclass
 import numpy as np
 
 from graphkiln import host, targets
-from graphkiln.backends.cpu.multipliers import multiplier_for
-from graphkiln.backends.cpu.toolchain import build_library
+from graphkiln.backends.cpu.gemm.micro_kernel import micro_kernel_for
 from graphkiln.ir.dtypes import UINT8
 from graphkiln.profiling.libraries import source_of
 from graphkiln.profiling.work import Counts
 from graphkiln.runtime.binding import close_library, open_library
+from graphkiln.toolchain.libraries import build_library
 
 _PROBE_SECONDS = 0.03
 _LEAST_TRIES = 4
@@ -62,8 +62,8 @@ def measure_roofline(threads: int, working_set: int, with_bytes: bool) -> Roofli
     """With the machine's best instructions, whichever target a model was built for."""
     target = targets.resolve("native")
     threads, lanes = min(threads, host.usable_cpus()), target.vector_bytes // 4
-    multiplier = multiplier_for(UINT8, target)
-    prelude = f"#define GK_LANES {lanes}\n#define BYTE_STEP fma_{multiplier.name}\n"
+    micro_kernel = micro_kernel_for(UINT8, target)
+    prelude = f"#define GK_LANES {lanes}\n#define BYTE_STEP fma_{micro_kernel.name}\n"
     built = build_library([source_of("probes.c", prelude)], target)
     library = open_library(memoryview(built.shared))
 
@@ -83,7 +83,7 @@ def measure_roofline(threads: int, working_set: int, with_bytes: bool) -> Roofli
         levels.append(("memory", working_set, working_set))
     steps = {"float32": ("multiply_floats", 1)}
     if with_bytes:
-        steps["uint8"] = "multiply_bytes", multiplier.terms
+        steps["uint8"] = "use_int8_matmul", micro_kernel.terms
     peaks, rates = dict.fromkeys(steps, 0.0), [0.0] * len(levels)
     try:
         # Each is taken several times apart, since one slow moment would flatter every kernel.

@@ -14,7 +14,7 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from graphkiln import targets
 from graphkiln.errors import GraphkilnError, OptionError, TargetError
-from graphkiln.ir import shipping
+from graphkiln.ir import pickling
 from graphkiln.tuning.bench import Answers, Bench, Build, Raced
 from graphkiln.tuning.race import Times
 from graphkiln.tuning.station import Machine, Station
@@ -98,7 +98,7 @@ class ClusterBench(Bench):
     @contextmanager
     def of(local: Bench, nodes: Sequence[Any]) -> Iterator["ClusterBench"]:
         bench = ClusterBench(**{x.name: getattr(local, x.name) for x in fields(Bench)})
-        shipped, actor = ray.put(shipping.packed(local.unattended())), ray.remote(Station)
+        shipped, actor = ray.put(pickling.packed(local.unattended())), ray.remote(Station)
         started = [actor.options(**_on(x, x["Resources"]["CPU"])).remote(shipped) for x in nodes]
         bench._joining = {station.ready.remote(): station for station in started}
         try:

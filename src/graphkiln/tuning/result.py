@@ -25,7 +25,7 @@ class KernelTimes:
 
 
 @dataclass(frozen=True)
-class Case:
+class TunedCase:
     """The seconds of a run at these open sizes. `generated` names the inputs that were made up."""
 
     sizes: Mapping[str, int]
@@ -40,7 +40,7 @@ class Tuning:
     """`banks` has the folder that each bank was written to."""
 
     model: Model
-    cases: tuple[Case, ...]
+    cases: tuple[TunedCase, ...]
     tried: int
     failed: int
     banks: Mapping[str, str]
@@ -58,10 +58,10 @@ def cases(
     workloads: Sequence[Workload],
     kernels: tuple[Sequence[KernelInfo], Sequence[KernelInfo]],
     times: tuple[Times, Times],
-) -> tuple[Case, ...]:
+) -> tuple[TunedCase, ...]:
     """Both pairs are before and after."""
 
-    def case(position: int, workload: Workload) -> Case:
+    def case(position: int, workload: Workload) -> TunedCase:
         typical = [np.median(x.kernels[:, position], axis=0) for x in times]
         old, new = (
             {k: x[k] for k in y.nonzero()[0].tolist()}
@@ -84,6 +84,6 @@ def cases(
         before = float(np.median(runs[0]))
         after = before * float(np.median(runs[1] / runs[0]))
         rows.sort(key=lambda row: -row.before)
-        return Case(workload.sizes, workload.generated, before, after, tuple(rows))
+        return TunedCase(workload.sizes, workload.generated, before, after, tuple(rows))
 
     return tuple(case(*item) for item in enumerate(workloads))

@@ -11,7 +11,7 @@ from typing import TypeAlias, TypeVar
 
 from graphkiln import targets
 from graphkiln.errors import GraphkilnError
-from graphkiln.ir import shipping
+from graphkiln.ir import pickling
 from graphkiln.tuning.bench import Answers, Bench, Build
 from graphkiln.tuning.race import Times
 from graphkiln.tuning.worker import WorkerError
@@ -36,7 +36,7 @@ class Machine:
 
 class Station:
     def __init__(self, bench: bytes) -> None:
-        self._bench: Bench = shipping.unpacked(bench)
+        self._bench: Bench = pickling.unpacked(bench)
         self._builds: dict[frozenset[object], Build] = {}
 
     def ready(self) -> None:

@@ -11,7 +11,7 @@ from unittest import mock
 import numpy as np
 
 from graphkiln import compiler, targets
-from graphkiln.backends.cpu import product
+from graphkiln.backends.cpu.gemm import product
 from graphkiln.compiler import compile_model
 from graphkiln.decisions import Answer
 from graphkiln.options import Options

@@ -116,7 +116,7 @@ def test_float32_operands_shorten_a_pipeline_that_would_not_fit():
 
 def test_a_kernel_that_triton_rejects_is_refused_by_name():
     text = "import triton\n@triton.jit\ndef broken(x):\n    x = missing\n"
-    source = toolchain.Source("broken", text, ("*fp32",), 4, 1, ("layer",))
+    source = toolchain.TritonSource("broken", text, ("*fp32",), 4, 1, ("layer",))
     with pytest.raises(UnsupportedError, match=r"(?s)'layer' has no GPU kernel.*missing"):
         toolchain.build_cubins([source], Gpu.named("cuda:sm_80"), lambda *_: None)
 

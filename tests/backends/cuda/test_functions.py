@@ -9,7 +9,7 @@ import pytest
 from graphkiln import compiler
 from graphkiln.frontends import ImportedModel
 from graphkiln.ir import build, dtypes, expr, scope
-from graphkiln.ir.evaluate import evaluate
+from graphkiln.ir.eval.evaluator import evaluate
 from graphkiln.ir.functions import FUNCTIONS
 from graphkiln.ir.tensor import apply, elementwise
 from graphkiln.options import Options

@@ -5,7 +5,7 @@ import pytest
 
 from graphkiln import InputError, UnsupportedError
 from graphkiln.frontends import import_model
-from graphkiln.ir.evaluate import evaluate
+from graphkiln.ir.eval.evaluator import evaluate
 from tests.cuda import models
 from tests.cuda.models import assert_close, on_gpu
 from tests.onnx_models import assert_same, make_model, node, operator_model, random, reference

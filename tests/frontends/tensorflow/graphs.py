@@ -8,7 +8,7 @@ import numpy as np
 
 import graphkiln
 from graphkiln.frontends import import_model
-from graphkiln.ir.evaluate import evaluate
+from graphkiln.ir.eval.evaluator import evaluate
 
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
 import tensorflow as tf

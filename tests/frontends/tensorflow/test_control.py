@@ -8,7 +8,7 @@ import pytest
 from tensorflow.python.ops import list_ops
 
 from graphkiln.frontends import import_model
-from graphkiln.ir.evaluate import evaluate
+from graphkiln.ir.eval.evaluator import evaluate
 from graphkiln.ir.primitives import Constant, If, Loop, Matmul, Seed
 from tests.frontends.tensorflow.graphs import (
     assert_close,

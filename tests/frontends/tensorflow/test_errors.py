@@ -9,7 +9,7 @@ from tensorflow.python.ops import list_ops
 import graphkiln
 from graphkiln import InputError, UnsupportedError
 from graphkiln.frontends import import_model
-from graphkiln.ir.evaluate import evaluate
+from graphkiln.ir.eval.evaluator import evaluate
 from tests.frontends.tensorflow.graphs import assert_close, build, compare, control_flow, normal, tf
 
 raw, ROWS, VALUES = tf.raw_ops, normal(3, 2), normal(3)

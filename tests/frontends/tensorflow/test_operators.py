@@ -5,7 +5,7 @@ import itertools
 import numpy as np
 
 from graphkiln.frontends import import_model
-from graphkiln.ir.evaluate import evaluate
+from graphkiln.ir.eval.evaluator import evaluate
 from tests.frontends.tensorflow.graphs import (
     assert_close,
     build,

@@ -14,7 +14,7 @@ from tensorflow.python.framework.convert_to_constants import convert_variables_t
 import graphkiln
 from graphkiln import FormatError, InputError, UnsupportedError
 from graphkiln.frontends import import_model
-from graphkiln.ir.evaluate import evaluate
+from graphkiln.ir.eval.evaluator import evaluate
 from tests.frontends.tensorflow.graphs import build, integers, normal, tf, v1
 
 

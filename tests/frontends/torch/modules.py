@@ -7,7 +7,7 @@ import torch
 from torch.utils import _pytree as pytree
 
 from graphkiln.frontends import import_model
-from graphkiln.ir.evaluate import evaluate
+from graphkiln.ir.eval.evaluator import evaluate
 from graphkiln.ir.verify import verify
 
 

@@ -18,7 +18,7 @@ from graphkiln.frontends.torch import nodes
 from graphkiln.frontends.torch.operators.randomness import draws, refuse_training
 from graphkiln.frontends.torch.program import Program
 from graphkiln.frontends.torch.tensors import from_array
-from graphkiln.ir.evaluate import evaluate
+from graphkiln.ir.eval.evaluator import evaluate
 from graphkiln.ir.verify import verify
 
 # Their values are whatever was in memory.

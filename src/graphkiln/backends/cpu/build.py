@@ -7,14 +7,13 @@ from typing import Any
 
 import numpy as np
 
-from graphkiln.backends.cpu.chain import Chain
+from graphkiln.backends.cpu.chains.chain import Chain
+from graphkiln.backends.cpu.chains.selection import link
 from graphkiln.backends.cpu.context import Context
-from graphkiln.backends.cpu.driver import Listing
-from graphkiln.backends.cpu.entry import Case, write_entry
+from graphkiln.backends.cpu.driver.entry import BucketPlan, write_entry
+from graphkiln.backends.cpu.driver.writer import Listing
 from graphkiln.backends.cpu.kernels import CpuKernel, templates_for, write_kernel
-from graphkiln.backends.cpu.linking import link
 from graphkiln.backends.cpu.template import Template
-from graphkiln.backends.cpu.toolchain import Source
 from graphkiln.decisions import Decisions
 from graphkiln.ir.estimate import Estimate
 from graphkiln.ir.graph import Graph
@@ -27,6 +26,7 @@ from graphkiln.plan.model import Plan
 from graphkiln.plan.planner import Planner
 from graphkiln.runtime.manifest import Variant
 from graphkiln.targets import Target
+from graphkiln.toolchain.libraries import CSource
 
 _OPTIONAL_TYPES = re.compile(r"(?<=[_v( ])(?:[iu](?:8|16|64)|u32|b?f16|f64)\b")
 # Starting the C compiler takes longer than compiling a small kernel, so those share a file.
@@ -52,7 +52,7 @@ class Backend:
 
     def generate(
         self, graphs: Sequence[Specialisation], open_sizes: Sequence[str]
-    ) -> tuple[Variant, list[Source]]:
+    ) -> tuple[Variant, list[CSource]]:
         """The first graph is the general one, and the one that the figures describe."""
         packings: dict[Hashable, Any] = {}
         cases = [self._case(specialisation, packings) for specialisation in graphs]
@@ -60,11 +60,11 @@ class Backend:
         kernels = {x.kernel.function: x.kernel for x in tasks if isinstance(x.kernel, CpuKernel)}
         listing = Listing()
         entry = write_entry(cases, open_sizes, list(kernels), listing)
-        sources = [*self._files(kernels.values()), Source("model.c", entry, optimize=False)]
+        sources = [*self._files(kernels.values()), CSource("model.c", entry, optimize=False)]
         features = self.target.features.union(*(x.extensions for x in kernels.values()))
         return self._describe(cases, features, listing), sources
 
-    def _case(self, specialisation: Specialisation, packings: dict[Hashable, Any]) -> Case:
+    def _case(self, specialisation: Specialisation, packings: dict[Hashable, Any]) -> BucketPlan:
         graph, options = specialisation.graph, self.options
         homes, estimate = Homes(graph), Estimate.of(graph)
         context = Context(
@@ -94,9 +94,9 @@ class Backend:
         automatic = 1 if options.threads == 1 else options.threads * _STREAMS_FOR_A_THREAD
         streams = options.streams or automatic
         planner = Planner(homes, estimate, kernels_of, streams, options.reuse_memory)
-        return Case(specialisation.sizes, planner.plan(graph), context)
+        return BucketPlan(specialisation.sizes, planner.plan(graph), context)
 
-    def _files(self, kernels: Iterable[CpuKernel]) -> list[Source]:
+    def _files(self, kernels: Iterable[CpuKernel]) -> list[CSource]:
         files: list[list[CpuKernel]] = []
         for kernel in sorted(kernels, key=lambda x: (len(x.text), x.function)):
             if not files or sum(len(x.text) for x in (*files[-1], kernel)) > _CHARACTERS_IN_A_FILE:
@@ -104,16 +104,16 @@ class Backend:
             files[-1].append(kernel)
         return [self._file(kernels) for kernels in files]
 
-    def _file(self, kernels: Sequence[CpuKernel]) -> Source:
+    def _file(self, kernels: Sequence[CpuKernel]) -> CSource:
         body = "\n\n".join(kernel.text for kernel in kernels)
         lines = [f"#define GK_LANES {self.target.vector_bytes // 4}"]
         lines += [f"#define GK_USE_{x.upper()}" for x in sorted({*_OPTIONAL_TYPES.findall(body)})]
         headers = sorted({header for kernel in kernels for header in kernel.headers})
         lines += [f'#include "{header}"' for header in ("kernel.h", *headers)]
-        return Source(f"{kernels[-1].function}.c", "\n".join(lines) + f"\n\n{body}\n")
+        return CSource(f"{kernels[-1].function}.c", "\n".join(lines) + f"\n\n{body}\n")
 
     def _describe(
-        self, cases: Sequence[Case], features: frozenset[str], listing: Listing
+        self, cases: Sequence[BucketPlan], features: frozenset[str], listing: Listing
     ) -> Variant:
         case = cases[0]
         estimate, stages = case.context.estimate, list(case.plan.stages())

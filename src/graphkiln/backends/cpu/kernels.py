@@ -7,18 +7,18 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from graphkiln.backends.cpu.attention import Attention
-from graphkiln.backends.cpu.chain import Chain
+from graphkiln.backends.cpu.chains.chain import Chain
+from graphkiln.backends.cpu.codegen.unit import KERNEL_NAME, Argument, Function, Unit
 from graphkiln.backends.cpu.context import Context
-from graphkiln.backends.cpu.convolution import Convolution
 from graphkiln.backends.cpu.costs import TILE_CYCLES
-from graphkiln.backends.cpu.depthwise import Depthwise, is_depthwise
-from graphkiln.backends.cpu.loops import Loops
-from graphkiln.backends.cpu.matmul import Matmul
-from graphkiln.backends.cpu.sequential import Scan, Scatter, Sort
 from graphkiln.backends.cpu.template import Region, Template
-from graphkiln.backends.cpu.unit import KERNEL_NAME, Argument, Function, Unit
-from graphkiln.backends.cpu.winograd import TILE_SIZES, Winograd, suits_winograd
+from graphkiln.backends.cpu.templates.attention import Attention
+from graphkiln.backends.cpu.templates.convolution import Convolution
+from graphkiln.backends.cpu.templates.depthwise import Depthwise, is_depthwise
+from graphkiln.backends.cpu.templates.loops import Loops
+from graphkiln.backends.cpu.templates.matmul import Matmul
+from graphkiln.backends.cpu.templates.sequential import Scan, Scatter, Sort
+from graphkiln.backends.cpu.templates.winograd import TILE_SIZES, Winograd, suits_winograd
 from graphkiln.decisions import DEFAULT, Choice
 from graphkiln.ir import primitives, sizes
 from graphkiln.ir.sizes import Size, Symbol
@@ -34,7 +34,7 @@ from graphkiln.runtime.manifest import KernelInfo, Work
 _TEMPLATES: dict[type[primitives.Op], type[Template]] = {
     primitives.Map: Loops,
     primitives.Matmul: Matmul,
-    primitives.CodedMatmul: Matmul,
+    primitives.WeightOnlyMatmul: Matmul,
     primitives.Attention: Attention,
     primitives.Scan: Scan,
     primitives.Sort: Sort,

@@ -11,17 +11,17 @@ from functools import cached_property
 from types import MappingProxyType
 from typing import Any, TypeVar
 
-from graphkiln.backends.cpu import denormals
+from graphkiln.backends.cpu.codegen import denormals
+from graphkiln.backends.cpu.codegen.unit import Function
+from graphkiln.backends.cpu.codegen.values import Values, scattered_accesses
 from graphkiln.backends.cpu.context import Context
-from graphkiln.backends.cpu.unit import Function
-from graphkiln.backends.cpu.values import Values, scattered_accesses
 from graphkiln.decisions import Choice, sizes_text
 from graphkiln.ir import expr, sizes
 from graphkiln.ir.access import strided_view, viewed
 from graphkiln.ir.addressing import Affine, flatten, unflatten
 from graphkiln.ir.dtypes import UINT8, DType, is_float, short_name
 from graphkiln.ir.expr import Call, Expr, Load
-from graphkiln.ir.primitives import HEAVY, CodedMatmul, Conv, Map
+from graphkiln.ir.primitives import HEAVY, Conv, Map, WeightOnlyMatmul
 from graphkiln.ir.rewrite import Rewriter, element, replace_loads
 from graphkiln.ir.sizes import Size, Symbol
 from graphkiln.ir.tensor import Tensor
@@ -153,7 +153,7 @@ class Template(ABC):
         if isinstance(op, HEAVY):
             kind = (
                 "_coded"
-                if isinstance(op, CodedMatmul)
+                if isinstance(op, WeightOnlyMatmul)
                 else "_u8" * (op.direct_operands[0].dtype == UINT8)
             )
         place = f"_at_{sizes_text(at)}" if at else ""
@@ -163,7 +163,7 @@ class Template(ABC):
     def weights_key(self) -> tuple[object, ...] | None:
         """What names this template's constant weights in every bucket."""
         anchor = self.group.anchor
-        if isinstance(anchor.op, CodedMatmul):
+        if isinstance(anchor.op, WeightOnlyMatmul):
             return self.name, anchor.nodes[-1:], anchor.op.right.shape
         weights = anchor.op.direct_operands[-1]
         return None if weights.value is None else (self.name, anchor.nodes[-1:], weights.shape)
@@ -184,7 +184,7 @@ class Template(ABC):
             elif not self.is_dense(operand):
                 text += f" in steps of {sizes_text(self.strided(operand)[1].strides)}"
             parts.append(text)
-        if isinstance(op, CodedMatmul):
+        if isinstance(op, WeightOnlyMatmul):
             parts.append(f"coded {op.right!r}")
         if isinstance(op, Conv) and {*op.strides, *op.dilations} - {1}:
             parts.append(f"strides {sizes_text(op.strides)}, dilations {sizes_text(op.dilations)}")

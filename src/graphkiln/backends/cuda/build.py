@@ -11,7 +11,7 @@ from graphkiln.backends.cuda.context import Context
 from graphkiln.backends.cuda.kernels import GpuKernel, write_kernel
 from graphkiln.backends.cuda.precision import Precision
 from graphkiln.backends.cuda.steps import Listing, Steps, scratch_needs
-from graphkiln.backends.cuda.toolchain import Source
+from graphkiln.backends.cuda.toolchain import TritonSource
 from graphkiln.decisions import Decisions
 from graphkiln.ir.estimate import Estimate
 from graphkiln.ir.graph import Graph
@@ -51,7 +51,7 @@ class Generated:
     cases: Sequence[program.Case]
 
     @property
-    def sources(self) -> list[Source]:
+    def sources(self) -> list[TritonSource]:
         return list(self.listing.sources)
 
     def compile(self, progress: Callable[[int, int], None]) -> Library:

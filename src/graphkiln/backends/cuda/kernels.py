@@ -11,7 +11,7 @@ from graphkiln.backends.cuda.matmul import Matmul
 from graphkiln.backends.cuda.sequential import Scan, Scatter, Sort
 from graphkiln.backends.cuda.sweep import Loops
 from graphkiln.backends.cuda.template import Pass, Template
-from graphkiln.backends.cuda.toolchain import Source
+from graphkiln.backends.cuda.toolchain import TritonSource
 from graphkiln.decisions import DEFAULT
 from graphkiln.ir import primitives, sizes
 from graphkiln.ir.dtypes import BOOL, DType, short_name
@@ -24,7 +24,7 @@ from graphkiln.runtime.manifest import KernelInfo, Work
 _TEMPLATES: dict[type[primitives.Op], type[Template]] = {
     primitives.Map: Loops,
     primitives.Matmul: Matmul,
-    primitives.CodedMatmul: Matmul,
+    primitives.WeightOnlyMatmul: Matmul,
     primitives.Conv: Convolution,
     primitives.Attention: Attention,
     primitives.Scan: Scan,
@@ -50,7 +50,7 @@ from graphkiln.backends.cuda import library as gk
 class Call:
     """One launch. Its parameters are the pointers and then the sizes."""
 
-    source: Source
+    source: TritonSource
     programs: Size
     pointers: tuple[Memory, ...]
     sizes: tuple[Symbol, ...]
@@ -123,7 +123,7 @@ def _call(template: Template, launch: Pass, is_filled: Size) -> Call:
     digest = hashlib.sha256(repr((text, types, launch.warps, launch.stages)).encode()).hexdigest()
     name = f"{template.name}_{digest[:10]}"
     text = f"{_HEADER}{text.replace(KERNEL_NAME, name)}\n"
-    source = Source(name, text, types, launch.warps, launch.stages, template.group.nodes)
+    source = TritonSource(name, text, types, launch.warps, launch.stages, template.group.nodes)
     return Call(source, programs * is_filled, tuple(x for _, x, _ in pointers), symbols)
 
 

@@ -17,14 +17,14 @@ class Matmul(Product):
     def __init__(self, group: Group, context: Context) -> None:
         super().__init__(group, context)
         op, shape = group.anchor.op, group.anchor.shape
-        assert isinstance(op, primitives.Matmul | primitives.CodedMatmul)
+        assert isinstance(op, primitives.Matmul | primitives.WeightOnlyMatmul)
         self.op = op
         # With one matrix for the whole batch, the batch is just more rows.
         self.batch_axes = len(op.right.shape) - 2
         self.groups = sizes.product(shape[: self.batch_axes])
         self.rows, self.columns = sizes.product(shape[self.batch_axes : -1]), shape[-1]
         self.terms = op.left.shape[-1:]
-        self.name += "_coded" if isinstance(op, primitives.CodedMatmul) else ""
+        self.name += "_coded" if isinstance(op, primitives.WeightOnlyMatmul) else ""
         self.name += "_u8" * (op.left.dtype == UINT8)
         batch = [self.groups] * (self.groups != 1)
         self.title = self.titled(*batch, self.rows, *self.terms, self.columns)

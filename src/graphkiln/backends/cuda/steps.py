@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 
 from graphkiln.backends.cuda.context import Context, Fault, Memory, Scratch, Weights
 from graphkiln.backends.cuda.kernels import GpuKernel
-from graphkiln.backends.cuda.toolchain import Source
+from graphkiln.backends.cuda.toolchain import TritonSource
 from graphkiln.ir import expr, sizes
 from graphkiln.ir.dtypes import BOOL
 from graphkiln.ir.graph import Check, Graph, symbols_of
@@ -27,7 +27,7 @@ _Block = tuple[str, Sequence[Formula]]
 class Listing:
     """What a variant lists by position, and all its plans therefore share."""
 
-    sources: dict[Source, int] = field(default_factory=dict)
+    sources: dict[TritonSource, int] = field(default_factory=dict)
     kernels: list[KernelInfo] = field(default_factory=list)
     checks: list[CheckText] = field(default_factory=list)
     checks_indices: bool = False

@@ -13,7 +13,7 @@ from graphkiln.ir import expr
 from graphkiln.ir.addressing import flatten, unflatten
 from graphkiln.ir.dtypes import DType, short_name
 from graphkiln.ir.expr import Expr, Load
-from graphkiln.ir.primitives import CodedMatmul, Conv, Map
+from graphkiln.ir.primitives import Conv, Map, WeightOnlyMatmul
 from graphkiln.ir.rewrite import Rewriter, element, replace_loads
 from graphkiln.ir.sizes import Size
 from graphkiln.ir.tensor import Tensor
@@ -68,7 +68,7 @@ class Template(ABC):
             f"{short_name(context.stored(x))}[{sizes_text(x.shape)}]"
             for x in op.direct_operands
         ]
-        if isinstance(op, CodedMatmul):
+        if isinstance(op, WeightOnlyMatmul):
             parts.append(f"coded {op.right!r}")
         if isinstance(op, Conv) and {*op.strides, *op.dilations} - {1}:
             parts.append(f"strides {sizes_text(op.strides)}, dilations {sizes_text(op.dilations)}")

@@ -15,13 +15,13 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from queue import Empty, SimpleQueue
 
-from graphkiln.backends.cpu.cache import Cache, key_of
-from graphkiln.backends.cpu.compilers import execute
 from graphkiln.backends.cuda.template import refusal
+from graphkiln.cache import Cache, key_of
 from graphkiln.errors import TargetError
 from graphkiln.host import unbind_thread, usable_cpus
 from graphkiln.runtime.cuda.program import Function
 from graphkiln.targets import Gpu
+from graphkiln.toolchain.compilers import execute
 
 _HERE = Path(__file__).parent
 # How a cubin is launched is Triton's private matter. Each CUDA build of PyTorch pins one version.
@@ -46,7 +46,7 @@ _SYSTEM_PREFIXES = ("PATH", "HOME", "LANG", "LC_", "LD_", "PYTHON", "GLIBC_")
 
 
 @dataclass(frozen=True)
-class Source:
+class TritonSource:
     """A module with one kernel. `types` are those of its parameters, as Triton spells them."""
 
     name: str
@@ -72,14 +72,14 @@ def triton_version() -> str:
 
 
 def build_cubins(
-    sources: Sequence[Source], gpu: Gpu, progress: Callable[[int, int], None]
+    sources: Sequence[TritonSource], gpu: Gpu, progress: Callable[[int, int], None]
 ) -> list[tuple[Function, bytes]]:
     cache = Cache(Cache.default().folder.with_name("cuda"))
     tools = [(_HERE / name).read_bytes() for name in ("library.py", "worker.py")]
     common = key_of(triton_version(), gpu.name, str(gpu.shared_bytes), *tools, *_settings())
     keys = {x: key_of(common, x.text, repr((x.types, x.warps, x.stages))) for x in sources}
     built = {source: entry for source, key in keys.items() if (entry := cache.get(key))}
-    waiting: SimpleQueue[Source] = SimpleQueue()
+    waiting: SimpleQueue[TritonSource] = SimpleQueue()
     for source in sorted(keys.keys() - built.keys(), key=lambda x: (-x.stages, x.name)):
         waiting.put(source)
 
@@ -125,14 +125,14 @@ def _settings() -> Iterator[str]:
                 ) from error
 
 
-def _next(waiting: SimpleQueue[Source]) -> Source | None:
+def _next(waiting: SimpleQueue[TritonSource]) -> TritonSource | None:
     try:
         return waiting.get_nowait()
     except Empty:
         return None
 
 
-def _described(source: Source, entry: bytes, gpu: Gpu) -> tuple[Function, bytes]:
+def _described(source: TritonSource, entry: bytes, gpu: Gpu) -> tuple[Function, bytes]:
     facts, _, cubin = entry.partition(b"\n")
     function = Function(source.name, **json.loads(facts))
     if function.shared_bytes > gpu.shared_bytes:
@@ -163,7 +163,7 @@ class _Worker:
         self._process.kill()
         self._process.communicate()
 
-    def compile(self, source: Source) -> bytes:
+    def compile(self, source: TritonSource) -> bytes:
         """A line of facts in JSON, and then the cubin."""
         process, path = self._process, self._folder / f"{source.name}.py"
         assert process.stdout is not None

@@ -8,11 +8,12 @@ from onnx import TensorProto, helper
 
 from graphkiln import ops
 from graphkiln.errors import FormatError, InputError, UnsupportedError
-from graphkiln.ir import dtypes, known, limits, sizes
+from graphkiln.ir import dtypes, limits, sizes
 from graphkiln.ir.dtypes import DType
+from graphkiln.ir.eval import known
+from graphkiln.ir.eval.undecided import undecided
 from graphkiln.ir.sizes import Size
 from graphkiln.ir.tensor import Tensor
-from graphkiln.ir.undecided import undecided
 from graphkiln.ops.small_types import SMALL_TYPES
 
 T = TypeVar("T")

@@ -16,8 +16,9 @@ from graphkiln.frontends.onnx.order import initializers, name_of, needed
 from graphkiln.frontends.onnx.registry import Converter, Subgraph
 from graphkiln.frontends.onnx.values import Value
 from graphkiln.frontends.onnx.weights import WeightReader
-from graphkiln.ir import known, scope
+from graphkiln.ir import scope
 from graphkiln.ir.dtypes import INT64
+from graphkiln.ir.eval import known
 from graphkiln.ir.tensor import Tensor
 from graphkiln.ops import small_types
 

@@ -9,8 +9,8 @@ from graphkiln.frontends.onnx.arguments import (
 )
 from graphkiln.frontends.tensorflow.attributes import dtype_of
 from graphkiln.frontends.tensorflow.messages import TYPE_NAMES
-from graphkiln.ir import known
 from graphkiln.ir.dtypes import INT64, DType
+from graphkiln.ir.eval import known
 from graphkiln.ir.sizes import MAX_AXIS, Size
 from graphkiln.ir.tensor import Tensor
 from graphkiln.ops.run_time import agreed_shapes, stretched

@@ -9,7 +9,7 @@ from graphkiln.frontends.onnx.carried import is_local
 from graphkiln.frontends.onnx.operators import control as portable
 from graphkiln.frontends.onnx.values import Value as Part
 from graphkiln.frontends.tensorflow.values import Complex, Value, kind_of, require_computed, tensors
-from graphkiln.ir import known
+from graphkiln.ir.eval import known
 from graphkiln.ir.tensor import Tensor, constant
 from graphkiln.ops import lists
 from graphkiln.ops.lists import TensorList

@@ -19,8 +19,8 @@ from graphkiln.frontends.tensorflow.control import common_form, folded, parts_of
 from graphkiln.frontends.tensorflow.nodes import Node, Ref
 from graphkiln.frontends.tensorflow.registry import Subgraph
 from graphkiln.frontends.tensorflow.values import Value, require_computed, tensors
-from graphkiln.ir import known
 from graphkiln.ir.dtypes import BOOL, INT64, is_integer
+from graphkiln.ir.eval import known
 from graphkiln.ir.tensor import Tensor, apply, constant
 from graphkiln.ops import lists
 from graphkiln.ops.lists import TensorList

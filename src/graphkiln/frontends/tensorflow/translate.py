@@ -23,8 +23,9 @@ from graphkiln.frontends.tensorflow.values import (
     Value,
     kind_of,
 )
-from graphkiln.ir import known, scope
+from graphkiln.ir import scope
 from graphkiln.ir.dtypes import INT32, INT64
+from graphkiln.ir.eval import known
 from graphkiln.ir.tensor import Tensor, constant
 
 # Room for the paddings of a tensor of rank 8.

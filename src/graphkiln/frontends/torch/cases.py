@@ -7,7 +7,7 @@ from typing import Any
 
 from graphkiln import ops
 from graphkiln.frontends.torch import guards, scalars
-from graphkiln.frontends.torch.program import Case, Program
+from graphkiln.frontends.torch.program import Program, SmallSizeTrace
 from graphkiln.frontends.torch.values import as_tensor
 from graphkiln.ir import control, sizes
 from graphkiln.ir.dtypes import BOOL
@@ -19,7 +19,7 @@ Special = Callable[[Program, Mapping[str, Any]], list[Tensor]]
 
 
 def dispatch(
-    cases: Sequence[Case],
+    cases: Sequence[SmallSizeTrace],
     given: Mapping[str, Any],
     sources: guards.Sources,
     general: Branch,
@@ -44,7 +44,7 @@ def dispatch(
     return branch()
 
 
-def _refusal(case: Case) -> str:
+def _refusal(case: SmallSizeTrace) -> str:
     where = " and ".join(f"{name}.shape[{k}] == {n}" for (name, k), n in case.sizes.items())
     obstacle = case.obstacle or "takes another path, which `inputs` and `outputs` cannot cut"
     return (
@@ -53,7 +53,7 @@ def _refusal(case: Case) -> str:
     )
 
 
-def _at_sizes(special: Special, case: Case, given: Mapping[str, Any]) -> list[Tensor]:
+def _at_sizes(special: Special, case: SmallSizeTrace, given: Mapping[str, Any]) -> list[Tensor]:
     assert case.program is not None
     inputs = dict(given)
     for (name, axis), extent in case.sizes.items():

@@ -14,7 +14,7 @@ from graphkiln.frontends.torch.equivalence import Numbering, effects
 from graphkiln.frontends.torch.lowering import as_program, lower
 from graphkiln.frontends.torch.model import import_program
 from graphkiln.frontends.torch.operators.randomness import is_draw
-from graphkiln.frontends.torch.program import Case, Program
+from graphkiln.frontends.torch.program import Program, SmallSizeTrace
 from graphkiln.frontends.torch.tensors import dtype_of
 from graphkiln.frontends.torch.tracing import ROOT, Trace, Tracer
 
@@ -76,10 +76,10 @@ class _Cases:
     def __init__(self, tracer: Tracer, trace: Trace, program: Program) -> None:
         self._tracer, self._trace, self._program = tracer, trace, program
         self._numbering = Numbering()
-        self._found: dict[Small, Case] = {}
+        self._found: dict[Small, SmallSizeTrace] = {}
         self._retraces = 0
 
-    def all(self) -> list[Case]:
+    def all(self) -> list[SmallSizeTrace]:
         self._explore(frozenset(), self._trace)
         return [self._found[x] for x in sorted(self._found, key=len, reverse=True)]
 
@@ -110,7 +110,7 @@ class _Cases:
         else:
             self._explore(small, trace)
 
-    def _compared(self, small: Small, exported: Any) -> Case:
+    def _compared(self, small: Small, exported: Any) -> SmallSizeTrace:
         names = self._tracer.names
         raw = [as_program(x, names) for x in (self._trace.exported, exported)]
         if self._agree(small, *raw):
@@ -124,9 +124,11 @@ class _Cases:
         import_program(program, {}, None, None)
         return self._case(small, program=program)
 
-    def _case(self, small: Small, **fields: Any) -> Case:
+    def _case(self, small: Small, **fields: Any) -> SmallSizeTrace:
         fixed, axes = dict(small), self._tracer.open_axes
-        return Case({x: fixed[size] for x, size in axes.items() if size in fixed}, **fields)
+        return SmallSizeTrace(
+            {x: fixed[size] for x, size in axes.items() if size in fixed}, **fields
+        )
 
     def _agree(self, small: Small, *programs: Program) -> bool:
         return len({self._number(x, dict(small)) for x in programs}) == 1

@@ -28,12 +28,12 @@ class Program:
     """For the inputs and outputs that are passed transposed, their axes as they lie in memory."""
     root: str = ""
     """The path of the user's module within the one that was traced."""
-    cases: Sequence[Case] = ()
+    cases: Sequence[SmallSizeTrace] = ()
     """The small sizes that were traced apart. Of those that fit, the first is the one to take."""
 
 
 @dataclass(frozen=True)
-class Case:
+class SmallSizeTrace:
     """What a module does where some of its open sizes are 0 or 1."""
 
     sizes: Mapping[tuple[str, int], int]

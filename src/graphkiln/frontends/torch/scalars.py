@@ -12,8 +12,9 @@ import torch
 from graphkiln import ops
 from graphkiln.errors import UnsupportedError
 from graphkiln.frontends.torch.values import Scalar, as_expr, as_tensor
-from graphkiln.ir import build, expr, known, scope, sizes
+from graphkiln.ir import build, expr, scope, sizes
 from graphkiln.ir.dtypes import BOOL, FLOAT64, INT64, is_float
+from graphkiln.ir.eval import known
 from graphkiln.ir.expr import Const, Expr, call
 from graphkiln.ir.sizes import Size, Sym
 from graphkiln.ir.tensor import Tensor

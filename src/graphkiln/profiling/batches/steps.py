@@ -5,8 +5,8 @@ from collections import defaultdict
 
 import numpy as np
 
-from graphkiln.backends.cpu.multipliers import multiplier_for
-from graphkiln.backends.cpu.tiles import tallest
+from graphkiln.backends.cpu.gemm.micro_kernel import micro_kernel_for
+from graphkiln.backends.cpu.gemm.tiles import tallest
 from graphkiln.ir.dtypes import FLOAT32
 from graphkiln.profiling.runs import Run
 from graphkiln.profiling.text import amount, plural, worker_noun
@@ -83,5 +83,5 @@ def _register_tiles(run: Run, kernel: int) -> tuple[int, int] | None:
     if not found or not counts or "float32" not in counts.operations:
         return None
     rows, vectors = map(int, found.groups())
-    tile = tallest(run.target, multiplier_for(FLOAT32, run.target), vectors)
+    tile = tallest(run.target, micro_kernel_for(FLOAT32, run.target), vectors)
     return rows, -(-rows // tile.height)

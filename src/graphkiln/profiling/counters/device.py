@@ -12,7 +12,7 @@ from graphkiln.profiling.counters.ncu import ncu_source
 from graphkiln.profiling.counters.own import CLOCK, GRAPH
 from graphkiln.profiling.counters.perf import perf_source
 from graphkiln.profiling.counters.simulator import AVX2_FLAG, beyond_valgrind, simulator_source
-from graphkiln.profiling.counters.source import Basis, Source
+from graphkiln.profiling.counters.source import Basis, CounterSource
 from graphkiln.profiling.counters.table import COUNTER, METRICS, counters_in
 from graphkiln.profiling.runs import Figures, Run
 
@@ -55,7 +55,7 @@ def metric_names(asked: str | Iterable[str]) -> list[str]:
 @dataclass(frozen=True)
 class Device:
     kind: Literal["cpu", "cuda"]
-    sources: tuple[Source, ...]
+    sources: tuple[CounterSource, ...]
 
     @staticmethod
     def cpu(features: frozenset[str], simulate: bool) -> "Device":

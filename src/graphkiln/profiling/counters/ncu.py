@@ -12,10 +12,10 @@ from pathlib import Path
 
 import numpy as np
 
-from graphkiln.backends.cpu.cache import Cache
+from graphkiln.cache import Cache
 from graphkiln.errors import TargetError
 from graphkiln.profiling import gpu
-from graphkiln.profiling.counters.source import Source
+from graphkiln.profiling.counters.source import CounterSource
 from graphkiln.profiling.counters.table import METRICS, counters_in
 from graphkiln.profiling.runs import Figures, Run
 from graphkiln.runtime.cuda.engine import GpuEngine
@@ -37,11 +37,13 @@ graphkiln.load("model.kiln")._ready().run(values, seed=seed, timings=[])
 """
 
 
-def ncu_source() -> Source:
+def ncu_source() -> CounterSource:
     names = [name for metric in METRICS.values() for name in counters_in(metric.cuda or "")]
     if shutil.which("ncu") is None:
-        return Source("Nsight Compute", "measured", {}, _count, dict.fromkeys(names, _MISSING))
-    return Source("Nsight Compute", "measured", dict(zip(names, names, strict=True)), _count)
+        return CounterSource(
+            "Nsight Compute", "measured", {}, _count, dict.fromkeys(names, _MISSING)
+        )
+    return CounterSource("Nsight Compute", "measured", dict(zip(names, names, strict=True)), _count)
 
 
 def _count(run: Run, names: Sequence[str]) -> dict[str, Figures]:

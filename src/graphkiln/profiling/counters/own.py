@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from graphkiln.profiling.counters.source import Source
+from graphkiln.profiling.counters.source import CounterSource
 from graphkiln.profiling.runs import Figures, Run
 
 
@@ -25,13 +25,13 @@ def _from_clock(run: Run, names: Sequence[str]) -> dict[str, Figures]:
     }
 
 
-GRAPH = Source(
+GRAPH = CounterSource(
     "the graph",
     "computed",
     {f"{x}_operations": f"operations on {x}" for x in ("float32", "float64")},
     _from_graph,
 )
-CLOCK = Source(
+CLOCK = CounterSource(
     "the clock",
     "measured",
     {

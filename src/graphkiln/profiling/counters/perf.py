@@ -12,7 +12,7 @@ from pathlib import Path
 import numpy as np
 
 from graphkiln.profiling.counters.events import Event, Events, cpuinfo, events_here
-from graphkiln.profiling.counters.source import Source
+from graphkiln.profiling.counters.source import CounterSource
 from graphkiln.profiling.libraries import observer_library
 from graphkiln.profiling.runs import Figures, Integers, Run
 from graphkiln.runtime.binding import open_library
@@ -30,7 +30,7 @@ _SIGNATURES = {
 }
 
 
-def perf_source(way_out: str) -> Source:
+def perf_source(way_out: str) -> CounterSource:
     """Tries every event. `way_out` ends the message about one that cannot be counted."""
     events = events_here()
     errors = {x: _try([x]) for parts in events.values() for x in parts}
@@ -42,7 +42,9 @@ def perf_source(way_out: str) -> Source:
             obstacles[name] = f"{_cause(error, any_hardware)}. {way_out}"
         else:
             counters[name] = " - ".join(x.name for x in parts)
-    return Source("perf_event", "measured", counters, functools.partial(_count, events), obstacles)
+    return CounterSource(
+        "perf_event", "measured", counters, functools.partial(_count, events), obstacles
+    )
 
 
 # Neither is the system's: an event that opens but counts nothing, and a group that does not fit.

@@ -10,16 +10,16 @@ from pathlib import Path
 
 import numpy as np
 
-from graphkiln.backends.cpu.cache import Cache
-from graphkiln.backends.cpu.compilers import execute
+from graphkiln.cache import Cache
 from graphkiln.errors import TargetError
-from graphkiln.profiling.counters.source import Source
+from graphkiln.profiling.counters.source import CounterSource
 from graphkiln.profiling.libraries import observer_library
 from graphkiln.profiling.runs import Figures, Run
 from graphkiln.profiling.work import working_set
 from graphkiln.runtime import binding
 from graphkiln.runtime.container import KilnFile
 from graphkiln.runtime.manifest import Variant
+from graphkiln.toolchain.compilers import execute
 
 LINE_BYTES = 64
 AVX2_FLAG = "--target x86-64-v3"
@@ -40,14 +40,14 @@ _COSTS = {
 _NEVER = ("cycles", "seconds", "busy_seconds", "thread_seconds", "nanoseconds", "page_faults")
 
 
-def simulator_source() -> Source:
+def simulator_source() -> CounterSource:
     if shutil.which("valgrind") is None:
         raise TargetError(
             "--simulate needs Valgrind, which is not on the PATH. On Debian or Ubuntu, "
             "`apt install valgrind` brings it."
         )
     reason = "the simulator gives counts and hit rates, never times. Leave out --simulate."
-    return Source("Valgrind", "simulated", _COSTS, _count, dict.fromkeys(_NEVER, reason))
+    return CounterSource("Valgrind", "simulated", _COSTS, _count, dict.fromkeys(_NEVER, reason))
 
 
 def beyond_valgrind(features: frozenset[str]) -> str | None:

@@ -10,7 +10,7 @@ Basis = Literal["measured", "simulated", "computed"]
 
 
 @dataclass(frozen=True)
-class Source:
+class CounterSource:
     """`counters` says what each one that it can give is made of; `obstacles` says why others lack.
 
     `count` gives the named counters for each of a run's launches, with NaN for what is not known.

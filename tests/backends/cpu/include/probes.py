@@ -16,11 +16,11 @@ import pytest
 import ziglang
 
 from graphkiln import targets
-from graphkiln.backends.cpu.compilers import find_compiler
-from graphkiln.backends.cpu.toolchain import INCLUDE_FOLDER, Source, build_library, target_flags
 from graphkiln.ir import dtypes
 from graphkiln.ir.dtypes import BOOL, FLOAT32, INT32, INT64, short_name
 from graphkiln.ir.functions import FUNCTIONS
+from graphkiln.toolchain.compilers import find_compiler
+from graphkiln.toolchain.libraries import INCLUDE_FOLDER, CSource, build_library, target_flags
 from tests import tools
 
 HERE = Path(__file__).parent
@@ -185,7 +185,7 @@ def _library(build):
     if build.compiler == "gcc":
         tools.require("gcc")
     with mock.patch.dict(os.environ, GRAPHKILN_CC="gcc" if build.compiler == "gcc" else ""):
-        return build_library([Source("probes", _source(build))], build.target).shared
+        return build_library([CSource("probes", _source(build))], build.target).shared
 
 
 @functools.cache

@@ -13,10 +13,10 @@ from dataclasses import dataclass
 import numpy as np
 
 from graphkiln import targets
-from graphkiln.backends.cpu.compilers import find_compiler
-from graphkiln.backends.cpu.toolchain import target_flags
 from graphkiln.ir.dtypes import FLOAT32, FLOAT64, convert
 from graphkiln.ir.functions import FUNCTIONS
+from graphkiln.toolchain.compilers import find_compiler
+from graphkiln.toolchain.libraries import target_flags
 from tests import tools
 from tests.backends.cpu.include.probes import HERE, SOME_DTYPES, Build, native_library, probes
 

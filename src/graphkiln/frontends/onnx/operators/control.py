@@ -9,11 +9,12 @@ from graphkiln.frontends.onnx import carried
 from graphkiln.frontends.onnx.arguments import counted, scalar_argument
 from graphkiln.frontends.onnx.registry import Subgraph, converts
 from graphkiln.frontends.onnx.values import Value, kind_of
-from graphkiln.ir import control, dtypes, known, sizes
+from graphkiln.ir import control, dtypes, sizes
 from graphkiln.ir.dtypes import BOOL, INT64
+from graphkiln.ir.eval import known
+from graphkiln.ir.eval.undecided import undecided
 from graphkiln.ir.sizes import Symbol
 from graphkiln.ir.tensor import Tensor, apply, constant
-from graphkiln.ir.undecided import undecided
 from graphkiln.ops import sequences
 from graphkiln.ops.sequences import Listed, Padded
 

@@ -15,8 +15,9 @@ from graphkiln.frontends.onnx.arguments import (
     sizes_argument,
 )
 from graphkiln.frontends.onnx.registry import converts
-from graphkiln.ir import dtypes, expr, known
+from graphkiln.ir import dtypes, expr
 from graphkiln.ir.dtypes import FLOAT32, FLOAT64, INT64, UINT64
+from graphkiln.ir.eval import known
 from graphkiln.ir.sizes import Size
 from graphkiln.ir.tensor import Tensor, apply, constant, tabulate
 from graphkiln.ops.small_types import Coded, stored

@@ -8,8 +8,8 @@ from graphkiln import ops
 from graphkiln.errors import InputError
 from graphkiln.frontends.onnx.arguments import dtype_of, scalar_argument
 from graphkiln.frontends.onnx.registry import converts
-from graphkiln.ir import known
 from graphkiln.ir.dtypes import BOOL, FLOAT32, FLOAT64, INT32, INT64, DType
+from graphkiln.ir.eval import known
 from graphkiln.ir.tensor import Tensor, apply, constant
 from graphkiln.ops import randomness
 from graphkiln.ops.randomness import random_key

@@ -7,8 +7,9 @@ from graphkiln import ops
 from graphkiln.errors import InputError
 from graphkiln.frontends.onnx.arguments import scalar_argument, sizes_argument
 from graphkiln.frontends.onnx.registry import Convert, adapts
-from graphkiln.ir import build, expr, known, sizes
+from graphkiln.ir import build, expr, sizes
 from graphkiln.ir.dtypes import BOOL, INT64
+from graphkiln.ir.eval import known
 from graphkiln.ir.sizes import MAX_AXIS
 from graphkiln.ir.tensor import Tensor, apply, constant, tabulate
 

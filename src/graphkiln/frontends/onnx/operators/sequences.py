@@ -5,8 +5,9 @@ from graphkiln.errors import InputError
 from graphkiln.frontends.onnx.arguments import dtype_of, scalar_argument, size_argument
 from graphkiln.frontends.onnx.registry import converts
 from graphkiln.frontends.onnx.values import Absent, Value
-from graphkiln.ir import known, scope, sizes
+from graphkiln.ir import scope, sizes
 from graphkiln.ir.dtypes import INT64
+from graphkiln.ir.eval import known
 from graphkiln.ir.tensor import Tensor, apply, constant
 from graphkiln.ops import sequences
 from graphkiln.ops.sequences import Listed, TensorSequence

@@ -12,8 +12,9 @@ from graphkiln.frontends.onnx.arguments import (
 )
 from graphkiln.frontends.onnx.registry import converts
 from graphkiln.frontends.onnx.values import Value
-from graphkiln.ir import build, known, limits, sizes
+from graphkiln.ir import build, limits, sizes
 from graphkiln.ir.dtypes import INT64
+from graphkiln.ir.eval import known
 from graphkiln.ir.expr import Number
 from graphkiln.ir.sizes import MAX_AXIS, Size
 from graphkiln.ir.tensor import Tensor, apply

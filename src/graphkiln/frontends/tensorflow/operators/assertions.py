@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from graphkiln import ops
 from graphkiln.frontends.tensorflow.registry import converts
 from graphkiln.frontends.tensorflow.values import Text, Value, tensors
-from graphkiln.ir import known
 from graphkiln.ir.dtypes import is_integer
+from graphkiln.ir.eval import known
 from graphkiln.ir.sizes import Size
 from graphkiln.ir.tensor import Tensor, apply
 

@@ -11,8 +11,9 @@ from graphkiln.frontends.tensorflow.attributes import Array, PartialShape
 from graphkiln.frontends.tensorflow.loops import Loop
 from graphkiln.frontends.tensorflow.registry import Subgraph, converts
 from graphkiln.frontends.tensorflow.values import Complex, Value, stored, tensors
-from graphkiln.ir import known, scope
+from graphkiln.ir import scope
 from graphkiln.ir.dtypes import BOOL
+from graphkiln.ir.eval import known
 from graphkiln.ir.tensor import Tensor, apply
 
 

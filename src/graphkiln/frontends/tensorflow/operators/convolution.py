@@ -12,10 +12,10 @@ from graphkiln.frontends.tensorflow.operators.views import mirror_pad
 from graphkiln.frontends.tensorflow.registry import converts
 from graphkiln.frontends.tensorflow.windows import Layout, windows
 from graphkiln.ir import build, expr, scope
+from graphkiln.ir.eval.undecided import undecided
 from graphkiln.ir.expr import Expr
 from graphkiln.ir.sizes import Shape, Size
 from graphkiln.ir.tensor import Tensor, tabulate
-from graphkiln.ir.undecided import undecided
 from graphkiln.ops.windows import Window
 
 

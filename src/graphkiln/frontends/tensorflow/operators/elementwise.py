@@ -12,8 +12,9 @@ from graphkiln.frontends.tensorflow.attributes import dtype_of
 from graphkiln.frontends.tensorflow.operators.randomness import is_fraction
 from graphkiln.frontends.tensorflow.registry import converts
 from graphkiln.frontends.tensorflow.values import Complex
-from graphkiln.ir import dtypes, expr, known
+from graphkiln.ir import dtypes, expr
 from graphkiln.ir.dtypes import BOOL, FLOAT32, FLOAT64, INT32
+from graphkiln.ir.eval import known
 from graphkiln.ir.expr import Call, Const, Expr
 from graphkiln.ir.primitives import Map
 from graphkiln.ir.tensor import Tensor, apply, constant, elementwise

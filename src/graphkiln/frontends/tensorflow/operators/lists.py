@@ -17,8 +17,9 @@ from graphkiln.frontends.onnx.arguments import (
 from graphkiln.frontends.tensorflow.arguments import real_dtype
 from graphkiln.frontends.tensorflow.attributes import PartialShape
 from graphkiln.frontends.tensorflow.registry import converts
-from graphkiln.ir import known, scope, sizes
+from graphkiln.ir import scope, sizes
 from graphkiln.ir.dtypes import INT32, INT64
+from graphkiln.ir.eval import known
 from graphkiln.ir.sizes import Size
 from graphkiln.ir.tensor import Tensor
 from graphkiln.ops import lists, sequences

@@ -14,8 +14,8 @@ from graphkiln.frontends.tensorflow.registry import converts
 from graphkiln.frontends.tensorflow.values import Complex
 from graphkiln.ir import limits, sizes
 from graphkiln.ir.dtypes import FLOAT32, FLOAT64
+from graphkiln.ir.eval.undecided import undecided
 from graphkiln.ir.tensor import Tensor, apply, constant, tabulate
-from graphkiln.ir.undecided import undecided
 
 _QUIETEST_BAND = 1e-12
 

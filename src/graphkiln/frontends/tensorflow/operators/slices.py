@@ -6,7 +6,8 @@ from graphkiln.frontends.contract import Vector
 from graphkiln.frontends.onnx.arguments import counted, ints_argument, sizes_argument
 from graphkiln.frontends.tensorflow.arguments import signed_size
 from graphkiln.frontends.tensorflow.registry import converts
-from graphkiln.ir import known, scope, sizes
+from graphkiln.ir import scope, sizes
+from graphkiln.ir.eval import known
 from graphkiln.ir.sizes import MAX_AXIS, Size
 from graphkiln.ir.tensor import Tensor, constant
 

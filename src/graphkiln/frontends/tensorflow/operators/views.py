@@ -21,8 +21,9 @@ from graphkiln.frontends.tensorflow.arguments import (
 )
 from graphkiln.frontends.tensorflow.registry import converts
 from graphkiln.frontends.tensorflow.values import Complex
-from graphkiln.ir import known, limits, scope, sizes
+from graphkiln.ir import limits, scope, sizes
 from graphkiln.ir.dtypes import INT64
+from graphkiln.ir.eval import known
 from graphkiln.ir.sizes import Shape, Size
 from graphkiln.ir.tensor import Tensor, apply, broadcast_shape, tabulate
 from graphkiln.ops.run_time import agreed_shapes, stretched

@@ -13,8 +13,9 @@ from graphkiln.frontends.torch import scalars
 from graphkiln.frontends.torch.registry import COMPLEX_CONVERTERS, Call, converts
 from graphkiln.frontends.torch.tensors import dtype_of
 from graphkiln.frontends.torch.values import Operand, Scalar, as_tensor
-from graphkiln.ir import control, dtypes, known, scope
+from graphkiln.ir import control, dtypes, scope
 from graphkiln.ir.dtypes import BOOL, INT64
+from graphkiln.ir.eval import known
 from graphkiln.ir.expr import Expr
 from graphkiln.ir.tensor import Tensor, constant
 

@@ -1,0 +1,1 @@
+"""What stands between another library's interface and the compiler."""

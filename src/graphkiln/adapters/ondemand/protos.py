@@ -1,0 +1,114 @@
+"""The steps that need onnx: reading what a model declares, and rewriting it for one case."""
+
+import numpy as np
+from onnx import (
+    ModelProto,
+    TensorProto,
+    ValueInfoProto,
+    helper,
+    numpy_helper,
+)
+
+from graphkiln.adapters.ondemand.cases import Needs, Specialisation, general_case
+from graphkiln.adapters.ondemand.interface import About, Declared, Interface
+from graphkiln.adapters.ondemand.source import OnnxSource
+from graphkiln.errors import FormatError, UndecidedError
+from graphkiln.frontends import import_model
+from graphkiln.frontends.interface import named_axis
+from graphkiln.frontends.onnx.definitions import Definitions
+from graphkiln.frontends.onnx.external import external_locations
+from graphkiln.frontends.onnx.files import LocatedModel, parse_model, read_model
+from graphkiln.frontends.onnx.order import initializers, needed, text
+
+# Before this version every initializer had to be listed as an input, and none could be fed.
+_IR_WITH_DEFAULTS = 4
+
+
+def interface_of(source: OnnxSource) -> Interface:
+    model = _parsed(source)
+    graph, stored = model.graph, initializers(model.graph)
+    optional = [
+        x for x in graph.input if x.name in stored and model.ir_version >= _IR_WITH_DEFAULTS
+    ]
+    about = About(
+        {text(entry.key): text(entry.value) for entry in model.metadata_props},
+        producer_name=text(model.producer_name),
+        graph_name=text(graph.name),
+        graph_description=text(graph.doc_string),
+        domain=text(model.domain),
+        description=text(model.doc_string),
+        version=model.model_version,
+    )
+    return Interface(
+        tuple(_declared(x) for x in graph.input if x.name not in stored),
+        tuple(map(_declared, graph.output)),
+        about,
+        tuple(map(_declared, optional)),
+        external_locations(model),
+    )
+
+
+def specialised(
+    source: OnnxSource, case: Specialisation
+) -> tuple[LocatedModel, dict[str, list[int | str]]]:
+    """The model and the `shapes` with which to compile it."""
+    model = _parsed(source)
+    graph, shapes, values = model.graph, dict(case.shapes), dict(case.values)
+    for position in reversed(range(len(graph.initializer))):
+        if text(graph.initializer[position].name) in shapes:
+            del graph.initializer[position]
+    for position in reversed(range(len(graph.sparse_initializer))):
+        if text(graph.sparse_initializer[position].values.name) in shapes:
+            del graph.sparse_initializer[position]
+    remaining = {}
+    for value in graph.input:
+        name = text(value.name)
+        if name in values:
+            dtype = helper.tensor_dtype_to_np_dtype(value.type.tensor_type.elem_type)
+            array = np.frombuffer(values[name], dtype).reshape(tuple(map(int, shapes[name])))
+            graph.initializer.append(numpy_helper.from_array(array, value.name))
+        elif name in shapes and value.type.HasField("tensor_type"):
+            remaining[value.name] = list(shapes[name])
+    return LocatedModel(model, source.path, source.is_private), remaining
+
+
+def require_importable(source: OnnxSource) -> None:
+    """Raises what the front end would, unless the first inputs may yet settle it."""
+    interface = interface_of(source)
+    if (case := general_case(interface, {})) is None:
+        model = _parsed(source)
+        nodes, _ = needed(model.graph.node, [x.name for x in model.graph.output], ())
+        Definitions.of(model).require_supported(nodes)
+        return
+    located, shapes = specialised(source, case)
+    try:
+        import_model(located, shapes=shapes)
+    except UndecidedError as refusal:
+        Needs().after(refusal, case)
+
+
+def _parsed(source: OnnxSource) -> ModelProto:
+    content = source.read()
+    try:
+        return parse_model(content, source.name)
+    except FormatError:
+        if source.path is not None:
+            # It knows other formats by their names.
+            read_model(source.path)
+        raise
+
+
+def _declared(value: ValueInfoProto) -> Declared:
+    name, tensor = text(value.name), value.type.tensor_type
+    if tensor.elem_type not in set(helper.get_all_tensor_dtypes()) - {TensorProto.STRING}:
+        return Declared(name, None, None)
+    shape = tuple(
+        x.dim_value
+        if x.HasField("dim_value") and x.dim_value >= 0
+        else text(x.dim_param)
+        if named_axis(text(x.dim_param))
+        else None
+        for x in tensor.shape.dim
+    )
+    dtype = helper.tensor_dtype_to_np_dtype(tensor.elem_type)
+    return Declared(name, dtype.name, shape if tensor.HasField("shape") else None)

@@ -1,0 +1,135 @@
+"""Decides which kernels run as a chain, and in what bands."""
+
+from collections import Counter
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass
+
+from graphkiln.backends.cpu.chains.chain import Chain
+from graphkiln.backends.cpu.context import Context
+from graphkiln.backends.cpu.costs import FAR_BYTES_PER_CYCLE, TILE_CYCLES, elapsed, evicted
+from graphkiln.backends.cpu.template import Template
+from graphkiln.ir import sizes
+from graphkiln.ir.addressing import Affine, dense_strides
+from graphkiln.ir.graph import Graph
+from graphkiln.ir.primitives import Concat, If, Loop
+from graphkiln.ir.tensor import Tensor
+from graphkiln.plan.homes import byte_count
+
+_MOST_LINKS = 6
+_LAUNCH_CYCLES = 3000
+_CALL_CYCLES = 300
+# The share of a stored result that ends up in, or replaces lines of, another core's cache.
+_HANDED_OVER = 0.4
+# In a cycle, within the core's own cache.
+_MOVED_BYTES = 12
+
+
+@dataclass(frozen=True)
+class _Cut:
+    """The first `links` kernels of a run go together, in bands of `band` rows."""
+
+    links: int
+    band: int
+
+    def __str__(self) -> str:
+        return f"links={self.links} band={self.band}" if self.links > 1 else "links=1"
+
+
+def link(graph: Graph, templates: Sequence[Template], context: Context) -> list[Template | Chain]:
+    """Each chain stands where its last link stood."""
+    placed: dict[Template, Template | Chain] = {}
+    known: dict[Hashable, dict[int, float]] = {}
+    for run in _runs(graph, templates, context):
+        options = _options(run, known)
+        position = 0
+        while position < len(run):
+            first, *rest = run[position : position + _MOST_LINKS]
+            key = " ".join(["chain", first.outline, *(x.title for x in rest)])
+            choice = context.decisions.choose("subgraph", key, options[position])
+            cut = choice.value
+            links = run[position : position + cut.links]
+            first.outer_choices.append(choice)
+            placed[links[-1]] = Chain(links, cut.band) if cut.links > 1 else links[0]
+            position += cut.links
+            links[-1].ends_chain = position < len(run)
+    return [placed[template] for template in templates if template in placed]
+
+
+def _runs(graph: Graph, templates: Sequence[Template], context: Context) -> list[list[Template]]:
+    """Paths on which each result is read by the next kernel alone, as the source of its rows."""
+    readers = Counter(x for template in templates for x in template.group.reads)
+    whole = (x.op.operands for x in graph.tensors() if isinstance(x.op, Concat | If | Loop))
+    elsewhere = graph.pinned().union(*whole)
+    open_runs: dict[Tensor | None, list[Template]] = {}
+    runs: list[list[Template]] = []
+    for template in templates:
+        stream, result = template.stream, template.group.result
+        joins = stream is not None and template.reads_only_as_source()
+        run = open_runs.pop(stream.source, None) if stream and joins else None
+        if run is None:
+            runs.append(run := [])
+        run.append(template)
+        dense = context.homes[result].layout == Affine(0, dense_strides(result.shape))
+        alone = readers[result] == 1 and result not in elsewhere
+        if stream and stream.row_length and dense and alone and not sizes.at_most(result.size, 0):
+            open_runs[result] = run
+    return runs
+
+
+def _options(run: Sequence[Template], known: dict[Hashable, dict[int, float]]) -> list[list[_Cut]]:
+    """For each position, the ways to go on from there, by the cycles up to the run's end."""
+    remaining = [0.0] * (len(run) + 1)
+    options: list[list[_Cut]] = [[] for _ in run]
+    for position in reversed(range(len(run))):
+        costs = {_Cut(1, 0): remaining[position + 1]}
+        for count in range(2, min(_MOST_LINKS, len(run) - position) + 1):
+            links = run[position : position + count]
+            context = max((link.context for link in links), key=lambda x: x.threads)
+            # Networks repeat their blocks.
+            key = (context.threads, *((x.title, x.cycles, x.rows) for x in links))
+            if key not in known:
+                chains = (Chain(links, band) for band in _bands(links, context))
+                known[key] = {chain.band: _extra_cycles(chain, context) for chain in chains}
+            for band, extra in known[key].items():
+                costs[_Cut(count, band)] = extra + remaining[position + count]
+        # The links' own choices shift the estimates, so a shorter list might lose a bank's answer.
+        best, *others = sorted(costs, key=costs.__getitem__)
+        options[position] = list(dict.fromkeys((best, *others[:1], _Cut(1, 0), *others)))
+        remaining[position] = costs[best]
+    return options
+
+
+def _bands(links: Sequence[Template], context: Context) -> list[int]:
+    """Whole lines of the image, in a number of bands that the threads can share evenly."""
+    rows = max(context.estimate(links[-1].rows), 1)
+    lines = min(max(context.estimate(x.rows), 1) for x in links)
+    granule = rows // lines if rows % lines == 0 else 1
+    most = sum(x.cycles for x in links) / TILE_CYCLES
+    counts = {context.threads * k << n for k in (1, 3, 7) for n in range(12)}
+    return sorted({-(-rows // (count * granule)) * granule for count in counts if count <= most})
+
+
+def _extra_cycles(chain: Chain, context: Context) -> float:
+    """How much longer the links take as a chain than one after another."""
+    estimate, threads, target = context.estimate, context.threads, context.target
+    links, bands = chain.links, max(estimate(chain.bands), 1)
+    own_bands = -(-bands // threads)
+    share = min(own_bands * chain.band / max(estimate(links[-1].rows), 1), 1)
+    apart = sum(link.cycles / threads + _LAUNCH_CYCLES for link in links)
+    arithmetic = _LAUNCH_CYCLES + apart / own_bands / 8 * (threads > 1)
+    for link, most in zip(links, chain.most_rows, strict=True):
+        rows = max(estimate(link.rows), 1)
+        # A thread's first band computes again the rows that it shares with its neighbour.
+        halo = max(min(estimate(most), rows) - rows / bands, 0) / rows
+        cycles = link.arithmetic(max(round(rows / bands), 1))
+        arithmetic += cycles * (share + halo * (threads - 1) / threads) + own_bands * _CALL_CYCLES
+        arithmetic += halo * own_bands * estimate(byte_count(link.group.result)) / _MOVED_BYTES
+    weights = sum(link.stream.weight_bytes for link in links if link.stream)
+    footprint = estimate(chain.scratch_bytes())
+    passes = 1 + (own_bands - 1) * evicted(weights + footprint, target)
+    for link in links[:-1]:
+        stored = estimate(byte_count(link.group.result)) / threads
+        far = max(evicted(2 * stored, target), _HANDED_OVER * (threads > 1))
+        apart += stored * far / FAR_BYTES_PER_CYCLE
+        arithmetic += stored * evicted(footprint, target) / FAR_BYTES_PER_CYCLE
+    return elapsed(arithmetic, weights * passes, passes / own_bands) - apart

@@ -1,0 +1,80 @@
+"""The source of a library's entry: checks on the input sizes, and the choice among its plans."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from graphkiln.backends.cpu.codegen.code import Code
+from graphkiln.backends.cpu.context import Context
+from graphkiln.backends.cpu.driver.writer import Driver, Listing, depends_on_data
+from graphkiln.ir.graph import Graph, symbols_of
+from graphkiln.ir.primitives import Input
+from graphkiln.ir.sizes import Symbol
+from graphkiln.plan.model import Plan
+
+
+@dataclass(frozen=True)
+class BucketPlan:
+    """A plan that serves when the named sizes have these values."""
+
+    sizes: Mapping[str, int]
+    plan: Plan
+    context: Context
+
+
+class _Sizes(Code):
+    def __init__(self, names: Sequence[str]) -> None:
+        super().__init__()
+        self.positions = {name: position for position, name in enumerate(names)}
+
+    def outer_symbol(self, symbol: Symbol) -> str:
+        return f"sizes[{self.positions[symbol.name]}]"
+
+
+def write_entry(
+    cases: Sequence[BucketPlan],
+    open_sizes: Sequence[str],
+    functions: Sequence[str],
+    listing: Listing,
+) -> str:
+    """The first case is the general one."""
+    general = cases[0].plan.graph
+    allocated = [any(depends_on_data(general, n) for n in x.shape) for x in general.outputs]
+    parts = ['#include "driver.h"', "\n".join(f"gk_kernel {name};" for name in functions)]
+    parts.append(_prepare(general, open_sizes, listing))
+    choice, words = _Sizes(open_sizes), 1
+    for position, case in enumerate(cases):
+        symbols = [Symbol(name) for name in open_sizes]
+        driver = Driver(f"plan_{position}", case.context, listing, symbols, allocated)
+        parts.append(driver.text_of(case.plan))
+        words = max(words, driver.frame.size)
+        tests = (f"call->{choice.size(Symbol(x))} == {value}" for x, value in case.sizes.items())
+        if position:
+            choice.line(f"if ({' && '.join(tests)}) return {driver.name}(call);")
+    choice.line("return plan_0(call);")
+    parts.append("\n".join(["static gk_status run(gk_call *call) {", *choice.lines, "}"]))
+    visible = '__attribute__((visibility("default")))'
+    parts.append(
+        f"{visible} const gk_model gk_model_entry = {{GK_ABI_VERSION, {words}, prepare, run}};"
+    )
+    return "\n\n".join(parts) + "\n"
+
+
+def _prepare(graph: Graph, open_sizes: Sequence[str], listing: Listing) -> str:
+    code = _Sizes(open_sizes)
+    for check in graph.checks:
+        if check.symbols.isdisjoint(graph.bindings):
+            involved = {symbol.identity for symbol in check.symbols}
+            blamed = tuple(
+                x.op.name
+                for x in graph.inputs
+                if isinstance(x.op, Input)
+                if any(symbol.identity in involved for symbol in symbols_of(*x.shape))
+            )
+            listing.require(code, check, blamed)
+    for position, extent in enumerate(n for output in graph.outputs for n in output.shape):
+        value = -1 if depends_on_data(graph, extent) else code.size(extent)
+        code.line(f"output_shapes[{position}] = {value};")
+    signature = "(const int64_t *sizes, int64_t *output_shapes, gk_fault *fault)"
+    return "\n".join(
+        [f"static gk_status prepare{signature} {{", *code.lines, "    return GK_OK;\n}"]
+    )

@@ -1,0 +1,1 @@
+"""The matrix product that matmul, convolution and attention are built on."""

@@ -1,0 +1,89 @@
+"""The instruction at the heart of a register tile, and the operands that it takes."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from graphkiln.ir import expr
+from graphkiln.ir.dtypes import (
+    FLOAT32,
+    INT8,
+    INT16,
+    INT32,
+    UINT8,
+    UINT16,
+    UINT32,
+    DType,
+    short_name,
+)
+from graphkiln.ir.expr import Expr
+from graphkiln.targets import Target
+
+
+@dataclass(frozen=True)
+class MicroKernel:
+    """One step adds `terms` products to each lane of a sum.
+
+    An element of a panel holds that many weights. The left operand's terms must be adjacent, of the
+    type `left`, and `shift` lower than in the graph. The step's C function is `fma_NAME`.
+    """
+
+    name: str
+    left: DType
+    panel: DType
+    sums: DType
+    terms: int = 1
+    shift: int = 0
+    # In units of an FMA.
+    cost: float = 1
+    # Those that hold a product before it is added.
+    spare_registers: int = 0
+    extension: str | None = None
+
+    def broadcast(self, address: str) -> str:
+        return f"broadcast_{short_name(self.left) if self.terms == 1 else 'word'}({address})"
+
+    def load(self, address: str) -> str:
+        kind = {1: short_name(self.panel), 2: "pairs", 4: "quads"}[self.terms]
+        return f"load_{kind}({address})"
+
+    def step(self, left: str, right: str, total: str) -> str:
+        return f"fma_{self.name}({left}, {right}, {total})"
+
+    def staged(self, element: Expr) -> Expr:
+        """An element of the graph's left operand as the tile reads it."""
+        if self.shift:
+            element = expr.call("xor", element, self.shift)
+        return expr.cast(element, self.left)
+
+    def grouped(self, weights: np.ndarray[Any, Any]) -> np.ndarray[Any, Any]:
+        """From [..., terms, columns] to [..., steps, columns]. Zeros fill up the last step."""
+        *outer, count, columns = weights.shape
+        steps = -(-count // self.terms)
+        result = np.zeros((*outer, steps, columns, self.terms), weights.dtype)
+        for k in range(self.terms):
+            part = weights[..., k :: self.terms, :]
+            result[..., : part.shape[-2], :, k] = part
+        return result.view(self.panel)[..., 0]
+
+
+_VNNI = MicroKernel("vnni", UINT8, UINT32, INT32, 4, extension="avx512_vnni")
+_AVX_VNNI = MicroKernel("avx_vnni", UINT8, UINT32, INT32, 4, extension="avx_vnni")
+# Both of its operands are signed.
+_ARM_DOT = MicroKernel("sdot", INT8, UINT32, INT32, 4, shift=128, extension="asimddp")
+# x86's older product of bytes saturates at 16 bits, so bytes are widened first.
+_PAIRS = MicroKernel("pairs", INT16, UINT16, INT32, 2, cost=1.5, spare_registers=1)
+# Without AVX2, each vector of integers is taken apart.
+_PAIRS_IN_HALVES = replace(_PAIRS, cost=3, spare_registers=6)
+
+
+def micro_kernel_for(left: DType, target: Target) -> MicroKernel:
+    """For a product whose left operand has this type."""
+    if left != UINT8:
+        name = "unfused" if left == FLOAT32 and not target.has_fma else short_name(left)
+        return MicroKernel(name, left, left, left, spare_registers=int(not target.has_fma))
+    if target.vector_bytes == 32 and "avx2" not in target.features:
+        return _PAIRS_IN_HALVES
+    fitting = {64: _VNNI, 32: _AVX_VNNI, 16: _ARM_DOT}[target.vector_bytes]
+    return fitting if fitting.extension in target.extensions else _PAIRS

@@ -1,0 +1,97 @@
+"""The right operand of a product, cut into panels of columns that are each read front to back."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from graphkiln.backends.cpu.codegen import denormals
+from graphkiln.ir import sizes
+from graphkiln.ir.sizes import Size
+
+# The columns of a strip: a whole number of vectors on every target, and a cache line of floats.
+STRIP = 16
+
+
+def strip_steps(depth: Size) -> Size:
+    """With a gap after a long strip, lest its neighbours meet in the same sets of the caches."""
+    return depth + 5 if sizes.at_most(256, depth) and depth % 32 == 0 else depth
+
+
+@dataclass(frozen=True)
+class Strips:
+    """A panel in the layout that all targets share: `count` narrow ones, `apart` elements apart.
+
+    `ends` is the C condition under which a slice is its panel's last.
+    """
+
+    count: int
+    apart: Size
+    ends: str
+
+
+@dataclass(frozen=True)
+class Slice:
+    """Some steps of a panel, at an address in C.
+
+    If they are, or come from, weights, those lie at `stored`, with `step_bytes` for each step.
+    """
+
+    address: str
+    stored: str | None = None
+    step_bytes: int = 0
+    strips: Strips | None = None
+
+
+@dataclass(frozen=True)
+class Panels:
+    """The last panel has only as many vectors as it needs, if the number of columns is known."""
+
+    columns: Size
+    vectors: int
+    lanes: int
+
+    @property
+    def width(self) -> int:
+        return self.vectors * self.lanes
+
+    @property
+    def count(self) -> Size:
+        return sizes.ceildiv(self.columns, self.width)
+
+    @property
+    def padded_columns(self) -> Size:
+        return sizes.ceildiv(self.columns, self.lanes) * self.lanes
+
+    @property
+    def kinds(self) -> list[tuple[int, Size]]:
+        """The vectors and the columns of the whole panels, then those of the last one."""
+        if not isinstance(self.columns, int):
+            return [(self.vectors, self.columns)]
+        whole, rest = divmod(self.columns, self.width)
+        kinds: list[tuple[int, Size]] = [(self.vectors, self.width)] if whole else []
+        return [*kinds, (-(-rest // self.lanes), rest)] if rest else kinds
+
+    def headers(self, panel: str) -> list[str]:
+        """The C that chooses among the kinds."""
+        return [""] if len(self.kinds) == 1 else [f"if ({panel} < {self.count - 1})", "else"]
+
+    def pack(
+        self, matrices: np.ndarray[Any, Any], steps: int = 0, *, flush_denormals: bool = False
+    ) -> np.ndarray[Any, Any]:
+        """From [groups, *terms, columns] to [groups][panel][terms][the panel's columns].
+
+        A panel has room for `steps` terms, if that is more.
+        """
+        groups, *terms, columns = matrices.shape
+        depth, padded = int(np.prod(terms)), -(-columns // self.lanes) * self.lanes
+        steps = max(steps, depth)
+        packed = np.zeros((groups, steps * padded), matrices.dtype)
+        for start in range(0, columns, self.width):
+            part = matrices[..., start : start + self.width]
+            width = min(self.width, padded - start)
+            place = packed[:, steps * start : steps * start + depth * width]
+            place.reshape(groups, *terms, width)[..., : part.shape[-1]] = part
+            if flush_denormals:
+                denormals.flush(place)
+        return packed

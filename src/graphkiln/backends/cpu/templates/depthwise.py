@@ -1,0 +1,198 @@
+"""Convolution with groups narrower than a vector: channels across the lanes, a few pixels at once.
+
+Usually a group is one channel. Otherwise each of its channels in turn is spread over its lanes.
+"""
+
+import itertools
+from contextlib import ExitStack
+
+from graphkiln.backends.cpu.codegen.unit import Function, vector_type
+from graphkiln.backends.cpu.codegen.values import Values
+from graphkiln.backends.cpu.context import Context
+from graphkiln.backends.cpu.costs import units_per_tile
+from graphkiln.backends.cpu.template import Epilogue, Region, Stream, Template
+from graphkiln.backends.cpu.templates.lines import Lines
+from graphkiln.ir import expr, primitives, sizes
+from graphkiln.ir.addressing import unflatten
+from graphkiln.ir.dtypes import FLOAT32, UINT8, short_name
+from graphkiln.ir.expr import Expr
+from graphkiln.ir.sizes import Shape, Size
+from graphkiln.ir.tensor import Tensor
+from graphkiln.plan.groups import Group
+
+# As many sums as keep both FMA ports busy.
+_PIXELS = 8
+_MOST_UNROLLED_TAPS = 9
+# So many products of two bytes add up exactly in float32, whose FMA is quicker than the integers'.
+_MOST_EXACT_TERMS = 2**24 // (255 * 128)
+_MOST_FIXED_TILES = 4
+
+
+def is_depthwise(op: primitives.Conv, lanes: int) -> bool:
+    depth, filters = op.weights.shape[-2:]
+    narrow = depth in range(1, lanes) and lanes % depth == 0
+    return op.groups > 1 and narrow and filters == depth * op.groups
+
+
+class Depthwise(Template):
+    """A row runs along the last spatial axis, and a column is one vector of channels."""
+
+    name = "depthwise"
+
+    def __init__(self, group: Group, context: Context) -> None:
+        super().__init__(group, context)
+        op, estimate = group.anchor.op, context.estimate
+        assert isinstance(op, primitives.Conv)
+        self.op, self.dtype, self.lines = op, group.anchor.dtype, Lines.of(group.anchor)
+        *outer, self.width, self.channels = group.anchor.shape
+        self.rows = sizes.product(outer)
+        self.row, self.pixel, self.channel = map(
+            self.variable, (self.rows, self.width, self.channels)
+        )
+        self.at = unflatten(self.row, outer)
+        self.epilogue = Epilogue(group, context, (*self.at, self.pixel, self.channel))
+        terms = sizes.product(op.weights.shape[:-1])
+        if op.image.dtype == UINT8 and sizes.at_most(terms, _MOST_EXACT_TERMS):
+            self.dtype, self.bias = FLOAT32, expr.const(0, FLOAT32)
+        else:
+            self.bias = self.epilogue.take_bias(self.channel)
+        self.taps = [self.variable(extent) for extent in op.weights.shape[:-2]]
+        self.columns = sizes.ceildiv(self.channels, context.lanes)
+        self.operations = {self.dtype: (operations := 2 * group.anchor.size * terms)}
+        self.cycles = estimate(operations) / context.lanes / 3 + self.epilogue.cycles
+        self.title = self.titled(*op.weights.shape, at=group.anchor.shape[1:-1])
+
+        rows, columns = max(estimate(self.rows), 1), max(estimate(self.columns), 1)
+        # As the kernel before it does, so that each thread reads what it wrote.
+        by_rows = self.strided(op.image)[0] not in context.split_by_columns
+        by_rows = by_rows and rows >= context.threads
+        splits = ["rows", "channels"] if by_rows else ["channels", "rows"]
+        if self.setting("split", splits, tiling=True) == "rows":
+            self.tile_rows = units_per_tile(rows, self.cycles / rows, context.threads)
+            self.tile_columns = columns
+        else:
+            self.tile_rows = rows
+            self.tile_columns = units_per_tile(columns, self.cycles / columns, context.threads)
+        if len(outer) == 2 and self.lines.can_stream:
+            source = self.strided(op.image)[0] if self.is_dense(op.image) else None
+            self.stream = Stream(self.width * self.channels, source, 0)
+
+    def source_range(self, begin: Size, end: Size) -> tuple[Size, Size]:
+        return self.lines.source_range(begin, end)
+
+    def source_span(self, rows: Size) -> Size:
+        return self.lines.source_span(rows)
+
+    def emit(self, code: Function, region: Region) -> None:
+        lanes = self.context.lanes
+        stop = code.let("stop", sizes.minimum(region.columns[1] * lanes, self.channels))
+        channels = (region.columns[0] * lanes, stop)
+
+        def strip(first: Size, count: int, checked: bool) -> None:
+            # Downwards, so that the lines that two rows share are still in the nearest cache.
+            with code.loop("row", *region.rows, unroll=False) as row:
+                code.define(self.row, "at", row)
+                self._tile(code, first, count, checked, channels)
+
+        if (runs := self._fixed_runs()) is not None:
+            for start, end, count, checked in runs:
+                with code.loop("pixel", start, end, count, unroll=False) as pixel:
+                    strip(start if end - start == count else pixel, count, checked)
+            return
+        name = code.fresh("pixel")
+        with code.block(f"for (int64_t {name} = 0; {name} < {code.size(self.width)};)"):
+            pixel = code.symbol(name)
+            holds = " && ".join(f"{code.size(x)} >= 0" for x in self._interior(pixel, _PIXELS))
+            for header, count in ((f"if ({holds})", _PIXELS), ("else", 1)):
+                with code.block(header):
+                    strip(pixel, count, count == 1)
+                    code.line(f"{name} += {count};")
+
+    def _source(self, axis: int, position: Size, tap: Size) -> Size:
+        op = self.op
+        return position * op.strides[axis] + tap * op.dilations[axis] - op.padding[axis]
+
+    def _interior(self, first: Size, count: int) -> list[Size]:
+        """What must not be negative for a tile to need no checks."""
+        last = self._source(-1, first + count - 1, self.op.weights.shape[-3] - 1)
+        inside = [self._source(-1, first, 0), self.op.image.shape[-2] - 1 - last]
+        return [*inside, self.width - first - count]
+
+    def _fixed_runs(self) -> list[tuple[int, int, int, bool]] | None:
+        """Runs of equal tiles: (start, stop, pixels, checked). The C compiler folds the checks."""
+        width = self.width
+        if not isinstance(width, int) or sizes.free_of(*self._interior(0, 1)):
+            return None
+        count = -(-width // _PIXELS)
+        low, longer = divmod(width, max(count, 1))
+        counts = [low + 1] * longer + [low] * (count - longer)
+        runs: list[tuple[int, int, int, bool]] = []
+        for start, pixels in zip(itertools.accumulate(counts, initial=0), counts, strict=False):
+            checked = not all(sizes.at_most(0, x) for x in self._interior(start, pixels))
+            joins = runs and not checked and runs[-1][2:] == (pixels, False)
+            runs.append((runs.pop()[0] if joins else start, start + pixels, pixels, checked))
+        return runs if len(runs) <= _MOST_FIXED_TILES else None
+
+    def _tile(
+        self, code: Function, first: Size, count: int, checked: bool, channels: tuple[Size, Size]
+    ) -> None:
+        values = Values(code)
+
+        def vector() -> None:
+            sums = code.fresh("sums")
+            code.line(f"{vector_type(self.dtype)} {sums}[{count}];")
+            bias = values.value(self.bias)
+            with code.loop("p", 0, count, unroll=True) as p:
+                code.line(f"{sums}[{p}] = {bias};")
+            self._accumulate(values, sums, first, count, checked)
+            values.hoist(self.epilogue.body, [self.pixel])
+            with code.loop("p", 0, count, unroll=self.epilogue.is_short) as p:
+                code.define(self.pixel, "at", first + p)
+                total, wanted = f"{sums}[{p}]", self.group.anchor.dtype
+                if self.dtype != wanted:
+                    total = f"GK_CONVERT({total}, {vector_type(wanted)})"
+                self.epilogue.finish(values, total)
+
+        values.sweep(self.channel, "channel", *channels, vector)
+
+    def _accumulate(
+        self, values: Values, sums: str, first: Size, count: int, checked: bool
+    ) -> None:
+        code, op = values.code, self.op
+
+        def when_inside(position: Size, extent: Size) -> str:
+            return f"if ((uint64_t)({code.size(position)}) < (uint64_t)({code.size(extent)}))"
+
+        with ExitStack() as nest:
+            source = []
+            for axis, tap in enumerate(self.taps[:-1]):
+                nest.enter_context(code.over(tap, "tap", unroll=False))
+                source.append(self._source(axis, self.at[axis + 1], tap))
+                nest.enter_context(code.block(when_inside(source[-1], op.image.shape[axis + 1])))
+            depth = self.context.estimate(op.weights.shape[-2])
+            for member in range(depth):
+                with ExitStack() as inner:
+                    p = self._pixels_and_taps(code, inner, count)
+                    at = (*self.taps, member, self.channel)
+                    weight = values.value(self._factor(op.weights, at))
+                    x = self._source(-1, first + p, self.taps[-1])
+                    inner.enter_context(code.block(when_inside(x, op.image.shape[-2]) * checked))
+                    at = (self.at[0], *source, x, self.channel)
+                    element = values.value(self._factor(op.image, at) - op.zero)
+                    if depth > 1:
+                        element = f"GK_SPREAD({element}, {depth}, {member})"
+                    total, fma = f"{sums}[{p}]", f"fma_{short_name(self.dtype)}"
+                    code.line(f"{total} = {fma}({element}, {weight}, {total});")
+
+    def _factor(self, operand: Tensor, at: Shape) -> Expr:
+        return expr.cast(self.operand(operand, at), self.dtype)
+
+    def _pixels_and_taps(self, code: Function, nest: ExitStack, count: int) -> Size:
+        """Pixel by pixel if the window is short, so that an element is soon done with."""
+        short = sizes.at_most(self.op.weights.shape[-3], _MOST_UNROLLED_TAPS)
+        if not short:
+            nest.enter_context(code.over(self.taps[-1], "tap", unroll=False))
+        pixel = nest.enter_context(code.loop("p", 0, count, unroll=True))
+        if short:
+            nest.enter_context(code.over(self.taps[-1], "tap", unroll=True))
+        return pixel

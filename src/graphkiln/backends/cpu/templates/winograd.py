@@ -1,0 +1,300 @@
+"""Winograd's convolution for windows of 3 by 3: fewer products, paid for with larger weights.
+
+Each tile of the image is transformed into points. Every point is a matrix product of its own, over
+the channels, and the points of a tile are then transformed back into its pixels.
+
+The transforms mix a tile's pixels, so one that dwarfs its neighbours, such as a raster's mark for
+missing data, would swamp results whose windows do not hold it. Such a tile is convolved directly.
+"""
+
+from collections.abc import Callable
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from graphkiln.backends.cpu.codegen.transposes import Span
+from graphkiln.backends.cpu.codegen.unit import Function
+from graphkiln.backends.cpu.codegen.values import Values
+from graphkiln.backends.cpu.context import Context
+from graphkiln.backends.cpu.gemm import tiles
+from graphkiln.backends.cpu.gemm.blocking import Problem, banded_cycles, choose_blocking
+from graphkiln.backends.cpu.gemm.micro_kernel import micro_kernel_for
+from graphkiln.backends.cpu.gemm.panels import STRIP, Panels
+from graphkiln.backends.cpu.template import Epilogue, Region, Stream, Template, aligned
+from graphkiln.backends.cpu.templates.lines import Lines
+from graphkiln.ir import primitives, sizes
+from graphkiln.ir.dtypes import FLOAT32
+from graphkiln.ir.sizes import Size
+from graphkiln.ir.tensor import Tensor
+from graphkiln.plan.groups import Group
+
+# Points on both sides of 1 lose fewer digits than the usual 1 and 2. winograd.h has them too.
+_POINTS = np.array([0, 0.625, -0.625, 1.5, -1.5])
+_GAPS = (_POINTS[:, None] - _POINTS + np.eye(len(_POINTS))).prod(1, keepdims=True)
+_WEIGHT_TRANSFORMS = {
+    2: np.array([[2, 0, 0], [1, 1, 1], [1, -1, 1], [0, 0, 2]]) / 2,
+    4: np.vstack([np.vander(_POINTS, 3, increasing=True) / _GAPS, [0, 0, 1]]),
+}
+TILE_SIZES = tuple(_WEIGHT_TRANSFORMS)
+# For each point of a vector of channels. Stores to the second-level cache dominate.
+_INPUT_CYCLES = 5
+_OUTPUT_CYCLES = 4
+
+# A tile's image, and the line and the column of its first result.
+_Corner: TypeAlias = tuple[Size, Size, Size]
+
+
+def suits_winograd(group: Group, template: Template) -> bool:
+    op = group.anchor.op
+    assert isinstance(op, primitives.Conv)
+    return (
+        op.weights.shape[:-2] == (3, 3)
+        and {*op.strides, *op.dilations, op.groups} == {1}
+        and group.anchor.dtype == FLOAT32
+        and op.weights.value is not None
+        and op.weights.size != 0
+        and template.strided(op.image)[1].strides[-1] == 1
+        # A transform would turn an infinite weight into NaN.
+        and bool(np.isfinite(op.weights.value).all())
+    )
+
+
+class Winograd(Template):
+    """A row is one line of tiles, and a column is one panel."""
+
+    def __init__(self, group: Group, context: Context, tile: int) -> None:
+        super().__init__(group, context)
+        op, estimate, lanes = group.anchor.op, context.estimate, context.lanes
+        assert isinstance(op, primitives.Conv)
+        self.name = f"winograd{tile}"
+        self.op, self.tile, self.points = op, tile, (tile + 2) ** 2
+        self.lines = Lines.of(group.anchor, tile)
+        batch, self.height, self.width, filters = group.anchor.shape
+        self.channels = estimate(op.weights.shape[2])
+        self.rows, self.across = batch * self.lines.written, sizes.ceildiv(self.width, tile)
+        self.at = tuple(map(self.variable, group.anchor.shape))
+        self.epilogue = Epilogue(group, context, self.at)
+        # Points that lay a multiple of 512 bytes apart would crowd a few sets of the cache.
+        padded = -(-self.channels // lanes) * lanes
+        self.point_stride = padded + 16 * (padded % 128 == 0)
+
+        points = estimate(self.rows * self.across) * self.points
+        self.problem = problem = Problem(
+            micro_kernel_for(FLOAT32, context.target),
+            rows=estimate(self.rows),
+            row_height=estimate(self.across),
+            depth=self.channels,
+            columns=estimate(filters),
+            groups=1,
+            left_bytes=points * padded * 4,
+            finishing_cycles=self.epilogue.cycles
+            + points * estimate(filters) / lanes * _OUTPUT_CYCLES,
+            repeats=self.points,
+            staging_cycles=points * padded / lanes * _INPUT_CYCLES,
+        )
+        blocking = choose_blocking(self, problem)
+        self.points_ahead = self.setting("points_ahead", (1, 2, 0))
+        self.panels = Panels(filters, blocking.vectors, lanes)
+        self.columns, self.tile_columns = self.panels.count, blocking.panels
+        self.tile_rows = self.rows_for_any_size(blocking.rows, problem.rows, problem.left_bytes)
+        self.cycles = blocking.cycles * context.threads
+        products = self.rows * self.across * self.points * self.channels * filters
+        self.operations = {FLOAT32: 2 * products}
+        self.title = self.titled(self.channels, filters, at=(self.height, self.width))
+        if self.lines.can_stream:
+            even = batch == 1 or self.height % tile == 0
+            source = self.strided(op.image)[0] if self.is_dense(op.image) else None
+            length = tile * self.width * filters if even else None
+            self.stream = Stream(length, source, problem.weight_bytes)
+
+    def arithmetic(self, rows: int) -> float:
+        return banded_cycles(self.problem, self.context.target, self.panels.vectors, rows)
+
+    def bytes_read(self, operand: Tensor) -> Size:
+        is_weights = operand is self.op.weights
+        return self.problem.weight_bytes if is_weights else super().bytes_read(operand)
+
+    def source_range(self, begin: Size, end: Size) -> tuple[Size, Size]:
+        return self.lines.source_range(begin, end)
+
+    def source_span(self, rows: Size) -> Size:
+        return self.lines.source_span(rows)
+
+    def _input_bytes(self, most_rows: Size) -> Size:
+        return aligned(most_rows * self.across * self.points * self.point_stride * 4)
+
+    def _product_bytes(self, most_rows: Size) -> Size:
+        return aligned(most_rows * self.across * self.points * self.panels.width * 4)
+
+    def scratch_bytes(self, most_rows: Size) -> Size:
+        flags = aligned(most_rows * self.across)
+        return self._input_bytes(most_rows) + self._product_bytes(most_rows) + flags
+
+    def _weights(self) -> np.ndarray[Any, Any]:
+        weights, transform = self.op.weights.value, _WEIGHT_TRANSFORMS[self.tile]
+        assert weights is not None
+        points = np.kron(transform, transform) @ weights.reshape(9, -1)
+        points = points.astype(np.float32).reshape(1, -1, weights.shape[-1])
+        return self.panels.pack(points, flush_denormals=self.keeps_denormals)
+
+    def emit(self, code: Function, region: Region) -> None:
+        code.unit.include("winograd.h")
+        count = code.let("tiles", (region.rows[1] - region.rows[0]) * self.across)
+        code.line("float *points = (float *)scratch;")
+        offset = self._input_bytes(region.most_rows)
+        code.line(f"float *products = (float *)(scratch + {code.size(offset)});")
+        offset += self._product_bytes(region.most_rows)
+        code.line(f"char *has_outlier = scratch + {code.size(offset)};")
+        with code.block("if (!staged)"), code.loop("tile", 0, count) as tile:
+            self._transform_input(code, tile, self._corner(code, region, tile))
+        weights = code.packed(self._weights())
+        with code.loop("panel", *region.columns) as panel:
+            start = code.let("first_filter", panel * self.panels.width)
+            address = f"{weights} + {code.size(start * self.points * self.channels)}"
+            kinds = zip(self.panels.headers(code.size(panel)), self.panels.kinds, strict=True)
+            for header, (vectors, filters) in kinds:
+                with code.block(header):
+                    self._multiply(code, region, count, address, vectors)
+                    with code.loop("tile", 0, count) as tile:
+                        corner = self._corner(code, region, tile)
+                        span = Span(self.at[3], start, start + filters)
+                        code.define(self.at[0], "image", corner[0])
+                        with code.block(f"if (__builtin_expect(has_outlier[{tile}], 0))"):
+                            self._convolve_directly(code, corner, span)
+                        with code.block("else"):
+                            self._transform_output(code, tile, corner, vectors, span)
+
+    def _corner(self, code: Function, region: Region, tile: Size) -> _Corner:
+        image, line = self.lines.split(code.let("line", region.rows[0] + tile // self.across))
+        top = code.let("top", line * self.tile)
+        return image, top, code.let("side", tile % self.across * self.tile)
+
+    def _find_pixels(self, code: Function, corner: _Corner, *, unroll: bool) -> None:
+        """Declares `pixels`, a pointer to each pixel that a tile reads."""
+        source, layout = self.strided(self.op.image)
+        side = self.tile + 2
+        zeros = code.packed(np.zeros(self.channels, np.float32))
+        code.line(f"const float *pixels[{self.points}];")
+        with (
+            code.loop("y", 0, side, unroll=False) as y,
+            code.loop("x", 0, side, unroll=unroll) as x,
+        ):
+            at = (corner[1] + y - self.op.padding[0], corner[2] + x - self.op.padding[1])
+            inside = " & ".join(
+                f"((uint64_t)({code.size(position)}) < (uint64_t)({code.size(extent)}))"
+                for position, extent in zip(at, self.op.image.shape[1:3], strict=True)
+            )
+            pointer = code.pointer(self.context.buffer(source))
+            pixel = f"{pointer} + {code.size(layout.at((corner[0], *at, 0)))}"
+            code.line(f"pixels[{y} * {side} + {x}] = {inside} ? {pixel} : {zeros};")
+
+    def _transform_input(self, code: Function, tile: Size, corner: _Corner) -> None:
+        self._find_pixels(code, corner, unroll=True)
+        to = f"points + {code.size(tile * self.points * self.point_stride)}, {self.point_stride}"
+        lanes, rest = self.context.lanes, self.channels % self.context.lanes
+        call = f"gk_winograd_input({self.tile}, pixels, {{}}, {{}}, first_lanes({rest}), {to}, &e);"
+        code.line("gk_tile_energy e = {0};")
+        with code.loop("channel", 0, self.channels - rest, lanes, unroll=False) as channel:
+            code.line(call.format(channel, 0))
+        if rest:
+            code.line(call.format(self.channels - rest, 1))
+        left = f"{code.size(self.height - corner[1])}, {code.size(self.width - corner[2])}"
+        found = f"gk_has_outlier({self.tile}, &e, pixels, {self.channels}, {left})"
+        code.line(f"has_outlier[{tile}] = {found};")
+
+    def _multiply(
+        self, code: Function, region: Region, count: Size, panel: str, vectors: int
+    ) -> None:
+        context, width = self.context, vectors * self.context.lanes
+        most = tiles.tallest(context.target, self.problem.micro_kernel, vectors)
+        rows = min(context.estimate(region.most_rows), max(self.problem.rows, 1))
+        typical = max(-(-rows * self.problem.row_height // most.height), 1)
+        counts = None
+        if region.row_counts and isinstance(self.across, int):
+            counts = [x * self.across for x in region.row_counts]
+        with code.loop("point", 0, self.points) as point:
+            weights = f"{panel} + {code.size(point * self.channels * width)}"
+            ahead = f"{weights} + {self.points_ahead * self.channels * width}"
+            passes = tiles.tile_count(count, most)
+            prefetches = []
+            if self.points_ahead:
+                prefetches.append(tiles.prefetch_panel(code, ahead, width * 4, passes, typical))
+
+            def tile_at(row: Size, height: int) -> None:
+                def left(r: Size) -> str:
+                    position = (row + r) * self.points + point
+                    return f"points + {code.size(position * self.point_stride)}"
+
+                tile, terms = tiles.Tile(height, vectors), [tiles.Terms(self.channels, 1)]
+                sums = tiles.multiply(
+                    code,
+                    self.problem.micro_kernel,
+                    tile,
+                    left,
+                    terms,
+                    weights,
+                    prefetches=prefetches,
+                )
+                to = f"products + {code.size((row * self.points + point) * width)}"
+                tiles.spill(code, FLOAT32, tile, sums, to, self.points * width)
+
+            tiles.over_rows(code, (0, count), counts, most.height, tile_at)
+
+    def _transform_output(
+        self, code: Function, tile: Size, corner: _Corner, vectors: int, filters: Span
+    ) -> None:
+        width, column = vectors * self.context.lanes, filters.variable
+        offset = tile * self.points * width + (column - filters.start if column != 0 else 0)
+
+        def transform() -> str:
+            products = f"products + {code.size(offset)}"
+            return f"gk_winograd_output({self.tile}, {products}, {width}, results);"
+
+        unroll = self.epilogue.is_short and not self.epilogue.is_scattered(column)
+        self._finish(code, corner, filters, transform, unroll=unroll)
+
+    def _convolve_directly(self, code: Function, corner: _Corner, filters: Span) -> None:
+        """The plain weights lie in strips, which are read only for such tiles."""
+        weights, column = self.op.weights.value, filters.variable
+        assert weights is not None
+        strips = code.packed(Panels(weights.shape[-1], 1, STRIP).pack(weights[np.newaxis]))
+        offset = column // STRIP * 9 * self.channels * STRIP + column % STRIP
+        self._find_pixels(code, corner, unroll=False)
+
+        def convolve() -> str:
+            taps = f"{strips} + {code.size(offset)}, {STRIP}"
+            return f"gk_direct_tile({self.tile}, pixels, {self.channels}, {taps}, results);"
+
+        self._finish(code, corner, filters, convolve, unroll=False)
+
+    def _finish(
+        self,
+        code: Function,
+        corner: _Corner,
+        filters: Span,
+        compute: Callable[[], str],
+        *,
+        unroll: bool,
+    ) -> None:
+        """`compute` gives the statement that fills `results` for one vector of filters."""
+        values = Values(code)
+
+        def inside(axis: int, offset: Size) -> str:
+            extent = self.group.anchor.shape[axis]
+            code.define(self.at[axis], "at", corner[axis] + offset)
+            test = f"if ({code.size(corner[axis] + offset)} < {code.size(extent)})"
+            return "" if extent % self.tile == 0 else test
+
+        def vector() -> None:
+            code.line(f"vf32 results[{self.tile**2}];")
+            code.line(compute())
+            values.hoist(self.epilogue.body, self.at[1:3])
+            with (
+                code.loop("y", 0, self.tile, unroll=unroll) as y,
+                code.block(inside(1, y)),
+                code.loop("x", 0, self.tile, unroll=unroll) as x,
+                code.block(inside(2, x)),
+            ):
+                self.epilogue.finish(values, f"results[{y} * {self.tile} + {x}]")
+
+        values.sweep(filters.variable, "filter", filters.start, filters.stop, vector)

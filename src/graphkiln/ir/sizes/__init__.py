@@ -1,0 +1,88 @@
+"""One integer algebra for shapes, indices and buffer sizes.
+
+A `Size` is an `int` or a polynomial over atoms, kept in a normal form, so `==` compares structure
+and a fixed shape is just the case where everything has folded to numbers. Division rounds down.
+Divisors are never negative; a zero divisor occurs only among the sizes of an empty tensor, and
+gives 0.
+"""
+
+from graphkiln.ir.sizes.prove import at_most, within
+from graphkiln.ir.sizes.simplify import (
+    ceildiv,
+    floordiv,
+    maximum,
+    minimum,
+    mod,
+    rebuilt,
+    substitute,
+)
+from graphkiln.ir.sizes.terms import (
+    MAX_AXIS,
+    Atom,
+    Binary,
+    Div,
+    Index,
+    Max,
+    Min,
+    Mod,
+    Polynomial,
+    Ranged,
+    Shape,
+    Size,
+    Sym,
+    Symbol,
+    atoms,
+    exact_quotient,
+    factors,
+    format_terms,
+    free_of,
+    from_terms,
+    index,
+    interval,
+    key_of,
+    product,
+    slope_of,
+    terms_of,
+    total,
+    transform,
+)
+
+__all__ = [
+    "MAX_AXIS",
+    "Atom",
+    "Binary",
+    "Div",
+    "Index",
+    "Max",
+    "Min",
+    "Mod",
+    "Polynomial",
+    "Ranged",
+    "Shape",
+    "Size",
+    "Sym",
+    "Symbol",
+    "at_most",
+    "atoms",
+    "ceildiv",
+    "exact_quotient",
+    "factors",
+    "floordiv",
+    "format_terms",
+    "free_of",
+    "from_terms",
+    "index",
+    "interval",
+    "key_of",
+    "maximum",
+    "minimum",
+    "mod",
+    "product",
+    "rebuilt",
+    "slope_of",
+    "substitute",
+    "terms_of",
+    "total",
+    "transform",
+    "within",
+]

@@ -1,0 +1,125 @@
+"""Floor division, modulo, min and max, simplified as far as the bounds allow, and substitution."""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+
+from graphkiln.ir.sizes.prove import at_most, within
+from graphkiln.ir.sizes.terms import (
+    Atom,
+    Binary,
+    Div,
+    Index,
+    Max,
+    Min,
+    Mod,
+    Size,
+    exact_quotient,
+    from_terms,
+    index,
+    interval,
+    key_of,
+    memoized,
+    split,
+    terms_of,
+    transform,
+)
+
+
+def _common_factor(a: Size, divisor: Size) -> tuple[Size, Size, Size] | None:
+    """Write `a` as `factor * high + low`, for a factor of the divisor and 0 <= low < factor."""
+    if len(terms_of(divisor)) != 1:
+        return None
+    ((needed, step),) = terms_of(divisor).items()
+    shared = {
+        from_terms({tuple(atom for atom in needed if atom in monomial): math.gcd(c, step)})
+        for monomial, c in terms_of(a).items()
+    }
+    for factor in sorted(shared - {1, divisor}, key=key_of, reverse=True):
+        high, low = split(a, factor)
+        if high != 0 and within(low, factor):
+            return factor, high, low
+    return None
+
+
+@memoized
+def floordiv(a: Size, b: Size) -> Size:
+    if b == 0 or a == 0:
+        return 0
+    if isinstance(a, int) and isinstance(b, int):
+        return a // b
+    if within(a, b):
+        return 0
+    quotient, rest = split(a, b)
+    if rest == 0 or within(rest, b):
+        return quotient
+    offset = terms_of(rest).get((), 0)
+    if isinstance(inner := rest - offset, Div) and (offset == 0 or interval(inner.b)[0] > 0):
+        return quotient + floordiv(inner.a + offset * inner.b, inner.b * b)
+    if isinstance(rest, Mod) and (times := exact_quotient(rest.b, b)) is not None:
+        return quotient + mod(floordiv(rest.a, b), times)
+    if common := _common_factor(rest, b):
+        return quotient + floordiv(common[1], floordiv(b, common[0]))
+    result = Div(rest, b)
+    low, high = result.interval
+    return quotient + (int(low) if low == high else result)
+
+
+@memoized
+def mod(a: Size, b: Size) -> Size:
+    if b == 0 or a == 0:
+        return 0
+    if isinstance(a, int) and isinstance(b, int):
+        return a % b
+    if within(a, b):
+        return a
+    rest = split(a, b)[1]
+    if rest == 0 or within(rest, b):
+        return rest
+    if isinstance(rest, Mod) and exact_quotient(rest.b, b) is not None:
+        return mod(rest.a, b)
+    if common := _common_factor(rest, b):
+        factor, high, low = common
+        return mod(high, floordiv(b, factor)) * factor + low
+    return Mod(rest, b)
+
+
+def ceildiv(a: Size, b: Size) -> Size:
+    return floordiv(a + b - 1, b)
+
+
+@memoized
+def minimum(a: Size, b: Size) -> Size:
+    return a if at_most(a, b) else b if at_most(b, a) else Min(*sorted((a, b), key=key_of))
+
+
+@memoized
+def maximum(a: Size, b: Size) -> Size:
+    return b if at_most(a, b) else a if at_most(b, a) else Max(*sorted((a, b), key=key_of))
+
+
+def rebuilt(atom: Atom, operands: Sequence[Size]) -> Size:
+    """The same kind of atom over other operands, simplified."""
+    if isinstance(atom, Index):
+        return index(atom.number, *operands)
+    return _BUILDERS[type(atom)](*operands) if isinstance(atom, Binary) else atom
+
+
+_BUILDERS: dict[type[Binary], Callable[..., Size]] = {
+    Div: floordiv,
+    Mod: mod,
+    Min: minimum,
+    Max: maximum,
+}
+
+
+def substitute(size: Size, values: Mapping[Atom, Size]) -> Size:
+    """Replace symbols and indices, all at once."""
+
+    def replace(atom: Atom) -> Size:
+        if atom in values:
+            return values[atom]
+        if atom.free.isdisjoint(values):
+            return atom
+        return rebuilt(atom, [substitute(operand, values) for operand in atom.operands])
+
+    return transform(size, replace)

@@ -1,0 +1,1 @@
+"""Passes that fold scales into weights, and merge matmuls or convolutions."""

@@ -1,0 +1,1 @@
+"""Passes that decide how tensors are stored: types, layouts and fusion."""

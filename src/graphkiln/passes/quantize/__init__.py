@@ -1,0 +1,1 @@
+"""Passes that turn quantised graphs into int8 and weight-only products."""

@@ -1,0 +1,114 @@
+"""Turns a product of dequantised, or centred, 8-bit operands into one of the bytes themselves.
+
+With codes `a` and `w` and zero points `p` and `q`, a sum of `n` terms `(a - p) (w - q)` is
+`sum(a w) - p sum(w) - q (sum(a) - n p)`. Usually `q` is 0, or fits into the weights.
+"""
+
+import math
+from dataclasses import replace
+
+import numpy as np
+
+from graphkiln.ir import expr, sizes
+from graphkiln.ir.addressing import indices_of
+from graphkiln.ir.dtypes import FLOAT32, INT8, INT32, UINT8
+from graphkiln.ir.eval.grid import Array
+from graphkiln.ir.expr import Const, Expr
+from graphkiln.ir.primitives import Conv, Map, Matmul
+from graphkiln.ir.rewrite import bind, substitute
+from graphkiln.ir.sizes import Size
+from graphkiln.ir.tensor import Tensor, constant, tabulate
+from graphkiln.passes.quantize.parameters import Parameters
+from graphkiln.passes.quantize.qdq import SIGN_BIT, Dequantized, match_dequantize
+from graphkiln.passes.simplify.views import as_tensor
+
+# A float product must not overflow as an integer one.
+_MOST_TERMS = 2**31 // 255**2
+
+
+def use_int8_matmul(product: Tensor, op: Matmul | Conv, parameters: Parameters) -> bool:
+    """Redefine a product if that is possible, and say so."""
+    left, right = op.direct_operands
+    if right not in parameters.depths or right.size == 0 or left.size == 0:
+        return False
+    if isinstance(op, Matmul) and right.rank != 2:
+        return False
+    summed = left.indices[-1:] if isinstance(op, Matmul) else left.indices
+    data = match_dequantize(left[left.indices], summed)
+    weights = data and match_dequantize(right[right.indices], right.indices[:-1])
+    if data is None or weights is None:
+        return False
+    if product.dtype == FLOAT32 and not sizes.at_most(sizes.product(right.shape[:-1]), _MOST_TERMS):
+        return False
+
+    at = product.indices
+    by_row = bind(left.indices[:-1], at[:-1])
+    data = replace(data, zero=substitute(data.zero, by_row), scale=substitute(data.scale, by_row))
+    codes, zeros = _signed(weights, right, parameters)
+    op, zero = _on_codes(op, data)
+    sums = _sums(op, codes, product, at[-1], zero)
+    if zeros.any():
+        groups = op.groups if isinstance(op, Conv) else 1
+        ones = np.ones((*codes.shape[:-1], groups), INT8)
+        group = at[-1] // (codes.shape[-1] // groups)
+        sums -= constant(zeros)[at[-1]] * _sums(op, ones, product, group, zero)
+    if product.dtype == FLOAT32:
+        scale = data.scale * substitute(weights.scale, bind(right.indices[-1:], at[-1:]))
+        sums = expr.cast(sums, FLOAT32) * scale
+    product.op = Map(sums)
+    return True
+
+
+def _signed(weights: Dequantized, right: Tensor, parameters: Parameters) -> tuple[Array, Array]:
+    """int8 codes, and the zero point that is left for each column."""
+    codes = parameters.values(weights.codes, right.shape)
+    first_row = bind(right.indices[-1:], indices_of(right.shape[-1:]))
+    zeros = parameters.values(substitute(weights.zero, first_row), right.shape[-1:])
+    axes = tuple(range(codes.ndim - 1))
+    fits = (codes.min(axes) - zeros >= -SIGN_BIT) & (codes.max(axes) - zeros < SIGN_BIT)
+    shift = np.where(fits, zeros, SIGN_BIT).astype(INT32)
+    return (codes - shift.astype(UINT8)).view(INT8), zeros - shift
+
+
+def _on_codes(op: Matmul | Conv, data: Dequantized) -> tuple[Matmul | Conv, Expr]:
+    """The operation with the codes on its left, and the zero point that it does not subtract."""
+    if isinstance(op, Matmul):
+        return replace(op, left=as_tensor(op.left.shape, data.codes)), data.zero
+    image = as_tensor(op.image.shape, data.codes)
+    if isinstance(data.zero, Const):
+        return replace(op, image=image, zero=int(data.zero.value)), expr.const(0, INT32)
+    return replace(op, image=image), data.zero
+
+
+def _sums(op: Matmul | Conv, weights: Array, like: Tensor, column: Size, zero: Expr) -> Expr:
+    """One element of the product with these weights, at the position of an element of `like`."""
+    given = constant(weights)
+    op = (
+        replace(op, right=given)
+        if isinstance(op, Matmul)
+        else _padded(replace(op, weights=given), like, zero)
+    )
+    product = Tensor(op, (*like.shape[:-1], weights.shape[-1]), INT32)
+    totals = weights.reshape(math.prod(weights.shape[:-1]), -1).sum(0, INT32)
+    element = product[*like.indices[:-1], column]
+    if isinstance(zero, Const):
+        return element + constant(totals * -int(zero.value))[column] if zero.value else element
+    return element + constant(-totals)[column] * zero
+
+
+def _padded(op: Conv, result: Tensor, zero: Expr) -> Conv:
+    """A zero point that is not known yet cannot be the convolution's own padding."""
+    image = op.image
+    axes = zip(result.shape[1:-1], op.weights.shape[:-2], op.strides, op.dilations, strict=True)
+    read = [sizes.maximum((n - 1) * s + (k - 1) * d + 1, 0) for n, k, s, d in axes]
+    unpadded = set(op.padding) <= {0} and all(map(sizes.at_most, read, image.shape[1:]))
+    if isinstance(zero, Const) or unpadded:
+        return op
+
+    def element(*at: Size) -> Expr:
+        source = [i - before for i, before in zip(at, (0, *op.padding, 0), strict=True)]
+        inside = expr.inside(source[1:-1], image.shape[1:-1])
+        return expr.guarded(inside, image[source], expr.cast(zero, UINT8))
+
+    padded = tabulate((image.shape[0], *read, image.shape[-1]), element)
+    return replace(op, image=padded, padding=(0,) * len(read))

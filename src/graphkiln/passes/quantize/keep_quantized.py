@@ -1,0 +1,50 @@
+"""Keeps narrow operands narrow. It runs before constants are folded, which would widen them."""
+
+from graphkiln.ir import expr
+from graphkiln.ir.dtypes import FLOAT32, INT8, UINT8
+from graphkiln.ir.expr import Fold, Guarded
+from graphkiln.ir.graph import Graph
+from graphkiln.ir.primitives import Conv, Map, Matmul, WeightOnlyMatmul
+from graphkiln.ir.quantized_matrix import QuantizedMatrix
+from graphkiln.ir.tensor import Tensor
+from graphkiln.passes.provenance import crediting
+from graphkiln.passes.quantize.int8_matmul import use_int8_matmul
+from graphkiln.passes.quantize.parameters import Parameters
+from graphkiln.passes.quantize.requantize import requantize
+
+# Smaller weights are widened, which lets scales and siblings be merged into them.
+_LEAST_WEIGHT_ONLY = 2**18
+_MOST_DECODING_STEPS = 32
+
+
+def keep_quantized(graph: Graph) -> None:
+    with crediting(graph):
+        parameters = Parameters(graph)
+        for tensor in graph.tensors():
+            op = tensor.op
+            if tensor in parameters.depths:
+                continue
+            if isinstance(op, Matmul | Conv) and use_int8_matmul(tensor, op, parameters):
+                continue
+            if isinstance(op, Matmul) and (matrix := _quantized_matrix(op.right, parameters)):
+                tensor.op = WeightOnlyMatmul(op.left, matrix)
+            elif isinstance(op, Map) and tensor.dtype in (INT8, UINT8):
+                requantize(tensor, op.body, parameters)
+
+
+def _quantized_matrix(weights: Tensor, parameters: Parameters) -> QuantizedMatrix | None:
+    """Weights that are a short formula over constants of at most half their size."""
+    match weights.shape:
+        case (int(height), int(width)) if height * width >= _LEAST_WEIGHT_ONLY:
+            pass
+        case _:
+            return None
+    if weights not in parameters.depths or weights.dtype != FLOAT32:
+        return None
+    matrix = QuantizedMatrix(parameters.spelled_out(weights[weights.indices]), (height, width))
+    nodes = list(expr.walk(matrix.body))
+    if len(nodes) > _MOST_DECODING_STEPS or any(isinstance(x, Fold | Guarded) for x in nodes):
+        return None
+    if not matrix.periods or any(load.tensor.value is None for load in matrix.periods):
+        return None
+    return matrix if 2 * matrix.stored_bytes <= height * width * FLOAT32.itemsize else None

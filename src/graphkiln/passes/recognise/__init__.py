@@ -1,0 +1,1 @@
+"""Passes that find GELU, norms, attention and causal masks in spelled-out graphs."""

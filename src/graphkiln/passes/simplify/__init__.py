@@ -1,0 +1,1 @@
+"""Passes that remove work: views, constants, repeats and unread elements."""

@@ -1,0 +1,1 @@
+"""Finds a C compiler, and builds objects and libraries with it."""

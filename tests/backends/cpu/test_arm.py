@@ -3,7 +3,10 @@
 import pytest
 
 import graphkiln
-from tests.backends.cpu import machines, test_byte_products, test_chain, test_templates
+from tests.backends.cpu import machines
+from tests.backends.cpu.chains import test_chain
+from tests.backends.cpu.gemm import test_int8_matmul
+from tests.backends.cpu.templates import test_templates
 from tests.backends.cpu.machines import assert_close, kernel_names
 from tests.backends.cpu.networks import every_template
 from tests.export.programs import Emulated
@@ -29,8 +32,8 @@ def test_a_network_of_every_template():
 @pytest.mark.parametrize("processor", ["cortex-a57", "cortex-a76"])
 def test_products_of_bytes(processor):
     with machines.emulating(processor):
-        test_byte_products.test_matmul(1)
-        test_byte_products.test_convolution(1)
+        test_int8_matmul.test_matmul(1)
+        test_int8_matmul.test_convolution(1)
 
 
 @pytest.mark.full

@@ -18,14 +18,14 @@ from unittest import mock
 
 import pytest
 
-from graphkiln.backends.cuda import toolchain
+from graphkiln.backends.cuda.toolchain import compiler
 from graphkiln.runtime.cuda.program import Function
 from tests import tools
 from tests.cuda import driver
 
 IS_REAL = os.environ.get("TEST_GPU") == "1"
 CUDA_MAJOR = 12
-_build_cubins = toolchain.build_cubins
+_build_cubins = compiler.build_cubins
 
 
 @functools.cache
@@ -57,7 +57,7 @@ def _compiled(sources, gpu, progress):
 
 
 def compiling():
-    return mock.patch.object(toolchain, "build_cubins", _compiled)
+    return mock.patch.object(compiler, "build_cubins", _compiled)
 
 
 @contextlib.contextmanager
@@ -68,7 +68,7 @@ def installed():
     kept = {name: getattr(machine, name) for name in ("live", "holds", "legacy")}
     vars(machine).update(vars(defaults) | kept)
     build = _compiled if os.environ.get("TEST_CUBINS") == "1" else _uncompiled
-    with mock.patch.object(toolchain, "build_cubins", build):
+    with mock.patch.object(compiler, "build_cubins", build):
         yield machine
     assert not machine.violations, machine.violations[0]
 

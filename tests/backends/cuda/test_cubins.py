@@ -11,7 +11,7 @@ import pytest
 import graphkiln
 from benchmarks import suite
 from graphkiln import TargetError, UnsupportedError
-from graphkiln.backends.cuda import toolchain
+from graphkiln.backends.cuda.toolchain import compiler
 from graphkiln.runtime.cuda.program import stages_of
 from graphkiln.targets import Gpu
 from tests.cuda import cubins, models, standin
@@ -116,9 +116,9 @@ def test_float32_operands_shorten_a_pipeline_that_would_not_fit():
 
 def test_a_kernel_that_triton_rejects_is_refused_by_name():
     text = "import triton\n@triton.jit\ndef broken(x):\n    x = missing\n"
-    source = toolchain.TritonSource("broken", text, ("*fp32",), 4, 1, ("layer",))
+    source = compiler.TritonSource("broken", text, ("*fp32",), 4, 1, ("layer",))
     with pytest.raises(UnsupportedError, match=r"(?s)'layer' has no GPU kernel.*missing"):
-        toolchain.build_cubins([source], Gpu.named("cuda:sm_80"), lambda *_: None)
+        compiler.build_cubins([source], Gpu.named("cuda:sm_80"), lambda *_: None)
 
 
 def assembler(folder, before="", flags=""):
@@ -134,7 +134,7 @@ def cubin_of(folder, monkeypatch):
 
 
 def test_variables_that_change_a_cubin_are_followed_or_withheld(tmp_path, monkeypatch):
-    monkeypatch.setattr(toolchain, "build_cubins", standin._build_cubins)
+    monkeypatch.setattr(compiler, "build_cubins", standin._build_cubins)
     monkeypatch.setenv("TRITON_INTERPRET", "1")
     plain = cubin_of(tmp_path, monkeypatch)
     monkeypatch.setenv("PTXAS_OPTIONS", "-O0")
@@ -163,7 +163,7 @@ def test_element_wise_arithmetic_keeps_denormals(tmp_path, monkeypatch):
     source = make_model(nodes, {"x": (np.float32, [64])}, ["y"], {"tiny": np.float32(1e-40)})
     keep = f'for x; do case "$x" in *.ptx) cp "$x" {tmp_path}/kept.ptx;; esac; done'
     monkeypatch.setenv("TRITON_PTXAS_PATH", assembler(tmp_path, before=keep))
-    monkeypatch.setattr(toolchain, "build_cubins", standin._build_cubins)
+    monkeypatch.setattr(compiler, "build_cubins", standin._build_cubins)
     graphkiln.compile(source, target="cuda:sm_80")
     ptx = (tmp_path / "kept.ptx").read_text()
     assert "div.rn.f32" in ptx

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from graphkiln import UnsupportedError
-from graphkiln.backends.cuda import sweep
+from graphkiln.backends.cuda.codegen import map_reduce
 from tests.cuda.models import Arbitrary, assert_close, kernel_names, on_gpu, product_types
 from tests.onnx_models import assert_same, make_model, node, operator_model, random, reference
 
@@ -278,7 +278,7 @@ def test_a_long_sum_keeps_its_small_terms(way, monkeypatch):
     x = np.ones((2000, 4), np.float32)
     x[:32], x[40, :2], x[50, 1] = 2**25, np.inf, -np.inf
     if way == "in each lane":
-        monkeypatch.setattr(sweep, "_MANY_RESULTS", 1)
+        monkeypatch.setattr(map_reduce, "_MANY_RESULTS", 1)
         x = x[31:300]
     operator, axis = ("CumSum", 0) if way == "running" else ("ReduceSum", [0])
     nodes, inputs = [node(operator, "x,axis", "y")], {"x": (np.float32, ["n", 4])}

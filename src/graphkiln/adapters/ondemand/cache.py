@@ -85,7 +85,7 @@ def options_digest(options: Options) -> str:
     banks = search_order(options)
     if options.for_gpus:
         from graphkiln.backends.cuda.build import gpus_named
-        from graphkiln.backends.cuda.toolchain import triton_version
+        from graphkiln.backends.cuda.toolchain.compiler import triton_version
 
         for gpu in gpus_named(options.target):
             parts += [repr(gpu), Knowledge(banks, gpu.name, options.threads).fingerprint()]

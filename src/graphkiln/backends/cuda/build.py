@@ -6,12 +6,12 @@ from typing import Any
 
 import numpy as np
 
-from graphkiln.backends.cuda import toolchain
 from graphkiln.backends.cuda.context import Context
 from graphkiln.backends.cuda.kernels import GpuKernel, write_kernel
 from graphkiln.backends.cuda.precision import Precision
 from graphkiln.backends.cuda.steps import Listing, Steps, scratch_needs
-from graphkiln.backends.cuda.toolchain import TritonSource
+from graphkiln.backends.cuda.toolchain import compiler
+from graphkiln.backends.cuda.toolchain.compiler import TritonSource
 from graphkiln.decisions import Decisions
 from graphkiln.ir.estimate import Estimate
 from graphkiln.ir.graph import Graph
@@ -36,7 +36,7 @@ def gpus_named(names: Iterable[str]) -> list[Gpu]:
     gpus: dict[str, Gpu] = {}
     for gpu in (Device().describe() if is_local_gpu(x) else Gpu.named(x) for x in names):
         gpus.setdefault(gpu.name, gpu)
-    toolchain.triton_version()
+    compiler.triton_version()
     return list(gpus.values())
 
 
@@ -55,7 +55,7 @@ class Generated:
         return list(self.listing.sources)
 
     def compile(self, progress: Callable[[int, int], None]) -> Library:
-        built, listing = toolchain.build_cubins(self.sources, self.gpu, progress), self.listing
+        built, listing = compiler.build_cubins(self.sources, self.gpu, progress), self.listing
         functions = [function for function, _ in built]
         traits = listing.checks_indices, listing.reads_seed, self.gpu.starts_kernels_early
         whole = program.Program(functions, self.checks, self.cases, *traits)

@@ -3,15 +3,15 @@
 import hashlib
 from dataclasses import dataclass
 
-from graphkiln.backends.cuda.attention import Attention
-from graphkiln.backends.cuda.code import KERNEL_NAME, Code
+from graphkiln.backends.cuda.codegen.code import KERNEL_NAME, Code
+from graphkiln.backends.cuda.codegen.map_reduce import Loops
 from graphkiln.backends.cuda.context import Context, Fault, Memory, Weights
-from graphkiln.backends.cuda.convolution import Convolution
-from graphkiln.backends.cuda.matmul import Matmul
-from graphkiln.backends.cuda.sequential import Scan, Scatter, Sort
-from graphkiln.backends.cuda.sweep import Loops
 from graphkiln.backends.cuda.template import Pass, Template
-from graphkiln.backends.cuda.toolchain import TritonSource
+from graphkiln.backends.cuda.templates.attention import Attention
+from graphkiln.backends.cuda.templates.convolution import Convolution
+from graphkiln.backends.cuda.templates.matmul import Matmul
+from graphkiln.backends.cuda.templates.sequential import Scan, Scatter, Sort
+from graphkiln.backends.cuda.toolchain.compiler import TritonSource
 from graphkiln.decisions import DEFAULT
 from graphkiln.ir import primitives, sizes
 from graphkiln.ir.dtypes import BOOL, DType, short_name

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 
 from graphkiln.backends.cuda.context import Context, Fault, Memory, Scratch, Weights
 from graphkiln.backends.cuda.kernels import GpuKernel
-from graphkiln.backends.cuda.toolchain import TritonSource
+from graphkiln.backends.cuda.toolchain.compiler import TritonSource
 from graphkiln.ir import expr, sizes
 from graphkiln.ir.dtypes import BOOL
 from graphkiln.ir.graph import Check, Graph, symbols_of

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from functools import cached_property
 from typing import Any, Protocol, TypeVar
 
-from graphkiln.backends.cuda.code import Code
+from graphkiln.backends.cuda.codegen.code import Code
 from graphkiln.backends.cuda.context import Context
 from graphkiln.decisions import Choice, sizes_text
 from graphkiln.errors import UnsupportedError

@@ -12,7 +12,7 @@ from contextlib import contextmanager
 
 import numpy as np
 
-from graphkiln.backends.cuda.code import Block, Code, broadcast, type_name
+from graphkiln.backends.cuda.codegen.code import Block, Code, broadcast, type_name
 from graphkiln.backends.cuda.context import Buffer, Fault, Weights, power_of_two
 from graphkiln.backends.cuda.precision import HALVES
 from graphkiln.ir import dtypes, expr, sizes

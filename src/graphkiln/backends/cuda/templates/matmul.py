@@ -1,7 +1,7 @@
 """Matmul, with weights that are plain or coded, or with none."""
 
 from graphkiln.backends.cuda.context import Context
-from graphkiln.backends.cuda.product import Array, Product
+from graphkiln.backends.cuda.gemm.product import Array, Product
 from graphkiln.ir import primitives, sizes
 from graphkiln.ir.addressing import unflatten
 from graphkiln.ir.dtypes import UINT8

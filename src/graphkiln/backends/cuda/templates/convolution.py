@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from graphkiln.backends.cuda.context import Context
-from graphkiln.backends.cuda.product import Array, Product
+from graphkiln.backends.cuda.gemm.product import Array, Product
 from graphkiln.ir import expr, primitives, sizes
 from graphkiln.ir.addressing import unflatten
 from graphkiln.ir.dtypes import UINT8

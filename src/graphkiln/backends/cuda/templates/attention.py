@@ -7,10 +7,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from graphkiln.backends.cuda.code import Code, type_name
+from graphkiln.backends.cuda.codegen.code import Code, type_name
+from graphkiln.backends.cuda.codegen.values import Values, literal
 from graphkiln.backends.cuda.context import Context, power_of_two
 from graphkiln.backends.cuda.template import Pass, Template, refusal
-from graphkiln.backends.cuda.values import Values, literal
 from graphkiln.ir import expr, primitives, sizes
 from graphkiln.ir.addressing import affine, indices_of, unflatten
 from graphkiln.ir.dtypes import FLOAT32

@@ -23,7 +23,8 @@ from graphkiln.runtime.cuda.program import Function
 from graphkiln.targets import Gpu
 from graphkiln.toolchain.compilers import execute
 
-_HERE = Path(__file__).parent
+# They shape every cubin, so their text is part of the cache's key.
+_TOOLS = (Path(__file__).parents[1] / "library.py", Path(__file__).with_name("worker.py"))
 # How a cubin is launched is Triton's private matter. Each CUDA build of PyTorch pins one version.
 _TRITONS = ("3.6", "3.7", "3.8", "3.9")
 # Starting a worker takes about as long as compiling this many small kernels.
@@ -75,7 +76,7 @@ def build_cubins(
     sources: Sequence[TritonSource], gpu: Gpu, progress: Callable[[int, int], None]
 ) -> list[tuple[Function, bytes]]:
     cache = Cache(Cache.default().folder.with_name("cuda"))
-    tools = [(_HERE / name).read_bytes() for name in ("library.py", "worker.py")]
+    tools = [path.read_bytes() for path in _TOOLS]
     common = key_of(triton_version(), gpu.name, str(gpu.shared_bytes), *tools, *_settings())
     keys = {x: key_of(common, x.text, repr((x.types, x.warps, x.stages))) for x in sources}
     built = {source: entry for source, key in keys.items() if (entry := cache.get(key))}
@@ -149,7 +150,7 @@ class _Worker:
         environment = _variables(_SYSTEM_PREFIXES + _SETTING_PREFIXES)
         environment |= {"PYTHONPATH": os.pathsep.join(sys.path), "TMPDIR": str(self._folder)}
         self._process = subprocess.Popen(
-            [sys.executable, "-P", "-m", "graphkiln.backends.cuda.worker", str(self._folder)],
+            [sys.executable, "-P", "-m", f"{__package__}.worker", str(self._folder)],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,

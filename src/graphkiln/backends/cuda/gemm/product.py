@@ -8,13 +8,13 @@ from typing import Any
 
 import numpy as np
 
-from graphkiln.backends.cuda.code import Code, type_name
+from graphkiln.backends.cuda.codegen.code import Code, type_name
+from graphkiln.backends.cuda.codegen.map_reduce import Sweep
+from graphkiln.backends.cuda.codegen.values import Values, literal
 from graphkiln.backends.cuda.context import Buffer, Scratch
+from graphkiln.backends.cuda.gemm.tiles import Problem, Tile, tiles_for
 from graphkiln.backends.cuda.precision import HALVES
-from graphkiln.backends.cuda.sweep import Sweep
 from graphkiln.backends.cuda.template import Pass, Template
-from graphkiln.backends.cuda.tiling import Problem, Tile, tiles_for
-from graphkiln.backends.cuda.values import Values, literal
 from graphkiln.errors import UnsupportedError
 from graphkiln.ir import dtypes, expr, sizes
 from graphkiln.ir.addressing import flatten, indices_of, unflatten

@@ -3,11 +3,11 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from graphkiln.backends.cuda.code import Code
+from graphkiln.backends.cuda.codegen.code import Code
+from graphkiln.backends.cuda.codegen.map_reduce import Sweep
+from graphkiln.backends.cuda.codegen.values import COMBINERS, Values, literal, needs_compensation
 from graphkiln.backends.cuda.context import Buffer, Context, Scratch, power_of_two
-from graphkiln.backends.cuda.sweep import Sweep
 from graphkiln.backends.cuda.template import Pass, Template
-from graphkiln.backends.cuda.values import COMBINERS, Values, literal, needs_compensation
 from graphkiln.ir import expr, primitives, sizes
 from graphkiln.ir.addressing import flatten, indices_of, unflatten
 from graphkiln.ir.dtypes import INT64

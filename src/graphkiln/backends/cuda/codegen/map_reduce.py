@@ -8,10 +8,10 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from graphkiln.backends.cuda.code import Code
+from graphkiln.backends.cuda.codegen.code import Code
+from graphkiln.backends.cuda.codegen.values import Values
 from graphkiln.backends.cuda.context import Context, power_of_two
 from graphkiln.backends.cuda.template import Pass, Template
-from graphkiln.backends.cuda.values import Values
 from graphkiln.ir import expr, primitives, sizes
 from graphkiln.ir.addressing import indices_of, unflatten
 from graphkiln.ir.expr import Expr, Fold, Load

@@ -1,0 +1,1 @@
+"""Writing Triton: a kernel's lines and parameters, expressions as blocks, and tiled loops."""

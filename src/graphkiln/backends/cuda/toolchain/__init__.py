@@ -1,0 +1,1 @@
+"""Compiles Triton to cubins, in worker processes, and caches them."""

@@ -37,12 +37,17 @@ class Topic:
 
 @dataclass(frozen=True)
 class Question:
-    """One choice. `candidates` holds each candidate's `str`, best guess first."""
+    """One choice. `candidates` holds each candidate's `str`, best guess first.
+
+    `any_threads` says that the best candidate does not depend on the thread count, so a record
+    tuned for another count may answer. Such a key ends with " on " and its thread count.
+    """
 
     level: Level
     key: str
     candidates: tuple[str, ...]
     version: int = 1
+    any_threads: bool = False
 
     @property
     def topic(self) -> Topic:
@@ -80,9 +85,15 @@ class Decisions:
     applied: dict[Question, set[str]] = field(default_factory=dict)
 
     def choose(
-        self, level: Level, key: str, candidates: Sequence[T], version: int = 1
+        self,
+        level: Level,
+        key: str,
+        candidates: Sequence[T],
+        version: int = 1,
+        *,
+        any_threads: bool = False,
     ) -> Choice[T]:
-        question = Question(level, key, tuple(map(str, candidates)), version)
+        question = Question(level, key, tuple(map(str, candidates)), version, any_threads)
         if len(set(question.candidates)) == 1:
             return Choice(candidates[0], DEFAULT)
         if question not in self.asked:

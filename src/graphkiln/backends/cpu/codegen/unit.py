@@ -42,6 +42,8 @@ class Unit:
         self.arguments: list[Argument] = []
         self.headers: set[str] = set()
         self.extensions: set[str] = set()
+        # The headers define the functions of these dtypes only, which saves the C compiler time.
+        self.dtypes: set[DType] = set()
         self._functions: list[str] = []
 
     def include(self, header: str) -> None:
@@ -79,6 +81,7 @@ class Function(Code):
         return self._fetched[symbol.identity]
 
     def _pointer(self, hint: str, dtype: DType, argument: Argument, offset: Size = 0) -> str:
+        self.unit.dtypes.add(dtype)
         c_type = f"{element_type(dtype)} *"
         value = f"work->frame[{self.unit.slot(argument)}].pointer"
         if offset != 0:
@@ -86,6 +89,7 @@ class Function(Code):
         return self._fetch(f"{c_type}const ", hint, value)
 
     def pointer(self, buffer: Tensor, hint: str = "operand") -> str:
+        self.unit.dtypes.add(buffer.dtype)
         if buffer in self.names:
             return self.names[buffer]
         assert isinstance(buffer, Buffer)
@@ -105,6 +109,7 @@ class Function(Code):
         return self._pointer("packed", array.dtype, Weights(self.context.store_weights(array)))
 
     def local_buffer(self, hint: str, dtype: DType, address: str) -> Buffer:
+        self.unit.dtypes.add(dtype)
         buffer, c_type = Buffer(dtype), f"{element_type(dtype)} *"
         self.names[buffer] = self.declare(c_type, hint, f"({c_type})({address})")
         return buffer

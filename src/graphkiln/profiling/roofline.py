@@ -83,7 +83,7 @@ def measure_roofline(threads: int, working_set: int, with_bytes: bool) -> Roofli
         levels.append(("memory", working_set, working_set))
     steps = {"float32": ("multiply_floats", 1)}
     if with_bytes:
-        steps["uint8"] = "use_int8_matmul", micro_kernel.terms
+        steps["uint8"] = "multiply_bytes", micro_kernel.terms
     peaks, rates = dict.fromkeys(steps, 0.0), [0.0] * len(levels)
     try:
         # Each is taken several times apart, since one slow moment would flatter every kernel.

@@ -15,7 +15,7 @@ import pytest
 
 import graphkiln
 from benchmarks import server
-from graphkiln.runtime.container import KilnFile
+from graphkiln.runtime.format.container import KilnFile
 from graphkiln.tuning.worker import Worker
 from tests import onnx_models, tools
 from tests.banks.stocks import network

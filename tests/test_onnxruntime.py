@@ -21,6 +21,7 @@ import graphkiln.onnxruntime as ort
 from graphkiln import compiler
 from graphkiln.adapters.ondemand import cache
 from graphkiln.adapters.ondemand import model as ondemand
+from graphkiln.runtime.model import file_of
 from tests.cli import models
 from tests.onnx_models import assert_same, make_graph, make_model, node, random, reference
 
@@ -315,7 +316,7 @@ def test_a_session_outlives_harm_to_its_entry(store, compiled, harm):
     if harm == "zeroed":
         zero_some_weights(entry)
     else:
-        other = graphkiln.compile(weighted(1))._open_file().data
+        other = file_of(graphkiln.compile(weighted(1))).data
         entry.write_bytes(b"" if harm == "truncated" else other)
     compiled.clear()
     for each in (session, session, None):

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from graphkiln import runtime
 from graphkiln.errors import OptionError
-from graphkiln.options import Settings, parse, require_load_options, resolve
+from graphkiln.options import Options, Settings, Step, parse, require_load_options, resolve
 from graphkiln.runtime import Model
 
 if TYPE_CHECKING:
@@ -20,6 +20,11 @@ _global_settings: dict[str, Any] = {}
 def configure(options: Settings | None = None, **keyword_options: Any) -> None:
     """Set options for the whole process. None puts an option back to its default."""
     _global_settings.update(parse(options, keyword_options))
+
+
+def resolve_options(step: Step, settings: Settings) -> Options:
+    """For the adapters, which have no session: `settings` over those of `configure`."""
+    return resolve(step, _global_settings, parse(settings, {}))
 
 
 class Session:
@@ -139,7 +144,9 @@ class Session:
         if not isinstance(model, Model):
             model = self.load(model) if _is_kiln(model) else self.compile(model)
         return profile_model(
-            *(model, {} if feeds is None else feeds, {}),
+            model,
+            feeds={} if feeds is None else feeds,
+            shapes={},
             trace=trace,
             metrics=metrics,
             simulate=simulate,

@@ -18,9 +18,9 @@ from graphkiln.passes.dumps import Dumps
 from graphkiln.passes.lower.spill import spill_constants
 from graphkiln.passes.pipeline import run_passes, verifying
 from graphkiln.runtime import Model
-from graphkiln.runtime.container import KilnFile
-from graphkiln.runtime.manifest import Manifest, Variant
-from graphkiln.runtime.writer import KilnWriter
+from graphkiln.runtime.format.container import KilnFile
+from graphkiln.runtime.format.manifest import Manifest, Variant
+from graphkiln.runtime.format.writer import KilnWriter
 from graphkiln.targets import Gpu, Target
 from graphkiln.toolchain.libraries import build_library, build_runtime
 

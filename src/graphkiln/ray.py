@@ -8,8 +8,8 @@ import numpy as np
 
 from graphkiln.errors import InputError, OptionError
 from graphkiln.runtime import Model
-from graphkiln.runtime.container import KilnFile
 from graphkiln.runtime.feeds import Array
+from graphkiln.runtime.format.container import KilnFile
 
 try:
     import ray

@@ -9,6 +9,7 @@ from graphkiln import api, compiler, targets
 from graphkiln.banks import lookup
 from graphkiln.banks.folder import Bank
 from graphkiln.options import Options
+from graphkiln.runtime.model import file_of
 from tests.banks.stocks import TARGET, THREADS, answering, network, questions, sources, stock
 from tests.onnx_models import assert_same, random, reference
 
@@ -234,7 +235,9 @@ def test_each_target_reads_its_own_records_even_one_that_cannot_run_here(tmp_pat
     records = [answering(x, target=foreign.name) for x in questions(network(), foreign)]
     folder = stock(tmp_path / "bank", *records)
     model = graphkiln.compile(network(), target=["native", foreign.name], op_bank_path=folder)
-    credited = [{x.config_source for x in each.kernels} for each in model._manifest.variants]
+    credited = [
+        {x.config_source for x in each.kernels} for each in file_of(model).manifest.variants
+    ]
     assert credited[0] == {"default"}
     assert str(folder) in credited[1]
 

@@ -3,8 +3,8 @@ from dataclasses import replace
 
 import graphkiln
 from graphkiln import targets
-from graphkiln.runtime.container import KilnFile, Library
-from graphkiln.runtime.writer import KilnWriter
+from graphkiln.runtime.format.container import KilnFile, Library
+from graphkiln.runtime.format.writer import KilnWriter
 from tests.cli import models
 
 

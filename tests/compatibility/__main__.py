@@ -7,7 +7,7 @@ import numpy as np
 import graphkiln
 from graphkiln import targets
 from graphkiln.banks import records
-from graphkiln.runtime import container
+from graphkiln.runtime.format import container
 from tests.banks import stocks
 from tests.compatibility.surface import surface
 from tests.onnx_models import make_graph, make_model, node, random

@@ -6,7 +6,7 @@ import pytest
 
 import graphkiln
 from graphkiln.banks.folder import Bank
-from graphkiln.runtime.container import KilnFile
+from graphkiln.runtime.format.container import KilnFile
 from tests.banks import stocks
 from tests.compatibility.__main__ import BANK_TARGET, FOLDER, NAMES, source
 from tests.compatibility.surface import surface

@@ -8,6 +8,7 @@ from graphkiln.compiler import compile_model
 from graphkiln.decisions import Answer
 from graphkiln.options import parse, resolve
 from graphkiln.runtime.cuda import program
+from graphkiln.runtime.model import file_of
 from tests.onnx_models import make_graph, make_model, node, random
 
 PRODUCTS = ("matmul", "conv", "attention")
@@ -30,7 +31,7 @@ def on_gpu(model, *advisers, shapes=None, buckets=None, **options):
 
 
 def program_of(model, variant=0):
-    return program.unpack(model._file.library(variant), "the model")
+    return program.unpack(file_of(model).library(variant), "the model")
 
 
 def kernel_names(model):
@@ -38,7 +39,9 @@ def kernel_names(model):
 
 
 def product_types(model):
-    products = (x for x in model._manifest.variants[0].kernels if x.name.startswith(PRODUCTS))
+    products = (
+        x for x in file_of(model).manifest.variants[0].kernels if x.name.startswith(PRODUCTS)
+    )
     return {dtype for kernel in products for dtype in kernel.work.operations}
 
 

@@ -11,6 +11,7 @@ import numpy as np
 
 import graphkiln
 from graphkiln.export.package import export
+from graphkiln.runtime.model import file_of
 from graphkiln.toolchain.compilers import bundled_tool
 from tests import tools
 from tests.onnx_models import make_model, node
@@ -31,7 +32,7 @@ def call(*command, cwd=None, env=None):
 
 
 def export_model(model, folder, name="model"):
-    export(model._open_file(), folder, name)
+    export(file_of(model), folder, name)
     return folder
 
 

@@ -9,6 +9,7 @@ import pytest
 
 import graphkiln
 from graphkiln.export import package
+from graphkiln.runtime.model import file_of
 from tests import tools
 from tests.compatibility.__main__ import FOLDER, source
 from tests.export.programs import Emulated, call, export_model, run_example
@@ -93,7 +94,7 @@ def test_the_defaults_are_the_physical_cores_and_the_control_groups_memory(kit):
 @pytest.mark.parametrize("released", sorted(FOLDER.glob("*.kiln")), ids=lambda x: x.stem)
 def test_a_released_file_can_be_exported(released, tmp_path):
     model = graphkiln.load(released)
-    package.export(model._open_file(), tmp_path, "model", os.uname().machine)
+    package.export(file_of(model), tmp_path, "model", os.uname().machine)
     build(tmp_path, "example.c")
     feeds = {"ids": np.int64([3, 0, 8, -1]), "flag": np.array(False)}
     _, outputs = run_example(["./a.out"], tmp_path, model, feeds)
@@ -105,7 +106,7 @@ def test_a_released_file_can_be_exported(released, tmp_path):
 def test_an_export_does_not_write_over_what_it_reads(tmp_path):
     graphkiln.compile(source()).save(path := tmp_path / "kiln_m.weights")
     with pytest.raises(graphkiln.InputError, match="would overwrite"):
-        package.export(graphkiln.load(path)._open_file(), tmp_path, "m", sources=[path])
+        package.export(file_of(graphkiln.load(path)), tmp_path, "m", sources=[path])
     assert list(tmp_path.iterdir()) == [path]
 
 

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import graphkiln
-from graphkiln.runtime.container import ABI_VERSION
+from graphkiln.runtime.format.container import ABI_VERSION
 from tests import tools
 from tests.export.programs import call, export_model, run_example
 from tests.onnx_models import make_model, node, random

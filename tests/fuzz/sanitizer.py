@@ -11,7 +11,7 @@ from unittest import mock
 
 from graphkiln.backends.cpu.driver import entry
 from graphkiln.backends.cpu.driver.writer import Driver
-from graphkiln.runtime.writer import KilnWriter
+from graphkiln.runtime.format.writer import KilnWriter
 from graphkiln.toolchain import libraries
 from tests import tools
 

@@ -17,7 +17,7 @@ from graphkiln.checking.generate import missing_inputs
 from graphkiln.frontends import import_model
 from graphkiln.frontends.tensorflow.messages import CLASSES
 from graphkiln.ir.verify import verify
-from graphkiln.runtime.container import HEADER, WEIGHTS_OFFSET
+from graphkiln.runtime.format.container import HEADER, WEIGHTS_OFFSET
 from tests.banks import stocks
 from tests.fuzz.graphs import draw_case
 from tests.fuzz.trial import Finding

@@ -6,15 +6,16 @@ import pytest
 import graphkiln
 from graphkiln.ir import sizes
 from graphkiln.plan.facts import formula_of
-from graphkiln.runtime.formulas import evaluate
-from graphkiln.runtime.manifest import Manifest
+from graphkiln.runtime.format.formulas import evaluate
+from graphkiln.runtime.format.manifest import Manifest
+from graphkiln.runtime.model import file_of
 from tests.onnx_models import make_model, node, random
 
 
 def variant_of(nodes, inputs, constants, **options):
     inputs = {name: (np.float32, shape) for name, shape in inputs.items()}
     model = graphkiln.compile(make_model(nodes, inputs, ["y"], constants, 23), **options)
-    return model._manifest.variants[0]
+    return file_of(model).manifest.variants[0]
 
 
 def test_a_formula_has_the_value_of_its_size():
@@ -86,7 +87,7 @@ def test_arenas_list_every_plans_tensors(layers):
 def test_the_facts_are_validated_and_may_be_absent():
     nodes = [node("MatMul", "x,x", "a"), node("Softmax", "a", "y")]
     source = make_model(nodes, {"x": (np.float32, ("n", "n"))}, ["y"])
-    text = json.dumps(graphkiln.compile(source)._manifest.to_json())
+    text = json.dumps(file_of(graphkiln.compile(source)).manifest.to_json())
     for old, new in (('"mul"', '"pow"'), ('"tenants": [[0, 1', '"tenants": [[0, 9')):
         with pytest.raises(graphkiln.FormatError):
             Manifest.from_json(json.loads(text.replace(old, new)))

@@ -10,7 +10,8 @@ from graphkiln.profiling.batches.steps import explain_step
 from graphkiln.profiling.batches.subject import Inputs
 from graphkiln.profiling.runs import Run
 from graphkiln.runtime import Model
-from graphkiln.runtime.formulas import evaluate
+from graphkiln.runtime.format.formulas import evaluate
+from graphkiln.runtime.model import engine_of, file_of
 from tests.cli import models as encoders
 from tests.onnx_models import make_model, node, random
 from tests.profiling import models
@@ -60,9 +61,7 @@ def test_a_staircase_favours_powers_of_two_and_falls_after_them():
 
 def explained(model, before, after):
     """As if the first kernel had become slow at the larger size."""
-    runs = [
-        Run(model._open_file(), model._runnable(), models.rows(n), 0, 1) for n in (before, after)
-    ]
+    runs = [Run(file_of(model), engine_of(model), models.rows(n), 0, 1) for n in (before, after)]
     runs[1].timings.seconds[0] += 1
     return explain_step(*runs, "batch")
 
@@ -70,7 +69,7 @@ def explained(model, before, after):
 def test_steps_are_explained_by_tiles_and_threads():
     inputs = {"x": (np.float32, ("batch", 64))}
     model = graphkiln.compile(make_model([node("Softmax", "x", "y")], inputs, ["y"]), threads=2)
-    [kernel] = model._manifest.variants[0].kernels
+    [kernel] = file_of(model).manifest.variants[0].kernels
     two = max(n for n in range(1, 5000) if evaluate(kernel.work.tiles, {"batch": n}) == 2)
     text = explained(model, two, two + 1)
     assert f"3 tiles for 2 threads, and had 2 at {two}: the last round leaves 1 thread idle" in text
@@ -88,9 +87,9 @@ def test_memory_is_the_least_limit_under_which_a_run_fits():
     model, feeds = models.compiled_layers(), models.rows(100)
     needed = sweep.memory_of_a_run(model, feeds, 0)
     assert needed >= 3 * 100 * 64 * 4
-    Model(model._open_file(), threads=2, max_memory_bytes=needed).run(feeds)
+    Model(file_of(model), threads=2, max_memory_bytes=needed).run(feeds)
     with pytest.raises(graphkiln.InputError, match="max_memory_bytes"):
-        Model(model._open_file(), threads=2, max_memory_bytes=int(needed * 0.98)).run(feeds)
+        Model(file_of(model), threads=2, max_memory_bytes=int(needed * 0.98)).run(feeds)
 
 
 def test_a_source_is_measured_in_the_buckets_that_it_is_advised():
@@ -112,7 +111,7 @@ def test_a_latency_that_no_size_meets_is_said_so():
 
 
 def test_sizes_end_where_memory_does():
-    model = Model(models.compiled_layers()._open_file(), threads=1, max_memory_bytes=20_000)
+    model = Model(file_of(models.compiled_layers()), threads=1, max_memory_bytes=20_000)
     result = graphkiln.advise_batch(model, budget=1)
     assert 4 < result.measurements[-1].batch < 31
     assert "max_memory_bytes" in str(result)

@@ -13,6 +13,7 @@ from graphkiln.profiling.counters import events, perf, simulator
 from graphkiln.profiling.counters.device import Device
 from graphkiln.profiling.counters.table import METRICS
 from graphkiln.profiling.libraries import source_of
+from graphkiln.runtime.model import file_of
 from graphkiln.toolchain.libraries import baseline_objects, link_shared
 from tests import tools
 from tests.onnx_models import random
@@ -106,7 +107,7 @@ def test_each_launch_of_a_portable_file_is_simulated_in_its_avx2_code():
 
 @on_x86
 def test_avx512_alone_is_refused_with_the_way_out():
-    file = models.copy("x86-64-v4")._open_file()
+    file = file_of(models.copy("x86-64-v4"))
     with pytest.raises(graphkiln.TargetError, match=r"cannot run AVX-512.*AVX2.*x86-64-v3"):
         simulator.variant_to_simulate(file, file.manifest.variants[0])
 

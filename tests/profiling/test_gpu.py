@@ -15,6 +15,7 @@ from graphkiln.profiling.counters.table import METRICS
 from graphkiln.profiling.runs import Run
 from graphkiln.runtime import Model
 from graphkiln.runtime.cuda.program import stages_of
+from graphkiln.runtime.model import engine_of, file_of
 from tests.cuda import standin
 from tests.cuda.models import Arbitrary, on_gpu, program_of, repeated, scaled
 from tests.onnx_models import make_model, node, random
@@ -128,9 +129,9 @@ def test_batches_are_advised_with_the_devices_memory(gpu):
 
     model, feeds = on_gpu(models.layers()), models.rows(8)
     needed = sweep.memory_of_a_run(model, feeds, 0)
-    Model(model._open_file(), max_memory_bytes=needed).run(feeds)
+    Model(file_of(model), max_memory_bytes=needed).run(feeds)
     with pytest.raises(graphkiln.InputError, match="max_memory_bytes"):
-        Model(model._open_file(), max_memory_bytes=int(needed * 0.99)).run(feeds)
+        Model(file_of(model), max_memory_bytes=int(needed * 0.99)).run(feeds)
 
 
 def test_sizes_end_where_the_devices_memory_does(machine):
@@ -146,7 +147,7 @@ def test_steps_are_explained_by_multiprocessors(machine):
     machine.multiprocessors, machine.runs_kernels = 4, False
     inputs = {"x": (np.float32, ("batch", 4096))}
     model = on_gpu(make_model([node("Softmax", "x", "y")], inputs, ["y"]))
-    runs = [Run(model._open_file(), model._ready(), {"x": random(n, 4096)}, 0, 1) for n in (4, 5)]
+    runs = [Run(file_of(model), engine_of(model), {"x": random(n, 4096)}, 0, 1) for n in (4, 5)]
     runs[1].timings.seconds[0] += 1
     text = explain_step(*runs, "batch")
     assert "5 tiles for 4 multiprocessors, and had 4 at 4" in text

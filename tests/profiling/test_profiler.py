@@ -11,6 +11,7 @@ from graphkiln.profiling.roofline import Bandwidth, Roofline, measure_roofline
 from graphkiln.profiling.runs import Trace
 from graphkiln.profiling.work import Counts, buffers_of
 from graphkiln.runtime import Model
+from graphkiln.runtime.model import file_of
 from tests.onnx_models import make_model, node, random
 from tests.profiling import models
 from tests.profiling.models import WIDTH, by_node
@@ -127,7 +128,7 @@ def test_a_copy_is_bound_by_memory_and_a_large_product_by_arithmetic():
 
 def test_the_arenas_map_is_that_of_the_plan():
     model = graphkiln.compile(models.layers(batch=10), buffer_optimize=False, threads=1)
-    buffers = list(buffers_of(model._manifest.variants[0], {}, {0, 1, 2}))
+    buffers = list(buffers_of(file_of(model).manifest.variants[0], {}, {0, 1, 2}))
     assert {(x.first, x.last) for x in buffers} == {(0, 1), (1, 2)}
     assert sorted((x.offset, x.bytes) for x in buffers) == [(0, 2560), (2560, 2560)]
 

@@ -6,8 +6,8 @@ import threading
 
 import numpy as np
 
-from graphkiln.runtime.manifest import CheckText, KernelInfo, Manifest, TensorSpec, Variant
-from graphkiln.runtime.writer import KilnWriter
+from graphkiln.runtime.format.manifest import CheckText, KernelInfo, Manifest, TensorSpec, Variant
+from graphkiln.runtime.format.writer import KilnWriter
 from graphkiln.targets import resolve
 from graphkiln.toolchain.libraries import CSource, build_library, build_runtime
 

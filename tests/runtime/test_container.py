@@ -9,8 +9,8 @@ import pytest
 
 from graphkiln.errors import FormatError
 from graphkiln.runtime import load, read_summary
-from graphkiln.runtime.container import KilnFile, Library
-from graphkiln.runtime.writer import KilnWriter
+from graphkiln.runtime.format.container import KilnFile, Library
+from graphkiln.runtime.format.writer import KilnWriter
 from tests.runtime import models
 
 

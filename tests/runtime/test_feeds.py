@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 import graphkiln
 from graphkiln.errors import InputError
 from graphkiln.runtime import feeds
-from graphkiln.runtime.manifest import TensorSpec
+from graphkiln.runtime.format.manifest import TensorSpec
 from tests.onnx_models import make_model, node
 from tests.runtime.work import lines_run
 

@@ -5,7 +5,7 @@ import ml_dtypes
 import pytest
 
 from graphkiln.errors import FormatError
-from graphkiln.runtime.manifest import CheckText, Manifest
+from graphkiln.runtime.format.manifest import CheckText, Manifest
 from graphkiln.targets import resolve
 from tests.runtime.models import spec, variant
 

@@ -15,9 +15,10 @@ import numpy as np
 import pytest
 
 from graphkiln.errors import FormatError, InputError, TargetError
-from graphkiln.runtime import Model, binding, load, read_summary
-from graphkiln.runtime.container import Library
-from graphkiln.runtime.writer import KilnWriter
+from graphkiln.runtime import Model, load, read_summary
+from graphkiln.runtime.cpu import binding
+from graphkiln.runtime.format.container import Library
+from graphkiln.runtime.format.writer import KilnWriter
 from graphkiln.targets import LEVELS
 from graphkiln.tuning.worker import Worker
 from tests.runtime import models

@@ -17,8 +17,9 @@ import pytest
 from graphkiln.errors import FormatError
 from graphkiln.export.package import export
 from graphkiln.runtime import load
-from graphkiln.runtime.checksum import Crc32
-from graphkiln.runtime.container import WEIGHTS_OFFSET
+from graphkiln.runtime.format.checksum import Crc32
+from graphkiln.runtime.format.container import WEIGHTS_OFFSET
+from graphkiln.runtime.model import file_of
 from tests.compatibility.__main__ import FOLDER
 from tests.runtime import models
 from tests.runtime.models import while_paused
@@ -103,7 +104,7 @@ def test_a_change_between_runs_is_an_error_until_it_is_undone(path, change, tmp_
     for write in (
         lambda: model.save(tmp_path / "saved.kiln"),
         lambda: pickle.dumps(model),
-        lambda: export(model._open_file(), tmp_path / "kit", "m"),
+        lambda: export(file_of(model), tmp_path / "kit", "m"),
     ):
         with pytest.raises(FormatError, match="checksum of the weights"):
             write()
@@ -111,7 +112,7 @@ def test_a_change_between_runs_is_an_error_until_it_is_undone(path, change, tmp_
     assert not (tmp_path / "kit").exists()
     path.write_bytes(original)
     assert model(REST) == TOTAL
-    assert bytes(model._open_file().data) == original
+    assert bytes(file_of(model).data) == original
 
 
 @pytest.mark.parametrize("change", CHANGES)

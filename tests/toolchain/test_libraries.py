@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 from graphkiln.errors import TargetError
-from graphkiln.runtime.binding import open_library
+from graphkiln.runtime.cpu.binding import open_library
 from graphkiln.targets import LEVELS, resolve
 from graphkiln.toolchain import glibc, libraries
 from graphkiln.toolchain.libraries import CSource, build_library, build_runtime

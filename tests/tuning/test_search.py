@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from graphkiln.decisions import LEVELS, Topic
-from graphkiln.runtime.manifest import KernelInfo
+from graphkiln.runtime.format.manifest import KernelInfo
 from graphkiln.tuning.bench import Build, Site
 from graphkiln.tuning.ledger import Ledger
 from graphkiln.tuning.race import Times

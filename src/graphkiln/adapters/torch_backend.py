@@ -34,10 +34,12 @@ from graphkiln.frontends.torch.tensors import (
     memory_order,
     to_array,
 )
-from graphkiln.options import Settings, parse, resolve
+from graphkiln.options import Settings
 from graphkiln.runtime import Model
-from graphkiln.runtime.feeds import is_lazy
+from graphkiln.runtime.feeds import in_order, is_lazy
 from graphkiln.runtime.forks import delaying_forks
+from graphkiln.runtime.model import engine_of
+from graphkiln.targets import is_gpu
 
 # A weight that differs at this many calls in a row is state, and becomes an input.
 _RESTLESS = 3
@@ -182,7 +184,7 @@ class _Compiled:
         from graphkiln.runtime.cuda.dlpack import View, name_of
         from graphkiln.runtime.cuda.engine import GpuEngine
 
-        (device,), model, engine = self._gpus, build.model, build.model._ready()
+        (device,), model, engine = self._gpus, build.model, engine_of(build.model)
         assert isinstance(engine, GpuEngine)
 
         def view(tensor: Any) -> View:
@@ -201,7 +203,9 @@ class _Compiled:
             feeds[name] = view(_dense(value, order)) if is_there else _feed(value, order)
         # DLPack and the driver call the default stream 1.
         stream = torch.cuda.current_stream(device).cuda_stream or 1
-        outputs = engine.run(model._in_order(feeds), seed=seed, stream=stream, allocate=allocate)
+        outputs = engine.run(
+            in_order(feeds, model.inputs), seed=seed, stream=stream, allocate=allocate
+        )
         return {spec.name: x for spec, x in zip(model.outputs, outputs, strict=True)}
 
     def _current(self, arguments: list[Any]) -> _Build:
@@ -265,7 +269,7 @@ class _Compiled:
         return [k for k in steady if self._placeholders[k] in chosen]
 
     def _threads(self) -> int:
-        return resolve("load", api._global_settings, parse(self._options, {})).threads
+        return api.resolve_options("load", self._options).threads
 
     def _compile(self, program: Program) -> Model:
         if not self._gpus:
@@ -275,7 +279,7 @@ class _Compiled:
             raise UnsupportedError(f"one graph has tensors on {named}. Keep it to one GPU")
         with torch.cuda.device(*self._gpus):
             model = api.Session(target="cuda").compile(program, options=self._options)
-        if not model._is_for_gpu:
+        if not is_gpu(model.target):
             raise OptionError(f"the tensors are on a GPU, but `target` is {model.target}")
         return model
 

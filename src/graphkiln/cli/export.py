@@ -8,7 +8,7 @@ import typer
 from graphkiln.banks.folder import named_folder
 from graphkiln.cli import flags
 from graphkiln.cli.display import bytes_text, print_json, print_table
-from graphkiln.runtime.container import KilnFile
+from graphkiln.runtime.format.container import KilnFile
 
 
 def command(

@@ -10,7 +10,7 @@ from graphkiln.cli.display import progress_bar
 from graphkiln.errors import FormatError, InputError
 from graphkiln.runtime import Model
 from graphkiln.runtime.atomic import require_distinct
-from graphkiln.runtime.container import MAGIC
+from graphkiln.runtime.format.container import MAGIC
 
 
 @dataclass(frozen=True)

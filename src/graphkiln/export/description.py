@@ -5,8 +5,8 @@ from collections.abc import Iterable, Mapping
 import onnx
 
 from graphkiln.errors import UnsupportedError
-from graphkiln.runtime.container import WEIGHTS_OFFSET, KilnFile
-from graphkiln.runtime.manifest import Manifest, TensorSpec, Variant
+from graphkiln.runtime.format.container import WEIGHTS_OFFSET, KilnFile
+from graphkiln.runtime.format.manifest import Manifest, TensorSpec, Variant
 
 _MAX_RANK = 16
 _PLAIN = frozenset(b"abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789 _.,:'()-/")

@@ -15,7 +15,7 @@ from graphkiln.errors import InputError, TargetError
 from graphkiln.export.description import describe
 from graphkiln.export.symbols import defined_symbols, renamed
 from graphkiln.runtime.atomic import require_distinct, writing
-from graphkiln.runtime.container import ABI_VERSION, WEIGHTS_OFFSET, KilnFile
+from graphkiln.runtime.format.container import ABI_VERSION, WEIGHTS_OFFSET, KilnFile
 from graphkiln.targets import CUDA
 from graphkiln.toolchain import libraries
 from graphkiln.toolchain.libraries import CSource

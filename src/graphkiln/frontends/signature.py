@@ -7,7 +7,7 @@ from graphkiln.ir.dtypes import DType
 from graphkiln.ir.graph import Graph, symbols_of
 from graphkiln.ir.sizes import Size
 from graphkiln.ir.tensor import Tensor
-from graphkiln.runtime.manifest import TensorSpec
+from graphkiln.runtime.format.manifest import TensorSpec
 
 
 def input_specs(model: ImportedModel) -> tuple[TensorSpec, ...]:

@@ -14,8 +14,8 @@ from graphkiln.passes.lower.fusion import ENDS_AN_EPILOGUE, NEEDED_WHOLE
 from graphkiln.plan.groups import Group
 from graphkiln.plan.homes import Homes, byte_count
 from graphkiln.plan.model import Plan
-from graphkiln.runtime.formulas import UNKNOWN, Formula
-from graphkiln.runtime.manifest import SlotInfo
+from graphkiln.runtime.format.formulas import UNKNOWN, Formula
+from graphkiln.runtime.format.manifest import SlotInfo
 
 _READERS = {
     primitives.Matmul: "a matrix product",

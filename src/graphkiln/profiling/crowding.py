@@ -4,8 +4,8 @@ import contextlib
 import time
 from pathlib import Path
 
-from graphkiln.runtime.cuda.engine import GpuEngine
-from graphkiln.runtime.engine import Engine
+from graphkiln.runtime.cpu.engine import CpuEngine
+from graphkiln.runtime.model import Engine
 
 _TASKS = Path("/proc/self/task")
 _NOTICEABLE = 0.1
@@ -23,8 +23,8 @@ def _seconds_waited() -> float:
 class Crowding:
     """It watches from its creation."""
 
-    def __init__(self, engine: Engine | GpuEngine) -> None:
-        self._threads = engine.threads if isinstance(engine, Engine) else 1
+    def __init__(self, engine: Engine) -> None:
+        self._threads = engine.workers if isinstance(engine, CpuEngine) else 1
         self._start, self._before = time.monotonic(), _seconds_waited()
 
     def notes(self) -> tuple[str, ...]:

@@ -1,53 +1,27 @@
 """What the profiler reads of a model on a GPU: its launches, its device and its arena."""
 
-from collections.abc import Iterator, Mapping, Sequence, Set
-from typing import Any
-
-import numpy as np
-from numpy.typing import NDArray
+from collections.abc import Iterator, Mapping, Set
 
 from graphkiln.profiling.work import Buffer
 from graphkiln.runtime.cuda import program
 from graphkiln.runtime.cuda.driver import Context
 from graphkiln.runtime.cuda.engine import GpuEngine
-from graphkiln.runtime.engine import Engine
-from graphkiln.runtime.formulas import evaluate
+from graphkiln.runtime.format.formulas import evaluate
 
 
 def context_of(engine: GpuEngine) -> Context:
-    return engine._holdings.context
-
-
-def workers_of(engine: Engine | GpuEngine) -> int:
-    """What the tiles are shared among: threads, or multiprocessors."""
-    if isinstance(engine, Engine):
-        return engine.threads
-    return context_of(engine).device.describe().multiprocessors
-
-
-def record(
-    engine: GpuEngine, empty: Set[int], values: Sequence[Any], seed: int
-) -> NDArray[np.int64]:
-    """As the CPU's recorder, with a row for each launch in order, but for the `empty` kernels'."""
-    stages: list[list[tuple[int, float]]] = []
-    engine.run(values, seed=seed, timings=stages)
-    rows, clock = [], 0
-    for stage, launches in enumerate(stages):
-        for kernel, seconds in launches:
-            if kernel not in empty:
-                rows.append((kernel, stage, 0, 0, clock, clock := clock + round(seconds * 1e9)))
-    return np.array(rows, np.int64).reshape(-1, 6)
+    return engine.holdings.context
 
 
 def _stages(engine: GpuEngine) -> Iterator[program.Stage]:
-    return (stage for case in engine._program.cases for stage in program.stages_of(case.steps))
+    return (stage for case in engine.program.cases for stage in program.stages_of(case.steps))
 
 
 def function_names(engine: GpuEngine) -> dict[int, list[str]]:
     """Of each kernel's launches. A split sum has two."""
     names: dict[int, list[str]] = {}
     for launch in (x for stage in _stages(engine) for x in stage.launches):
-        names.setdefault(launch.kernel, []).append(engine._program.functions[launch.function].name)
+        names.setdefault(launch.kernel, []).append(engine.program.functions[launch.function].name)
     return names
 
 

@@ -10,8 +10,8 @@ from graphkiln.compiler import compile_model
 from graphkiln.profiling.gpu import context_of
 from graphkiln.profiling.roofline import Bandwidth, Roofline
 from graphkiln.runtime.cuda.engine import GpuEngine
-from graphkiln.runtime.cuda.timing import trace
 from graphkiln.runtime.feeds import Array
+from graphkiln.runtime.timing import trace
 
 _SIDE = 4096
 # With its result, this is several times any GPU's L2.

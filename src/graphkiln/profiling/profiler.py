@@ -18,8 +18,9 @@ from graphkiln.profiling.runs import Figures, Run, Trace
 from graphkiln.profiling.text import plural
 from graphkiln.profiling.work import working_set
 from graphkiln.runtime import Model
+from graphkiln.runtime.cpu.engine import CpuEngine
 from graphkiln.runtime.cuda.engine import GpuEngine
-from graphkiln.runtime.engine import Engine
+from graphkiln.runtime.model import engine_of, file_of
 from graphkiln.tuning.workloads import checked_feeds
 
 _SIMULATED_BY_DEFAULT = (
@@ -46,12 +47,15 @@ def profile_model(
     names = metric_names(metrics) or (_SIMULATED_BY_DEFAULT if simulate else ())
     if trace and simulate:
         raise OptionError("a trace is made of times, and the simulator gives none. Ask for one.")
-    engine, file = model._ready(), model._open_file()
+    engine, file = engine_of(model), file_of(model)
     if isinstance(engine, GpuEngine):
         device = Device.gpu(simulate)
     else:
+        assert isinstance(engine, CpuEngine)
         if simulate:
-            engine = Engine(file, variant_to_simulate(file, engine.variant), 1, engine.memory_limit)
+            engine = CpuEngine(
+                file, variant_to_simulate(file, engine.variant), 1, engine.memory_limit
+            )
         device = Device.cpu(engine.variant.features, simulate) if names else Device("cpu", ())
     given = checked_feeds(feeds, model.inputs)
     generated = missing_inputs(model.inputs, given, shapes, whole_number("seed", seed, 0))
@@ -88,7 +92,7 @@ def _roofline(run: Run) -> tuple[Roofline | None, tuple[str, ...]]:
     """Or else why there is none: a GPU's probes need Triton, and running a model does not."""
     counts = [x for x in run.counts.values() if x]
     dtypes = {dtype for x in counts for dtype in x.operations}
-    if isinstance(run.engine, Engine):
+    if not isinstance(run.engine, GpuEngine):
         return measure_roofline(run.workers, working_set(counts), "uint8" in dtypes), ()
     from graphkiln.profiling.gpu_roofline import measure_gpu_roofline
 

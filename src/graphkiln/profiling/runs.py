@@ -3,22 +3,21 @@
 import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import cached_property
 
 import numpy as np
 from numpy.typing import NDArray
 
 from graphkiln import targets
 from graphkiln.errors import InputError
-from graphkiln.profiling import gpu
 from graphkiln.profiling.crowding import Crowding
 from graphkiln.profiling.work import Counts, counts_of
-from graphkiln.runtime.container import KilnFile
+from graphkiln.runtime.cpu.engine import CpuEngine
 from graphkiln.runtime.cuda.engine import GpuEngine
-from graphkiln.runtime.engine import Engine
 from graphkiln.runtime.feeds import Array, bind_sizes
-from graphkiln.runtime.formulas import evaluate
-from graphkiln.runtime.timing import Recorder
+from graphkiln.runtime.format.container import KilnFile
+from graphkiln.runtime.format.formulas import evaluate
+from graphkiln.runtime.model import Engine
 
 Integers = NDArray[np.int64]
 Figures = NDArray[np.float64]
@@ -91,7 +90,7 @@ class Run:
     def __init__(
         self,
         file: KilnFile,
-        engine: Engine | GpuEngine,
+        engine: Engine,
         feeds: Mapping[str, Array],
         seed: int,
         repeats: int | None = None,
@@ -101,21 +100,21 @@ class Run:
         self.values = [feeds[spec.name] for spec in file.manifest.inputs]
         bound = bind_sizes(file.manifest, [x.shape for x in self.values])
         self.sizes = dict(zip(file.manifest.symbols, bound, strict=True))
-        self.is_on_gpu, self.workers = isinstance(engine, GpuEngine), gpu.workers_of(engine)
+        self.is_on_gpu, self.workers = isinstance(engine, GpuEngine), engine.workers
         self._record: Callable[[Sequence[Array], int], Integers]
         if isinstance(engine, GpuEngine):
             empty = {k for k in range(len(self.variant.kernels)) if self.tiles(k) == 0}
-            self._record = partial(gpu.record, engine, empty)
+            self._record = engine.recorder(skipped=empty)
         else:
-            self._record = Recorder(engine).run
+            self._record = engine.recorder()
         self.first = Trace.of(self._record(self.values, seed))
         # By launch, its position among the variant's kernels.
         self.kernels: Integers = self.first.keys & 0xFFFFFFFF
 
     @property
-    def cpu_engine(self) -> Engine:
+    def cpu_engine(self) -> CpuEngine:
         """For the sources of counters that only a CPU has."""
-        assert isinstance(self.engine, Engine)
+        assert isinstance(self.engine, CpuEngine)
         return self.engine
 
     def tiles(self, kernel: int) -> int | None:

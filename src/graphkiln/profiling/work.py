@@ -3,9 +3,9 @@
 from collections.abc import Iterable, Iterator, Mapping, Set
 from dataclasses import dataclass
 
-from graphkiln.runtime.container import ALIGNMENT
-from graphkiln.runtime.formulas import evaluate
-from graphkiln.runtime.manifest import Variant, Work
+from graphkiln.runtime.format.container import ALIGNMENT
+from graphkiln.runtime.format.formulas import evaluate
+from graphkiln.runtime.format.manifest import Variant, Work
 
 
 @dataclass(frozen=True)

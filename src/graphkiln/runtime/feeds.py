@@ -1,6 +1,7 @@
 """Turning what a caller passes into dense arrays, and saying what is wrong with it."""
 
 import math
+import operator
 import sys
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, TypeAlias
@@ -10,7 +11,7 @@ from numpy.lib.array_utils import byte_bounds
 
 from graphkiln.errors import InputError
 from graphkiln.host import usable_memory
-from graphkiln.runtime.manifest import MAX_OPEN_SIZE, Manifest, TensorSpec
+from graphkiln.runtime.format.manifest import MAX_OPEN_SIZE, CheckText, Manifest, TensorSpec
 
 # Spelled out, since importing numpy.typing would lengthen every start.
 Array: TypeAlias = np.ndarray[Any, np.dtype[Any]]
@@ -21,6 +22,36 @@ Span = tuple[int, int, str]
 _MAX_RANK = 64  # NumPy's
 # A smaller copy takes less time than reading the control group's limit.
 _MEASURED_FROM_BYTES = 1 << 26
+
+
+def in_order(feeds: Mapping[str, Any], specs: Sequence[TensorSpec]) -> list[Any]:
+    """The value for each input. Raises InputError unless the feeds name exactly those."""
+    if type(feeds) is dict or isinstance(feeds, Mapping):
+        values = [feeds[spec.name] for spec in specs if spec.name in feeds]
+        if len(values) == len(specs) == len(feeds):
+            return values
+        # TensorFlow calls a node's first output both "name" and "name:0".
+        bare = {str(name).removesuffix(":0"): value for name, value in feeds.items()}
+        names = [spec.name.removesuffix(":0") for spec in specs]
+        if len(feeds) == len(bare) == len(names) and bare.keys() == set(names):
+            return [bare[name] for name in names]
+    raise wrong_names(feeds, specs)
+
+
+def seed_word(seed: int) -> int:
+    try:
+        return operator.index(seed) % 2**64
+    except TypeError:
+        raise InputError(f"`seed` must be an integer, but it is {seed!r}.") from None
+
+
+def failed_check(
+    checks: Sequence[CheckText], shapes: Mapping[str, Shape], position: int, values: Sequence[int]
+) -> InputError:
+    """The error for a check in the model's code, given the shapes of the inputs by name."""
+    check = checks[position]
+    blamed = " and ".join(f"input {name!r} has shape {shapes[name]}" for name in check.inputs)
+    return InputError((blamed and f"{blamed}, but ") + check.format(values))
 
 
 def wrong_names(feeds: object, inputs: Sequence[TensorSpec]) -> InputError:

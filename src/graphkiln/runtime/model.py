@@ -2,21 +2,43 @@
 
 import os
 import warnings
-from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any, Self
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Protocol, Self
 
 from graphkiln.errors import InputError, TargetError
 from graphkiln.host import usable_cores, usable_memory
-from graphkiln.runtime.container import KilnFile
-from graphkiln.runtime.engine import Engine
-from graphkiln.runtime.feeds import Array, listing, wrong_names
-from graphkiln.runtime.guard import choose_variant, waste
-from graphkiln.runtime.manifest import TensorSpec
-from graphkiln.runtime.summary import summarize
+from graphkiln.runtime.cpu.engine import CpuEngine
+from graphkiln.runtime.cpu.guard import choose_variant, unused_features_warning
+from graphkiln.runtime.feeds import Array, Shape, in_order, listing
+from graphkiln.runtime.format.container import KilnFile
+from graphkiln.runtime.format.manifest import TensorSpec, Variant
+from graphkiln.runtime.format.summary import summarize
 from graphkiln.targets import CUDA
 
-if TYPE_CHECKING:
-    from graphkiln.runtime.cuda.engine import GpuEngine
+
+class Engine(Protocol):
+    """One variant of a file, loaded onto the CPU or a GPU. Inputs and outputs go by position."""
+
+    file: KilnFile
+    variant: Variant
+    position: int  # of the variant in the file
+
+    @property
+    def workers(self) -> int:
+        """What a kernel's tiles are shared among: threads, or a GPU's multiprocessors."""
+
+    def prepare(self, input_shapes: tuple[Shape, ...]) -> object:
+        """Works out all that follows from the shapes. Raises InputError if they are refused."""
+
+    def run(
+        self, values: Sequence[Any], out: Mapping[str, Any] | None = None, seed: int | None = None
+    ) -> list[Any]: ...
+
+    def recorder(self) -> Callable[[Sequence[Any], int | None], Array]:
+        """A function of inputs and a seed that times one run.
+
+        It gives a row of int64 for each `timing.Event`, with the times in nanoseconds.
+        """
 
 
 class Model:
@@ -29,29 +51,16 @@ class Model:
         self, file: KilnFile, *, threads: int | None = None, max_memory_bytes: int | None = None
     ) -> None:
         self._manifest = file.manifest
-        self._input_names = [spec.name for spec in self.inputs]
         self._output_names = [spec.name for spec in self.outputs]
         self._limits = threads, max_memory_bytes
         self._file: KilnFile | None = file
-        self._engine: Engine | GpuEngine | None = None
-        self._is_for_gpu = file.manifest.variants[0].arch == CUDA
+        self._engine: Engine | None = None
         try:
-            if self._is_for_gpu:
-                from graphkiln.runtime.cuda import engine
-
-                self._engine = engine.GpuEngine(file, max_memory_bytes)
-                self._variant = self._engine.position
-                return
-            self._variant = choose_variant(file)
+            self._engine = engine = _open_engine(file, threads, max_memory_bytes)
         except TargetError as error:
             self._variant, self._obstacle = 0, str(error)
-            return
-        if max_memory_bytes is None:
-            max_memory_bytes = usable_memory()
-        self._engine = Engine(
-            file, self._variant, threads or usable_cores(), min(max_memory_bytes, 2**62)
-        )
-        self._file = self._engine.file
+        else:
+            self._variant, self._file = engine.position, engine.file
 
     @property
     def inputs(self) -> tuple[TensorSpec, ...]:
@@ -89,29 +98,29 @@ class Model:
                 arrays, which no later run touches.
             seed: Makes random operators repeatable. Without it they draw afresh.
         """
-        engine = self._engine or self._ready()
-        outputs = engine.run(self._in_order(feeds), out, seed)
+        engine = self._engine or engine_of(self)
+        outputs = engine.run(in_order(feeds, self._manifest.inputs), out, seed)
         # Giving zip a keyword would add a tenth to the time of a small model's call.
         return dict(zip(self._output_names, outputs))  # noqa: B905
 
     def __call__(self, *inputs: Any) -> Any:
         """Takes the inputs by position. One output comes back bare, several as a tuple."""
-        engine = self._engine or self._ready()
-        if len(inputs) != len(self._input_names):
+        engine, specs = self._engine or engine_of(self), self._manifest.inputs
+        if len(inputs) != len(specs):
             raise InputError(
-                f"the model takes {len(self._input_names)} input(s), but got {len(inputs)}. "
-                f"{listing('input', self._input_names)}"
+                f"the model takes {len(specs)} input(s), but got {len(inputs)}. "
+                f"{listing('input', [spec.name for spec in specs])}"
             )
         outputs = engine.run(inputs)
         return outputs[0] if len(outputs) == 1 else tuple(outputs)
 
     def summary(self) -> dict[str, Any]:
         """What `graphkiln inspect --json` prints."""
-        return summarize(self._open_file(), self._variant)
+        return summarize(file_of(self), self._variant)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes a .kiln file. It appears whole or not at all, so it may replace one in use."""
-        self._open_file().save(path)
+        file_of(self).save(path)
 
     def close(self) -> None:
         """Frees the code and the memory, as soon as the runs in progress have ended."""
@@ -125,39 +134,40 @@ class Model:
         self.close()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _unpickle, (bytes(self._open_file().data), *self._limits)
+        return _unpickle, (bytes(file_of(self).data), *self._limits)
 
     def __repr__(self) -> str:
-        return f"<graphkiln.Model {self._input_names} -> {self._output_names} for {self.target}>"
+        inputs = [spec.name for spec in self.inputs]
+        return f"<graphkiln.Model {inputs} -> {self._output_names} for {self.target}>"
 
-    def _in_order(self, feeds: Mapping[str, Any]) -> list[Any]:
-        if type(feeds) is dict or isinstance(feeds, Mapping):
-            values = [feeds[name] for name in self._input_names if name in feeds]
-            if len(values) == len(self._input_names) == len(feeds):
-                return values
-            # TensorFlow calls a node's first output both "name" and "name:0".
-            bare = {str(name).removesuffix(":0"): value for name, value in feeds.items()}
-            names = [name.removesuffix(":0") for name in self._input_names]
-            if len(feeds) == len(bare) == len(names) and bare.keys() == set(names):
-                return [bare[name] for name in names]
-        raise wrong_names(feeds, self.inputs)
 
-    def _open_file(self) -> KilnFile:
-        if (file := self._file) is None:
-            raise InputError("the model is closed. Load or compile it again.")
-        return file
+# The rest of graphkiln gets at a model's parts through these two. They are not methods, which
+# would be public.
+def file_of(model: Model) -> KilnFile:
+    if (file := model._file) is None:
+        raise InputError("the model is closed. Load or compile it again.")
+    return file
 
-    def _runnable(self) -> Engine:
-        if not isinstance(engine := self._ready(), Engine):
-            raise TargetError(f"this works only on CPU models, but the model is for {self.target}.")
-        return engine
 
-    def _ready(self) -> "Engine | GpuEngine":
-        engine = self._engine
-        self._open_file()
-        if engine is None:
-            raise TargetError(self._obstacle)
-        return engine
+def engine_of(model: Model) -> Engine:
+    """Raises if the model is closed, or is for another machine."""
+    engine = model._engine
+    file_of(model)
+    if engine is None:
+        raise TargetError(model._obstacle)
+    return engine
+
+
+def _open_engine(file: KilnFile, threads: int | None, memory_limit: int | None) -> Engine:
+    if file.manifest.variants[0].arch == CUDA:
+        from graphkiln.runtime.cuda.engine import GpuEngine
+
+        return GpuEngine(file, memory_limit)
+    if memory_limit is None:
+        memory_limit = usable_memory()
+    return CpuEngine(
+        file, choose_variant(file), threads or usable_cores(), min(memory_limit, 2**62)
+    )
 
 
 def load(
@@ -166,12 +176,13 @@ def load(
     """Verifies a .kiln file and loads the best of its targets that this machine can run."""
     file = KilnFile.open(path)
     model = Model(file, threads=threads, max_memory_bytes=max_memory_bytes)
-    model._ready()
-    if not model._is_for_gpu and (message := waste(file, model._variant)):
+    engine = engine_of(model)
+    if isinstance(engine, CpuEngine) and (message := unused_features_warning(file, engine.variant)):
         # The frame above is that of `graphkiln.load`.
         warnings.warn(message, RuntimeWarning, stacklevel=3)
     return model
 
 
+# Stored pickles name this function, so it must keep its name and its module.
 def _unpickle(data: bytes, threads: int | None, max_memory_bytes: int | None) -> Model:
     return Model(KilnFile.from_bytes(data), threads=threads, max_memory_bytes=max_memory_bytes)

@@ -9,7 +9,7 @@ from pathlib import Path
 from graphkiln import host
 from graphkiln.cache import Cache, key_of
 from graphkiln.errors import TargetError
-from graphkiln.runtime.container import Library
+from graphkiln.runtime.format.container import Library
 from graphkiln.targets import Target
 from graphkiln.toolchain import glibc
 from graphkiln.toolchain.compilers import Compiler, bundled_tool, execute, find_compiler

@@ -24,7 +24,7 @@ from graphkiln.host import usable_cpus, usable_memory
 from graphkiln.options import Options
 from graphkiln.runtime import Model
 from graphkiln.runtime.feeds import Array
-from graphkiln.runtime.manifest import Variant
+from graphkiln.runtime.format.manifest import Variant
 from graphkiln.runtime.memfd import memfd_create
 from graphkiln.targets import Gpu, Target
 from graphkiln.tuning.race import Times

@@ -9,7 +9,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 from graphkiln.runtime import Model
-from graphkiln.runtime.cuda import timing as gpu_timing
 from graphkiln.runtime.timing import Event, trace
 from graphkiln.tuning.workloads import Workload
 
@@ -92,8 +91,7 @@ def race(
                 if warms:
                     _call(models[k], workload)
                 plain = _call(models[k], workload) if unobserved else None
-                observe = gpu_timing.trace if models[k]._is_for_gpu else trace
-                kernels[k].append(shares(observe(models[k], workload.feeds), counts[k]))
+                kernels[k].append(shares(trace(models[k], workload.feeds), counts[k]))
                 runs[k].append(plain or float(kernels[k][-1].sum()))
         done += 1
     shape = (done, len(workloads))

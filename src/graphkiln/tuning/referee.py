@@ -8,8 +8,8 @@ import numpy as np
 from graphkiln.checking.difference import compare
 from graphkiln.options import Options
 from graphkiln.runtime import Model
-from graphkiln.runtime.container import KilnFile
 from graphkiln.runtime.feeds import Array
+from graphkiln.runtime.format.container import KilnFile
 from graphkiln.tuning.race import Times, race
 from graphkiln.tuning.worker import WorkerError
 from graphkiln.tuning.workloads import Workload

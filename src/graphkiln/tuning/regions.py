@@ -5,7 +5,7 @@ from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import TypeVar
 
-from graphkiln.runtime.manifest import KernelInfo
+from graphkiln.runtime.format.manifest import KernelInfo
 
 K = TypeVar("K", bound=Hashable)
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from graphkiln.runtime import Model
-from graphkiln.runtime.manifest import KernelInfo
+from graphkiln.runtime.format.manifest import KernelInfo
 from graphkiln.tuning.race import Times
 from graphkiln.tuning.regions import match
 from graphkiln.tuning.workloads import Workload

@@ -19,6 +19,7 @@ from graphkiln.frontends import ImportedModel
 from graphkiln.frontends.signature import input_specs, open_size_names
 from graphkiln.options import Options
 from graphkiln.passes.buckets import bucket_sizes
+from graphkiln.runtime.model import file_of
 from graphkiln.tuning import result
 from graphkiln.tuning.bench import Answers, Bench, Build
 from graphkiln.tuning.budget import Budget, seconds_of
@@ -108,7 +109,7 @@ class Tuner:
         self._stage = "Compiling the result"
         kernels = start.variant.kernels, self._kept.build.variant.kernels
         tuned = bench.load(_built(bench.build_result(answers)))
-        tuned._open_file().sources = model.files
+        file_of(tuned).sources = model.files
         return result.Tuning(
             tuned,
             result.cases(bench.workloads, kernels, self._kept.times),

@@ -7,7 +7,7 @@ from typing import Any
 from graphkiln.checking.generate import as_inputs, missing_inputs
 from graphkiln.errors import InputError
 from graphkiln.runtime.feeds import Array, convert, open_sizes, wrong_names
-from graphkiln.runtime.manifest import TensorSpec
+from graphkiln.runtime.format.manifest import TensorSpec
 
 Sizes = Mapping[str, int]
 

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import graphkiln
+from graphkiln.runtime.model import file_of
 from tests.backends.cpu.networks import every_template
 from tests.export.programs import call
 from tests.onnx_models import make_model, node, random
@@ -42,7 +43,7 @@ _JUMP = re.compile(r"^(?:j\w+|b\.\w+|b|[ct]bn?z) .*?([0-9a-f]+) <")
 
 def disassemble(source, target, folder):
     """The instructions by their addresses."""
-    file = graphkiln.compile(source, target=target, threads=1)._open_file()
+    file = file_of(graphkiln.compile(source, target=target, threads=1))
     (folder / "code.so").write_bytes(file.library(0))
     command = [f"{LEVELS[target].tools}objdump", "-d", "-j.text", "--no-show-raw-insn"]
     lines = re.findall(r"(?m)^ *([0-9a-f]+):\t(.*)", call(*command, folder / "code.so"))

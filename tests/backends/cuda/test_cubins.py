@@ -13,6 +13,7 @@ from benchmarks import suite
 from graphkiln import TargetError, UnsupportedError
 from graphkiln.backends.cuda.toolchain import compiler
 from graphkiln.runtime.cuda.program import stages_of
+from graphkiln.runtime.model import file_of
 from graphkiln.targets import Gpu
 from tests.cuda import cubins, models, standin
 from tests.cuda.models import PRODUCTS, assert_close, on_gpu, program_of
@@ -22,7 +23,7 @@ from tests.onnx_models import make_model, node, random, reference
 def check_products(model, variant, on_tensor_cores):
     """The first launch of each product, which is the one that multiplies. Gives their kinds."""
     program, images = program_of(model, variant)
-    kernels = model._manifest.variants[variant].kernels
+    kernels = file_of(model).manifest.variants[variant].kernels
     launches = [x for stage in stages_of(program.cases[0].steps) for x in stage.launches]
     first = {x.kernel: x.function for x in reversed(launches)}
     products = {

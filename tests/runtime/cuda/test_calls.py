@@ -14,7 +14,8 @@ import pytest
 import graphkiln
 from graphkiln import FormatError, InputError, TargetError
 from graphkiln.backends.cuda.build import GpuBackend
-from graphkiln.runtime.cuda import program, resources, timing
+from graphkiln.runtime import timing
+from graphkiln.runtime.cuda import program, resources
 from tests.cuda import driver, models, standin
 from tests.cuda.models import on_gpu
 from tests.onnx_models import make_model, node, random

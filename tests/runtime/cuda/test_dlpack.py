@@ -11,7 +11,7 @@ import pytest
 
 from graphkiln import InputError
 from graphkiln.runtime.cuda import transfers
-from graphkiln.runtime.manifest import TensorSpec
+from graphkiln.runtime.format.manifest import TensorSpec
 from tests.cuda import driver, models
 from tests.cuda.models import on_gpu
 from tests.onnx_models import make_model, node, random

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import graphkiln
-from graphkiln.runtime.container import WEIGHTS_OFFSET
+from graphkiln.runtime.format.container import WEIGHTS_OFFSET
 from tests.cuda.models import on_gpu
 from tests.onnx_models import make_model, node, random
 

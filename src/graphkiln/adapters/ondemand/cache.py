@@ -16,6 +16,7 @@ from graphkiln.errors import FormatError, OptionError
 from graphkiln.options import Options
 from graphkiln.runtime import Model
 from graphkiln.runtime.atomic import write_atomically
+from graphkiln.runtime.model import file_of
 from graphkiln.toolchain.compilers import find_compiler
 
 _LIMIT_BYTES = 2 * 2**30
@@ -59,7 +60,7 @@ class ModelCache(Cache):
         else:
             try:
                 with self._writing():
-                    chunks = model._open_file().chunks()
+                    chunks = file_of(model).chunks()
                     write_atomically(self.folder / key, chunks, durable=True, private=True)
                     self._trim()
                 return True

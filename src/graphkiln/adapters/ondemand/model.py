@@ -19,6 +19,7 @@ from graphkiln.errors import FormatError, InputError, UndecidedError, Unsupporte
 from graphkiln.runtime import Model, TensorSpec
 from graphkiln.runtime.feeds import Array, Feed, wrong_names
 from graphkiln.runtime.forks import delaying_forks
+from graphkiln.runtime.model import engine_of
 
 MOST_KEPT = 16
 
@@ -135,16 +136,15 @@ def open_model(
     Only a path that ends in .kiln is loaded as native code. Callers expect opening a model to be
     safe, so neither bytes nor a file with another name is, whatever it holds.
     """
-    levels = api._global_settings, options.parse(None, settings)
     if (
         isinstance(source, str | os.PathLike)
         and Path(os.fsdecode(source)).suffix.lower() == ".kiln"
     ):
-        chosen = options.resolve("load", *levels)
+        chosen = api.resolve_options("load", settings)
         return Precompiled(
             runtime.load(source, threads=chosen.threads, max_memory_bytes=chosen.max_memory_bytes)
         )
-    return OnDemand(Builder(source, options.resolve("compile", *levels)), overrides or {})
+    return OnDemand(Builder(source, api.resolve_options("compile", settings)), overrides or {})
 
 
 @functools.cache
@@ -158,7 +158,7 @@ def _dtype(name: str) -> np.dtype[Any]:
 def _takes_shapes(model: Model, feeds: Mapping[str, Feed]) -> bool:
     """Whether the model's checks on entry pass, so that a refusal is about values."""
     try:
-        model._ready()._prepare(tuple(feeds[spec.name].shape for spec in model.inputs))
+        engine_of(model).prepare(tuple(feeds[spec.name].shape for spec in model.inputs))
     except InputError:
         return False
     return True

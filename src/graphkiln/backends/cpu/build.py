@@ -24,7 +24,7 @@ from graphkiln.plan.groups import find_groups
 from graphkiln.plan.homes import Homes
 from graphkiln.plan.model import Plan
 from graphkiln.plan.planner import Planner
-from graphkiln.runtime.manifest import Variant
+from graphkiln.runtime.format.manifest import Variant
 from graphkiln.targets import Target
 from graphkiln.toolchain.libraries import CSource
 

@@ -29,7 +29,7 @@ from graphkiln.plan.groups import Group
 from graphkiln.plan.homes import byte_count
 from graphkiln.plan.model import Kernel
 from graphkiln.plan.overlap import thread_shares
-from graphkiln.runtime.manifest import KernelInfo, Work
+from graphkiln.runtime.format.manifest import KernelInfo, Work
 
 _TEMPLATES: dict[type[primitives.Op], type[Template]] = {
     primitives.Map: Loops,

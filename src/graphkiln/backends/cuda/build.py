@@ -22,10 +22,10 @@ from graphkiln.plan.groups import find_groups
 from graphkiln.plan.homes import Homes
 from graphkiln.plan.model import Plan
 from graphkiln.plan.planner import Planner
-from graphkiln.runtime.container import Library
 from graphkiln.runtime.cuda import program
 from graphkiln.runtime.cuda.driver import Device
-from graphkiln.runtime.manifest import Variant
+from graphkiln.runtime.format.container import Library
+from graphkiln.runtime.format.manifest import Variant
 from graphkiln.targets import CUDA, Gpu, is_local_gpu
 
 _STREAMS = 8

@@ -18,7 +18,7 @@ from graphkiln.ir.sizes import Size
 from graphkiln.ir.tensor import Tensor
 from graphkiln.plan.homes import Homes
 from graphkiln.runtime.cuda.program import ALIGNMENT
-from graphkiln.runtime.manifest import CheckText
+from graphkiln.runtime.format.manifest import CheckText
 from graphkiln.targets import Gpu
 
 _ANY_LENGTH = 2**62

@@ -19,7 +19,7 @@ from graphkiln.ir.sizes import Size, Symbol
 from graphkiln.plan.facts import formula_of
 from graphkiln.plan.groups import Group
 from graphkiln.plan.model import Kernel
-from graphkiln.runtime.manifest import KernelInfo, Work
+from graphkiln.runtime.format.manifest import KernelInfo, Work
 
 _TEMPLATES: dict[type[primitives.Op], type[Template]] = {
     primitives.Map: Loops,

@@ -16,8 +16,8 @@ from graphkiln.ir.sizes import Size, Symbol
 from graphkiln.ir.tensor import Tensor
 from graphkiln.plan.model import Allocate, Bind, Control, Plan, Release, Stage
 from graphkiln.runtime.cuda import program as p
-from graphkiln.runtime.formulas import Formula
-from graphkiln.runtime.manifest import CheckText, KernelInfo
+from graphkiln.runtime.format.formulas import Formula
+from graphkiln.runtime.format.manifest import CheckText, KernelInfo
 
 # The word with a block's address, and the shape of the tensor in it.
 _Block = tuple[str, Sequence[Formula]]

@@ -8,7 +8,7 @@ from google.protobuf import json_format, text_format  # type: ignore[import-unty
 from onnx import ModelProto, parser
 
 from graphkiln.errors import FormatError
-from graphkiln.runtime.container import MAGIC
+from graphkiln.runtime.format.container import MAGIC
 
 HEAD_BYTES = 2**16
 

@@ -23,13 +23,13 @@ from graphkiln.profiling.batches.advice import (
 from graphkiln.profiling.batches.steps import explain_step
 from graphkiln.profiling.batches.subject import Inputs, Recipe, Shapes, batch_axis_of, shape_flags
 from graphkiln.profiling.crowding import Crowding
-from graphkiln.profiling.gpu import workers_of
 from graphkiln.profiling.profiler import whole_number
 from graphkiln.profiling.runs import Run
 from graphkiln.profiling.text import duration, figure
 from graphkiln.runtime import Model
+from graphkiln.runtime.cpu.engine import MemoryRefusedError
 from graphkiln.runtime.cuda.driver import DeviceMemoryError
-from graphkiln.runtime.engine import MemoryRefusedError
+from graphkiln.runtime.model import engine_of, file_of
 from graphkiln.tuning.budget import Budget, seconds_of
 from graphkiln.tuning.workloads import checked_feeds
 
@@ -92,7 +92,7 @@ class Adviser:
             model = (
                 subject if isinstance(subject, Model) else subject.compile(shapes, {}, compiling)
             )
-            model._ready()
+            engine_of(model)
             axis = batch_axis_of(model.inputs, self._axis, model is subject)
             given = checked_feeds(feeds, model.inputs)
             return model, Inputs.of(model.inputs, axis, given, shapes, seed)
@@ -112,14 +112,14 @@ class Adviser:
             notes.append("The model was measured as it is. A source gets a bucket for each size.")
         memory = {size: sweep.memory_of_a_run(model, x, seed) for size, x in batches.items()}
         deadline = time.monotonic() + max(budget.left, budget.seconds / 3)
-        crowding = Crowding(model._ready())
+        crowding = Crowding(engine_of(model))
         samples = sweep.take_turns(
             model, batches, seed, deadline, lambda k, size: show(f"Round {k}", f"batch {size}")
         )
         notes += crowding.notes()
 
         def observed(size: int) -> Run:
-            return Run(model._open_file(), model._ready(), batches[size], seed, _RUNS_OF_A_STEP)
+            return Run(file_of(model), engine_of(model), batches[size], seed, _RUNS_OF_A_STEP)
 
         measurements = [Measurement.of(size, x, memory[size]) for size, x in samples.items()]
         steps = [
@@ -135,7 +135,7 @@ class Adviser:
             axis=inputs.axis,
             max_latency=self._limit,
             target=model.target,
-            threads=workers_of(model._ready()),
+            threads=engine_of(model).workers,
             sizes=inputs.sizes,
             generated=inputs.generated,
             seed=seed,

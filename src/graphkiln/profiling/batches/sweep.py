@@ -12,9 +12,10 @@ import numpy as np
 from graphkiln.errors import InputError
 from graphkiln.profiling.runs import Figures
 from graphkiln.runtime import Model
+from graphkiln.runtime.cpu.engine import CpuEngine, MemoryRefusedError
 from graphkiln.runtime.cuda.engine import GpuEngine
-from graphkiln.runtime.engine import MemoryRefusedError
-from graphkiln.runtime.feeds import Array
+from graphkiln.runtime.feeds import Array, in_order
+from graphkiln.runtime.model import engine_of
 
 Feeds = Mapping[str, Array]
 
@@ -48,9 +49,10 @@ def memory_of_a_run(model: Model, feeds: Feeds, seed: int) -> int:
 
     The allocator says what it was asked for when it refuses, so the limit need only follow that.
     """
-    own, values = model._ready(), model._in_order(feeds)
+    own, values = engine_of(model), in_order(feeds, model.inputs)
     if isinstance(own, GpuEngine):
         return _memory_on_a_gpu(copy.copy(own), values, seed)
+    assert isinstance(own, CpuEngine)
     engine = copy.copy(own)
     engine.memory_limit = 0
     while True:
@@ -68,7 +70,7 @@ def _memory_on_a_gpu(engine: GpuEngine, values: Sequence[Array], seed: int) -> i
     """By bisection, among limits that are half a percent apart."""
 
     def fits(limit: int) -> bool:
-        engine._memory_limit = limit
+        engine.memory_limit = limit
         try:
             engine.run(values, seed=seed)
         except InputError:

@@ -32,8 +32,9 @@ _FORBIDDEN = (
 # Timed graphs are chains, so the launches come in the order of those that were timed here.
 _REPLAY = """\
 import pathlib, pickle, graphkiln
+from graphkiln.runtime.model import engine_of
 values, seed = pickle.loads(pathlib.Path("job").read_bytes())
-graphkiln.load("model.kiln")._ready().run(values, seed=seed, timings=[])
+engine_of(graphkiln.load("model.kiln")).run(values, seed=seed, timings=[])
 """
 
 

@@ -15,7 +15,7 @@ from graphkiln.profiling.counters.events import Event, Events, cpuinfo, events_h
 from graphkiln.profiling.counters.source import CounterSource
 from graphkiln.profiling.libraries import observer_library
 from graphkiln.profiling.runs import Figures, Integers, Run
-from graphkiln.runtime.binding import open_library
+from graphkiln.runtime.cpu.binding import open_library
 
 _MOST_EVENTS = 8
 # A row of counting.c: the kernel, the stage, whether the counts are whole, and the counts.

@@ -16,9 +16,9 @@ from graphkiln.profiling.counters.source import CounterSource
 from graphkiln.profiling.libraries import observer_library
 from graphkiln.profiling.runs import Figures, Run
 from graphkiln.profiling.work import working_set
-from graphkiln.runtime import binding
-from graphkiln.runtime.container import KilnFile
-from graphkiln.runtime.manifest import Variant
+from graphkiln.runtime.cpu import binding
+from graphkiln.runtime.format.container import KilnFile
+from graphkiln.runtime.format.manifest import Variant
 from graphkiln.toolchain.compilers import execute
 
 LINE_BYTES = 64
@@ -111,7 +111,7 @@ def _count(run: Run, names: Sequence[str]) -> dict[str, Figures]:
 
 def _write_job(run: Run, folder: Path, warm_up: bool) -> None:
     file, manifest = run.file, run.file.manifest
-    prepared = run.cpu_engine._prepare(tuple(x.shape for x in run.values))
+    prepared = run.cpu_engine.prepare(tuple(x.shape for x in run.values))
     (folder / "runtime.so").write_bytes(file.runtime(run.variant.arch))
     (folder / "kernels.so").write_bytes(file.library(manifest.variants.index(run.variant)))
     (folder / "replay.so").write_bytes(observer_library("replay.c"))

@@ -17,13 +17,14 @@ from graphkiln.profiling.text import printable
 from graphkiln.profiling.work import buffers_of
 from graphkiln.runtime import Model
 from graphkiln.runtime.cuda.engine import GpuEngine
+from graphkiln.runtime.model import engine_of, file_of
 
 
 def profile_page(profile: Profile, model: Model, title: str) -> str:
-    variant = next(x for x in model._manifest.variants if x.target == profile.target)
+    variant = next(x for x in file_of(model).manifest.variants if x.target == profile.target)
     launched = {k for kernel in profile.kernels for k in kernel.positions}
     places = {k: variant.kernels[k] for k in sorted(launched)}
-    if isinstance(engine := model._ready(), GpuEngine):
+    if isinstance(engine := engine_of(model), GpuEngine):
         buffers = gpu.buffers_of(engine, profile.sizes, launched)
     else:
         buffers = buffers_of(variant, profile.sizes, launched)

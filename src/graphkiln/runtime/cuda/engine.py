@@ -2,11 +2,10 @@
 
 import contextlib
 import itertools
-import operator
 import os
 import threading
 import weakref
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence, Set
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -15,7 +14,6 @@ import numpy as np
 
 from graphkiln.errors import InputError, TargetError
 from graphkiln.runtime import feeds
-from graphkiln.runtime.container import KilnFile
 from graphkiln.runtime.cuda import program as p
 from graphkiln.runtime.cuda.dlpack import DeviceArray, View
 from graphkiln.runtime.cuda.driver import Device
@@ -29,8 +27,8 @@ from graphkiln.runtime.cuda.transfers import (
     given_outputs,
     source_of,
 )
-from graphkiln.runtime.feeds import Shape
-from graphkiln.runtime.manifest import CheckText
+from graphkiln.runtime.feeds import Array, Shape
+from graphkiln.runtime.format.container import KilnFile
 from graphkiln.targets import Gpu
 
 _REMEMBERED_SHAPES = 1024
@@ -52,13 +50,13 @@ class GpuEngine:
 
     def __init__(self, file: KilnFile, memory_limit: int | None) -> None:
         device = Device()
-        self._manifest, self._memory_limit = file.manifest, memory_limit
+        self.file, self._manifest, self.memory_limit = file, file.manifest, memory_limit
         self.ordinal, self.position = device.ordinal, _choose_variant(file, device)
         self.variant = file.manifest.variants[self.position]
-        self._program, cubins = p.unpack(file.library(self.position), file.name)
-        for major in {function.cuda_major for function in self._program.functions}:
+        self.program, cubins = p.unpack(file.library(self.position), file.name)
+        for major in {function.cuda_major for function in self.program.functions}:
             device.driver.require(major, f"the code in {file.name}")
-        needs = max((x.shared_bytes for x in self._program.functions), default=0)
+        needs = max((x.shared_bytes for x in self.program.functions), default=0)
         if needs > (has := device.describe().shared_bytes):
             raise _wrong_gpu(
                 f"{file.name} is for {self.variant.target} and needs {needs:,} bytes of shared "
@@ -69,16 +67,41 @@ class GpuEngine:
         self._run_numbers = itertools.count()
         # The stream of the last run, if the host has not waited for that.
         self._unfinished: int | None = None
-        self._holdings = Holdings(device)
-        self._resources = resources = Resources(self._holdings)
+        self.holdings = Holdings(device)
+        self._resources = resources = Resources(self.holdings)
         close = weakref.finalize(self, resources.close)
         close.atexit = False
         try:
-            with self._holdings.context:
-                resources.load(file, self._program, cubins, len(self.variant.checks))
+            with self.holdings.context:
+                resources.load(file, self.program, cubins, len(self.variant.checks))
         except BaseException:
             close()
             raise
+
+    @property
+    def workers(self) -> int:
+        return self.holdings.context.device.describe().multiprocessors
+
+    def recorder(
+        self, skipped: Set[int] = frozenset()
+    ) -> Callable[[Sequence[Any], int | None], Array]:
+        """Runs no two kernels at once, and gives a row for each launch but the `skipped` kernels'.
+
+        Times are the device's, and leave out copies and the waits between stages.
+        """
+
+        def record(values: Sequence[Any], seed: int | None) -> Array:
+            stages: list[list[tuple[int, float]]] = []
+            self.run(values, seed=seed, timings=stages)
+            rows, clock = [], 0
+            for stage, launches in enumerate(stages):
+                for kernel, seconds in launches:
+                    if kernel not in skipped:
+                        start, clock = clock, clock + round(seconds * 1e9)
+                        rows.append((kernel, stage, 0, 0, start, clock))
+            return np.array(rows, np.int64).reshape(-1, 6)
+
+        return record
 
     def run(
         self,
@@ -102,7 +125,7 @@ class GpuEngine:
             for value, spec in zip(values, manifest.inputs, strict=True)
         ]
         key = tuple([source.shape for source in measured])
-        prepared = self._prepared.get(key) or self._prepare(key)
+        prepared = self._prepared.get(key) or self.prepare(key)
         sources, bytes_in_use = self._converted(measured, prepared.output_bytes)
         given: dict[int, Place] = {}
         if out is not None:
@@ -124,11 +147,11 @@ class GpuEngine:
             stream,
             prepared.frame.copy(),
             prepared.refusal,
-            self._memory_limit,
+            self.memory_limit,
             timings,
             bytes_in_use,
         )
-        with self._holdings.context, self._lock:
+        with self.holdings.context, self._lock:
             try:
                 self._await_producers([*sources, *given.values()], stream)
                 places = self._execute(execution, prepared, sources, place, seeds, waits)
@@ -150,15 +173,15 @@ class GpuEngine:
     ) -> tuple[list[Place], int]:
         """The inputs, and the bytes of the outputs and of the inputs' dense copies."""
         copied = sum([x.copy_bytes for x in measured if isinstance(x, feeds.Feed)])
-        check_memory(output_bytes + copied, self._memory_limit)
+        check_memory(output_bytes + copied, self.memory_limit)
         sources = [x.dense() if isinstance(x, feeds.Feed) else x for x in measured]
         return sources, output_bytes + copied
 
     def _seeds(self, seed: int | None) -> tuple[int, int]:
         """The run's seed and its number. A given seed is both, so that the run can be repeated."""
         if seed is not None:
-            return _seed_word(seed), _seed_word(seed)
-        if not self._program.reads_seed:
+            return feeds.seed_word(seed), feeds.seed_word(seed)
+        if not self.program.reads_seed:
             return 0, 0
         return int.from_bytes(os.urandom(8)), next(self._run_numbers)
 
@@ -189,7 +212,7 @@ class GpuEngine:
             [(case.outputs[k].word, manifest.outputs[k], x) for k, x in places.items()],
         )
         transfers.send()
-        if self._program.reads_seed:
+        if self.program.reads_seed:
             execution.write(resources.seed, seeds[0])
             execution.write(resources.run_number, seeds[1])
         execution.take(case.steps)
@@ -200,7 +223,7 @@ class GpuEngine:
                 places[position] = late = place(position, shape)
                 count = bytes_of(manifest.outputs[position], shape)
                 self._copy_out(execution, late, execution.frame[output.word], count)
-        if waits or transfers.uses_host or self._program.checks_indices:
+        if waits or transfers.uses_host or self.program.checks_indices:
             execution.wait()
             self._unfinished = None
             transfers.deliver()
@@ -227,16 +250,16 @@ class GpuEngine:
             ) from None
 
     def _device_output(self, position: int, shape: Shape) -> Place:
-        return DeviceArray(self._holdings, shape, self._manifest.outputs[position].dtype)._view()
+        return DeviceArray(self.holdings, shape, self._manifest.outputs[position].dtype)._view()
 
-    def _prepare(self, input_shapes: tuple[Shape, ...]) -> _Prepared:
-        resources, manifest, cases = self._resources, self._manifest, self._program.cases
+    def prepare(self, input_shapes: tuple[Shape, ...]) -> _Prepared:
+        resources, manifest, cases = self._resources, self._manifest, self.program.cases
         frame = {p.size_word(k): n for k, n in enumerate(feeds.bind_sizes(manifest, input_shapes))}
         frame[p.WEIGHTS], frame[p.SEED] = resources.weights, resources.seed
         frame[p.FAULTS], frame[p.RUN_NUMBER] = resources.faults.address, resources.run_number
         named = dict(zip((spec.name for spec in manifest.inputs), input_shapes, strict=True))
-        refusal = partial(_refusal, self.variant.checks, named)
-        for check in self._program.checks:
+        refusal = partial(feeds.failed_check, self.variant.checks, named)
+        for check in self.program.checks:
             require(check, frame, refusal)
         case = next((x for x in cases[1:] if x.fixed.items() <= frame.items()), cases[0])
         shapes = [
@@ -244,20 +267,12 @@ class GpuEngine:
             for x in case.outputs
         ]
         known = ((x, y) for x, y in zip(manifest.outputs, shapes, strict=True) if -1 not in y)
-        check_memory(output_bytes := sum(bytes_of(*x) for x in known), self._memory_limit)
+        check_memory(output_bytes := sum(bytes_of(*x) for x in known), self.memory_limit)
         if len(self._prepared) >= _REMEMBERED_SHAPES:
             self._prepared.clear()
         prepared = _Prepared(case, frame, shapes, output_bytes, refusal)
         self._prepared[input_shapes] = prepared
         return prepared
-
-
-def _refusal(
-    checks: Sequence[CheckText], shapes: Mapping[str, Shape], position: int, values: Sequence[int]
-) -> InputError:
-    check = checks[position]
-    blamed = " and ".join(f"input {name!r} has shape {shapes[name]}" for name in check.inputs)
-    return InputError((blamed and f"{blamed}, but ") + check.format(values))
 
 
 def _choose_variant(file: KilnFile, device: Device) -> int:
@@ -276,10 +291,3 @@ def _wrong_gpu(mismatch: str) -> TargetError:
     return TargetError(
         f"{mismatch}. Compile it here with `graphkiln compile MODEL -o M.kiln --target cuda`."
     )
-
-
-def _seed_word(seed: int) -> int:
-    try:
-        return operator.index(seed) % 2**64
-    except TypeError:
-        raise InputError(f"`seed` must be an integer, but it is {seed!r}.") from None

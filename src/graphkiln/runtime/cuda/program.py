@@ -14,7 +14,7 @@ from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 from graphkiln.errors import FormatError
-from graphkiln.runtime.formulas import Formula, evaluate
+from graphkiln.runtime.format.formulas import Formula, evaluate
 
 VERSION = 1
 # What the driver guarantees of an allocation. Every buffer of the arena has it too.

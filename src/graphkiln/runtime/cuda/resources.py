@@ -9,11 +9,11 @@ from typing import Any
 import numpy as np
 
 from graphkiln.errors import TargetError
-from graphkiln.runtime.container import KilnFile
 from graphkiln.runtime.cuda.driver import Context, Device
 from graphkiln.runtime.cuda.graphs import Graph, Loaded
 from graphkiln.runtime.cuda.memory import Growing, Pinned, Pool, allocate
 from graphkiln.runtime.cuda.program import FAULT_BYTES, Frame, Function, Program, Stage, stages_of
+from graphkiln.runtime.format.container import KilnFile
 
 # For each stage. A graph's memory grows with its kernels, so this bounds that of the whole model.
 _REMEMBERED_GRAPHS = 32

@@ -13,7 +13,7 @@ from graphkiln.runtime.cuda.dlpack import View
 from graphkiln.runtime.cuda.execution import Execution
 from graphkiln.runtime.cuda.program import aligned
 from graphkiln.runtime.feeds import Array, Shape
-from graphkiln.runtime.manifest import Manifest, TensorSpec
+from graphkiln.runtime.format.manifest import Manifest, TensorSpec
 
 Place: TypeAlias = Array | View
 # Makes room for the output of some position, at some shape.

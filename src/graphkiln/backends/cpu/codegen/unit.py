@@ -14,7 +14,7 @@ from graphkiln.ir import dtypes
 from graphkiln.ir.dtypes import DType
 from graphkiln.ir.sizes import Size, Symbol
 from graphkiln.ir.tensor import Tensor
-from graphkiln.runtime.manifest import CheckText
+from graphkiln.runtime.format.manifest import CheckText
 
 KERNEL_NAME = "GK_KERNEL"
 

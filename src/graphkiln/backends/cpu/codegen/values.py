@@ -14,7 +14,7 @@ from graphkiln.ir import dtypes, expr, sizes
 from graphkiln.ir.dtypes import FLOAT32, FLOAT64, INT64, DType, short_name
 from graphkiln.ir.expr import Call, Cast, Const, Expr, Fold, Guarded, Load, Lookup, SizeValue
 from graphkiln.ir.sizes import Atom, Index, Size
-from graphkiln.runtime.manifest import CheckText
+from graphkiln.runtime.format.manifest import CheckText
 
 # A sum waits for the one before it, so a long reduction keeps several going.
 _PARTIAL_SUMS = 4

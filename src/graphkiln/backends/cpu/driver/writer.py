@@ -14,7 +14,7 @@ from graphkiln.ir.primitives import If, Loop, Result, Seed
 from graphkiln.ir.sizes import Size, Symbol
 from graphkiln.ir.tensor import Tensor
 from graphkiln.plan.model import Allocate, Bind, Control, Plan, Release, Stage
-from graphkiln.runtime.manifest import CheckText, KernelInfo
+from graphkiln.runtime.format.manifest import CheckText, KernelInfo
 
 
 @dataclass

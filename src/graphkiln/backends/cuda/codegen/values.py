@@ -22,7 +22,7 @@ from graphkiln.ir.expr import Call, Cast, Const, Expr, Fold, Guarded, Load, Look
 from graphkiln.ir.functions import FUNCTIONS
 from graphkiln.ir.rewrite import bind, substitute
 from graphkiln.ir.sizes import Index, Size
-from graphkiln.runtime.manifest import CheckText
+from graphkiln.runtime.format.manifest import CheckText
 
 # A reduction of up to this many terms is written out, so that its loads are in flight together.
 _MOST_UNROLLED = 25

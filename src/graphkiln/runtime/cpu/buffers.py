@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from graphkiln.runtime.container import ALIGNMENT
 from graphkiln.runtime.feeds import Array, Shape
+from graphkiln.runtime.format.container import ALIGNMENT
 
 _HUGE_PAGE = 2 << 20
 _MADV_DONTNEED = 4

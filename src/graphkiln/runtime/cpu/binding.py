@@ -5,8 +5,8 @@ import os
 from ctypes import POINTER, c_char_p, c_int, c_int64, c_void_p
 
 from graphkiln.errors import TargetError
-from graphkiln.runtime.container import KilnFile
-from graphkiln.runtime.manifest import FAULT_VALUES
+from graphkiln.runtime.format.container import KilnFile
+from graphkiln.runtime.format.manifest import FAULT_VALUES
 from graphkiln.runtime.memfd import memfd_create
 
 OK, CHECK_FAILED, OUT_OF_MEMORY, CANCELLED, BAD_WEIGHTS = range(5)

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 
 from graphkiln.errors import FormatError
-from graphkiln.runtime.formulas import OPERATIONS, UNKNOWN, Formula
+from graphkiln.runtime.format.formulas import OPERATIONS, UNKNOWN, Formula
 
 MAX_OPEN_SIZE = 2**31 - 1
 FAULT_VALUES = 4

@@ -14,8 +14,8 @@ from typing import TYPE_CHECKING, NamedTuple
 import numpy as np
 
 from graphkiln.errors import FormatError, InputError
-from graphkiln.runtime.checksum import Crc32
-from graphkiln.runtime.manifest import Manifest, count, mapping_of, record, tuple_of
+from graphkiln.runtime.format.checksum import Crc32
+from graphkiln.runtime.format.manifest import Manifest, count, mapping_of, record, tuple_of
 from graphkiln.runtime.memfd import memfd_create
 from graphkiln.targets import CUDA
 

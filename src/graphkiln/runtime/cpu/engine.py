@@ -3,10 +3,9 @@
 import ctypes
 import itertools
 import math
-import operator
 import struct
 import weakref
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from ctypes import byref, c_int64, c_void_p
 from threading import get_ident, main_thread
 from typing import Any, NamedTuple
@@ -15,9 +14,10 @@ import numpy as np
 
 from graphkiln.errors import FormatError, GraphkilnError, InputError
 from graphkiln.host import openmp_binding
-from graphkiln.runtime import binding, buffers, feeds
-from graphkiln.runtime.container import WEIGHTS_OFFSET, KilnFile
+from graphkiln.runtime import feeds
+from graphkiln.runtime.cpu import binding, buffers
 from graphkiln.runtime.feeds import Array, Shape
+from graphkiln.runtime.format.container import WEIGHTS_OFFSET, KilnFile
 
 _REMEMBERED_SHAPES = 1024
 _ALIGNED_FROM_BYTES = 1 << 18
@@ -47,19 +47,19 @@ class _Prepared(NamedTuple):
     flags: int
 
 
-class Engine:
+class CpuEngine:
     """Holds native code and memory for as long as anything, such as a run, refers to it."""
 
     def __init__(self, file: KilnFile, variant: int, threads: int, memory_limit: int) -> None:
         manifest = file.manifest
-        self.variant = manifest.variants[variant]
+        self.position, self.variant = variant, manifest.variants[variant]
         self.runtime = binding.shared_runtime(file)
         # The first runtime cannot outlive a file that is cut short under it.
         if file.abi_version == 1 and not file.is_private:
             file = file.private_copy()
         self.file = file
         self._manifest = manifest
-        self.threads, self.memory_limit = min(threads, binding.MAX_THREADS), memory_limit
+        self.workers, self.memory_limit = min(threads, binding.MAX_THREADS), memory_limit
         self._inputs = [(spec, spec.dtype) for spec in manifest.inputs]
         self._prepared: dict[tuple[Shape, ...], _Prepared] = {}
         self._output_axes = sum(len(spec.shape) for spec in manifest.outputs)
@@ -75,7 +75,7 @@ class Engine:
             input_count=len(manifest.inputs),
             output_count=len(manifest.outputs),
             output_axes=self._output_axes,
-            threads=self.threads,
+            threads=self.workers,
         )
         self._instance = self.runtime.gk_open(setup)
         if not self._instance:
@@ -128,7 +128,7 @@ class Engine:
             inputs.append(array)
             shapes.append(array.shape)
         key = tuple(shapes)
-        prepared = self._prepared.get(key) or self._prepare(key)
+        prepared = self._prepared.get(key) or self.prepare(key)
         sizes, _, allocations, output_bytes, flags = prepared
         held_bytes = output_bytes
         if not all_dense:
@@ -163,7 +163,7 @@ class Engine:
             ctypes.addressof(sizes),
             self.memory_limit - held_bytes,
             flags,
-            0 if seed is None else _seed_word(seed),
+            0 if seed is None else feeds.seed_word(seed),
             observer,
             *addresses,
         )
@@ -178,7 +178,22 @@ class Engine:
                 self.runtime.gk_finish(reply.kept)
         return outputs
 
-    def _prepare(self, input_shapes: tuple[Shape, ...]) -> _Prepared:
+    def recorder(self) -> Callable[[Sequence[Any], int | None], Array]:
+        """Uses the runtime's profiling hook. A run with more events than any before runs twice."""
+        trace, rows = binding.Trace(), _event_rows(1 << 14)
+
+        def record(values: Sequence[Any], seed: int | None) -> Array:
+            nonlocal rows
+            while True:
+                self.runtime.gk_trace_start(trace, rows.ctypes.data, len(rows))
+                self.run(values, seed=seed, observer=ctypes.addressof(trace))
+                if trace.count <= len(rows):
+                    return rows[: trace.count].copy()
+                rows = _event_rows(2 * trace.count)
+
+        return record
+
+    def prepare(self, input_shapes: tuple[Shape, ...]) -> _Prepared:
         if not self._prepared:
             self._unbind_workers()  # OpenMP may have come since the model was loaded.
         values = feeds.bind_sizes(self._manifest, input_shapes)
@@ -255,10 +270,8 @@ class Engine:
                 f"the code in {self.file.name} does not match its manifest: it ended with "
                 f"status {status} at check {fault.check}. Compile the model again."
             )
-        check = self.variant.checks[fault.check - 1]
         shapes = dict(zip((spec.name for spec, _ in self._inputs), input_shapes, strict=True))
-        blamed = " and ".join(f"input {name!r} has shape {shapes[name]}" for name in check.inputs)
-        return InputError((blamed and f"{blamed}, but ") + check.format(fault.values))
+        return feeds.failed_check(self.variant.checks, shapes, fault.check - 1, fault.values)
 
     def _out_of_memory(self, wanted: int) -> InputError:
         needs = f"at least {wanted:,} bytes" if 0 < wanted < 2**62 else "too much memory"
@@ -275,6 +288,11 @@ class Engine:
         error = MemoryRefusedError(f"this run needs {needs}, {obstacle}")
         error.wanted = wanted
         return error
+
+
+def _event_rows(count: int) -> Array:
+    # Not np.zeros, whose pages would first be touched, and fault, in the run that is timed.
+    return np.full((count, 6), 0, np.int64)
 
 
 def _entry_point(library: ctypes.CDLL, file: KilnFile) -> int:
@@ -294,10 +312,3 @@ def _entry_point(library: ctypes.CDLL, file: KilnFile) -> int:
 def _unload(runtime: ctypes.CDLL, instance: int, library: ctypes.CDLL) -> None:
     runtime.gk_close(instance)
     binding.close_library(library)
-
-
-def _seed_word(seed: int) -> int:
-    try:
-        return operator.index(seed) % 2**64
-    except TypeError:
-        raise InputError(f"`seed` must be an integer, but it is {seed!r}.") from None

@@ -3,8 +3,8 @@
 import os
 from typing import Any
 
-from graphkiln.runtime.container import FORMAT_VERSION, KilnFile
-from graphkiln.runtime.manifest import KernelInfo, Variant, to_json
+from graphkiln.runtime.format.container import FORMAT_VERSION, KilnFile
+from graphkiln.runtime.format.manifest import KernelInfo, Variant, to_json
 
 # For the runtime and the profiler alone.
 _PRIVATE = frozenset({"checks", "arenas", "work", "unfused"})

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from graphkiln.runtime.container import (
+from graphkiln.runtime.format.container import (
     ABI_VERSION,
     ALIGNMENT,
     CHECKSUM,
@@ -26,7 +26,7 @@ from graphkiln.runtime.container import (
     Library,
     Section,
 )
-from graphkiln.runtime.manifest import Manifest, to_json
+from graphkiln.runtime.format.manifest import Manifest, to_json
 from graphkiln.runtime.memfd import memfd_create
 
 

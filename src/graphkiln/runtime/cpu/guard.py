@@ -4,8 +4,9 @@ import os
 from collections.abc import Set
 
 from graphkiln.errors import TargetError
-from graphkiln.runtime import binding
-from graphkiln.runtime.container import KilnFile
+from graphkiln.runtime.cpu import binding
+from graphkiln.runtime.format.container import KilnFile
+from graphkiln.runtime.format.manifest import KernelInfo, Variant
 from graphkiln.targets import EXTENSIONS, LEVELS
 
 _REBUILD = "Compile it for this machine with `graphkiln compile MODEL -o M.kiln --target native`."
@@ -33,16 +34,12 @@ def choose_variant(file: KilnFile) -> int:
     return best
 
 
-def waste(file: KilnFile, position: int) -> str | None:
+def unused_features_warning(file: KilnFile, variant: Variant) -> str | None:
     """A warning, if code for this machine would use instructions that a variant does not."""
-    variant = file.manifest.variants[position]
     levels = [level.features for level in LEVELS if level.arch == variant.arch]
     present = _present(file, EXTENSIONS.union(*levels))
     useful = {name for level in levels if level <= present for name in level & _USEFUL}
-    multiplies_bytes = any(
-        x in kernel.name for kernel in variant.kernels for x in ("conv_u8", "matmul_u8")
-    )
-    if multiplies_bytes and variant.features.isdisjoint(EXTENSIONS):
+    if variant.features.isdisjoint(EXTENSIONS) and any(map(_has_int8_gemm, variant.kernels)):
         useful |= EXTENSIONS & present
     if not (unused := useful - variant.features):
         return None
@@ -50,6 +47,10 @@ def waste(file: KilnFile, position: int) -> str | None:
         f"{file.name} runs its code for {variant.target}, which leaves this machine's "
         f"{', '.join(sorted(unused))} unused. {_REBUILD}"
     )
+
+
+def _has_int8_gemm(kernel: KernelInfo) -> bool:
+    return "uint8" in kernel.work.operations
 
 
 def _present(file: KilnFile, features: Set[str]) -> set[str]:

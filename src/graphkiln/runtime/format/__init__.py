@@ -1,0 +1,1 @@
+"""The .kiln file format: its container and its manifest, read and written."""

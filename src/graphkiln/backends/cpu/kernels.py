@@ -21,6 +21,7 @@ from graphkiln.backends.cpu.templates.sequential import Scan, Scatter, Sort
 from graphkiln.backends.cpu.templates.winograd import TILE_SIZES, Winograd, suits_winograd
 from graphkiln.decisions import DEFAULT, Choice
 from graphkiln.ir import primitives, sizes
+from graphkiln.ir.dtypes import DType
 from graphkiln.ir.sizes import Size, Symbol
 from graphkiln.ir.tensor import Tensor
 from graphkiln.options import Options
@@ -53,6 +54,7 @@ class CpuKernel(Kernel):
     text: str
     headers: frozenset[str]
     extensions: frozenset[str]
+    dtypes: frozenset[DType]
     arguments: tuple[Argument, ...]
     tiles: Size
     info: KernelInfo
@@ -111,7 +113,9 @@ def _template(group: Group, context: Context, optimize: bool) -> Template:
         return direct
     options = [direct, *(Winograd(group, context, tile) for tile in TILE_SIZES)]
     by_name = {x.name: x for x in sorted(options, key=lambda template: template.cycles)}
-    choice = context.decisions.choose("operator", f"algorithm of {direct.structure}", list(by_name))
+    choice = context.decisions.choose(
+        "operator", f"algorithm of {direct.structure}", list(by_name), any_threads=True
+    )
     key = ("algorithm", direct.weights_key)
     chosen = by_name[context.packings.get(key, choice.value)]
     chosen.packing[key] = chosen.name
@@ -169,6 +173,7 @@ def write_kernel(
         text=text.replace(KERNEL_NAME, function),
         headers=frozenset(unit.headers),
         extensions=frozenset(unit.extensions),
+        dtypes=frozenset(unit.dtypes),
         arguments=tuple(unit.arguments),
         tiles=tiles,
         info=_describe(source, links, title, tiles, reasons[result]),

@@ -203,7 +203,9 @@ class Template(ABC):
         After its first word, `aspect` holds the earlier choices on which this one depends.
         """
         key = f"{aspect} of {self.structure}"
-        choice = self.context.decisions.choose("operator", key, candidates, self.version)
+        choice = self.context.decisions.choose(
+            "operator", key, candidates, self.version, any_threads=not tiling
+        )
         (self.tiling_choices if tiling else self.choices).append(choice)
         return choice.value
 

@@ -107,6 +107,7 @@ class Values:
         return isinstance(node, expr.Placeholder) and node not in self.code.names
 
     def value(self, node: Expr) -> str:
+        self.code.unit.dtypes.add(node.dtype)
         if isinstance(node, Const):
             return f"splat_{short_name(node.dtype)}({literal(node.value, node.dtype)})"
         if node not in self.code.names:
@@ -199,6 +200,7 @@ class Values:
         return f"load_{name}({pointer} + {self.size(address)})"
 
     def _size_vector(self, size: Size, dtype: DType) -> str:
+        self.code.unit.dtypes.add(dtype)
         name = short_name(dtype)
         slope = sizes.slope_of(size, self.lane) if self.lane else 0
         if slope is None:

@@ -204,6 +204,7 @@ def multiply(
     can be cut into `streams` equal parts, which advance side by side.
     """
     dtype = micro_kernel.sums
+    code.unit.dtypes.update((micro_kernel.left, micro_kernel.panel, dtype))
     if micro_kernel.terms > 1:
         code.unit.include("dots.h")
         code.unit.extensions.update(filter(None, [micro_kernel.extension]))

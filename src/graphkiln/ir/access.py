@@ -1,4 +1,4 @@
-"""How a map reads its operands."""
+"""Access patterns: whether a map is a view, a reduction or element-wise."""
 
 from graphkiln.ir import expr
 from graphkiln.ir.addressing import Affine, affine, dense_strides, flatten

@@ -123,8 +123,8 @@ def _define(
     """`formula` sees floats widened to at least `precision`, and its result is rounded once."""
 
     def widen(operand: _Array) -> _Array:
-        narrow = is_float(operand.dtype) and operand.dtype.itemsize < precision.itemsize
-        return operand.astype(precision) if narrow else operand
+        is_smaller = is_float(operand.dtype) and operand.dtype.itemsize < precision.itemsize
+        return operand.astype(precision) if is_smaller else operand
 
     def evaluate(*operands: ArrayLike) -> _Array:
         arrays = [np.asarray(operand) for operand in operands]

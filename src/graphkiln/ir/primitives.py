@@ -152,7 +152,7 @@ class Matmul(Op):
 
 @dataclass(frozen=True)
 class WeightOnlyMatmul(Op):
-    """[*batch, M, K] times weights that are too large to store at full width."""
+    """[*batch, M, K] times large weights that stay quantised, or in 16 bits, in memory."""
 
     left: Tensor
     right: QuantizedMatrix

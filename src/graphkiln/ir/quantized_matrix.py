@@ -1,4 +1,4 @@
-"""Constant matrices that are stored in fewer bits than they are computed in."""
+"""Weight-only quantisation: constant matrices stored in fewer bits than they are computed in."""
 
 import math
 from dataclasses import dataclass
@@ -55,7 +55,7 @@ class QuantizedMatrix:
         row, column = indices_of(shape)
         return _evaluate(substitute(load, bind(self.indices, (row * period, column))), shape)
 
-    def decoded(self) -> Array:
+    def dequantized(self) -> Array:
         return _evaluate(self.body, self.shape)
 
 

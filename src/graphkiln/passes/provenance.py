@@ -11,7 +11,7 @@ from graphkiln.ir.tensor import Tensor
 
 @contextmanager
 def crediting(graph: Graph) -> Iterator[None]:
-    """Settle the names once, after a pass: doing so at each rewrite is quadratic in a long chain.
+    """Update the tensors' node names after a pass. Doing so at each rewrite would be quadratic.
 
     A redefined tensor takes the names of the operands that died by it, and shares all its names
     with the tensors that were made for it. It keeps none if it is now just a view of those.

@@ -1,4 +1,4 @@
-"""How much of a model the compiler computes itself. What is left runs with the model."""
+"""The budget of constant folding. What it does not cover is computed when the model runs."""
 
 import math
 from collections.abc import Iterable
@@ -23,8 +23,10 @@ _HUGE = 2**26
 
 
 class Allowance:
-    """Work on the constants among some tensors has a purse of its own, which grows with them.
-    Masks and tables that are made from nothing thus never keep weights from being folded."""
+    """Weights have a budget of their own, which grows with their size.
+
+    So masks and tables that are computed from nothing cannot keep weights from being folded.
+    """
 
     def __init__(self, tensors: Iterable[Tensor]) -> None:
         arrays = (x.value for x in tensors if x.value is not None)

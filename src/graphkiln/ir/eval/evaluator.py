@@ -106,7 +106,7 @@ class Evaluator:
                 left, right = (np.asarray(values[x], tensor.dtype) for x in (op.left, op.right))
                 return np.matmul(left, right).astype(tensor.dtype)
             case p.WeightOnlyMatmul():
-                return np.matmul(values[op.left], op.right.decoded())
+                return np.matmul(values[op.left], op.right.dequantized())
             case p.Conv():
                 return self._conv(op, self.shape(tensor.shape), tensor.dtype)
             case p.Attention():

@@ -1,4 +1,4 @@
-"""What a refusal depends on: the open sizes and the inputs behind a tensor or a size."""
+"""Finds the open sizes and inputs that keep a value from being known at compile time."""
 
 from graphkiln.errors import UndecidedError, UnsupportedError
 from graphkiln.ir import scope

@@ -64,7 +64,7 @@ def shifted(product: Tensor, shift: Array) -> Tensor:
 
 
 def layer_at(product: Tensor, uses: Uses) -> Layer | None:
-    """Takes in the following maps for as long as they only scale and shift channels."""
+    """A product with constant weights, and the maps after it that only scale and shift channels."""
     op, weights = product.op, _weights_of(product)
     if weights is None or weights.value is None or product.dtype not in (FLOAT32, FLOAT64):
         return None

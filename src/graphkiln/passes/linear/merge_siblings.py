@@ -1,4 +1,4 @@
-"""Merges the matmuls, or convolutions of one geometry, that apply constant weights to one operand.
+"""Horizontal fusion: merges matmuls or convolutions of one operand, such as Q, K and V.
 
 Their biases merge too, and so does an activation that they all have. The old results become views.
 """
@@ -49,7 +49,8 @@ def merge_siblings(graph: Graph, decisions: Decisions) -> None:
             if len(family) > 1:
                 candidates = ("separate", "merged") if costs_a_pass else ("merged", "separate")
                 name = f"siblings {' | '.join(describe(x.layer) for x in family)}"
-                name += " with epilogues" * costs_a_pass
+                if costs_a_pass:
+                    name += " with epilogues"
                 choice = decisions.choose("subgraph", name, candidates)
                 nodes = (node for x in family for node in x.layer.product.nodes)
                 if decisions.apply(choice, nodes) == "merged":
@@ -83,7 +84,7 @@ def _with_activation(layer: Layer, uses: Uses) -> _Sibling:
 
 
 def _costs_a_pass(result: Tensor, uses: Uses) -> bool:
-    """Whether a result, as a view, would need a copy, or a kernel in the place of an epilogue."""
+    """Whether merging would cost a copy of this result, or turn its epilogue into a kernel."""
 
     def needs_its_own(reader: Tensor) -> bool:
         op = reader.op

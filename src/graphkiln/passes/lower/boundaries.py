@@ -37,15 +37,9 @@ def isolate_results(graph: Graph) -> None:
             pieces = []
             for piece in _reusing_prefix(op, earlier):
                 # The concat has no memory before its size is known, which may take this piece.
-                too_early = (symbols_of(*tensor.shape) - symbols_of(*piece.shape)) & {
-                    *graph.bindings
-                }
-                if (
-                    piece in placed
-                    or _lives_elsewhere(piece)
-                    or too_early
-                    or _nests_late(piece, graph)
-                ):
+                unknown = symbols_of(*tensor.shape) - symbols_of(*piece.shape)
+                too_early = not unknown.isdisjoint(graph.bindings) or _nests_late(piece, graph)
+                if piece in placed or _lives_elsewhere(piece) or too_early:
                     with scope.origin(*tensor.nodes):
                         pieces.append(_copy(piece))
                 else:
@@ -55,7 +49,7 @@ def isolate_results(graph: Graph) -> None:
 
 
 def _nests_late(piece: Tensor, graph: Graph) -> bool:
-    """Whether a piece is a concat whose own pieces were placed with fewer sizes in view."""
+    """Whether a piece is itself a concat, and has a size that only a kernel gives."""
     return isinstance(piece.op, Concat) and not symbols_of(*piece.shape).isdisjoint(graph.bindings)
 
 

@@ -1,4 +1,4 @@
-"""Decides which maps are stored, and inlines the rest into their readers.
+"""Operator fusion: decides which maps are stored, and inlines the rest into their readers.
 
 First each matmul, convolution and attention claims the element-wise maps that follow it, as its
 epilogue. Then, from the outputs backwards, a map is inlined unless computing it again at each place

@@ -1,4 +1,4 @@
-"""Chooses the order of each tensor's axes in memory.
+"""Layout assignment: chooses the order of each tensor's axes in memory, such as NHWC.
 
 Convolution is channels-last by definition, so the importer surrounds it with transposes. Here every
 other tensor takes on the order of its largest operand, and its old self becomes a view. The

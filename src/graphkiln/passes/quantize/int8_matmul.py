@@ -1,4 +1,4 @@
-"""Turns a product of dequantised, or centred, 8-bit operands into one of the bytes themselves.
+"""Turns a matmul or a convolution of dequantised operands into an int8 matmul or convolution.
 
 With codes `a` and `w` and zero points `p` and `q`, a sum of `n` terms `(a - p) (w - q)` is
 `sum(a w) - p sum(w) - q (sum(a) - n p)`. Usually `q` is 0, or fits into the weights.

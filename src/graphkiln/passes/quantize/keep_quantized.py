@@ -1,4 +1,7 @@
-"""Keeps narrow operands narrow. It runs before constants are folded, which would widen them."""
+"""Turns quantised products into int8 matmuls, and keeps large weights weight-only quantised.
+
+It runs before constants are folded, which would dequantise the weights.
+"""
 
 from graphkiln.ir import expr
 from graphkiln.ir.dtypes import FLOAT32, INT8, UINT8
@@ -12,9 +15,9 @@ from graphkiln.passes.quantize.int8_matmul import use_int8_matmul
 from graphkiln.passes.quantize.parameters import Parameters
 from graphkiln.passes.quantize.requantize import requantize
 
-# Smaller weights are widened, which lets scales and siblings be merged into them.
+# Smaller weights are dequantised now, which lets scales and siblings be merged into them.
 _LEAST_WEIGHT_ONLY = 2**18
-_MOST_DECODING_STEPS = 32
+_MOST_DEQUANTIZING_STEPS = 32
 
 
 def keep_quantized(graph: Graph) -> None:
@@ -43,7 +46,7 @@ def _quantized_matrix(weights: Tensor, parameters: Parameters) -> QuantizedMatri
         return None
     matrix = QuantizedMatrix(parameters.spelled_out(weights[weights.indices]), (height, width))
     nodes = list(expr.walk(matrix.body))
-    if len(nodes) > _MOST_DECODING_STEPS or any(isinstance(x, Fold | Guarded) for x in nodes):
+    if len(nodes) > _MOST_DEQUANTIZING_STEPS or any(isinstance(x, Fold | Guarded) for x in nodes):
         return None
     if not matrix.periods or any(load.tensor.value is None for load in matrix.periods):
         return None

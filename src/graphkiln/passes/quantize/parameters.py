@@ -1,4 +1,4 @@
-"""Reads what is known at compile time, before constants are folded and their coding is lost."""
+"""Finds weights, scales and zero points as formulas, before constant folding computes them."""
 
 from graphkiln.ir import expr
 from graphkiln.ir.access import has_fold

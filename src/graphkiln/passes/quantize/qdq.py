@@ -1,4 +1,4 @@
-"""Recognises values that are 8-bit codes, less a zero point, times a scale."""
+"""Matches the dequantising half of QDQ: `(codes - zero point) * scale`, over 8-bit codes."""
 
 from collections.abc import Collection
 from dataclasses import dataclass, replace

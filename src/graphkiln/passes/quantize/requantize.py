@@ -1,4 +1,4 @@
-"""Shortens the way from integers to 8-bit codes to one FMA for each operand, a clamp and a sum.
+"""Requantises integers to 8-bit codes in one FMA for each operand, a clamp and an addition.
 
 Every division and scale on the way is folded into one factor, as in other runtimes' integer
 kernels. A value within rounding of the middle of two codes may therefore get the other one.

@@ -48,7 +48,7 @@ def recognise_attention(graph: Graph) -> None:
 
 
 def _uncast(node: Expr, uses: Uses) -> Expr:
-    """Rounding the weights to a narrower float on their way is no part of the meaning."""
+    """Looks through casts between float types, which models put after a float32 softmax."""
     node = uses.opened(node)
     while isinstance(node, Cast) and is_float(node.dtype) and is_float(node.value.dtype):
         node = uses.opened(node.value)

@@ -1,4 +1,4 @@
-"""Finds a causal triangle in attention's score, and writes it as a condition on the indices.
+"""Finds a causal mask in attention's score, and writes it as a condition on the indices.
 
 A back end can then skip the hidden keys. They have no effect afterwards even if they hold NaN,
 which adding minus infinity would have let through.

@@ -110,14 +110,14 @@ def _bounds_that_never_bind(node: Expr, opened: _Open) -> Expr | None:
     return None
 
 
-def _holds_all(wide: DType, narrow: DType) -> bool:
-    if narrow == BOOL or wide == BOOL:
-        return narrow == BOOL
-    if is_float(narrow):
-        return is_float(wide) and wide.itemsize > narrow.itemsize
-    if is_float(wide):
-        return narrow.itemsize < wide.itemsize
-    return bool(np.can_cast(narrow, wide, "safe"))
+def _holds_all(target: DType, source: DType) -> bool:
+    if source == BOOL or target == BOOL:
+        return source == BOOL
+    if is_float(source):
+        return is_float(target) and target.itemsize > source.itemsize
+    if is_float(target):
+        return source.itemsize < target.itemsize
+    return bool(np.can_cast(source, target, "safe"))
 
 
 def _lossless_casts(node: Expr, opened: _Open) -> Expr | None:

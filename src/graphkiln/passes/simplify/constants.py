@@ -1,4 +1,4 @@
-"""Computes at compile time whatever depends on no input and no open size."""
+"""Constant folding: computes whatever depends on no input and no open size."""
 
 import math
 from collections.abc import Iterable

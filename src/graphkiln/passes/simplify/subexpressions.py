@@ -1,4 +1,4 @@
-"""Computes equal tensors once, and stores equal constants once."""
+"""Common subexpression elimination, for tensors and for constants."""
 
 import hashlib
 from collections import defaultdict

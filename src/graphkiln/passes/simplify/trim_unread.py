@@ -1,4 +1,4 @@
-"""Computes only the part of a tensor that something reads.
+"""Bounds inference: computes only the part of a tensor that something reads.
 
 From the outputs backwards, a tensor whose readers keep to a box of it is replaced by that box. Its
 own reads shrink with it, so a slice at the end of a model travels up as far as it can.

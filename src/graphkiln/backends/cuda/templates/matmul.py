@@ -49,5 +49,5 @@ class Matmul(Product):
         else:
             # Codes stay codes, and are decoded in registers, unless that would save nothing.
             plain_bytes = op.right.shape[0] * op.right.shape[1] * self.dtype.itemsize
-            array = op.right.decoded() if op.right.stored_bytes >= plain_bytes else None
+            array = op.right.dequantized() if op.right.stored_bytes >= plain_bytes else None
         return None if array is None else array.reshape(-1, *array.shape[-2:])

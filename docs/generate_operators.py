@@ -6,10 +6,10 @@ from pathlib import Path
 
 from onnx import defs, helper
 
-from graphkiln.frontends.onnx.definitions import OLDEST_OPSET, Definitions
 from graphkiln.frontends.onnx.registry import CONVERTERS
+from graphkiln.frontends.onnx.translation.definitions import OLDEST_OPSET, Definitions
 from graphkiln.ir import dtypes
-from graphkiln.ops.small_types import SMALL_TYPES
+from graphkiln.ops.quantization.small_types import SMALL_TYPES
 
 PAGE = Path(__file__).with_name("operators.md")
 
@@ -136,7 +136,7 @@ compile: a Piper voice, DETR, DistilGPT2 with its key-value cache, and a bidirec
 Write its formula over the primitives in `ops/`, and register a converter. The signature is the
 contract: inputs are positional, and attributes are keywords. Annotations are checked: an
 attribute's type, and an input's rank with `Matrix`, `Rank4` and the others in
-`frontends/contract.py`.
+`frontends/common/contract.py`.
 
 ```python
 @converts("Softmax", since=13)

@@ -15,7 +15,7 @@ import graphkiln
 from graphkiln.frontends import import_model
 from graphkiln.ir.eval.evaluator import evaluate
 from graphkiln.ir.verify import verify
-from graphkiln.ops.small_types import SMALL_TYPES
+from graphkiln.ops.quantization.small_types import SMALL_TYPES
 
 ENGINE = os.environ.get("TEST_ENGINE", "native")
 OPSET = 21

@@ -4,12 +4,12 @@ import numpy as np
 import pytest
 
 from graphkiln import InputError, compiler, ops
-from graphkiln.frontends.interface import ImportedModel
+from graphkiln.frontends.common.interface import ImportedModel
 from graphkiln.ir import build, control, scope
 from graphkiln.ir.dtypes import INT64
 from graphkiln.ir.sizes import Symbol
 from graphkiln.ir.tensor import apply, constant
-from graphkiln.ops import subscripts
+from graphkiln.ops.indexing import subscripts
 from graphkiln.options import parse, resolve
 from graphkiln.runtime import Model
 from tests.cuda.standin import gpu  # noqa: F401

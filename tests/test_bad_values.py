@@ -5,7 +5,7 @@ import pytest
 
 import graphkiln
 from graphkiln import InputError
-from tests.frontends.variants import check_variants, gives, variant
+from tests.frontends.onnx.variants import check_variants, gives, variant
 from tests.onnx_models import assert_same, make_model, node, random
 
 X, IMAGE = random(2, 3, 4), random(1, 1, 4, 4)

@@ -7,7 +7,7 @@ from onnx import helper, numpy_helper
 
 import graphkiln
 from graphkiln.frontends import import_model
-from graphkiln.frontends.tensorflow.messages import CLASSES, TYPE_NAMES
+from graphkiln.frontends.tensorflow.reading.messages import CLASSES, TYPE_NAMES
 from graphkiln.ir import limits
 from tests.onnx_models import OPSET, make_graph, make_model, node
 

@@ -11,7 +11,7 @@ from graphkiln.backends.cuda.precision import Precision
 from graphkiln.banks.lookup import Knowledge, search_order
 from graphkiln.decisions import DEFAULT, Adviser, Decisions
 from graphkiln.frontends import ImportedModel, import_model
-from graphkiln.frontends.signature import input_specs, open_size_names, output_specs
+from graphkiln.frontends.common.signature import input_specs, open_size_names, output_specs
 from graphkiln.options import Options
 from graphkiln.passes.buckets import bucket_sizes, specialise
 from graphkiln.passes.dumps import Dumps

@@ -1,6 +1,6 @@
 """A pytest plug-in that sends every test's models to the CUDA back end.
 
-`pytest -p tests.cuda.everywhere tests/frontends/test_indexing.py` holds it to those tests too.
+`pytest -p tests.cuda.everywhere tests/frontends/onnx/operators` holds it to those tests too.
 """
 
 import pytest

@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 
 from graphkiln import GraphkilnError
-from graphkiln.frontends.contract import Contract
+from graphkiln.frontends.common.contract import Contract
 from graphkiln.ir import build, scope
 from graphkiln.ir.tensor import Tensor, constant
 

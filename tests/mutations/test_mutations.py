@@ -2,7 +2,7 @@ import resource
 
 import pytest
 
-from graphkiln.frontends.contract import Contract
+from graphkiln.frontends.common.contract import Contract
 from tests.fuzz.trial import Finding
 from tests.mutations.__main__ import outcomes
 from tests.mutations.trials import attempt

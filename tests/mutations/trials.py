@@ -15,7 +15,7 @@ import onnx
 import graphkiln
 from graphkiln.checking.generate import missing_inputs
 from graphkiln.frontends import import_model
-from graphkiln.frontends.tensorflow.messages import CLASSES
+from graphkiln.frontends.tensorflow.reading.messages import CLASSES
 from graphkiln.ir.verify import verify
 from graphkiln.runtime.format.container import HEADER, WEIGHTS_OFFSET
 from tests.banks import stocks

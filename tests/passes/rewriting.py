@@ -13,7 +13,7 @@ from graphkiln.ir.eval.grid import Grid
 from graphkiln.ir.sizes import Symbol
 from graphkiln.ir.tensor import constant
 from graphkiln.ir.verify import verify
-from graphkiln.ops.windows import Window
+from graphkiln.ops.nn.windows import Window
 from graphkiln.passes.pipeline import rewrites
 
 BATCH, LENGTH = Symbol("batch"), Symbol("length")

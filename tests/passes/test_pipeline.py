@@ -12,7 +12,7 @@ from graphkiln.ir.dtypes import FLOAT32
 from graphkiln.ir.primitives import Attention, Composite
 from graphkiln.ir.sizes import Symbol
 from graphkiln.ir.tensor import apply, constant
-from graphkiln.ops.windows import Window
+from graphkiln.ops.nn.windows import Window
 from tests.passes.rewriting import (
     BATCH,
     LENGTH,

@@ -21,11 +21,10 @@ from torch.utils import _pytree as pytree
 
 from graphkiln import api
 from graphkiln.errors import InputError, OptionError, UnsupportedError
-from graphkiln.frontends.torch import nodes, packing
+from graphkiln.frontends.torch import nodes
 from graphkiln.frontends.torch.operators.randomness import draws, refuse_training
 from graphkiln.frontends.torch.program import Program
 from graphkiln.frontends.torch.registry import keeping_composites_whole
-from graphkiln.frontends.torch.stamps import Digests, Versions
 from graphkiln.frontends.torch.tensors import (
     TORCH_DTYPES,
     dtype_of,
@@ -34,6 +33,8 @@ from graphkiln.frontends.torch.tensors import (
     memory_order,
     to_array,
 )
+from graphkiln.frontends.torch.weights import packing
+from graphkiln.frontends.torch.weights.change_detection import Digests, Versions
 from graphkiln.options import Settings
 from graphkiln.runtime import Model
 from graphkiln.runtime.feeds import in_order, is_lazy

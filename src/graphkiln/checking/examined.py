@@ -10,9 +10,9 @@ from graphkiln.checking.locate import Step
 from graphkiln.checking.references import OnnxRuntime, Reference, ReferenceFailedError
 from graphkiln.checking.survey import Obstacle, Survey, survey
 from graphkiln.errors import UnsupportedError
-from graphkiln.frontends.interface import Shapes
-from graphkiln.frontends.onnx.files import LocatedModel, read_model
-from graphkiln.frontends.onnx.order import name_of, needed, reads
+from graphkiln.frontends.common.interface import Shapes
+from graphkiln.frontends.onnx.reading.files import LocatedModel, read_model
+from graphkiln.frontends.onnx.translation.order import name_of, needed, reads
 from graphkiln.ir.dtypes import DType
 from graphkiln.options import Options
 from graphkiln.runtime.atomic import is_in_memory

@@ -8,9 +8,9 @@ from onnx import ModelProto, ValueInfoProto, helper
 
 from graphkiln.errors import InputError
 from graphkiln.frontends import import_model
-from graphkiln.frontends.onnx.external import resolve_locations
-from graphkiln.frontends.onnx.files import LocatedModel
-from graphkiln.frontends.onnx.order import needed
+from graphkiln.frontends.onnx.reading.external import resolve_locations
+from graphkiln.frontends.onnx.reading.files import LocatedModel
+from graphkiln.frontends.onnx.translation.order import needed
 from graphkiln.ir import scope
 from graphkiln.ir.eval.evaluator import evaluate
 from graphkiln.passes.lower.half_precision import widen_halves

@@ -9,18 +9,18 @@ from onnx import GraphProto, NodeProto, ValueInfoProto, shape_inference
 from onnx.checker import ValidationError
 
 from graphkiln.errors import GraphkilnError, InternalError, UndecidedError, UnsupportedError
-from graphkiln.frontends import interface
-from graphkiln.frontends.onnx.arguments import any_dtype_of
-from graphkiln.frontends.onnx.definitions import Definitions
-from graphkiln.frontends.onnx.files import LocatedModel
-from graphkiln.frontends.onnx.order import initializers, name_of, needed, reads, text
-from graphkiln.frontends.onnx.translate import Translator
-from graphkiln.frontends.onnx.values import Value, kind_of
-from graphkiln.frontends.onnx.weights import WeightReader
+from graphkiln.frontends.common import interface
+from graphkiln.frontends.onnx.reading.element_types import any_dtype_of
+from graphkiln.frontends.onnx.reading.files import LocatedModel
+from graphkiln.frontends.onnx.reading.weights import WeightReader
+from graphkiln.frontends.onnx.translation.definitions import Definitions
+from graphkiln.frontends.onnx.translation.order import initializers, name_of, needed, reads, text
+from graphkiln.frontends.onnx.translation.translator import Translator
 from graphkiln.ir import build, scope
 from graphkiln.ir.dtypes import UINT8
 from graphkiln.ir.tensor import Tensor
-from graphkiln.ops.small_types import SMALL_TYPES, Coded, stored
+from graphkiln.ops.control.values import Value, kind_of
+from graphkiln.ops.quantization.small_types import SMALL_TYPES, Coded, stored
 
 
 @dataclass(frozen=True)

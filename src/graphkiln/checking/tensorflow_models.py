@@ -14,12 +14,13 @@ from graphkiln.checking.locate import Step
 from graphkiln.checking.references import Reference, ReferenceFailedError
 from graphkiln.checking.survey import Obstacle
 from graphkiln.errors import UnsupportedError
-from graphkiln.frontends.tensorflow import files, read_source
-from graphkiln.frontends.tensorflow.keras_files import load_keras_file
-from graphkiln.frontends.tensorflow.keras_models import declared_inputs
-from graphkiln.frontends.tensorflow.model import Importer
-from graphkiln.frontends.tensorflow.nodes import Ref
-from graphkiln.frontends.tensorflow.values import UnsupportedNodesError
+from graphkiln.frontends.tensorflow import read_source
+from graphkiln.frontends.tensorflow.graph.nodes import Ref
+from graphkiln.frontends.tensorflow.reading import files
+from graphkiln.frontends.tensorflow.reading.keras_files import load_keras_file
+from graphkiln.frontends.tensorflow.tracing.keras_models import declared_inputs
+from graphkiln.frontends.tensorflow.translation.model import Importer
+from graphkiln.frontends.tensorflow.translation.values import UnsupportedNodesError
 from graphkiln.ir.dtypes import DType
 from graphkiln.runtime.feeds import Array
 

@@ -13,10 +13,10 @@ from graphkiln.checking.references import Reference, ReferenceFailedError
 from graphkiln.checking.survey import Obstacle
 from graphkiln.errors import UnsupportedError
 from graphkiln.frontends.torch import nodes
-from graphkiln.frontends.torch.model import inner_tensors
 from graphkiln.frontends.torch.program import Program
 from graphkiln.frontends.torch.tensors import dtype_of, from_array, to_array
-from graphkiln.frontends.torch.translate import UnsupportedOperatorsError
+from graphkiln.frontends.torch.translation.model import inner_tensors
+from graphkiln.frontends.torch.translation.translator import UnsupportedOperatorsError
 from graphkiln.ir.dtypes import DType
 from graphkiln.runtime.feeds import Array
 

@@ -109,7 +109,7 @@ def _is_compiled(path: Path) -> bool:
 def _tensor_names(path: Path) -> set[str]:
     """Those of an ONNX file, whose names may hold any character."""
     from graphkiln.frontends import framework_of
-    from graphkiln.frontends.onnx.files import read_model
+    from graphkiln.frontends.onnx.reading.files import read_model
 
     if not path.is_file() or _is_compiled(path) or framework_of(path) != "onnx":
         return set()

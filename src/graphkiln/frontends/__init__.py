@@ -10,16 +10,16 @@ from onnx import ModelProto
 
 from graphkiln.errors import UnsupportedError
 from graphkiln.frontends import tensorflow, torch
-from graphkiln.frontends.interface import ImportedModel, Shapes
-from graphkiln.frontends.onnx.external import external_locations
-from graphkiln.frontends.onnx.files import (
+from graphkiln.frontends.common.interface import ImportedModel, Shapes
+from graphkiln.frontends.onnx.reading.external import external_locations
+from graphkiln.frontends.onnx.reading.files import (
     LocatedModel,
     holds_protobuf_text,
     parse_model,
     read_model,
 )
-from graphkiln.frontends.onnx.model import import_onnx
-from graphkiln.frontends.tensorflow.files import saved_model_file
+from graphkiln.frontends.onnx.translation.model import import_onnx
+from graphkiln.frontends.tensorflow.reading.files import saved_model_file
 from graphkiln.runtime.atomic import is_in_memory
 
 __all__ = ["ImportedModel", "files_of", "framework_of", "import_model"]

@@ -1,18 +1,9 @@
 """The operator library: every operator, defined once over the primitives."""
 
-from graphkiln.ops.assertions import assert_all
-from graphkiln.ops.attention import (
-    attend,
-    attention_scores,
-    attention_weights,
-    join_heads,
-    rotate_pairs,
-    split_heads,
-)
-from graphkiln.ops.blocks import columns_to_image, depth_to_space, space_to_depth
-from graphkiln.ops.convolution import conv, conv_transpose
+from graphkiln.ops.control.assertions import assert_all
+from graphkiln.ops.control.branches import cond
+from graphkiln.ops.control.loops import scan_slices, while_loop
 from graphkiln.ops.creation import arange, eye, full, one_hot, size_scalar, triangle
-from graphkiln.ops.determinant import determinant
 from graphkiln.ops.elementwise import (
     average,
     celu,
@@ -33,7 +24,12 @@ from graphkiln.ops.elementwise import (
     thresholded_relu,
     where,
 )
-from graphkiln.ops.indexing import (
+from graphkiln.ops.image.blocks import columns_to_image, depth_to_space, space_to_depth
+from graphkiln.ops.image.nms import suppress
+from graphkiln.ops.image.resize import interpolate, stretch_by, stretch_evenly
+from graphkiln.ops.image.roi_pooling import roi_align, roi_max_pool
+from graphkiln.ops.image.sampling import affine_grid, deformable_conv, grid_sample
+from graphkiln.ops.indexing.gather_scatter import (
     compress,
     gather,
     gather_elements,
@@ -44,9 +40,19 @@ from graphkiln.ops.indexing import (
     scatter_nd,
     write_window,
 )
-from graphkiln.ops.linear import einsum, gemm, matmul
-from graphkiln.ops.loops import scan_slices
-from graphkiln.ops.norms import (
+from graphkiln.ops.indexing.ordering import cumulative, top_k, unique
+from graphkiln.ops.linalg.determinant import determinant
+from graphkiln.ops.linalg.linear import einsum, gemm, matmul
+from graphkiln.ops.nn.attention import (
+    attend,
+    attention_scores,
+    attention_weights,
+    join_heads,
+    rotate_pairs,
+    split_heads,
+)
+from graphkiln.ops.nn.convolution import conv, conv_transpose
+from graphkiln.ops.nn.norms import (
     batch_norm,
     group_norm,
     instance_norm,
@@ -58,9 +64,9 @@ from graphkiln.ops.norms import (
     standardize,
     unit_norm,
 )
-from graphkiln.ops.ordering import cumulative, top_k, unique
-from graphkiln.ops.pooling import average_pool, max_pool, max_pool_indices, max_unpool, norm_pool
-from graphkiln.ops.recurrent import recur
+from graphkiln.ops.nn.pooling import average_pool, max_pool, max_pool_indices, max_unpool, norm_pool
+from graphkiln.ops.nn.recurrent import recur
+from graphkiln.ops.ranges import tensor_range
 from graphkiln.ops.reductions import (
     arg_extreme,
     hardmax,
@@ -74,13 +80,10 @@ from graphkiln.ops.reductions import (
     softmax,
     sum_of_squares,
 )
-from graphkiln.ops.regions import roi_align, roi_max_pool
-from graphkiln.ops.resize import interpolate, stretch_by, stretch_evenly
-from graphkiln.ops.run_time import read_sizes, require_all
-from graphkiln.ops.sampling import affine_grid, deformable_conv, grid_sample
-from graphkiln.ops.signal import dft, frames, mel_filters
-from graphkiln.ops.suppression import suppress
+from graphkiln.ops.run_time import read_sizes, require_all, reshape_to
+from graphkiln.ops.signal.fourier import dft, frames, mel_filters
 from graphkiln.ops.views import (
+    as_scalar,
     broadcast_to,
     concat,
     expand,
@@ -105,6 +108,7 @@ __all__ = [
     "affine_grid",
     "arange",
     "arg_extreme",
+    "as_scalar",
     "assert_all",
     "attend",
     "attention_scores",
@@ -119,6 +123,7 @@ __all__ = [
     "combine_all",
     "compress",
     "concat",
+    "cond",
     "conv",
     "conv_transpose",
     "cumulative",
@@ -180,6 +185,7 @@ __all__ = [
     "relu",
     "require_all",
     "reshape",
+    "reshape_to",
     "reverse_sequences",
     "rms_norm",
     "roi_align",
@@ -204,6 +210,7 @@ __all__ = [
     "sum_of_squares",
     "suppress",
     "swish",
+    "tensor_range",
     "thresholded_relu",
     "tile",
     "top_k",
@@ -213,5 +220,6 @@ __all__ = [
     "unit_norm",
     "unsqueeze",
     "where",
+    "while_loop",
     "write_window",
 ]

@@ -3,14 +3,15 @@
 from collections.abc import Sequence
 from functools import reduce
 
+from graphkiln.errors import InputError
 from graphkiln.ir import build, limits, scope, sizes
 from graphkiln.ir.dtypes import INT64
 from graphkiln.ir.eval import known
 from graphkiln.ir.eval.undecided import undecided
 from graphkiln.ir.sizes import Shape, Size
-from graphkiln.ir.tensor import Tensor, tabulate
+from graphkiln.ir.tensor import Tensor, apply, tabulate
 from graphkiln.ops.creation import size_scalar
-from graphkiln.ops.views import narrow
+from graphkiln.ops.views import narrow, reshape
 
 # Each broadcast doubles a size's formula, so one of more atoms than this gets a symbol instead.
 _LONGEST_FORMULA = 12
@@ -96,3 +97,24 @@ def stretched(x: Tensor, shape: Shape) -> Tensor:
         1 if have == want else sizes.minimum(sizes.maximum(have - 1, 0), 1) for have, want in axes
     ]
     return tabulate(shape, lambda *at: x[[i * step for i, step in zip(at, steps, strict=True)]])
+
+
+def reshape_to(x: Tensor, shape: Tensor, *, zero_copies: bool = False) -> Tensor:
+    """Reshape to a shape that is a tensor. With `zero_copies`, a 0 keeps that axis of `x`."""
+    target = known.known_sizes(shape)
+    if target is None:
+        return reshape(x, read_sizes(_resolved_shape(x, shape, zero_copies)))
+    if zero_copies and 0 in target[x.rank :]:
+        raise InputError(f"a 0 in {tuple(target)} copies an axis that {x.shape} does not have")
+    return reshape(x, [x.shape[k] if zero_copies and n == 0 else n for k, n in enumerate(target)])
+
+
+def _resolved_shape(x: Tensor, shape: Tensor, zero_copies: bool) -> Tensor:
+    """A shape that is data, with its 0 and -1 replaced by the sizes that they stand for."""
+    target = shape.astype(INT64).reshape([shape.size])
+    if zero_copies and isinstance(target.size, int):
+        copied = known.from_sizes((*x.shape, *[0] * target.size)[: target.size])
+        target = apply("where", apply("eq", target, 0), copied, target)
+    others = -build.reduce("mul", (), target.shape, lambda _, point: target[point])
+    rest = size_scalar(x.size) / apply("max", others, 1)
+    return apply("where", apply("eq", target, -1), rest, target)

@@ -59,6 +59,13 @@ def reshape(x: Tensor, shape: Sequence[Size]) -> Tensor:
     return x.reshape(shape)
 
 
+def as_scalar(tensor: Tensor, what: str) -> Tensor:
+    """A tensor of one element, whatever its rank, as one of rank 0."""
+    if tensor.size != 1:
+        raise InputError(f"'{what}' must hold one value, but has the shape {tensor.shape}")
+    return tensor.reshape(())
+
+
 def flatten(x: Tensor, axis: int = 1) -> Tensor:
     """A matrix whose rows run over the axes before `axis`."""
     axis = axis if axis == x.rank else normalize_axis(axis, x.rank)

@@ -16,7 +16,7 @@ from graphkiln.banks.records import Record, Subject
 from graphkiln.decisions import LEVELS, Level, Question
 from graphkiln.errors import GraphkilnError, InputError, OptionError, TargetError, UnsupportedError
 from graphkiln.frontends import ImportedModel
-from graphkiln.frontends.signature import input_specs, open_size_names
+from graphkiln.frontends.common.signature import input_specs, open_size_names
 from graphkiln.options import Options
 from graphkiln.passes.buckets import bucket_sizes
 from graphkiln.runtime.model import file_of

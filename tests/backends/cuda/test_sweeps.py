@@ -5,7 +5,7 @@ import pytest
 
 import graphkiln
 from tests.cuda.models import Arbitrary, assert_close, on_gpu
-from tests.frontends.test_node_suite import assert_as_promised
+from tests.frontends.onnx.test_node_suite import assert_as_promised
 from tests.fuzz.graphs import draw_case
 from tests.node_cases import numeric_cases, outcomes
 

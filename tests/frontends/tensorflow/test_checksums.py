@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from graphkiln.frontends.tensorflow.checksums import stored_checksum
+from graphkiln.frontends.tensorflow.reading.checksums import stored_checksum
 
 
 def bit_by_bit(content):

@@ -8,7 +8,7 @@ import pytest
 from tensorflow import raw_ops
 from tensorflow.python.framework import op_def_registry
 
-from graphkiln.frontends.tensorflow.attributes import value_of
+from graphkiln.frontends.tensorflow.graph.attributes import value_of
 from graphkiln.frontends.tensorflow.operators import (
     CONVERTERS,
     OUTPUT_NAMES,

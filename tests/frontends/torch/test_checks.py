@@ -7,7 +7,8 @@ from torch.nn import functional
 import graphkiln
 from graphkiln import InputError, InternalError, UnsupportedError
 from graphkiln.frontends import import_model
-from graphkiln.frontends.torch import registry, snapshots
+from graphkiln.frontends.torch import registry
+from graphkiln.frontends.torch.tracing import state_snapshots
 from tests.frontends.torch.modules import assert_agrees, evaluator, floats, module_of
 
 pytestmark = pytest.mark.filterwarnings("ignore:index_reduce")
@@ -100,7 +101,7 @@ def test_our_own_faults_are_not_blamed_on_the_model(monkeypatch):
     monkeypatch.setitem(registry.CONVERTERS, torch.ops.aten.mul.Tensor, broken)
     with pytest.raises(InternalError, match="translating node 'mul'"):
         import_model(module, X)
-    monkeypatch.setattr(snapshots, "_REGISTRIES", None)
+    monkeypatch.setattr(state_snapshots, "_REGISTRIES", None)
     with pytest.raises(InternalError, match="tracing the module"):
         import_model(module, X)
 

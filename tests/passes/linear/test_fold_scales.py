@@ -6,7 +6,7 @@ from graphkiln.ir import expr
 from graphkiln.ir.dtypes import FLOAT32
 from graphkiln.ir.primitives import Conv
 from graphkiln.ir.tensor import constant
-from graphkiln.ops.windows import Window
+from graphkiln.ops.nn.windows import Window
 from tests.passes.rewriting import (
     BATCH,
     LENGTH,

@@ -2,7 +2,7 @@ import pytest
 
 from graphkiln import ops
 from graphkiln.ir.primitives import HEAVY
-from graphkiln.ops.windows import Window
+from graphkiln.ops.nn.windows import Window
 from tests.passes.rewriting import (
     BATCH,
     LENGTH,

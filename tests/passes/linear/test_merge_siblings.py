@@ -6,7 +6,7 @@ from graphkiln.ir import scope
 from graphkiln.ir.primitives import Conv, Matmul
 from graphkiln.ir.sizes import Symbol
 from graphkiln.ir.tensor import apply
-from graphkiln.ops.windows import Window
+from graphkiln.ops.nn.windows import Window
 from graphkiln.passes.linear.merge_siblings import merge_siblings
 from tests.passes.rewriting import (
     BATCH,

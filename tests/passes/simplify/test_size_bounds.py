@@ -12,7 +12,7 @@ from graphkiln.ir.printer import format_graph
 from graphkiln.ir.sizes import Symbol
 from graphkiln.ir.tensor import apply, constant
 from graphkiln.ir.verify import verify
-from graphkiln.ops.windows import Window
+from graphkiln.ops.nn.windows import Window
 from graphkiln.passes.simplify.size_bounds import tighten_size_bounds
 from tests.passes.rewriting import Weights, assert_alike, everything, feeds_for, graph_of, run
 

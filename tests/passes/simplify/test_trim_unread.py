@@ -7,7 +7,7 @@ from graphkiln.ir import build
 from graphkiln.ir.dtypes import INT64
 from graphkiln.ir.primitives import Attention, Concat, Conv, Matmul
 from graphkiln.ir.tensor import apply, constant
-from graphkiln.ops.windows import Window
+from graphkiln.ops.nn.windows import Window
 from graphkiln.passes.simplify.size_bounds import tighten_size_bounds
 from tests.passes.rewriting import (
     BATCH,

@@ -14,11 +14,11 @@ from graphkiln.adapters.ondemand.interface import About, Declared, Interface
 from graphkiln.adapters.ondemand.source import OnnxSource
 from graphkiln.errors import FormatError, UndecidedError
 from graphkiln.frontends import import_model
-from graphkiln.frontends.interface import named_axis
-from graphkiln.frontends.onnx.definitions import Definitions
-from graphkiln.frontends.onnx.external import external_locations
-from graphkiln.frontends.onnx.files import LocatedModel, parse_model, read_model
-from graphkiln.frontends.onnx.order import initializers, needed, text
+from graphkiln.frontends.common.interface import named_axis
+from graphkiln.frontends.onnx.reading.external import external_locations
+from graphkiln.frontends.onnx.reading.files import LocatedModel, parse_model, read_model
+from graphkiln.frontends.onnx.translation.definitions import Definitions
+from graphkiln.frontends.onnx.translation.order import initializers, needed, text
 
 # Before this version every initializer had to be listed as an input, and none could be fed.
 _IR_WITH_DEFAULTS = 4

@@ -24,7 +24,7 @@ class OnnxSource:
         if isinstance(model, str | os.PathLike):
             self.path = Path(os.fsdecode(model)).absolute()
             if not self.path.is_file():
-                from graphkiln.frontends.onnx.files import read_model
+                from graphkiln.frontends.onnx.reading.files import read_model
 
                 # It explains a missing file or a folder, and reads a pipe.
                 self._content = read_model(self.path).SerializeToString()

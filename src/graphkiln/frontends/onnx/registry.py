@@ -14,8 +14,8 @@ from functools import cached_property, partial
 from typing import Any, TypeAlias, TypeVar
 
 from graphkiln.errors import UnsupportedError
-from graphkiln.frontends.contract import Contract
-from graphkiln.frontends.onnx.values import Value, kind_of
+from graphkiln.frontends.common.contract import Contract
+from graphkiln.ops.control.values import Value, kind_of
 
 # Takes the inputs of a graph attribute, translates its nodes afresh, and gives its outputs.
 Subgraph: TypeAlias = Callable[..., list[Value]]

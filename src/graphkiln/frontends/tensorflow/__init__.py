@@ -6,11 +6,11 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from graphkiln.errors import FormatError
-from graphkiln.frontends.interface import ImportedModel, Shapes
-from graphkiln.frontends.tensorflow import files
+from graphkiln.frontends.common.interface import ImportedModel, Shapes
+from graphkiln.frontends.tensorflow.reading import files
 
 if TYPE_CHECKING:
-    from graphkiln.frontends.tensorflow.program import Program
+    from graphkiln.frontends.tensorflow.graph.program import Program
 
 
 def recognises(source: object) -> bool:
@@ -34,11 +34,11 @@ def read_source(
     source: object, example_inputs: object, shapes: Shapes, outputs: Sequence[str] | None
 ) -> "Program":
     # Imported here, so that other frameworks' models do not wait for the converters.
-    from graphkiln.frontends.tensorflow.keras_files import load_keras_file
-    from graphkiln.frontends.tensorflow.keras_models import keras_program
-    from graphkiln.frontends.tensorflow.program import Program
-    from graphkiln.frontends.tensorflow.saved_models import read_saved_model
-    from graphkiln.frontends.tensorflow.tracing import program_of, refuse_examples
+    from graphkiln.frontends.tensorflow.graph.program import Program
+    from graphkiln.frontends.tensorflow.reading.keras_files import load_keras_file
+    from graphkiln.frontends.tensorflow.reading.saved_models import read_saved_model
+    from graphkiln.frontends.tensorflow.tracing.keras_models import keras_program
+    from graphkiln.frontends.tensorflow.tracing.objects import program_of, refuse_examples
 
     if not isinstance(source, str | os.PathLike):
         read = keras_program if hasattr(source, "compute_output_shape") else program_of
@@ -65,7 +65,7 @@ def import_source(
     inputs: Sequence[str] | None,
     outputs: Sequence[str] | None,
 ) -> ImportedModel:
-    from graphkiln.frontends.tensorflow.model import Importer
+    from graphkiln.frontends.tensorflow.translation.model import Importer
 
     program = read_source(source, example_inputs, shapes, outputs)
     return Importer(program, shapes, inputs, outputs).translate()

@@ -10,9 +10,9 @@ from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from graphkiln.errors import FormatError
-from graphkiln.frontends.contract import Contract
-from graphkiln.frontends.tensorflow.nodes import CONTROL_SLOT, Body, Ref
-from graphkiln.frontends.tensorflow.values import Value, require_computed
+from graphkiln.frontends.common.contract import Contract
+from graphkiln.frontends.tensorflow.graph.nodes import CONTROL_SLOT, Body, Ref
+from graphkiln.frontends.tensorflow.translation.values import Value, require_computed
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 

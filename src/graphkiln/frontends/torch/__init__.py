@@ -6,9 +6,9 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from graphkiln.errors import InputError, UnsupportedError
-from graphkiln.frontends.interface import ImportedModel, Shapes
-from graphkiln.frontends.torch import files
+from graphkiln.frontends.common.interface import ImportedModel, Shapes
 from graphkiln.frontends.torch.program import Program
+from graphkiln.frontends.torch.reading import files
 
 
 def _is_from_torch(value: object) -> bool:
@@ -32,7 +32,7 @@ def read_source(source: object, example_inputs: object, shapes: Shapes) -> Progr
             raise UnsupportedError(
                 f"reading '{source}' needs PyTorch. Run: pip install 'graphkiln[torch]'"
             )
-    from graphkiln.frontends.torch.exporting import program_of
+    from graphkiln.frontends.torch.reading.sources import program_of
 
     return program_of(source, example_inputs, shapes)
 
@@ -47,6 +47,6 @@ def import_source(
     if not isinstance(shapes, Mapping):
         raise InputError("`shapes` takes a mapping, such as {'input_ids': (1, 'seq')}")
     program = read_source(source, example_inputs, shapes)
-    from graphkiln.frontends.torch.model import import_program
+    from graphkiln.frontends.torch.translation.model import import_program
 
     return import_program(program, shapes, inputs, outputs)

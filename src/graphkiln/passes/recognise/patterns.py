@@ -11,7 +11,7 @@ from graphkiln.ir.primitives import Map
 from graphkiln.ir.rewrite import bind, substitute
 from graphkiln.ir.sizes import Index, Size, product
 from graphkiln.ir.tensor import Tensor
-from graphkiln.ops import norms
+from graphkiln.ops.nn import norms
 from graphkiln.passes.matching import Terms, Uses, arguments, definition, scaled
 from graphkiln.passes.provenance import crediting
 from graphkiln.passes.simplify.views import as_tensor

@@ -10,7 +10,7 @@ from graphkiln.checking.generate import missing_inputs
 from graphkiln.compiler import Progress, compile_model
 from graphkiln.errors import InputError
 from graphkiln.frontends import import_model
-from graphkiln.frontends.signature import input_specs
+from graphkiln.frontends.common.signature import input_specs
 from graphkiln.options import Options
 from graphkiln.profiling.text import listed
 from graphkiln.runtime import Model, TensorSpec

@@ -4,13 +4,13 @@ from dataclasses import replace
 
 from graphkiln import ops
 from graphkiln.errors import FormatError, InputError
-from graphkiln.frontends.onnx.arguments import dtype_of
+from graphkiln.frontends.onnx.reading.element_types import dtype_of
 from graphkiln.frontends.onnx.registry import converts
 from graphkiln.ir import scope
 from graphkiln.ir.dtypes import BOOL, FLOAT64, INT64
 from graphkiln.ir.sizes import Size
 from graphkiln.ir.tensor import Tensor
-from graphkiln.ops.attention import Scoring, Visibility
+from graphkiln.ops.nn.attention import Scoring, Visibility
 
 
 def _split_heads(x: Tensor, heads: int, attribute: str) -> Tensor:

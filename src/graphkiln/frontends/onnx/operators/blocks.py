@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 from graphkiln import ops
 from graphkiln.errors import UnsupportedError
-from graphkiln.frontends.contract import Rank3, Rank4
-from graphkiln.frontends.onnx.arguments import counted, sizes_argument
+from graphkiln.frontends.common.arguments import counted
+from graphkiln.frontends.common.contract import Rank3, Rank4
 from graphkiln.frontends.onnx.registry import converts
 from graphkiln.ir.tensor import Tensor
 
@@ -36,7 +36,7 @@ def columns_to_image(
     dilations: Sequence[int] = (),
     pads: Sequence[int] = (),
 ) -> Tensor:
-    image, window = sizes_argument(image_shape), sizes_argument(block_shape, low=1)
+    image, window = ops.read_sizes(image_shape), ops.read_sizes(block_shape, low=1)
     rank = len(image)
     pads = counted("pads", pads or [0] * 2 * rank, 2 * rank)
     return ops.columns_to_image(

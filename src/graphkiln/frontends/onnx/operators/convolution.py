@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from graphkiln import ops
-from graphkiln.frontends.onnx.arguments import one_of
+from graphkiln.frontends.common.arguments import one_of
 from graphkiln.frontends.onnx.registry import converts
-from graphkiln.frontends.onnx.windows import (
+from graphkiln.frontends.onnx.translation.windows import (
     AutoPad,
     explicit_windows,
     listed,
@@ -15,7 +15,7 @@ from graphkiln.frontends.onnx.windows import (
 )
 from graphkiln.ir import sizes
 from graphkiln.ir.tensor import Tensor
-from graphkiln.ops.windows import spatial_shape
+from graphkiln.ops.nn.windows import spatial_shape
 
 
 @converts("Conv")

@@ -6,21 +6,15 @@ from typing import Any
 import numpy as np
 
 from graphkiln import ops
-from graphkiln.errors import FormatError, InputError, UnsupportedError
-from graphkiln.frontends.contract import Matrix
-from graphkiln.frontends.onnx.arguments import (
-    dtype_of,
-    scalar_argument,
-    size_argument,
-    sizes_argument,
-)
+from graphkiln.errors import FormatError, UnsupportedError
+from graphkiln.frontends.common.arguments import size_argument
+from graphkiln.frontends.common.contract import Matrix
+from graphkiln.frontends.onnx.reading.element_types import dtype_of
 from graphkiln.frontends.onnx.registry import converts
-from graphkiln.ir import dtypes, expr
-from graphkiln.ir.dtypes import FLOAT32, FLOAT64, INT64, UINT64
-from graphkiln.ir.eval import known
-from graphkiln.ir.sizes import Size
-from graphkiln.ir.tensor import Tensor, apply, constant, tabulate
-from graphkiln.ops.small_types import Coded, stored
+from graphkiln.ir import dtypes
+from graphkiln.ir.dtypes import FLOAT32, INT64
+from graphkiln.ir.tensor import Tensor, constant, tabulate
+from graphkiln.ops.quantization.small_types import Coded, stored
 from graphkiln.ops.views import require_shape
 
 
@@ -54,7 +48,7 @@ def constant_of_shape(
 ) -> Tensor | Coded:
     one = stored(np.zeros((), FLOAT32) if value is None else value.reshape(()))
     bits = one.codes if isinstance(one, Coded) else one
-    filled = tabulate(require_shape(sizes_argument(shape)), lambda *_: bits[()])
+    filled = tabulate(require_shape(ops.read_sizes(shape)), lambda *_: bits[()])
     return Coded(filled, one.dtype) if isinstance(one, Coded) else filled
 
 
@@ -66,7 +60,7 @@ def eye_like(x: Matrix, *, dtype: int | None = None, k: int = 0) -> Tensor:
 
 @converts("Trilu", since=14)
 def trilu(x: Tensor, k: Tensor | None = None, *, upper: int = 1) -> Tensor:
-    diagonal = constant(0, INT64) if k is None else scalar_argument(k, "k").astype(INT64)
+    diagonal = constant(0, INT64) if k is None else ops.as_scalar(k, "k").astype(INT64)
     return ops.triangle(x, diagonal, bool(upper))
 
 
@@ -77,48 +71,7 @@ def one_hot(indices: Tensor, depth: Tensor, values: Tensor, *, axis: int = -1) -
     return ops.one_hot(indices, classes, off, on, axis)
 
 
-def _whole_number(scalar: Tensor) -> Size | None:
-    """A scalar as a size, also where an exporter has cast that size to a float."""
-    match known.known_elements(scalar):
-        case [expr.Const(value)] if float(value).is_integer():
-            return int(value)
-        case [expr.SizeValue(size)]:
-            return size
-        case [expr.Cast(expr.SizeValue(size), dtype)] if dtype in (FLOAT32, FLOAT64):
-            return size
-    return None
-
-
 @converts("Range", since=11)
 def range_(start: Tensor, limit: Tensor, delta: Tensor, *, stash_type: int = 1) -> Tensor:
-    dtype = start.dtype
-    start, limit, delta = (scalar_argument(x, "a range's bound") for x in (start, limit, delta))
-    first, last, step = map(_whole_number, (start, limit, delta))
-    if step == 0:
-        raise InputError("a range's step cannot be 0")
-    if first is not None and last is not None and isinstance(step, int):
-        return ops.arange(first, last, step, dtype)
-    working = INT64
-    if dtypes.is_float(dtype):
-        working = dtype_of(stash_type) if dtype.itemsize == 2 else dtype
-    start, limit, delta = (x.astype(working) for x in (start, limit, delta))
-    ops.require_all(apply("ne", delta, 0), "a range's step cannot be 0")
-    (length,) = sizes_argument(_steps(start, limit, delta))
-    return (start + ops.arange(0, length, 1, working) * delta).astype(dtype)
-
-
-def _steps(start: Tensor, limit: Tensor, delta: Tensor) -> Tensor:
-    """A range's length. It is 0 for a step of 0 or a NaN, so that their own checks are reached."""
-    if dtypes.is_float(delta.dtype):
-        steps = apply("ceil", (limit - start).astype(FLOAT64) / delta.astype(FLOAT64))
-        still = apply("eq", delta, 0)
-        is_defined = apply("or", still, apply("eq", steps, steps))
-        ops.require_all(is_defined, "a range's bounds and step give a length of NaN")
-        return apply("where", still, 0, apply("max", steps, 0).astype(INT64))
-    rising = apply("lt", 0, delta)
-    low, high = apply("where", rising, start, limit), apply("where", rising, limit, start)
-    # The distance between two int64 always fits in uint64.
-    more = (high - low - 1).astype(UINT64) / apply("abs", delta).astype(UINT64)
-    steps = apply("min", more, dtypes.highest(INT64) - 1).astype(INT64) + 1
-    steps = apply("where", apply("lt", low, high), steps, 0)
-    return apply("where", apply("eq", delta, 0), 0, steps)
+    is_half = dtypes.is_float(start.dtype) and start.dtype.itemsize == 2
+    return ops.tensor_range(start, limit, delta, dtype_of(stash_type) if is_half else None)

@@ -3,7 +3,8 @@
 from collections.abc import Callable
 
 from graphkiln import ops
-from graphkiln.frontends.onnx.arguments import choice, dtype_of, scalar_argument
+from graphkiln.frontends.common.arguments import choice
+from graphkiln.frontends.onnx.reading.element_types import dtype_of
 from graphkiln.frontends.onnx.registry import converts
 from graphkiln.ir.tensor import Tensor, apply
 from graphkiln.ops import precision
@@ -128,7 +129,7 @@ def clip_to_attributes(x: Tensor, *, min: float | None = None, max: float | None
 
 @converts("Clip", since=11)
 def clip(x: Tensor, low: Tensor | None = None, high: Tensor | None = None) -> Tensor:
-    return ops.clip(x, low and scalar_argument(low, "min"), high and scalar_argument(high, "max"))
+    return ops.clip(x, low and ops.as_scalar(low, "min"), high and ops.as_scalar(high, "max"))
 
 
 @converts("LeakyRelu")

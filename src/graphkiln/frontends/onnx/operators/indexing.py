@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from graphkiln import ops
 from graphkiln.errors import UnsupportedError
-from graphkiln.frontends.onnx.arguments import choice
+from graphkiln.frontends.common.arguments import choice
 from graphkiln.frontends.onnx.registry import converts
 from graphkiln.ir import dtypes
 from graphkiln.ir.dtypes import FLOAT64, INT64, UINT64

@@ -6,11 +6,12 @@ from typing import Any
 
 from graphkiln import ops
 from graphkiln.errors import FormatError, InputError
-from graphkiln.frontends.contract import Matrix
-from graphkiln.frontends.onnx.arguments import choice, dtype_of
+from graphkiln.frontends.common.arguments import choice
+from graphkiln.frontends.common.contract import Matrix
 from graphkiln.frontends.onnx.operators import linear, norms
+from graphkiln.frontends.onnx.reading.element_types import dtype_of
 from graphkiln.frontends.onnx.registry import converts, find_converter
-from graphkiln.frontends.onnx.windows import AutoPad, taps_of, windows_over
+from graphkiln.frontends.onnx.translation.windows import AutoPad, taps_of, windows_over
 from graphkiln.ir import scope
 from graphkiln.ir.dtypes import INT32
 from graphkiln.ir.tensor import Tensor, apply

@@ -4,8 +4,7 @@ from collections.abc import Sequence
 
 from graphkiln import ops
 from graphkiln.errors import FormatError, UnsupportedError
-from graphkiln.frontends.contract import Images, Matrix, Rank4
-from graphkiln.frontends.onnx.arguments import scalar_argument, sizes_argument
+from graphkiln.frontends.common.contract import Images, Matrix, Rank4
 from graphkiln.frontends.onnx.operators import attention as standard
 from graphkiln.frontends.onnx.operators.microsoft import converts_fused
 from graphkiln.frontends.onnx.operators.microsoft_quantization import matmul_to_float
@@ -14,8 +13,8 @@ from graphkiln.ir.dtypes import INT64
 from graphkiln.ir.expr import Expr, call
 from graphkiln.ir.sizes import Size
 from graphkiln.ir.tensor import Tensor, apply, tabulate
-from graphkiln.ops.attention import Scoring, Visibility
-from graphkiln.ops.indexing import checked_lengths
+from graphkiln.ops.indexing.gather_scatter import checked_lengths
+from graphkiln.ops.nn.attention import Scoring, Visibility
 from graphkiln.ops.precision import widened
 
 _FILTER_VALUE = -10000.0
@@ -228,7 +227,7 @@ def rotary_embedding(
     if x.rank != 4:
         heads = ops.split_heads(x, num_heads or x.shape[-1] // (2 * cos_cache.shape[-1]))
     if position_ids.rank < 2:
-        start = scalar_argument(position_ids, "position_ids")
+        start = ops.as_scalar(position_ids, "position_ids")
         position_ids = _counted_from(start, 1, heads.shape[2])
     turned = standard.rotary_embedding(
         heads,
@@ -308,7 +307,7 @@ def group_query_attention(
     if k_norm_weight is not None:
         k = ops.rms_norm(k, k_norm_weight, -1, qk_norm_epsilon)
     batch, _, queries, _ = q.shape
-    (total,) = sizes_argument(scalar_argument(total_sequence_length, "total_sequence_length"))
+    (total,) = ops.read_sizes(ops.as_scalar(total_sequence_length, "total_sequence_length"))
     past = standard.past_pair(past_key, past_value)
     held = past[0].shape[2] if past else 0
     lengths = ops.reshape(seqlens_k, [batch]).astype(INT64) + 1

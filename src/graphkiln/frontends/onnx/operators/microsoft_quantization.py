@@ -5,15 +5,15 @@ from functools import partial
 
 from graphkiln import ops
 from graphkiln.errors import FormatError, UnsupportedError
-from graphkiln.frontends.onnx.arguments import counted
+from graphkiln.frontends.common.arguments import counted
 from graphkiln.frontends.onnx.operators import linear, pooling, quantization
 from graphkiln.frontends.onnx.registry import converts
-from graphkiln.frontends.onnx.windows import AutoPad
+from graphkiln.frontends.onnx.translation.windows import AutoPad
 from graphkiln.ir import sizes
 from graphkiln.ir.dtypes import FLOAT32, UINT8, DType
 from graphkiln.ir.expr import Combine
 from graphkiln.ir.tensor import Tensor, apply
-from graphkiln.ops.quantization import (
+from graphkiln.ops.quantization.linear_quantization import (
     Granularity,
     centered,
     dequantize,

@@ -4,14 +4,14 @@ from collections.abc import Sequence
 
 from graphkiln import ops
 from graphkiln.errors import InputError, UnsupportedError
-from graphkiln.frontends.contract import Matrix, Vectors
+from graphkiln.frontends.common.contract import Matrix, Vectors
 from graphkiln.frontends.onnx.operators.microsoft import embed_layer_norm
 from graphkiln.frontends.onnx.operators.microsoft_quantization import converts_quantized
 from graphkiln.frontends.onnx.operators.recurrent import lstm
 from graphkiln.ir.dtypes import UINT8
 from graphkiln.ir.tensor import Tensor, constant
-from graphkiln.ops.quantization import Granularity, dequantize, unpack_fields
-from graphkiln.ops.small_types import Coded, decode
+from graphkiln.ops.quantization.linear_quantization import Granularity, dequantize, unpack_fields
+from graphkiln.ops.quantization.small_types import Coded, decode
 
 
 @converts_quantized("QEmbedLayerNormalization")

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from graphkiln import ops
 from graphkiln.errors import UnsupportedError
-from graphkiln.frontends.onnx.arguments import dtype_of
+from graphkiln.frontends.onnx.reading.element_types import dtype_of
 from graphkiln.frontends.onnx.registry import converts
 from graphkiln.ir.dtypes import FLOAT64
 from graphkiln.ir.tensor import Tensor

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from graphkiln import ops
-from graphkiln.frontends.onnx.arguments import ints_argument, scalar_argument, size_argument
+from graphkiln.frontends.common.arguments import ints_argument, size_argument
 from graphkiln.frontends.onnx.registry import converts
 from graphkiln.ir.tensor import Tensor, constant
 
@@ -51,8 +51,8 @@ def non_max_suppression(
     return ops.suppress(
         boxes,
         scores,
-        scalar_argument(most or constant(0), "max_output_boxes_per_class"),
-        scalar_argument(most_overlap or constant(0, boxes.dtype), "iou_threshold"),
-        least_score and scalar_argument(least_score, "score_threshold"),
+        ops.as_scalar(most or constant(0), "max_output_boxes_per_class"),
+        ops.as_scalar(most_overlap or constant(0, boxes.dtype), "iou_threshold"),
+        least_score and ops.as_scalar(least_score, "score_threshold"),
         bool(center_point_box),
     )

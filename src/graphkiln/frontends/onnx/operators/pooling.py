@@ -3,11 +3,10 @@
 from collections.abc import Sequence
 
 from graphkiln import ops
-from graphkiln.frontends.onnx.arguments import sizes_argument
 from graphkiln.frontends.onnx.registry import converts
-from graphkiln.frontends.onnx.windows import AutoPad, explicit_windows, windows_over
+from graphkiln.frontends.onnx.translation.windows import AutoPad, explicit_windows, windows_over
 from graphkiln.ir.tensor import Tensor
-from graphkiln.ops.windows import spatial_shape
+from graphkiln.ops.nn.windows import spatial_shape
 
 
 @converts("MaxPool")
@@ -89,7 +88,7 @@ def max_unpool(
     pads: Sequence[int] = (),
 ) -> Tensor:
     if output_shape is not None:
-        return ops.max_unpool(x, indices, sizes_argument(output_shape))
+        return ops.max_unpool(x, indices, ops.read_sizes(output_shape))
     windows = explicit_windows(kernel_shape, strides, (), pads)
     axes = zip(windows, spatial_shape(x, windows), strict=True)
     return ops.max_unpool(x, indices, [*x.shape[:2], *(w.span(count) for w, count in axes)])

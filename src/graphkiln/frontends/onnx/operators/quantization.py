@@ -4,14 +4,20 @@ from collections.abc import Sequence
 
 from graphkiln import ops
 from graphkiln.errors import InputError
-from graphkiln.frontends.onnx.arguments import any_dtype_of, dtype_of, scalar_argument
 from graphkiln.frontends.onnx.operators.convolution import conv
+from graphkiln.frontends.onnx.reading.element_types import any_dtype_of, dtype_of
 from graphkiln.frontends.onnx.registry import converts
-from graphkiln.frontends.onnx.windows import AutoPad
+from graphkiln.frontends.onnx.translation.windows import AutoPad
 from graphkiln.ir.dtypes import FLOAT32, UINT8, is_float
 from graphkiln.ir.tensor import Tensor
-from graphkiln.ops.quantization import Granularity, centered, dequantize, quantize_to_fit, to_codes
-from graphkiln.ops.small_types import Coded, decode
+from graphkiln.ops.quantization.linear_quantization import (
+    Granularity,
+    centered,
+    dequantize,
+    quantize_to_fit,
+    to_codes,
+)
+from graphkiln.ops.quantization.small_types import Coded, decode
 
 
 @converts("QuantizeLinear", since=10)
@@ -121,7 +127,7 @@ def conv_integer(
     group: int = 1,
 ) -> Tensor:
     return conv(
-        centered(x, x_zero_point and scalar_argument(x_zero_point, "x_zero_point")),
+        centered(x, x_zero_point and ops.as_scalar(x_zero_point, "x_zero_point")),
         centered(weights, w_zero_point and Granularity(0).spread(w_zero_point, weights)),
         kernel_shape=kernel_shape,
         strides=strides,
@@ -165,5 +171,5 @@ def quantized_conv(
     )
     per_filter = Granularity(1)
     sums = sums if bias is None else sums + per_filter.spread(bias, sums)
-    scales = (scalar_argument(x_scale, "x_scale"), per_filter.spread(w_scale, sums))
+    scales = (ops.as_scalar(x_scale, "x_scale"), per_filter.spread(w_scale, sums))
     return _requantized(sums, scales, y_scale, y_zero_point)

@@ -6,7 +6,7 @@ from onnx import TensorProto
 
 from graphkiln import ops
 from graphkiln.errors import InputError
-from graphkiln.frontends.onnx.arguments import dtype_of, scalar_argument
+from graphkiln.frontends.onnx.reading.element_types import dtype_of
 from graphkiln.frontends.onnx.registry import converts
 from graphkiln.ir.dtypes import BOOL, FLOAT32, FLOAT64, INT32, INT64, DType
 from graphkiln.ir.eval import known
@@ -108,8 +108,8 @@ def dropout(
     if training_mode is None or _is_zero(training_mode) or _is_zero(ratio):
         return [x, ops.full(x.shape, True, BOOL)]
     working = FLOAT64 if x.dtype == FLOAT64 else FLOAT32
-    training = scalar_argument(training_mode, "training_mode").astype(BOOL)
-    ratio = apply("where", training, scalar_argument(ratio, "ratio").astype(working), 0)
+    training = ops.as_scalar(training_mode, "training_mode").astype(BOOL)
+    ratio = apply("where", training, ops.as_scalar(ratio, "ratio").astype(working), 0)
     in_range = apply("and", apply("le", 0, ratio), apply("lt", ratio, 1))
     ops.require_all(in_range, "the ratio must be at least 0 and less than 1")
     kept = apply("not", randomness.bernoulli(random_key(seed), x.shape, ratio))

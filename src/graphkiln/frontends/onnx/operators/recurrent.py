@@ -6,14 +6,14 @@ from functools import partial
 
 from graphkiln import ops
 from graphkiln.errors import FormatError, InputError
-from graphkiln.frontends.contract import Rank3
-from graphkiln.frontends.onnx.arguments import choice
+from graphkiln.frontends.common.arguments import choice
+from graphkiln.frontends.common.contract import Rank3
 from graphkiln.frontends.onnx.registry import converts
 from graphkiln.ir import expr, scope
 from graphkiln.ir.sizes import Size
 from graphkiln.ir.tensor import Tensor, apply, tabulate
+from graphkiln.ops.nn.recurrent import Activation, Cell, GruCell, LstmCell, PlainCell
 from graphkiln.ops.precision import widened
-from graphkiln.ops.recurrent import Activation, Cell, GruCell, LstmCell, PlainCell
 
 _BACKWARDS = {"forward": [False], "reverse": [True], "bidirectional": [False, True]}
 

@@ -5,7 +5,7 @@ from functools import partial
 from typing import Literal
 
 from graphkiln import ops
-from graphkiln.frontends.onnx.arguments import ints_argument, one_of
+from graphkiln.frontends.common.arguments import ints_argument, one_of
 from graphkiln.frontends.onnx.registry import converts
 from graphkiln.ir.tensor import Tensor
 from graphkiln.ops.reductions import LossReduction

@@ -6,11 +6,11 @@ from typing import Literal, get_args
 
 from graphkiln import ops
 from graphkiln.errors import FormatError
-from graphkiln.frontends.onnx.arguments import choice, counted, one_of, sizes_argument
+from graphkiln.frontends.common.arguments import choice, counted, one_of
 from graphkiln.frontends.onnx.registry import converts
 from graphkiln.ir.dtypes import FLOAT32
 from graphkiln.ir.tensor import Tensor, constant
-from graphkiln.ops.resize import Alignment, Filter, Interpolation, Rounding, Stretch
+from graphkiln.ops.image.resize import Alignment, Filter, Interpolation, Rounding, Stretch
 from graphkiln.ops.views import narrow, normalize_axes, require_shape
 
 _FILTERS: dict[str, Filter] = {"nearest": "nearest", "linear": "linear", "cubic": "cubic"}
@@ -36,7 +36,7 @@ def _by_scales(x: Tensor, axes: Sequence[int], scales: Tensor) -> list[Stretch]:
 
 
 def _to_sizes(x: Tensor, axes: Sequence[int], sizes: Tensor, policy: str) -> list[Stretch]:
-    wanted = counted("sizes", require_shape(sizes_argument(sizes)), len(axes))
+    wanted = counted("sizes", require_shape(ops.read_sizes(sizes)), len(axes))
     if pick := choice("keep_aspect_ratio_policy", policy, _POLICIES):
         return ops.stretch_evenly(x, axes, wanted, pick)
     return list(map(Stretch, axes, wanted))

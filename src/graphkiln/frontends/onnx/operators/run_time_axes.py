@@ -5,7 +5,6 @@ from typing import Any, TypeGuard
 
 from graphkiln import ops
 from graphkiln.errors import InputError
-from graphkiln.frontends.onnx.arguments import scalar_argument, sizes_argument
 from graphkiln.frontends.onnx.registry import Convert, adapts
 from graphkiln.ir import build, expr, sizes
 from graphkiln.ir.dtypes import BOOL, INT64
@@ -61,7 +60,7 @@ def _without(x: Tensor, chosen: Tensor, count: sizes.Size) -> Tensor:
     if not sizes.at_most(count, x.rank):
         raise InputError(f"{count} axes are too many for a tensor of rank {x.rank}")
     kept = ops.narrow(build.argsort(chosen.astype(INT64), 0), 0, 0, x.rank - count)
-    return x.reshape(sizes_argument(ops.gather(known.from_sizes(x.shape), kept)))
+    return x.reshape(ops.read_sizes(ops.gather(known.from_sizes(x.shape), kept)))
 
 
 @adapts("Squeeze")
@@ -83,7 +82,7 @@ def unsqueeze(convert: Convert, x: Any, axes: Any = None, /, **attributes: Any) 
     added = _chosen(_normalized(axes, rank), rank)
     source = ops.arange(0, rank) - build.scan("add", added.astype(INT64), 0)
     extents = ops.gather(known.from_sizes((*x.shape, 1)), apply("where", added, x.rank, source))
-    return x.reshape(sizes_argument(extents))
+    return x.reshape(ops.read_sizes(extents))
 
 
 @adapts("ReduceSum", "ReduceProd", "ReduceMax", "ReduceMin", "ReduceMean", "ReduceL1", "ReduceL2")
@@ -96,7 +95,7 @@ def reduce(convert: Convert, x: Any, axes: Any = None, /, **attributes: Any) -> 
     chosen = _chosen(_normalized(axes, rank), rank)
     halves = [apply("where", chosen, 1, shape), apply("where", chosen, shape, 1)]
     doubled = tabulate(
-        sizes_argument(ops.concat(halves, 0)),
+        ops.read_sizes(ops.concat(halves, 0)),
         lambda *at: x[[at[k] + at[rank + k] for k in range(rank)]],
     )
     (result,) = convert(doubled, known.from_sizes(list(range(rank, 2 * rank))), keepdims=0)
@@ -108,14 +107,14 @@ def _around(shape: sizes.Shape, axis: Tensor) -> list[sizes.Size]:
     extents, places = known.from_sizes(shape), ops.arange(0, len(shape))
     sides = (apply("lt", places, axis), apply("eq", places, axis), apply("lt", axis, places))
     factors = ops.stack([apply("where", side, extents, 1) for side in sides], 0)
-    return sizes_argument(ops.reduce("mul", factors, axes=[1], keepdims=False))
+    return ops.read_sizes(ops.reduce("mul", factors, axes=[1], keepdims=False))
 
 
 @adapts("CumSum", "CumProd")
 def accumulate(convert: Convert, x: Any, axis: Any, /, **attributes: Any) -> Any:
     if not (isinstance(x, Tensor) and _is_data(axis)):
         return convert(x, axis, **attributes)
-    along = _normalized(scalar_argument(axis, "axis"), x.rank)
+    along = _normalized(ops.as_scalar(axis, "axis"), x.rank)
     (result,) = convert(x.reshape(_around(x.shape, along)), constant(1, INT64), **attributes)
     return result.reshape(x.shape)
 
@@ -125,14 +124,14 @@ def transform(convert: Convert, /, *inputs: Any, **attributes: Any) -> Any:
     x, length, axis = _filled(inputs, 3)
     if not (isinstance(x, Tensor) and _is_data(axis)):
         return convert(*inputs, **attributes)
-    along = _normalized(scalar_argument(axis, "axis"), x.rank)
+    along = _normalized(ops.as_scalar(axis, "axis"), x.rank)
     ops.require_all(apply("lt", along, x.rank - 1), "the last axis cannot be transformed")
     signals = x.reshape((*_around(x.shape[:-1], along), x.shape[-1]))
     (result,) = convert(signals, length, constant(1, INT64), **attributes)
     shape = apply(
         "where", _chosen(along, x.rank - 1), result.shape[1], known.from_sizes(x.shape[:-1])
     )
-    return result.reshape((*sizes_argument(shape), result.shape[-1]))
+    return result.reshape((*ops.read_sizes(shape), result.shape[-1]))
 
 
 @adapts("Pad")
@@ -169,7 +168,7 @@ def slice_(convert: Convert, /, *inputs: Any, **attributes: Any) -> Any:
     first, last = inside(everywhere(starts, 0), 0), inside(everywhere(ends, extents), -backward)
     stride = apply("abs", step)
     lengths = apply("max", (last - first) * apply("sign", step) + stride - 1, 0) / stride
-    moves = sizes_argument(ops.concat([first, step], 0), low=-MAX_AXIS - 1)
-    for axis, length in enumerate(sizes_argument(lengths)):
+    moves = ops.read_sizes(ops.concat([first, step], 0), low=-MAX_AXIS - 1)
+    for axis, length in enumerate(ops.read_sizes(lengths)):
         x = ops.narrow(x, axis, moves[axis], length, moves[x.rank + axis])
     return x

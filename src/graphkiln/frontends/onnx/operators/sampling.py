@@ -5,13 +5,13 @@ from typing import Literal
 
 from graphkiln import ops
 from graphkiln.errors import FormatError
-from graphkiln.frontends.onnx.arguments import choice, one_of, sizes_argument
+from graphkiln.frontends.common.arguments import choice, one_of
 from graphkiln.frontends.onnx.registry import converts
-from graphkiln.frontends.onnx.windows import explicit_windows, taps_of
+from graphkiln.frontends.onnx.translation.windows import explicit_windows, taps_of
 from graphkiln.ir.dtypes import INT64
 from graphkiln.ir.tensor import Tensor
-from graphkiln.ops.resize import Filter
-from graphkiln.ops.sampling import Border
+from graphkiln.ops.image.resize import Filter
+from graphkiln.ops.image.sampling import Border
 
 _FILTERS: dict[str, Filter] = {
     "nearest": "nearest",
@@ -39,7 +39,7 @@ def grid_sample(
 
 @converts("AffineGrid")
 def affine_grid(theta: Tensor, size: Tensor, *, align_corners: int = 0) -> Tensor:
-    return ops.affine_grid(theta, sizes_argument(size)[2:], bool(align_corners))
+    return ops.affine_grid(theta, ops.read_sizes(size)[2:], bool(align_corners))
 
 
 @converts("DeformConv")

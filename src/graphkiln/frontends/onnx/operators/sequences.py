@@ -2,15 +2,16 @@
 
 from graphkiln import ops
 from graphkiln.errors import InputError
-from graphkiln.frontends.onnx.arguments import dtype_of, scalar_argument, size_argument
+from graphkiln.frontends.common.arguments import size_argument
+from graphkiln.frontends.onnx.reading.element_types import dtype_of
 from graphkiln.frontends.onnx.registry import converts
-from graphkiln.frontends.onnx.values import Absent, Value
 from graphkiln.ir import scope, sizes
 from graphkiln.ir.dtypes import INT64
 from graphkiln.ir.eval import known
 from graphkiln.ir.tensor import Tensor, apply, constant
-from graphkiln.ops import sequences
-from graphkiln.ops.sequences import Listed, TensorSequence
+from graphkiln.ops.control import sequences
+from graphkiln.ops.control.sequences import Listed, TensorSequence
+from graphkiln.ops.control.values import Absent, Value
 
 
 @converts("SequenceEmpty", since=11)
@@ -32,17 +33,17 @@ def length(sequence: TensorSequence) -> Tensor:
 
 @converts("SequenceAt", since=11)
 def item(sequence: TensorSequence, position: Tensor) -> Tensor:
-    return sequences.item(sequence, scalar_argument(position, "position"))
+    return sequences.item(sequence, ops.as_scalar(position, "position"))
 
 
 @converts("SequenceInsert", since=11)
 def insert(sequence: TensorSequence, x: Tensor, position: Tensor | None = None) -> TensorSequence:
-    return sequences.insert(sequence, x, position and scalar_argument(position, "position"))
+    return sequences.insert(sequence, x, position and ops.as_scalar(position, "position"))
 
 
 @converts("SequenceErase", since=11)
 def erase(sequence: TensorSequence, position: Tensor | None = None) -> TensorSequence:
-    return sequences.erase(sequence, scalar_argument(position or constant(-1), "position"))
+    return sequences.erase(sequence, ops.as_scalar(position or constant(-1), "position"))
 
 
 @converts("SplitToSequence", since=11)

@@ -2,13 +2,8 @@
 
 from graphkiln import ops
 from graphkiln.errors import InputError
-from graphkiln.frontends.onnx.arguments import (
-    counted,
-    dtype_of,
-    ints_argument,
-    scalar_argument,
-    size_argument,
-)
+from graphkiln.frontends.common.arguments import counted, ints_argument, size_argument
+from graphkiln.frontends.onnx.reading.element_types import dtype_of
 from graphkiln.frontends.onnx.registry import converts
 from graphkiln.ir import scope
 from graphkiln.ir.dtypes import FLOAT64
@@ -73,8 +68,8 @@ def mel_weight_matrix(
     filters = ops.mel_filters(
         size_argument(bands, "num_mel_bins"),
         size_argument(length, "dft_length"),
-        scalar_argument(rate, "sample_rate"),
-        scalar_argument(low, "lower_edge_hertz"),
-        scalar_argument(high, "upper_edge_hertz"),
+        ops.as_scalar(rate, "sample_rate"),
+        ops.as_scalar(low, "lower_edge_hertz"),
+        ops.as_scalar(high, "upper_edge_hertz"),
     )
     return filters.astype(dtype_of(output_datatype))

@@ -4,13 +4,14 @@ from dataclasses import replace
 from typing import Any
 
 from graphkiln.errors import InputError
-from graphkiln.frontends.onnx.arguments import any_dtype_of, one_of
+from graphkiln.frontends.common.arguments import one_of
+from graphkiln.frontends.onnx.reading.element_types import any_dtype_of
 from graphkiln.frontends.onnx.registry import Convert, adapts, converts
 from graphkiln.ir import expr
 from graphkiln.ir.dtypes import BOOL, UINT8, DType
 from graphkiln.ir.eval import known
 from graphkiln.ir.tensor import Tensor, elementwise
-from graphkiln.ops.small_types import (
+from graphkiln.ops.quantization.small_types import (
     SMALL_TYPES,
     Coded,
     Rounding,

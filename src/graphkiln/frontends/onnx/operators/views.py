@@ -4,20 +4,14 @@ from collections.abc import Sequence
 
 from graphkiln import ops
 from graphkiln.errors import InputError
-from graphkiln.frontends.onnx.arguments import (
-    counted,
-    ints_argument,
-    scalar_argument,
-    sizes_argument,
-)
+from graphkiln.frontends.common.arguments import counted, ints_argument
 from graphkiln.frontends.onnx.registry import converts
-from graphkiln.frontends.onnx.values import Value
-from graphkiln.ir import build, limits, sizes
-from graphkiln.ir.dtypes import INT64
+from graphkiln.ir import limits, sizes
 from graphkiln.ir.eval import known
 from graphkiln.ir.expr import Number
 from graphkiln.ir.sizes import MAX_AXIS, Size
 from graphkiln.ir.tensor import Tensor, apply
+from graphkiln.ops.control.values import Value
 from graphkiln.ops.run_time import agreed_shapes, stretched
 from graphkiln.ops.views import PadMode, require_shape
 
@@ -39,23 +33,7 @@ def size_of(x: Tensor) -> Tensor:
 
 @converts("Reshape", since=5)
 def reshape(x: Tensor, shape: Tensor, *, allowzero: int = 0) -> Tensor:
-    target = known.known_sizes(shape)
-    if target is None:
-        return ops.reshape(x, sizes_argument(_spelled_out(x, shape, bool(allowzero))))
-    if not allowzero and 0 in target[x.rank :]:
-        raise InputError(f"a 0 in {tuple(target)} copies an axis that {x.shape} does not have")
-    return ops.reshape(x, [n if n != 0 or allowzero else x.shape[k] for k, n in enumerate(target)])
-
-
-def _spelled_out(x: Tensor, shape: Tensor, allow_zero: bool) -> Tensor:
-    """A shape that is data, with its 0 and -1 replaced by the sizes that they stand for."""
-    target = shape.astype(INT64).reshape([shape.size])
-    if not allow_zero and isinstance(target.size, int):
-        copied = known.from_sizes((*x.shape, *[0] * target.size)[: target.size])
-        target = apply("where", apply("eq", target, 0), copied, target)
-    others = -build.reduce("mul", (), target.shape, lambda _, point: target[point])
-    rest = ops.size_scalar(x.size) / apply("max", others, 1)
-    return apply("where", apply("eq", target, -1), rest, target)
+    return ops.reshape_to(x, shape, zero_copies=not allowzero)
 
 
 @converts("Flatten")
@@ -90,13 +68,13 @@ def transpose(x: Tensor, *, perm: Sequence[int] | None = None) -> Tensor:
 
 @converts("Expand", since=8)
 def expand(x: Tensor, shape: Tensor) -> Tensor:
-    own, target = agreed_shapes([x.shape, require_shape(sizes_argument(shape))])
+    own, target = agreed_shapes([x.shape, require_shape(ops.read_sizes(shape))])
     return ops.expand(stretched(x, own), target)
 
 
 @converts("Tile", since=6)
 def tile(x: Tensor, repeats: Tensor) -> Tensor:
-    return ops.tile(x, sizes_argument(repeats))
+    return ops.tile(x, ops.read_sizes(repeats))
 
 
 @converts("Concat", since=4)
@@ -123,7 +101,7 @@ def split(
     num_outputs: int | None = None,
     output_count: int,
 ) -> list[Tensor]:
-    parts = [] if lengths is None else sizes_argument(lengths)
+    parts = [] if lengths is None else ops.read_sizes(lengths)
     if not parts and num_outputs is not None:
         extent = x.shape[ops.normalize_axis(axis, x.rank)]
         chunk = sizes.ceildiv(extent, num_outputs)
@@ -173,7 +151,7 @@ def slice_(
 def _slice_bounds(bounds: Tensor) -> list[Size]:
     """Any int64 is a valid bound, but sizes are smaller, so that sums of them cannot overflow."""
     low, high = -MAX_AXIS - 1, MAX_AXIS
-    return known.known_sizes(bounds) or sizes_argument(
+    return known.known_sizes(bounds) or ops.read_sizes(
         apply("min", apply("max", bounds, low), high), low, high
     )
 
@@ -207,17 +185,17 @@ def pad(
 ) -> Tensor:
     return _pad(
         x,
-        sizes_argument(pads, low=-MAX_AXIS),
+        ops.read_sizes(pads, low=-MAX_AXIS),
         range(x.rank) if axes is None else ints_argument(axes, "axes"),
         mode,
-        0 if value is None or value.size == 0 else scalar_argument(value, "constant_value"),
+        0 if value is None or value.size == 0 else ops.as_scalar(value, "constant_value"),
     )
 
 
 @converts("CenterCropPad", since=18)
 def center_crop_pad(x: Tensor, shape: Tensor, *, axes: Sequence[int] | None = None) -> Tensor:
     axes = ops.normalize_axes(range(x.rank) if axes is None else axes, x.rank)
-    wanted = counted("shape", sizes_argument(shape), len(axes))
+    wanted = counted("shape", ops.read_sizes(shape), len(axes))
     extra = [n - x.shape[axis] for axis, n in zip(axes, wanted, strict=True)]
     # Halve towards zero: the odd element is added, or cropped, at the end.
     before = [(n + ops.is_negative(n)) // 2 for n in extra]

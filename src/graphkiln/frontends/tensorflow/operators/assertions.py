@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from graphkiln import ops
 from graphkiln.frontends.tensorflow.registry import converts
-from graphkiln.frontends.tensorflow.values import Text, Value, tensors
+from graphkiln.frontends.tensorflow.translation.values import Text, Value, tensors
 from graphkiln.ir.dtypes import is_integer
 from graphkiln.ir.eval import known
 from graphkiln.ir.sizes import Size

@@ -5,12 +5,11 @@ from functools import partial
 
 from graphkiln import ops
 from graphkiln.errors import FormatError, InputError
-from graphkiln.frontends.onnx.arguments import scalar_argument
-from graphkiln.frontends.tensorflow import control
-from graphkiln.frontends.tensorflow.attributes import Array, PartialShape
-from graphkiln.frontends.tensorflow.loops import Loop
+from graphkiln.frontends.tensorflow.graph.attributes import Array, PartialShape
 from graphkiln.frontends.tensorflow.registry import Subgraph, converts
-from graphkiln.frontends.tensorflow.values import Complex, Value, stored, tensors
+from graphkiln.frontends.tensorflow.translation import control
+from graphkiln.frontends.tensorflow.translation.loops import Loop
+from graphkiln.frontends.tensorflow.translation.values import Complex, Value, stored, tensors
 from graphkiln.ir import scope
 from graphkiln.ir.dtypes import BOOL
 from graphkiln.ir.eval import known
@@ -121,7 +120,7 @@ def case(
     """An index out of range takes the last branch."""
     if not branches:
         raise FormatError("it has no branches")
-    chosen = scalar_argument(tensors([index])[0], "branch_index")
+    chosen = ops.as_scalar(tensors([index])[0], "branch_index")
     given = list(map(control.folded, arguments))
 
     def starting_at(k: int) -> list[Value]:

@@ -5,18 +5,17 @@ from dataclasses import replace
 
 from graphkiln import ops
 from graphkiln.errors import InputError, UnsupportedError
-from graphkiln.frontends.contract import Images, Rank3, Rank4
-from graphkiln.frontends.onnx.arguments import sizes_argument
+from graphkiln.frontends.common.contract import Images, Rank3, Rank4
 from graphkiln.frontends.tensorflow.operators.images import resize_bilinear
 from graphkiln.frontends.tensorflow.operators.views import mirror_pad
 from graphkiln.frontends.tensorflow.registry import converts
-from graphkiln.frontends.tensorflow.windows import Layout, windows
+from graphkiln.frontends.tensorflow.translation.windows import Layout, windows
 from graphkiln.ir import build, expr, scope
 from graphkiln.ir.eval.undecided import undecided
 from graphkiln.ir.expr import Expr
 from graphkiln.ir.sizes import Shape, Size
 from graphkiln.ir.tensor import Tensor, tabulate
-from graphkiln.ops.windows import Window
+from graphkiln.ops.nn.windows import Window
 
 
 def _fixed(shape: Sequence[Size]) -> list[int]:
@@ -134,7 +133,7 @@ def conv_transpose(
     dilations: Sequence[int] = (),
 ) -> Tensor:
     """The adjoint of the convolution that takes an image of these sizes to the shape of `x`."""
-    layout, shape = Layout.of(data_format, x.rank), sizes_argument(sizes)
+    layout, shape = Layout.of(data_format, x.rank), ops.read_sizes(sizes)
     *taps, depth, _ = _fixed(weights.shape)
     x = layout.enter(x)
     if len(shape) == len(taps):

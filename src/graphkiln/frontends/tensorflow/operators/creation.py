@@ -2,16 +2,10 @@
 
 from graphkiln import ops
 from graphkiln.errors import UnsupportedError
-from graphkiln.frontends.contract import Matrices, Scalar, Vectors
-from graphkiln.frontends.onnx.arguments import (
-    ints_argument,
-    scalar_argument,
-    size_argument,
-    sizes_argument,
-)
-from graphkiln.frontends.onnx.operators.creation import range_
-from graphkiln.frontends.tensorflow.arguments import real_dtype
+from graphkiln.frontends.common.arguments import ints_argument, size_argument
+from graphkiln.frontends.common.contract import Matrices, Scalar, Vectors
 from graphkiln.frontends.tensorflow.registry import converts
+from graphkiln.frontends.tensorflow.translation.arguments import real_dtype
 from graphkiln.ir import expr, sizes
 from graphkiln.ir.dtypes import INT64, is_float
 from graphkiln.ir.expr import Expr
@@ -24,7 +18,7 @@ from graphkiln.ops.views import require_shape
 @converts("Range")
 def steps_between(start: Tensor, limit: Tensor, delta: Tensor) -> Tensor:
     """Floats are counted in their own type, so float32 has 3 steps of 0.1 below 0.3, not 4."""
-    start, limit, delta = (scalar_argument(x, "a range's bound") for x in (start, limit, delta))
+    start, limit, delta = (ops.as_scalar(x, "a range's bound") for x in (start, limit, delta))
     rises, falls = apply("lt", 0, delta), apply("lt", delta, 0)
     wrong = (
         apply("and", rises, apply("lt", limit, start)),
@@ -32,21 +26,21 @@ def steps_between(start: Tensor, limit: Tensor, delta: Tensor) -> Tensor:
     )
     ops.assert_all(apply("not", apply("or", *wrong)), "a range's step leads away from its limit")
     if not is_float(start.dtype):
-        return range_(start, limit, delta)
+        return ops.tensor_range(start, limit, delta)
     ops.require_all(apply("ne", delta, 0), "a range's step cannot be 0")
     count = widened(ops.where(apply("eq", delta, 0), 0, (limit - start) / delta))
-    steps = range_(constant(0, count.dtype), count, constant(1, count.dtype))
+    steps = ops.tensor_range(constant(0, count.dtype), count, constant(1, count.dtype))
     return (widened(start) + steps * widened(delta)).astype(start.dtype)
 
 
 @converts("Fill", partwise=True)
 def fill(shape: Tensor, value: Tensor) -> Tensor:
-    return ops.broadcast_to(scalar_argument(value, "value"), require_shape(sizes_argument(shape)))
+    return ops.broadcast_to(ops.as_scalar(value, "value"), require_shape(ops.read_sizes(shape)))
 
 
 @converts("Empty")
 def empty(shape: Tensor, *, dtype: int, init: bool = False) -> Tensor:
-    return ops.full(sizes_argument(shape), 0, real_dtype(dtype))
+    return ops.full(ops.read_sizes(shape), 0, real_dtype(dtype))
 
 
 @converts("ZerosLike", partwise=True)
@@ -120,7 +114,7 @@ def diagonal_matrix(
     *batch, length = values.shape
     offset = _offset(k)
     least = [length - min(offset, 0), length + max(offset, 0)]
-    given = [-1 if n is None else sizes_argument(n)[0] for n in (rows, columns)]
+    given = [-1 if n is None else ops.read_sizes(n)[0] for n in (rows, columns)]
     shape = [a if b == -1 else b for a, b in zip(least, given, strict=True)]
     if given == [-1, -1]:
         shape = [length + abs(offset)] * 2

@@ -4,21 +4,21 @@ import math
 
 from graphkiln import ops
 from graphkiln.errors import InputError
-from graphkiln.frontends.contract import Matrix, Rank3, Rank4, Vector
-from graphkiln.frontends.onnx.arguments import scalar_argument, size_argument
-from graphkiln.frontends.tensorflow.control import choose
+from graphkiln.frontends.common.arguments import size_argument
+from graphkiln.frontends.common.contract import Matrix, Rank3, Rank4, Vector
 from graphkiln.frontends.tensorflow.registry import converts
-from graphkiln.frontends.tensorflow.values import Value, tensors
+from graphkiln.frontends.tensorflow.translation.control import choose
+from graphkiln.frontends.tensorflow.translation.values import Value, tensors
 from graphkiln.ir import scope, sizes
 from graphkiln.ir.dtypes import FLOAT32, INT32
 from graphkiln.ir.sizes import Size
 from graphkiln.ir.tensor import Tensor, apply, constant
+from graphkiln.ops.image.soft_nms import suppress_softly
 from graphkiln.ops.precision import widened
-from graphkiln.ops.soft_suppression import suppress_softly
 
 
 def _real(threshold: Tensor) -> Tensor:
-    return scalar_argument(threshold, "a threshold").astype(FLOAT32)
+    return ops.as_scalar(threshold, "a threshold").astype(FLOAT32)
 
 
 @converts("NonMaxSuppressionV2", "NonMaxSuppressionV3")
@@ -30,7 +30,7 @@ def suppress(
     found = ops.suppress(
         ops.unsqueeze(widened(boxes), [0]),
         ops.unsqueeze(widened(scores), [0, 1]),
-        scalar_argument(most, "max_output_size"),
+        ops.as_scalar(most, "max_output_size"),
         _real(overlap),
         _real(least or constant(-math.inf)),
         centered=False,
@@ -117,7 +117,7 @@ def suppress_by_class(
         scope.require_equal(sets, classes, "there must be one box for all classes, or one for each")
     flat = scores.reshape((images * sets, classes if sets == 1 else 1, count))
     settings = (
-        scalar_argument(most_each, "max_output_size_per_class"),
+        ops.as_scalar(most_each, "max_output_size_per_class"),
         _real(overlap),
         _real(least),
     )

@@ -5,13 +5,13 @@ from collections.abc import Callable
 
 from graphkiln import ops
 from graphkiln.errors import UnsupportedError
-from graphkiln.frontends.onnx.arguments import choice
-from graphkiln.frontends.tensorflow import gelu
-from graphkiln.frontends.tensorflow.arguments import broadcastable, real_dtype
-from graphkiln.frontends.tensorflow.attributes import dtype_of
+from graphkiln.frontends.common.arguments import choice
+from graphkiln.frontends.tensorflow.graph.attributes import dtype_of
 from graphkiln.frontends.tensorflow.operators.randomness import is_fraction
 from graphkiln.frontends.tensorflow.registry import converts
-from graphkiln.frontends.tensorflow.values import Complex
+from graphkiln.frontends.tensorflow.translation import gelu
+from graphkiln.frontends.tensorflow.translation.arguments import broadcastable, real_dtype
+from graphkiln.frontends.tensorflow.translation.values import Complex
 from graphkiln.ir import dtypes, expr
 from graphkiln.ir.dtypes import BOOL, FLOAT32, FLOAT64, INT32
 from graphkiln.ir.eval import known

@@ -2,15 +2,15 @@
 
 from graphkiln import ops
 from graphkiln.errors import InputError
-from graphkiln.frontends.contract import Matrix, Vector
-from graphkiln.frontends.onnx.arguments import choice, scalar_argument, sizes_argument
+from graphkiln.frontends.common.arguments import choice
+from graphkiln.frontends.common.contract import Matrix, Vector
 from graphkiln.frontends.tensorflow.registry import converts
 from graphkiln.ir import expr, scope, sizes
 from graphkiln.ir.dtypes import FLOAT32, INT64
 from graphkiln.ir.sizes import Size
 from graphkiln.ir.tensor import Tensor, apply, constant, tabulate
-from graphkiln.ops import colours, resampling
-from graphkiln.ops.resize import Interpolation, Stretch
+from graphkiln.ops.image import colours, resampling
+from graphkiln.ops.image.resize import Interpolation, Stretch
 
 # TensorFlow looks cubic weights up in a table with this many entries for each pixel.
 _CUBIC_STEPS = 1024
@@ -21,7 +21,7 @@ def _targets(x: Tensor, size: Tensor) -> list[tuple[int, Size]]:
         raise InputError(
             f"it takes a batch of images and two sizes, not {x.shape} and {size.shape}"
         )
-    targets = list(enumerate(sizes_argument(size), 1))
+    targets = list(enumerate(ops.read_sizes(size), 1))
     for axis, length in targets:
         least = sizes.minimum(length, x.shape[axis])
         scope.require_at_most(1, least, "cannot resize ", x.shape[axis], " pixels to ", length)
@@ -134,7 +134,7 @@ converts("HSVToRGB")(colours.from_hsv)
 @converts("AdjustContrastv2")
 def adjust_contrast(x: Tensor, factor: Tensor) -> Tensor:
     mean = ops.mean(x, [-3, -2], keepdims=True)
-    return (x - mean) * scalar_argument(factor, "contrast_factor").astype(x.dtype) + mean
+    return (x - mean) * ops.as_scalar(factor, "contrast_factor").astype(x.dtype) + mean
 
 
 @converts("AdjustSaturation")

@@ -6,10 +6,10 @@ import numpy as np
 
 from graphkiln import ops
 from graphkiln.errors import FormatError, InputError, UnsupportedError
-from graphkiln.frontends.contract import Vector
-from graphkiln.frontends.onnx.arguments import size_argument, sizes_argument
-from graphkiln.frontends.tensorflow.arguments import DT_INT32, axis_argument, real_dtype
+from graphkiln.frontends.common.arguments import size_argument
+from graphkiln.frontends.common.contract import Vector
 from graphkiln.frontends.tensorflow.registry import converts
+from graphkiln.frontends.tensorflow.translation.arguments import DT_INT32, axis_argument, real_dtype
 from graphkiln.ir import build, dtypes, expr, limits, scope, sizes
 from graphkiln.ir.dtypes import INT64
 from graphkiln.ir.expr import Combine, Expr
@@ -76,14 +76,14 @@ converts("TensorScatterMin")(_scatter("min"))
 def scatter_nd(
     indices: Tensor, updates: Tensor, shape: Tensor, *, bad_indices_policy: str = ""
 ) -> Tensor:
-    zeros = ops.full(sizes_argument(shape), 0, updates.dtype)
+    zeros = ops.full(ops.read_sizes(shape), 0, updates.dtype)
     return _scatter("add")(zeros, indices, updates, bad_indices_policy=bad_indices_policy)
 
 
 @converts("SparseToDense")
 def sparse_to_dense(indices: Tensor, shape: Tensor, values: Tensor, default: Tensor) -> Tensor:
     indices = indices if indices.rank == 2 else indices.reshape([indices.size, 1])
-    base = ops.broadcast_to(default, sizes_argument(shape))
+    base = ops.broadcast_to(default, ops.read_sizes(shape))
     return ops.scatter_nd(
         base, indices, ops.broadcast_to(values, indices.shape[:1]), from_end=False
     )

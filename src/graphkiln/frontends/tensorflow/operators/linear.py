@@ -4,12 +4,12 @@ from collections.abc import Sequence
 
 from graphkiln import ops
 from graphkiln.errors import InputError
-from graphkiln.frontends.contract import Matrices, Matrix
-from graphkiln.frontends.onnx.arguments import counted, size_argument
-from graphkiln.frontends.tensorflow.arguments import real_dtype
-from graphkiln.frontends.tensorflow.control import folded
+from graphkiln.frontends.common.arguments import counted, size_argument
+from graphkiln.frontends.common.contract import Matrices, Matrix
 from graphkiln.frontends.tensorflow.registry import converts
-from graphkiln.frontends.tensorflow.values import Refused, tensors
+from graphkiln.frontends.tensorflow.translation.arguments import real_dtype
+from graphkiln.frontends.tensorflow.translation.control import folded
+from graphkiln.frontends.tensorflow.translation.values import Refused, tensors
 from graphkiln.ir import scope
 from graphkiln.ir.tensor import Tensor, apply
 

@@ -7,23 +7,18 @@ list itself, which leaves the handle with nothing to do.
 from dataclasses import replace
 
 from graphkiln import ops
-from graphkiln.frontends.contract import Scalar, Vector, Vectors
-from graphkiln.frontends.onnx.arguments import (
-    counted,
-    scalar_argument,
-    size_argument,
-    sizes_argument,
-)
-from graphkiln.frontends.tensorflow.arguments import real_dtype
-from graphkiln.frontends.tensorflow.attributes import PartialShape
+from graphkiln.frontends.common.arguments import counted, size_argument
+from graphkiln.frontends.common.contract import Scalar, Vector, Vectors
+from graphkiln.frontends.tensorflow.graph.attributes import PartialShape
 from graphkiln.frontends.tensorflow.registry import converts
+from graphkiln.frontends.tensorflow.translation.arguments import real_dtype
 from graphkiln.ir import scope, sizes
 from graphkiln.ir.dtypes import INT32, INT64
 from graphkiln.ir.eval import known
 from graphkiln.ir.sizes import Size
 from graphkiln.ir.tensor import Tensor
-from graphkiln.ops import lists, sequences
-from graphkiln.ops.lists import TensorList
+from graphkiln.ops.control import lists, sequences
+from graphkiln.ops.control.lists import TensorList
 
 
 def _declared(shape: Tensor) -> list[Size | None] | None:
@@ -64,7 +59,7 @@ def length(x: TensorList) -> Tensor:
 
 @converts("TensorListGetItem")
 def get_item(x: TensorList, index: Tensor, shape: Tensor) -> Tensor:
-    return lists.item(_told(x, _declared(shape)), scalar_argument(index, "index"))
+    return lists.item(_told(x, _declared(shape)), ops.as_scalar(index, "index"))
 
 
 @converts("TensorListSetItem")
@@ -72,7 +67,7 @@ def set_item(
     x: TensorList, index: Tensor, item: Tensor, *, resize_if_index_out_of_bounds: bool = False
 ) -> TensorList:
     x = replace(x, grows=x.grows or resize_if_index_out_of_bounds)
-    return lists.with_item(x, scalar_argument(index, "index"), item)
+    return lists.with_item(x, ops.as_scalar(index, "index"), item)
 
 
 @converts("TensorListStack")
@@ -116,7 +111,7 @@ def split(rows: Vectors, shape: Tensor, lengths: Vector) -> TensorList:
 
 @converts("TensorListResize")
 def resize(x: TensorList, length: Scalar) -> TensorList:
-    return lists.resized(x, sizes_argument(length)[0])
+    return lists.resized(x, ops.read_sizes(length)[0])
 
 
 converts("TensorListPushBack")(lists.pushed)
@@ -144,7 +139,7 @@ def array_size(handle: TensorList, flow: TensorList) -> Tensor:
 
 @converts("TensorArrayReadV3")
 def array_read(handle: TensorList, index: Tensor, flow: TensorList) -> Tensor:
-    return lists.item(flow, scalar_argument(index, "index"))
+    return lists.item(flow, ops.as_scalar(index, "index"))
 
 
 @converts("TensorArrayWriteV3")

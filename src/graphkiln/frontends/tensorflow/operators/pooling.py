@@ -4,14 +4,14 @@ from collections.abc import Callable, Sequence
 
 from graphkiln import ops
 from graphkiln.errors import UnsupportedError
-from graphkiln.frontends.contract import Rank4
-from graphkiln.frontends.onnx.arguments import ints_argument
-from graphkiln.frontends.tensorflow.arguments import DT_INT64, real_dtype
+from graphkiln.frontends.common.arguments import ints_argument
+from graphkiln.frontends.common.contract import Rank4
 from graphkiln.frontends.tensorflow.registry import converts
-from graphkiln.frontends.tensorflow.windows import Layout, windows
+from graphkiln.frontends.tensorflow.translation.arguments import DT_INT64, real_dtype
+from graphkiln.frontends.tensorflow.translation.windows import Layout, windows
 from graphkiln.ir import sizes
 from graphkiln.ir.tensor import Tensor, apply
-from graphkiln.ops.windows import Window
+from graphkiln.ops.nn.windows import Window
 
 
 def _pooling(pool: Callable[[Tensor, Sequence[Window]], Tensor]) -> Callable[..., Tensor]:

@@ -2,10 +2,10 @@
 
 from graphkiln import ops
 from graphkiln.errors import InputError
-from graphkiln.frontends.contract import Matrix
-from graphkiln.frontends.onnx.arguments import size_argument, sizes_argument
-from graphkiln.frontends.tensorflow.arguments import DT_INT64, real_dtype
+from graphkiln.frontends.common.arguments import size_argument
+from graphkiln.frontends.common.contract import Matrix
 from graphkiln.frontends.tensorflow.registry import converts
+from graphkiln.frontends.tensorflow.translation.arguments import DT_INT64, real_dtype
 from graphkiln.ir.dtypes import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, INT64
 from graphkiln.ir.expr import Expr, Load
 from graphkiln.ir.primitives import Map
@@ -38,7 +38,7 @@ def uniform(shape: Tensor, *, dtype: int, seed: int = 0, seed2: int = 0) -> Tens
     if (wanted := real_dtype(dtype)) not in _MANTISSA_BITS:
         raise InputError(f"a float type is needed, not {wanted}")
     working = FLOAT64 if wanted == FLOAT64 else FLOAT32
-    drawn = randomness.uniform(_key(seed, seed2), sizes_argument(shape), working, 0, 1)
+    drawn = randomness.uniform(_key(seed, seed2), ops.read_sizes(shape), working, 0, 1)
     # Graphs rely on 1 + x being less than 2.
     steps = 2.0 ** _MANTISSA_BITS[wanted]
     result = (apply("floor", drawn * steps) * (1 / steps)).astype(wanted)
@@ -47,7 +47,7 @@ def uniform(shape: Tensor, *, dtype: int, seed: int = 0, seed2: int = 0) -> Tens
 
 @converts("RandomUniformInt")
 def integers(shape: Tensor, low: Tensor, high: Tensor, *, seed: int = 0, seed2: int = 0) -> Tensor:
-    drawn = randomness.uniform(_key(seed, seed2), sizes_argument(shape), FLOAT64, 0, 1)
+    drawn = randomness.uniform(_key(seed, seed2), ops.read_sizes(shape), FLOAT64, 0, 1)
     is_empty = apply("eq", ops.size_scalar(drawn.size), 0)
     ops.assert_all(apply("or", apply("lt", low, high), is_empty), "minval must be less than maxval")
     span = high.astype(FLOAT64) - low.astype(FLOAT64)
@@ -56,7 +56,7 @@ def integers(shape: Tensor, low: Tensor, high: Tensor, *, seed: int = 0, seed2: 
 
 @converts("RandomStandardNormal")
 def normal(shape: Tensor, *, dtype: int, seed: int = 0, seed2: int = 0) -> Tensor:
-    return randomness.normal(_key(seed, seed2), sizes_argument(shape), real_dtype(dtype), 0, 1)
+    return randomness.normal(_key(seed, seed2), ops.read_sizes(shape), real_dtype(dtype), 0, 1)
 
 
 @converts("Multinomial")

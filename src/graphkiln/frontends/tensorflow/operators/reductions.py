@@ -6,10 +6,15 @@ from functools import partial
 from typing import Literal
 
 from graphkiln import ops
-from graphkiln.frontends.contract import Matrix, Vectors
-from graphkiln.frontends.onnx.arguments import ints_argument, size_argument
-from graphkiln.frontends.tensorflow.arguments import DT_INT32, DT_INT64, axis_argument, real_dtype
+from graphkiln.frontends.common.arguments import ints_argument, size_argument
+from graphkiln.frontends.common.contract import Matrix, Vectors
 from graphkiln.frontends.tensorflow.registry import converts
+from graphkiln.frontends.tensorflow.translation.arguments import (
+    DT_INT32,
+    DT_INT64,
+    axis_argument,
+    real_dtype,
+)
 from graphkiln.ir import scope
 from graphkiln.ir.dtypes import BOOL, INT32, is_float
 from graphkiln.ir.expr import Combine

@@ -4,13 +4,13 @@ import numpy as np
 
 from graphkiln import ops
 from graphkiln.errors import FormatError, UnsupportedError
-from graphkiln.frontends.contract import Integers
-from graphkiln.frontends.onnx.arguments import choice
-from graphkiln.frontends.tensorflow.arguments import DT_FLOAT, real_dtype
+from graphkiln.frontends.common.arguments import choice
+from graphkiln.frontends.common.contract import Integers
 from graphkiln.frontends.tensorflow.registry import converts
+from graphkiln.frontends.tensorflow.translation.arguments import DT_FLOAT, real_dtype
 from graphkiln.ir.dtypes import FLOAT32
 from graphkiln.ir.tensor import Tensor, apply, constant
-from graphkiln.ops.resampling import round_half_up
+from graphkiln.ops.image.resampling import round_half_up
 
 
 def _bits(count: int, least: int, most: int) -> int:

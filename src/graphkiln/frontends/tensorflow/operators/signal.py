@@ -7,11 +7,11 @@ import numpy as np
 
 from graphkiln import ops
 from graphkiln.errors import InputError
-from graphkiln.frontends.contract import Matrix, Scalar, Vectors
-from graphkiln.frontends.onnx.arguments import array_argument, counted, sizes_argument
-from graphkiln.frontends.tensorflow.attributes import Array
+from graphkiln.frontends.common.arguments import array_argument, counted
+from graphkiln.frontends.common.contract import Matrix, Scalar, Vectors
+from graphkiln.frontends.tensorflow.graph.attributes import Array
 from graphkiln.frontends.tensorflow.registry import converts
-from graphkiln.frontends.tensorflow.values import Complex
+from graphkiln.frontends.tensorflow.translation.values import Complex
 from graphkiln.ir import limits, sizes
 from graphkiln.ir.dtypes import FLOAT32, FLOAT64
 from graphkiln.ir.eval.undecided import undecided
@@ -46,7 +46,7 @@ def _register_transforms(suffix: str, rank: int) -> None:
 
     @converts(f"RFFT{suffix}")
     def of_real(x: Tensor, lengths: Tensor) -> Complex:
-        *others, last = counted("fft_length", sizes_argument(lengths), rank)
+        *others, last = counted("fft_length", ops.read_sizes(lengths), rank)
         pairs = ops.dft(ops.unsqueeze(x, [-1]), -2, last, inverse=False, one_sided=True)
         for axis, length in zip(outer, others, strict=True):
             pairs = ops.dft(pairs, axis, length, inverse=False, one_sided=False)
@@ -54,7 +54,7 @@ def _register_transforms(suffix: str, rank: int) -> None:
 
     @converts(f"IRFFT{suffix}")
     def to_real(x: Complex, lengths: Tensor) -> Tensor:
-        pairs, (*others, last) = _paired(x), counted("fft_length", sizes_argument(lengths), rank)
+        pairs, (*others, last) = _paired(x), counted("fft_length", ops.read_sizes(lengths), rank)
         for axis, length in zip(outer, others, strict=True):
             pairs = ops.dft(pairs, axis, length, inverse=True, one_sided=False)
         return ops.squeeze(ops.dft(pairs, -2, last, inverse=True, one_sided=True), [-1])

@@ -2,10 +2,10 @@
 
 from graphkiln import ops
 from graphkiln.errors import InputError
-from graphkiln.frontends.contract import Vector
-from graphkiln.frontends.onnx.arguments import counted, ints_argument, sizes_argument
-from graphkiln.frontends.tensorflow.arguments import signed_size
+from graphkiln.frontends.common.arguments import counted, ints_argument
+from graphkiln.frontends.common.contract import Vector
 from graphkiln.frontends.tensorflow.registry import converts
+from graphkiln.frontends.tensorflow.translation.arguments import signed_size
 from graphkiln.ir import scope, sizes
 from graphkiln.ir.eval import known
 from graphkiln.ir.sizes import MAX_AXIS, Size
@@ -14,8 +14,8 @@ from graphkiln.ir.tensor import Tensor, constant
 
 @converts("Slice", partwise=True)
 def slice_(x: Tensor, begin: Tensor, size: Tensor) -> Tensor:
-    starts = counted("begin", sizes_argument(begin), x.rank)
-    spans = zip(x.shape, starts, counted("size", sizes_argument(size, low=-1), x.rank), strict=True)
+    starts = counted("begin", ops.read_sizes(begin), x.rank)
+    spans = zip(x.shape, starts, counted("size", ops.read_sizes(size, low=-1), x.rank), strict=True)
     for axis, (extent, start, length) in enumerate(spans):
         # A length of -1 takes the rest.
         length += ops.is_negative(length) * (extent - start + 1)

@@ -4,23 +4,16 @@ from collections.abc import Sequence
 
 from graphkiln import ops
 from graphkiln.errors import InputError
-from graphkiln.frontends.contract import Rank4
-from graphkiln.frontends.onnx.arguments import (
-    choice,
-    counted,
-    ints_argument,
-    scalar_argument,
-    sizes_argument,
-)
-from graphkiln.frontends.onnx.operators import views as portable
-from graphkiln.frontends.tensorflow.arguments import (
+from graphkiln.frontends.common.arguments import choice, counted, ints_argument
+from graphkiln.frontends.common.contract import Rank4
+from graphkiln.frontends.tensorflow.registry import converts
+from graphkiln.frontends.tensorflow.translation.arguments import (
     DT_INT32,
     axis_argument,
     pairs_argument,
     real_dtype,
 )
-from graphkiln.frontends.tensorflow.registry import converts
-from graphkiln.frontends.tensorflow.values import Complex
+from graphkiln.frontends.tensorflow.translation.values import Complex
 from graphkiln.ir import limits, scope, sizes
 from graphkiln.ir.dtypes import INT64
 from graphkiln.ir.eval import known
@@ -56,13 +49,13 @@ def rank_of(x: Tensor | Complex) -> Tensor:
 
 @converts("BroadcastArgs")
 def broadcast_arguments(a: Tensor, b: Tensor) -> Tensor:
-    shapes = agreed_shapes([tuple(sizes_argument(x)) for x in (a, b)])
+    shapes = agreed_shapes([tuple(ops.read_sizes(x)) for x in (a, b)])
     return known.from_sizes(broadcast_shape(*shapes)).astype(a.dtype)
 
 
 @converts("Reshape", partwise=True)
 def reshape(x: Tensor, shape: Tensor) -> Tensor:
-    return portable.reshape(x, shape, allowzero=True)
+    return ops.reshape_to(x, shape)
 
 
 @converts("Squeeze", partwise=True)
@@ -82,13 +75,13 @@ def transpose(x: Tensor, order: Tensor) -> Tensor:
 
 @converts("BroadcastTo", partwise=True)
 def broadcast_to(x: Tensor, shape: Tensor) -> Tensor:
-    target = sizes_argument(shape)
+    target = ops.read_sizes(shape)
     return ops.broadcast_to(stretched(x, agreed_shapes([x.shape, tuple(target)])[0]), target)
 
 
 @converts("Tile", partwise=True)
 def tile(x: Tensor, repeats: Tensor) -> Tensor:
-    return ops.tile(x, sizes_argument(repeats))
+    return ops.tile(x, ops.read_sizes(repeats))
 
 
 @converts("Concat", partwise=True)
@@ -124,7 +117,7 @@ def split(x: Tensor, lengths: Tensor, axis: Tensor, *, num_split: int) -> list[T
     along = ops.normalize_axis(axis_argument(axis), x.rank)
     if (parts := known.known_sizes(lengths)) is None:
         spare = x.shape[along] - ops.reduce("add", ops.relu(lengths), [0])
-        parts = sizes_argument(ops.where(apply("eq", lengths, -1), spare, lengths))
+        parts = ops.read_sizes(ops.where(apply("eq", lengths, -1), spare, lengths))
     rest = x.shape[along] - sizes.total(n for n in parts if n != -1)
     return ops.split(x, along, [rest if n == -1 else n for n in parts])
 
@@ -152,14 +145,14 @@ def roll(x: Tensor, shifts: Tensor, axes: Tensor) -> Tensor:
         along = ops.normalize_axis(axis, x.rank)
         if not (found := known.known_sizes(amount)):
             turn = sizes.maximum(x.shape[along], 1)
-            found = sizes_argument(apply("mod", amount.astype(INT64), turn))
+            found = ops.read_sizes(apply("mod", amount.astype(INT64), turn))
         x = _rolled(x, along, found[0])
     return x
 
 
 @converts("Pad", "PadV2", partwise=True)
 def pad(x: Tensor, amounts: Tensor, value: Tensor | None = None) -> Tensor:
-    fill = 0 if value is None else scalar_argument(value, "constant_values")
+    fill = 0 if value is None else ops.as_scalar(value, "constant_values")
     return ops.pad(x, pairs_argument(amounts), "constant", fill)
 
 

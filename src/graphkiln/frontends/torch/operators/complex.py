@@ -12,7 +12,7 @@ from graphkiln.frontends.torch.registry import (
     converts,
     operators,
 )
-from graphkiln.frontends.torch.values import Complex, as_tensor, pointwise
+from graphkiln.frontends.torch.translation.values import Complex, as_tensor, pointwise
 from graphkiln.ir import sizes
 from graphkiln.ir.dtypes import BOOL, DType
 from graphkiln.ir.sizes import Size

@@ -9,10 +9,10 @@ import torch
 
 from graphkiln import ops
 from graphkiln.errors import UnsupportedError
-from graphkiln.frontends.torch import scalars
 from graphkiln.frontends.torch.registry import COMPLEX_CONVERTERS, Call, converts
 from graphkiln.frontends.torch.tensors import dtype_of
-from graphkiln.frontends.torch.values import Operand, Scalar, as_tensor
+from graphkiln.frontends.torch.translation import scalars
+from graphkiln.frontends.torch.translation.values import Operand, Scalar, as_tensor
 from graphkiln.ir import control, dtypes, scope
 from graphkiln.ir.dtypes import BOOL, INT64
 from graphkiln.ir.eval import known

@@ -8,9 +8,9 @@ import torch
 
 from graphkiln import ops
 from graphkiln.errors import UnsupportedError
-from graphkiln.frontends.torch import scalars
 from graphkiln.frontends.torch.registry import converts
-from graphkiln.frontends.torch.values import Operand, Scalar, as_expr, as_tensor
+from graphkiln.frontends.torch.translation import scalars
+from graphkiln.frontends.torch.translation.values import Operand, Scalar, as_expr, as_tensor
 from graphkiln.ir import expr, sizes
 from graphkiln.ir.dtypes import BOOL, FLOAT64, INT64, DType, is_float
 from graphkiln.ir.expr import Expr

@@ -6,7 +6,13 @@ from functools import partial
 
 from graphkiln import ops
 from graphkiln.frontends.torch.registry import converts
-from graphkiln.frontends.torch.values import Operand, Scalar, as_tensor, pointwise, promoted
+from graphkiln.frontends.torch.translation.values import (
+    Operand,
+    Scalar,
+    as_tensor,
+    pointwise,
+    promoted,
+)
 from graphkiln.ir.dtypes import BOOL, DType, is_float
 from graphkiln.ir.expr import Expr, call, cast, const, where
 from graphkiln.ir.tensor import Tensor

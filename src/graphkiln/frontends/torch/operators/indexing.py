@@ -6,13 +6,20 @@ from functools import partial
 from graphkiln import ops
 from graphkiln.errors import UnsupportedError
 from graphkiln.frontends.torch.registry import converts
-from graphkiln.frontends.torch.values import Operand, as_tensor, pointwise, promoted, with_axis
+from graphkiln.frontends.torch.translation.values import (
+    Operand,
+    as_tensor,
+    pointwise,
+    promoted,
+    with_axis,
+)
 from graphkiln.ir import expr
 from graphkiln.ir.dtypes import BOOL, INT64, UINT8, DType, is_float
 from graphkiln.ir.expr import Combine
 from graphkiln.ir.sizes import Size
 from graphkiln.ir.tensor import Tensor, apply, broadcast_shape, tabulate
-from graphkiln.ops import special, subscripts
+from graphkiln.ops import special
+from graphkiln.ops.indexing import subscripts
 
 _COMBINATIONS: dict[str, Combine] = {
     "add": "add",

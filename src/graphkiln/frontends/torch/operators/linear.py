@@ -9,14 +9,14 @@ from graphkiln import ops
 from graphkiln.errors import UnsupportedError
 from graphkiln.frontends.torch.operators.pooling import per_axis
 from graphkiln.frontends.torch.registry import converts
-from graphkiln.frontends.torch.values import Scalar, as_tensor
+from graphkiln.frontends.torch.translation.values import Scalar, as_tensor
 from graphkiln.ir import sizes
 from graphkiln.ir.dtypes import BOOL, is_float
 from graphkiln.ir.sizes import Shape, Size
 from graphkiln.ir.tensor import Tensor, broadcast_shape
-from graphkiln.ops.attention import Scoring, Visibility
+from graphkiln.ops.nn.attention import Scoring, Visibility
+from graphkiln.ops.nn.windows import Window
 from graphkiln.ops.precision import widened
-from graphkiln.ops.windows import Window
 
 converts("matmul mm bmm mv dot")(ops.matmul)
 converts("einsum")(ops.einsum)

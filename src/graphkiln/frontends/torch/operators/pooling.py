@@ -9,9 +9,9 @@ from graphkiln.frontends.torch.registry import converts
 from graphkiln.ir import sizes
 from graphkiln.ir.sizes import Size
 from graphkiln.ir.tensor import Tensor, apply
-from graphkiln.ops.adaptive_pooling import adaptive_average_pool, adaptive_max_pool
+from graphkiln.ops.nn.adaptive_pooling import adaptive_average_pool, adaptive_max_pool
+from graphkiln.ops.nn.windows import Window
 from graphkiln.ops.precision import widened
-from graphkiln.ops.windows import Window
 
 T = TypeVar("T")
 

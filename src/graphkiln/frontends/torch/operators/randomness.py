@@ -10,7 +10,7 @@ from graphkiln import ops
 from graphkiln.errors import InputError
 from graphkiln.frontends.torch import nodes
 from graphkiln.frontends.torch.registry import converts
-from graphkiln.frontends.torch.values import Operand, as_tensor
+from graphkiln.frontends.torch.translation.values import Operand, as_tensor
 from graphkiln.ir import build
 from graphkiln.ir.dtypes import BOOL, FLOAT64, DType
 from graphkiln.ir.sizes import Size

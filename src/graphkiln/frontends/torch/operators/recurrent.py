@@ -10,8 +10,8 @@ from graphkiln import ops
 from graphkiln.frontends.torch.operators.linear import linear
 from graphkiln.frontends.torch.registry import converts
 from graphkiln.ir.tensor import Tensor, apply
+from graphkiln.ops.nn.recurrent import Cell, GruCell, LstmCell, PlainCell
 from graphkiln.ops.precision import widened
-from graphkiln.ops.recurrent import Cell, GruCell, LstmCell, PlainCell
 
 # For each gate of our cells, its place among PyTorch's.
 _GATES = {"lstm": (0, 3, 1, 2), "gru": (1, 0, 2), "rnn_tanh": (0,), "rnn_relu": (0,)}

@@ -7,7 +7,7 @@ from typing import Literal
 
 from graphkiln import ops
 from graphkiln.frontends.torch.registry import converts
-from graphkiln.frontends.torch.values import Scalar, as_tensor, with_axis
+from graphkiln.frontends.torch.translation.values import Scalar, as_tensor, with_axis
 from graphkiln.ir import build, expr, sizes
 from graphkiln.ir.dtypes import BOOL, FLOAT64, INT64, UINT8, DType, is_float
 from graphkiln.ir.expr import Combine, Expr, call

@@ -7,18 +7,18 @@ from functools import partial
 from typing import Any
 
 from graphkiln import ops
-from graphkiln.frontends.torch import scalars
 from graphkiln.frontends.torch.operators import byte_resize
 from graphkiln.frontends.torch.registry import Call, converts
 from graphkiln.frontends.torch.tensors import formula_of, memory_order
-from graphkiln.frontends.torch.values import as_tensor
+from graphkiln.frontends.torch.translation import scalars
+from graphkiln.frontends.torch.translation.values import as_tensor
 from graphkiln.ir import build, expr, sizes
 from graphkiln.ir.dtypes import BOOL, FLOAT32, FLOAT64, INT64, UINT8
 from graphkiln.ir.expr import Expr
 from graphkiln.ir.sizes import Size
 from graphkiln.ir.tensor import Tensor, constant, tabulate
-from graphkiln.ops.resize import Filter, Interpolation, Stretch
-from graphkiln.ops.sampling import Border
+from graphkiln.ops.image.resize import Filter, Interpolation, Stretch
+from graphkiln.ops.image.sampling import Border
 from graphkiln.ops.views import replaced
 
 _FILTERS: tuple[Filter, ...] = ("linear", "nearest", "cubic")

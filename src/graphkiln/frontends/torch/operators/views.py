@@ -11,16 +11,16 @@ from graphkiln import ops
 from graphkiln.errors import UnsupportedError
 from graphkiln.frontends.torch import nodes
 from graphkiln.frontends.torch.registry import Call, converts
-from graphkiln.frontends.torch.scalars import FUNCTIONS, require
 from graphkiln.frontends.torch.tensors import formula_of, memory_order
-from graphkiln.frontends.torch.values import Scalar, as_tensor, with_axis
+from graphkiln.frontends.torch.translation.scalars import FUNCTIONS, require
+from graphkiln.frontends.torch.translation.values import Scalar, as_tensor, with_axis
 from graphkiln.ir import build, expr, scope, sizes
 from graphkiln.ir.addressing import unflatten
 from graphkiln.ir.dtypes import INT64, DType
 from graphkiln.ir.expr import Expr
 from graphkiln.ir.sizes import MAX_AXIS, Shape, Size
 from graphkiln.ir.tensor import Tensor, tabulate
-from graphkiln.ops.subscripts import put_slice
+from graphkiln.ops.indexing.subscripts import put_slice
 from graphkiln.ops.views import PadMode, replaced
 
 converts("view _unsafe_view")(ops.reshape)

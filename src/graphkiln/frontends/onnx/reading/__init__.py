@@ -1,0 +1,1 @@
+"""Reads ONNX files, their weights and their external data."""

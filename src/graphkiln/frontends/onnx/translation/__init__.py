@@ -1,0 +1,1 @@
+"""Walks an ONNX graph, and calls each node's converter."""

@@ -1,0 +1,1 @@
+"""The table of nodes that every kind of source is read into."""

@@ -1,0 +1,1 @@
+"""Reads frozen graphs, SavedModels, checkpoints and Keras files."""

@@ -1,0 +1,1 @@
+"""Traces TensorFlow's and Keras's own objects. Only this needs TensorFlow."""

@@ -1,0 +1,1 @@
+"""Walks the nodes, and calls their converters."""

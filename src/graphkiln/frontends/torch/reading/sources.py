@@ -1,0 +1,46 @@
+"""From a module, an exported program or a .pt2 file to a `Program`."""
+
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from graphkiln.errors import UnsupportedError
+from graphkiln.frontends.common.interface import Shapes
+from graphkiln.frontends.torch import pytrees
+from graphkiln.frontends.torch.program import Program
+from graphkiln.frontends.torch.reading import archive, files
+from graphkiln.frontends.torch.tracing import modules, tracer
+from graphkiln.frontends.torch.tracing.lowering import lower
+
+
+def program_of(source: Any, example_inputs: object, shapes: Shapes) -> Program:
+    if isinstance(source, torch.jit.ScriptModule | torch.jit.ScriptFunction):
+        raise UnsupportedError(f"cannot compile TorchScript. {files.SCRIPT_ADVICE}")
+    if isinstance(source, torch.nn.Module):
+        return modules.program_of(tracer.Tracer(source, example_inputs, shapes))
+    if isinstance(source, Mapping):
+        raise UnsupportedError(
+            f"cannot compile a state dict, which holds weights but no graph. {files.WEIGHTS_ADVICE}"
+        )
+    if not isinstance(source, str | os.PathLike | torch.export.ExportedProgram):
+        raise UnsupportedError(
+            f"cannot compile a source of type {type(source).__name__}. "
+            "Pass a torch.nn.Module, an ExportedProgram or the path of a .pt2 file"
+        )
+    if example_inputs is not None:
+        raise UnsupportedError(
+            "`example_inputs` is for sources that must be traced, and an exported program has "
+            "been. Leave it out, and fix sizes with `shapes`."
+        )
+    exported = archive.load(Path(source)) if isinstance(source, str | os.PathLike) else source
+    return lower(exported, _input_names(exported))
+
+
+def _input_names(exported: Any) -> list[str]:
+    positional, keywords = exported.call_spec.in_spec.children()
+    named = exported.module_call_graph[0].signature.forward_arg_names or ()
+    named = named[: positional.num_children] if len(named) >= positional.num_children else ()
+    return [*pytrees.leaf_names(positional, named, "input"), *pytrees.leaf_names(keywords)]

@@ -1,0 +1,1 @@
+"""Control flow, assertions, and the sequences and lists that pass through loops."""

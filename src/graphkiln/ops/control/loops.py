@@ -1,0 +1,117 @@
+"""Loops: over the slices of tensors, and while a condition holds."""
+
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+
+from graphkiln.errors import FormatError, InputError
+from graphkiln.ir import control, dtypes, scope, sizes
+from graphkiln.ir.dtypes import BOOL, INT64
+from graphkiln.ir.eval import known
+from graphkiln.ir.tensor import Tensor, constant
+from graphkiln.ops.control import carried, sequences
+from graphkiln.ops.control.branches import as_condition
+from graphkiln.ops.control.sequences import Listed, Padded
+from graphkiln.ops.control.values import Body, Value, require_tensors
+from graphkiln.ops.creation import full, size_scalar
+from graphkiln.ops.indexing.gather_scatter import gather
+from graphkiln.ops.views import as_scalar, narrow
+
+
+def scan_slices(
+    step: Callable[..., Sequence[Tensor]], states: Sequence[Tensor], sequences: Sequence[Tensor]
+) -> list[Tensor]:
+    """Run `step(*states, *slices)` along the first axis of `sequences`.
+
+    It gives the new states, then values to collect. The result is the last states, then each
+    collected value stacked on a new first axis.
+    """
+    if min((x.rank for x in sequences), default=0) == 0:
+        raise InputError("a scan needs at least one tensor, and an axis in each to go along")
+    length = sequences[0].shape[0]
+    for sequence in sequences[1:]:
+        length = scope.require_equal(length, sequence.shape[0], "the sequences' lengths must agree")
+
+    def body(iteration: Tensor, carried: Sequence[Tensor]) -> control.Step:
+        results = step(*carried, *(gather(sequence, iteration) for sequence in sequences))
+        if len(results) < len(states):
+            raise InputError(f"its body has {len(results)} outputs for {len(states)} states")
+        return constant(True), results[: len(states)], results[len(states) :]
+
+    results = control.loop(size_scalar(length), constant(True), states, body)
+    return results[: len(states)] + [narrow(x, 0, 0, length) for x in results[len(states) :]]
+
+
+def while_loop(
+    limit: Tensor | None, condition: Tensor | None, initial: Sequence[Value], body: Body
+) -> list[Value]:
+    """Run `body(iteration, condition, *carried)` at most `limit` times, as ONNX's Loop does.
+
+    It gives the next condition, the carried values, then values to collect. The result is the last
+    carried values, then each collected value stacked on a new first axis.
+    """
+    trips = None if limit is None else known.known_sizes(limit)
+    limit = constant(dtypes.highest(INT64), INT64) if limit is None else as_scalar(limit, "M")
+    traced = _Loop(body, constant(True) if condition is None else condition, initial)
+    last, collected = traced.build(limit)
+    if trips is not None and traced.never_breaks:
+        collected = [narrow(x, 0, 0, sizes.maximum(trips[0], 0)) for x in collected]
+    return [*last, *collected]
+
+
+class _Loop:
+    """A collected value whose shape is known only inside the body is carried, as a sequence."""
+
+    def __init__(self, body: Body, condition: Tensor, initial: Sequence[Value]) -> None:
+        self.body, self.condition, self.count = body, condition, len(initial)
+        self.initial = [carried.as_carried(x) for x in initial]
+        self.appended: list[int] = []
+        self.never_breaks = False
+
+    def build(self, limit: Tensor) -> tuple[list[Value], list[Tensor]]:
+        while True:
+            starts = carried.flatten(self.initial)
+            with suppress(carried.RetraceError):
+                results = control.loop(limit, as_condition(self.condition), starts, self._step)
+                break
+        last, collected = carried.unflatten(self.initial, results), results[len(starts) :]
+        for position, items in sorted(zip(self.appended, last[self.count :], strict=True)):
+            assert isinstance(items, Padded)
+            collected.insert(position, sequences.stack(items, 0))
+        return last[: self.count], collected
+
+    def _step(self, iteration: Tensor, tensors: Sequence[Tensor]) -> control.Step:
+        before = carried.unflatten(self.initial, tensors)
+        # The body runs only while the condition holds, so inside it that is a constant.
+        holds = full(self.condition.shape, True, BOOL)
+        results = self.body(iteration, holds, *before[: self.count])
+        if len(results) <= self.count:
+            raise FormatError(
+                f"its body has {len(results)} outputs for {self.count} carried values"
+            )
+        proceed, *collected = require_tensors([results[0], *results[1 + self.count :]])
+        self.never_breaks = _is_always_true(as_condition(self.condition)) and _is_always_true(
+            as_condition(proceed)
+        )
+        for position, x in enumerate(collected):
+            if position not in self.appended and any(map(carried.is_local, x.shape)):
+                self.appended.append(position)
+                self.initial.append(Listed((), x.dtype))
+                raise carried.RetraceError
+        after = results[1 : 1 + self.count]
+        for position, items in zip(self.appended, before[self.count :], strict=True):
+            assert isinstance(items, Listed | Padded)
+            after.append(sequences.insert(items, collected[position]))
+        after = [carried.as_carried(x) for x in after]
+        assumed = self.initial
+        self.initial = carried.common_forms(
+            assumed, [carried.form_of(x) for x in after], "a carried value"
+        )
+        if any(a is not b for a, b in zip(assumed, self.initial, strict=True)):
+            raise carried.RetraceError
+        kept = [x for position, x in enumerate(collected) if position not in self.appended]
+        return as_condition(proceed), carried.flatten_as(after, before), kept
+
+
+def _is_always_true(condition: Tensor) -> bool:
+    value = known.known_array(condition)
+    return value is not None and bool(value)

@@ -1,0 +1,35 @@
+"""What a branch or a loop can take and give. Only plain tensors remain in the finished graph."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import TypeAlias
+
+from graphkiln.errors import UnsupportedError
+from graphkiln.ir.tensor import Tensor
+from graphkiln.ops.control.sequences import Listed, Padded
+from graphkiln.ops.quantization.small_types import Coded
+
+
+@dataclass(frozen=True)
+class Absent:
+    """An optional that is empty. One that holds a value is that value."""
+
+
+Value: TypeAlias = Tensor | Coded | Listed | Padded | Absent
+# A branch or a loop's body. Each call traces it afresh into the graph under construction.
+Body: TypeAlias = Callable[..., list[Value]]
+
+
+def kind_of(value: Value) -> str:
+    """The kind of a value, for a message."""
+    if isinstance(value, Absent):
+        return "an empty optional"
+    if isinstance(value, Listed | Padded):
+        return f"a sequence of {value.dtype} tensors"
+    return f"a tensor of type {value.dtype}"
+
+
+def require_tensors(values: Sequence[Value]) -> list[Tensor]:
+    if other := next((x for x in values if not isinstance(x, Tensor)), None):
+        raise UnsupportedError(f"its body gives {kind_of(other)}, which is not supported there")
+    return [x for x in values if isinstance(x, Tensor)]

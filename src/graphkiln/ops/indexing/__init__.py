@@ -1,0 +1,1 @@
+"""Operators whose positions come from data: gather, scatter, subscripts and sorting."""

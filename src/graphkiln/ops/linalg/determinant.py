@@ -1,0 +1,48 @@
+"""The determinant, by Gaussian elimination with partial pivoting."""
+
+from collections.abc import Sequence
+
+from graphkiln.errors import InputError
+from graphkiln.ir import build, control, expr, scope, sizes
+from graphkiln.ir.expr import Expr
+from graphkiln.ir.sizes import Size
+from graphkiln.ir.tensor import Tensor, apply, constant, tabulate
+from graphkiln.ops.creation import arange, full, size_scalar
+from graphkiln.ops.indexing.gather_scatter import gather, gather_elements
+from graphkiln.ops.precision import widened
+from graphkiln.ops.reductions import arg_extreme
+
+
+def _eliminate(column: Tensor, carried: Sequence[Tensor]) -> control.Step:
+    matrices, product = carried
+    count, order, _ = matrices.shape
+    rows = arange(0, order)
+    size = apply("where", apply("lt", rows, column), -1, apply("abs", gather(matrices, column, 2)))
+    best = arg_extreme("max", size, 1, True, False)
+    source = apply("where", apply("eq", rows, best), column, rows)
+    source = apply("where", apply("eq", rows, column), best, source)
+    swapped = tabulate(
+        matrices.shape, lambda b, i, j: matrices[b, build.clamped_index(source[b, i], order), j]
+    )
+    top, side = gather(swapped, column, 1), gather(swapped, column, 2)
+    pivot = gather_elements(gather(matrices, column, 2), best, 1).reshape([count])
+
+    def reduced(b: Size, i: Size, j: Size) -> Expr:
+        factor = expr.where(expr.call("eq", pivot[b], 0), 0, side[b, i] / pivot[b])
+        return swapped[b, i, j] - factor * top[b, j]
+
+    signed = apply("where", apply("eq", best.reshape([count]), column), pivot, -pivot)
+    return constant(True), [tabulate(matrices.shape, reduced), product * signed], []
+
+
+def determinant(x: Tensor) -> Tensor:
+    if x.rank < 2:
+        raise InputError(f"a determinant needs a matrix, but the shape is {x.shape}")
+    order = scope.require_equal(x.shape[-2], x.shape[-1], "a determinant needs a square matrix")
+    matrices = widened(x).reshape((sizes.product(x.shape[:-2]), order, order))
+    product = full(matrices.shape[:1], 1, matrices.dtype)
+    if order != 0:
+        _, product = control.loop(
+            size_scalar(order), constant(True), [matrices, product], _eliminate
+        )
+    return product.reshape(x.shape[:-2]).astype(x.dtype)

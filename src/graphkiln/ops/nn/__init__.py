@@ -1,0 +1,1 @@
+"""The layers of neural networks: attention, convolution, norms, pooling and recurrence."""

@@ -1,0 +1,97 @@
+"""Pooling of [batch, channels, *spatial] tensors."""
+
+from collections.abc import Callable, Sequence
+
+from graphkiln.errors import InputError
+from graphkiln.ir import build, expr, scope, sizes
+from graphkiln.ir.addressing import flatten, unflatten
+from graphkiln.ir.expr import Combine, Expr
+from graphkiln.ir.sizes import Shape, Size
+from graphkiln.ir.tensor import Tensor, apply, tabulate
+from graphkiln.ops.elementwise import power
+from graphkiln.ops.nn.windows import Window, spatial_shape
+from graphkiln.ops.precision import widened
+from graphkiln.ops.reductions import attains, require_order
+from graphkiln.ops.views import require_shape
+
+
+def _slide(
+    combine: Combine, x: Tensor, windows: Sequence[Window], term: Callable[[Shape, Shape], Expr]
+) -> Tensor:
+    """Combine `term(result's indices, indices in x)` over each window, leaving out the padding."""
+    spatial = spatial_shape(x, windows)
+    counts = [window.count(extent) for window, extent in zip(windows, spatial, strict=True)]
+
+    def at_tap(at: Shape, taps: Shape) -> Expr:
+        source = [w.position(i, tap) for w, i, tap in zip(windows, at[2:], taps, strict=True)]
+        value = term(at, (*at[:2], *source))
+        nothing = expr.identity_of(combine, value.dtype)
+        return expr.guarded(expr.inside(source, spatial), value, nothing)
+
+    return build.reduce(combine, (*x.shape[:2], *counts), [w.taps for w in windows], at_tap)
+
+
+def _pool(combine: Combine, x: Tensor, windows: Sequence[Window]) -> Tensor:
+    return _slide(combine, x, windows, lambda _, source: x[source])
+
+
+def max_pool(x: Tensor, windows: Sequence[Window]) -> Tensor:
+    return _pool("max", x, windows)
+
+
+def max_pool_indices(x: Tensor, windows: Sequence[Window], column_major: bool = False) -> Tensor:
+    """Where each window's first maximum lies in the flattened `x`.
+
+    With `column_major`, the spatial axes are flattened in reverse order.
+    """
+    largest, spatial = max_pool(x, windows), x.shape[2:]
+    plane = sizes.product(spatial)
+
+    def offset(at: Shape, source: Shape) -> Expr:
+        here = expr.size_value(flatten(source[2:], spatial))
+        return expr.where(attains(x[source], largest[at]), here, plane)
+
+    first = _slide("min", x, windows, offset)
+
+    def index(*at: Size) -> Expr:
+        inside = build.clamped_index(first[at], plane)
+        if column_major:
+            inside = flatten(unflatten(inside, spatial)[::-1], spatial[::-1])
+        return expr.size_value(flatten(at[:2], x.shape[:2]) * plane + inside)
+
+    return tabulate(first.shape, index)
+
+
+def average_pool(x: Tensor, windows: Sequence[Window], count_padding: bool = False) -> Tensor:
+    total = _pool("add", widened(x), windows)
+
+    def divisor(*at: Size) -> Expr:
+        result = expr.const(1, total.dtype)
+        for window, i, extent in zip(windows, at, x.shape[2:], strict=True):
+            ends = (-window.before, extent + window.after) if count_padding else (0, extent)
+            whole = not window.overhang and (count_padding or window.before == window.after == 0)
+            result = result * (window.taps if whole else window.taps_between(i, *ends))
+        return result
+
+    return tabulate(total.shape, lambda *at: total[at] / divisor(*at[2:])).astype(x.dtype)
+
+
+def norm_pool(x: Tensor, windows: Sequence[Window], order: float) -> Tensor:
+    require_order(order)
+    total = _pool("add", power(apply("abs", widened(x)), order), windows)
+    return power(total, 1 / order).astype(x.dtype)
+
+
+def max_unpool(x: Tensor, indices: Tensor, shape: Sequence[Size]) -> Tensor:
+    """Zeros, but for the elements of `x` at their `indices` in the flattened result."""
+    if indices.rank != x.rank:
+        raise InputError(f"indices of shape {indices.shape} do not fit values of shape {x.shape}")
+    for ours, theirs in zip(x.shape, indices.shape, strict=True):
+        scope.require_equal(ours, theirs, "there must be one index for each value")
+    shape = require_shape(shape)
+    count = sizes.product(shape)
+    zeros = tabulate([count], lambda _: expr.const(0, x.dtype))
+    filled = build.scatter(
+        zeros, x.shape, lambda *at: [build.checked_index(indices[at], count)], lambda *at: x[at]
+    )
+    return filled.reshape(shape)

@@ -1,0 +1,1 @@
+"""Quantising and dequantising, and the storage types of 8 bits or fewer."""

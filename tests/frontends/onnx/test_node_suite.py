@@ -1,0 +1,71 @@
+"""Every node test of the onnx package is right or refused by name, and never silently wrong."""
+
+from collections import Counter
+from pathlib import Path
+
+import numpy as np
+import pytest
+from onnx.reference import ReferenceEvaluator
+
+from graphkiln import GraphkilnError, UnsupportedError
+from tests import node_cases
+from tests.node_cases import arrays, is_close, numeric_cases, outcomes, promised, verdict
+
+SHARDS = 40
+
+
+def assert_as_promised(cases):
+    faults = []
+    for case in cases:
+        try:
+            assert verdict(case) == promised(case)
+        except (AssertionError, GraphkilnError) as error:
+            faults.append(f"{case.name}: {error}")
+    assert not faults, "\n".join(faults)
+
+
+@pytest.mark.parametrize(
+    "shard", [0, *(pytest.param(k, marks=pytest.mark.full) for k in range(1, SHARDS))]
+)
+def test_numeric_cases(shard):
+    assert_as_promised(numeric_cases()[shard::SHARDS])
+
+
+def test_one_case_of_each_kind():
+    assert_as_promised({promised(case): case for case in numeric_cases()}.values())
+
+
+def test_at_least_95_percent_are_right_as_the_manual_counts_them():
+    """`test_numeric_cases` holds each case to the verdict that is counted here."""
+    tally = Counter(map(promised, numeric_cases()))
+    assert tally[node_cases.RIGHT] >= 0.95 * tally.total()
+    manual = (Path(__file__).parents[3] / "docs/operators.md").read_text("utf-8")
+    for kind, count in tally.items():
+        assert f"| {count:,} | {kind[0].upper()}{kind[1:]} |" in manual
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_the_evaluator_misses_those_that_are_said_to():
+    kinds = (node_cases.RIGHT_UNLIKE_EVALUATOR, node_cases.MISSED_LIKE_EVALUATOR)
+    for case in numeric_cases():
+        if promised(case) in kinds:
+            ((inputs, outputs),) = case.data_sets
+            feeds = dict(zip((x.name for x in case.model.graph.input), arrays(inputs), strict=True))
+            results = ReferenceEvaluator(case.model).run(None, feeds)
+            assert not is_close(case, zip(results, arrays(outputs), strict=True)), case.name
+
+
+def test_cases_that_expect_noise_are_right_by_float64():
+    for case in numeric_cases():
+        if promised(case) == node_cases.NOISE_EXPECTED:
+            x = arrays(case.data_sets[0][0])[0].astype(np.float64)
+            exact = np.fft.ifft(x[..., 0] + 1j * x[..., 1], axis=1)
+            ((result, _),) = outcomes(case)
+            assert is_close(case, [(result, np.stack([exact.real, exact.imag], -1, dtype="f4"))])
+
+
+def test_other_kinds_of_value_are_refused_by_name():
+    for case in node_cases.all_cases():
+        if not node_cases.is_numeric(case):
+            with pytest.raises(UnsupportedError, match=r"sequence|optional|map|string|\(opset \d"):
+                list(outcomes(case))

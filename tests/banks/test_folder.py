@@ -7,7 +7,8 @@ from pathlib import Path
 
 import pytest
 
-from graphkiln.banks.folder import Bank, merge
+from graphkiln.banks.folder import Bank
+from graphkiln.banks.merge import merge
 from graphkiln.errors import FormatError, InputError, OptionError
 from graphkiln.tuning.worker import Worker
 from tests.banks.stocks import contents, files, record, stock

@@ -165,7 +165,7 @@ def test_the_switches(tmp_path, monkeypatch, asked, who_answers, bank):
     ],
 )
 def test_an_unusable_record_yields_to_the_next_bank(tmp_path, asked, who_answers, flaw):
-    question = asked["operator"]
+    question = replace(asked["operator"], any_threads=False)
     stock(tmp_path / "built-in", answering(question))
     folder = stock(tmp_path / "bank", answering(question, **flaw))
     assert who_answers(question, op_bank_path=folder) == ("built-in", [])
@@ -255,7 +255,29 @@ def test_the_fingerprint_follows_the_answers_alone(tmp_path, asked):
     assert seen[0] != seen[1] == seen[2] != seen[3]
 
 
-@pytest.mark.filterwarnings("error")
-def test_the_built_in_banks_are_whole(monkeypatch):
-    monkeypatch.undo()
-    assert len(lookup.BUILT_IN.records()) == len(list(lookup.BUILT_IN.folder.glob("*/*.json")))
+def for_threads(question, threads, position=0):
+    key = f"{question.key.rpartition(' on ')[0]} on {threads}"
+    return answering(replace(question, key=key), position, threads=threads)
+
+
+def test_a_record_serves_other_thread_counts_unless_it_splits_the_work(tmp_path):
+    asked, options = questions(network()), Options(op_bank_path=tmp_path)
+    stock(tmp_path, *(for_threads(x, 4) for x in asked if x.level == "operator"))
+    knowledge = lookup.Knowledge(lookup.search_order(options), TARGET.name, THREADS)
+    served = {x.topic.kind for x in asked if knowledge.answer(x)}
+    assert {"vectors", "prefetch"} <= served
+    assert served.isdisjoint({"rows", "panels", "split", "chain"})
+
+
+def test_the_exact_thread_count_wins_and_then_the_nearest(tmp_path):
+    question = next(x for x in questions(network()) if x.topic.kind == "prefetch")
+    folder = tmp_path / "bank"
+
+    def choice():
+        order = lookup.search_order(Options(op_bank_path=folder))
+        return lookup.Knowledge(order, TARGET.name, THREADS).answer(question).candidate
+
+    stock(folder, for_threads(question, 8, 1), for_threads(question, 4, 2))
+    assert choice() == question.candidates[2]
+    stock(tmp_path / "built-in", answering(question, 3))
+    assert choice() == question.candidates[3]

@@ -10,13 +10,13 @@ import os
 import tempfile
 import warnings
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
 
 from graphkiln.banks.records import FILE_PATTERNS, Record, Subject, UnreadableError, parse_record
-from graphkiln.errors import FormatError, InputError, OptionError
+from graphkiln.errors import OptionError
 from graphkiln.runtime.atomic import write_atomically
 
 
@@ -38,6 +38,10 @@ class Bank:
 
     def files(self) -> list[Path]:
         return [x for part in _entries(self.folder) for x in _entries(part) if _is_record(x)]
+
+    def real_paths(self) -> set[str]:
+        """Of its folders and records, with symbolic links resolved."""
+        return {os.path.realpath(x) for x in (self.folder, *_entries(self.folder), *self.files())}
 
     def near_miss(self) -> str | None:
         """What to name instead, if the records lie a level too high or too low to be found."""
@@ -88,46 +92,6 @@ class Bank:
 
 def best_of(records: Iterable[Record]) -> dict[Subject, Record]:
     return {x.subject: x for x in sorted(records, key=lambda x: (x.subject, x.standing))}
-
-
-def existing(folder: Path) -> Bank:
-    """A bank that the user named for its contents."""
-    bank = _named(folder)
-    if not bank.folder.is_dir():
-        cause = "is a file" if bank.folder.exists() else "does not exist"
-        raise FormatError(f"'{folder}' {cause}. A bank is a folder, with one for each processor.")
-    if flaw := bank.near_miss():
-        raise FormatError(f"'{folder}' {flaw}")
-    return bank
-
-
-def merge(sources: Sequence[Path], destination: Path) -> tuple[int, int]:
-    """Give how many subjects the sources have records on, and how many of those were written."""
-    banks, merged = [existing(folder) for folder in sources], _named(destination)
-    merged.require_writable()
-    _require_apart(banks, merged)
-    records = best_of(record for bank in banks for record in bank.records().values())
-    return len(records), merged.store(records.values(), only_if_better=True)
-
-
-def _require_apart(sources: Sequence[Bank], merged: Bank) -> None:
-    """A hard link does no harm, since a record is replaced and never written in place."""
-
-    def places(bank: Bank) -> set[str]:
-        return {os.path.realpath(x) for x in (bank.folder, *_entries(bank.folder), *bank.files())}
-
-    written = places(merged)
-    for source in sources:
-        if shared := written & places(source):
-            raise InputError(
-                f"cannot merge into '{merged.folder}': that would overwrite '{min(shared)}', "
-                f"which is an input. Leave '{source.folder}' out of the sources; a bank keeps "
-                "its records when others are merged into it."
-            )
-
-
-def _named(folder: Path) -> Bank:
-    return Bank.at(named_folder(folder))
 
 
 def named_folder(folder: Path) -> Path:

@@ -3,20 +3,19 @@
 import os
 import stat
 import warnings
+from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
-from pathlib import Path
+from dataclasses import dataclass, replace
 
 import platformdirs
 
+from graphkiln.banks.built_in import BUILT_IN
 from graphkiln.banks.folder import Bank
-from graphkiln.banks.records import Record, Subject
-from graphkiln.decisions import LEVELS, Answer, Level, Question
+from graphkiln.banks.records import Record
+from graphkiln.decisions import LEVELS, Answer, Level, Question, Topic
 from graphkiln.errors import OptionError
 from graphkiln.host import user_folder
 from graphkiln.options import BANK_VARIABLE, Options, bank_variable
-
-BUILT_IN = Bank(Path(__file__).with_name("built_in"), "built-in")
 
 Order = Mapping[Level, Sequence[Bank]]
 
@@ -107,21 +106,37 @@ def destinations(options: Options, levels: Iterable[Level], target: str) -> dict
 
 
 class Knowledge:
-    """What some banks hold for one processor and thread count. It advises the compiler."""
+    """What some banks hold for one processor. It advises a compile for `threads` threads."""
 
     def __init__(self, order: Order, target: str, threads: int) -> None:
-        self._order, self._target, self._threads = order, target, threads
         banks = {bank.folder: bank for level in LEVELS for bank in order[level]}
-        self._held = {folder: bank.records(target) for folder, bank in banks.items()}
+        held = {folder: bank.records(target).values() for folder, bank in banks.items()}
+
+        def distance(record: Record) -> int:
+            return abs(record.subject.threads - threads)
+
+        # Each list is in the order of preference: by bank, and then by the nearest thread count.
+        self._exact: dict[Topic, list[tuple[Bank, Record]]] = defaultdict(list)
+        self._other_threads: dict[Topic, list[tuple[Bank, Record]]] = defaultdict(list)
+        for level in LEVELS:
+            for bank in order[level]:
+                records = (x for x in held[bank.folder] if x.subject.topic.level == level)
+                for record in sorted(records, key=distance):
+                    topic = record.subject.topic
+                    if record.subject.threads == threads:
+                        self._exact[topic].append((bank, record))
+                    else:
+                        self._other_threads[_without_threads(topic)].append((bank, record))
 
     def find(self, question: Question) -> tuple[Bank, Record] | None:
-        """The first usable record: one of this version, whose choice is on offer."""
-        subject = Subject(self._target, self._threads, question.topic)
-        for bank in self._order[question.level]:
-            record = self._held[bank.folder].get(subject)
-            if record and record.choice in question.candidates:
-                return bank, record
-        return None
+        """The first record of this version whose choice is on offer.
+
+        One for this thread count, in any bank, comes before those for other counts.
+        """
+        found = self._exact.get(question.topic, [])
+        if question.any_threads:
+            found = found + self._other_threads.get(_without_threads(question.topic), [])
+        return next(((bank, x) for bank, x in found if x.choice in question.candidates), None)
 
     def answer(self, question: Question) -> Answer | None:
         found = self.find(question)
@@ -131,10 +146,12 @@ class Knowledge:
         """Covers all that could change an answer, for a cache of compiled models."""
         return repr(
             [
-                (bank.name, subject.topic, record.choice)
-                for level in LEVELS
-                for bank in self._order[level]
-                for subject, record in self._held[bank.folder].items()
-                if (subject.topic.level, subject.threads) == (level, self._threads)
+                (bank.name, record.subject, record.choice)
+                for found in (*self._exact.values(), *self._other_threads.values())
+                for bank, record in found
             ]
         )
+
+
+def _without_threads(topic: Topic) -> Topic:
+    return replace(topic, key=topic.key.rpartition(" on ")[0])

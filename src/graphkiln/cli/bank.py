@@ -6,8 +6,8 @@ from typing import Annotated, Any
 import typer
 
 from graphkiln import options
-from graphkiln.banks.folder import existing, merge
 from graphkiln.banks.lookup import search_order
+from graphkiln.banks.merge import existing, merge
 from graphkiln.cli import flags
 from graphkiln.cli.display import print_json, print_table, say, time_text
 from graphkiln.decisions import LEVELS

@@ -7,6 +7,7 @@ it supports, with its own caches and instruction scheduling.
 import functools
 import os
 import re
+import sys
 from collections.abc import Iterable, Sequence, Set
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -15,6 +16,9 @@ from typing import Any, Literal
 from graphkiln.errors import TargetError
 
 Arch = Literal["x86_64", "aarch64"]
+
+# Spelled as a target's `os` is.
+HOST_OS: str = sys.platform
 
 KIB = 1024
 MIB = 1024 * KIB
@@ -27,8 +31,8 @@ class Target:
     `features` are those that generated code may use, named as in /proc/cpuinfo. `l1_bytes` and
     `l2_bytes` are one core's data caches; `l3_bytes` is the last level, which cores share, and
     equals `l2_bytes` where there is no third. `tune` is LLVM's name for the processor and affects
-    scheduling only. `extensions` are instructions for 8-bit products. A file needs them only if
-    one of its kernels uses them.
+    scheduling only. `extensions` are instructions for int8 matmul. A file needs them only if
+    one of its kernels uses them. `os` is the operating system that the code is linked for.
     """
 
     name: str
@@ -42,6 +46,7 @@ class Target:
     l3_bytes: int = 8 * MIB
     tune: str | None = None
     extensions: frozenset[str] = frozenset()
+    os: str = "linux"
 
 
 # The `arch` of every GPU's code in a manifest.

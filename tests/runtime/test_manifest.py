@@ -24,7 +24,8 @@ def test_round_trip():
 
 
 def with_one_value_replaced(data, replacement):
-    yield replacement
+    if not (isinstance(data, bool) and isinstance(replacement, bool)):
+        yield replacement
     if isinstance(data, dict):
         for key, item in data.items():
             yield from ({**data, key: each} for each in with_one_value_replaced(item, replacement))

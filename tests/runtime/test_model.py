@@ -16,8 +16,9 @@ import pytest
 
 from graphkiln.errors import FormatError, InputError, TargetError
 from graphkiln.runtime import Model, load, read_summary
-from graphkiln.runtime.cpu import binding
+from graphkiln.runtime.cpu import binding, guard
 from graphkiln.runtime.format.container import Library
+from graphkiln.runtime.format.manifest import KernelInfo, Work, runtime_key
 from graphkiln.runtime.format.writer import KilnWriter
 from graphkiln.targets import LEVELS
 from graphkiln.tuning.worker import Worker
@@ -240,6 +241,34 @@ def test_a_model_for_another_architecture_saves_but_does_not_run(tmp_path):
     for use in (lambda: model.run(lookup_feeds(1)), lambda: load(tmp_path / "m.kiln")):
         with pytest.raises(TargetError, match=f"is for {FOREIGN} .*this machine is {ARCH}"):
             use()
+
+
+def for_systems(*systems):
+    """The lookup model, with a variant for each system. Only Linux's code can load."""
+    file = models.lookup()
+    [variant], runtime = file.manifest.variants, bytes(file.runtime(ARCH))
+    variants = tuple(dataclasses.replace(variant, target=x, os=x) for x in systems)
+    libraries = [Library(bytes(file.library(0)) if x == "linux" else b"") for x in systems]
+    runtimes = {runtime_key(x, ARCH): runtime if x == "linux" else b"" for x in systems}
+    manifest = dataclasses.replace(file.manifest, variants=variants)
+    return KilnWriter().finish(manifest, libraries, runtimes)
+
+
+def test_the_guard_picks_the_code_for_this_operating_system(tmp_path):
+    assert Model(for_systems("windows", "linux")).target == "linux"
+    Model(for_systems("windows", "macos")).save(tmp_path / "m.kiln")
+    with pytest.raises(TargetError, match="is for macos and windows, but this system is linux"):
+        load(tmp_path / "m.kiln")
+
+
+@pytest.mark.parametrize("int8_gemm", [False, True])
+def test_only_an_int8_gemm_is_warned_of_unused_dot_products(int8_gemm, monkeypatch):
+    monkeypatch.setattr(guard, "_present", lambda *_: {"avx512_vnni"})
+    work = Work({"uint8": 8}, 8, 0, 1)
+    kernel = KernelInfo("matmul_u8", (), "", "default", 0, 8, 8, work, int8_gemm=int8_gemm)
+    variant = dataclasses.replace(models.lookup().manifest.variants[0], kernels=(kernel,))
+    warning = guard.unused_features_warning(models.lookup(), variant)
+    assert "avx512_vnni unused" in warning if int8_gemm else warning is None
 
 
 def with_features(*feature_sets, library=None):

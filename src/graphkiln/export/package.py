@@ -21,6 +21,7 @@ from graphkiln.toolchain import libraries
 from graphkiln.toolchain.libraries import CSource
 
 _NATIVE = Path(__file__).parent / "native"
+_OS = "linux"  # the C interface and the libraries' format are those of Linux
 _PLACEHOLDER = "kiln_MODEL"
 _MAGIC = b"\x89KILNW\r\n"
 _HOST = ("machine.c", "messages.c", "open.c", "run.c")
@@ -103,12 +104,14 @@ def _may_replace(path: Path, prefix: str) -> bool:
 
 
 def _architecture(file: KilnFile, asked: str | None) -> str:
-    held = sorted({variant.arch for variant in file.manifest.variants})
-    if CUDA in held:
+    if file.manifest.variants[0].arch == CUDA:
         raise TargetError(
             f"{file.name} is for {file.manifest.variants[0].target}, but export takes only code "
             "for CPUs. Compile the model again with a processor as --target."
         )
+    held = sorted({variant.arch for variant in file.manifest.variants if variant.os == _OS})
+    if not held:
+        raise TargetError(f"{file.name} has no code for {_OS}. Compile the model again there.")
     if asked in held or (asked is None and len(held) == 1):
         return asked or held[0]
     advice = ". Name one with --arch" if asked is None else f", but --arch is {asked!r}"
@@ -126,7 +129,7 @@ def _members(file: KilnFile, prefix: str, arch: str, stamp: bytes) -> dict[str, 
     entries = {}
     ranked = sorted(enumerate(file.manifest.variants), key=lambda x: -len(x[1].features))
     for position, variant in ranked:
-        if variant.arch == arch:
+        if (variant.os, variant.arch) == (_OS, arch):
             code = libraries.combine(file.objects(position))
             names = _prefixed(code, f"{prefix}_code{position}")
             members[f"code{position}.o"] = renamed(code, names, hide=True)

@@ -1,4 +1,4 @@
-"""Chooses among a file's targets by what this machine has, before any kernel library is opened."""
+"""The CPU feature guard: chooses among a file's targets before any kernel library is opened."""
 
 import os
 from collections.abc import Set
@@ -6,20 +6,23 @@ from collections.abc import Set
 from graphkiln.errors import TargetError
 from graphkiln.runtime.cpu import binding
 from graphkiln.runtime.format.container import KilnFile
-from graphkiln.runtime.format.manifest import KernelInfo, Variant
-from graphkiln.targets import EXTENSIONS, LEVELS
+from graphkiln.runtime.format.manifest import Variant
+from graphkiln.targets import EXTENSIONS, HOST_OS, LEVELS
 
 _REBUILD = "Compile it for this machine with `graphkiln compile MODEL -o M.kiln --target native`."
-# Others come with these, but make no difference on their own.
+# The features worth a warning. The others come with these, and gain nothing on their own.
 _USEFUL = frozenset({"avx", "avx2", "fma", "avx512f"})
 
 
 def choose_variant(file: KilnFile) -> int:
     """The position of the variant with the most features among those that this machine can run."""
     variants, arch = file.manifest.variants, os.uname().machine
-    candidates = [position for position, variant in enumerate(variants) if variant.arch == arch]
+    if all(variant.os != HOST_OS for variant in variants):
+        systems = " and ".join(sorted({variant.os for variant in variants}))
+        raise TargetError(f"{file.name} is for {systems}, but this system is {HOST_OS}. {_REBUILD}")
+    candidates = [k for k, x in enumerate(variants) if (x.os, x.arch) == (HOST_OS, arch)]
     if not candidates:
-        targets = ", ".join(f"{variant.target} ({variant.arch})" for variant in variants)
+        targets = ", ".join(f"{x.target} ({x.arch})" for x in variants if x.os == HOST_OS)
         raise TargetError(f"{file.name} is for {targets}, but this machine is {arch}. {_REBUILD}")
     used = {feature for position in candidates for feature in variants[position].features}
     absent = used - _present(file, used)
@@ -39,7 +42,7 @@ def unused_features_warning(file: KilnFile, variant: Variant) -> str | None:
     levels = [level.features for level in LEVELS if level.arch == variant.arch]
     present = _present(file, EXTENSIONS.union(*levels))
     useful = {name for level in levels if level <= present for name in level & _USEFUL}
-    if variant.features.isdisjoint(EXTENSIONS) and any(map(_has_int8_gemm, variant.kernels)):
+    if variant.features.isdisjoint(EXTENSIONS) and any(x.int8_gemm for x in variant.kernels):
         useful |= EXTENSIONS & present
     if not (unused := useful - variant.features):
         return None
@@ -47,10 +50,6 @@ def unused_features_warning(file: KilnFile, variant: Variant) -> str | None:
         f"{file.name} runs its code for {variant.target}, which leaves this machine's "
         f"{', '.join(sorted(unused))} unused. {_REBUILD}"
     )
-
-
-def _has_int8_gemm(kernel: KernelInfo) -> bool:
-    return "uint8" in kernel.work.operations
 
 
 def _present(file: KilnFile, features: Set[str]) -> set[str]:

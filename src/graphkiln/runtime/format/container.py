@@ -15,9 +15,16 @@ import numpy as np
 
 from graphkiln.errors import FormatError, InputError
 from graphkiln.runtime.format.checksum import Crc32
-from graphkiln.runtime.format.manifest import Manifest, count, mapping_of, record, tuple_of
+from graphkiln.runtime.format.manifest import (
+    Manifest,
+    count,
+    mapping_of,
+    record,
+    runtime_key,
+    tuple_of,
+)
 from graphkiln.runtime.memfd import memfd_create
-from graphkiln.targets import CUDA
+from graphkiln.targets import CUDA, HOST_OS
 
 if TYPE_CHECKING:
     from pathlib import Path
@@ -100,8 +107,8 @@ class KilnFile:
         for sections in (self._index.libraries, self._index.objects):
             for variant, section in zip(self.manifest.variants, sections, strict=True):
                 self._check(self._contents(section), section, f"the code for {variant.target}")
-        for arch, section in self._index.runtimes.items():
-            self._check(self._contents(section), section, f"the runtime for {arch}")
+        for key, section in self._index.runtimes.items():
+            self._check(self._contents(section), section, f"the runtime for {key}")
 
     @staticmethod
     def open(path: str | os.PathLike[str]) -> "KilnFile":
@@ -134,16 +141,16 @@ class KilnFile:
         with zipfile.ZipFile(io.BytesIO(self._contents(self._index.objects[variant]))) as archive:
             return [archive.read(member) for member in archive.infolist()]
 
-    def runtime(self, arch: str) -> memoryview:
-        return self._contents(self._index.runtimes[arch])
+    def runtime(self, arch: str, system: str = HOST_OS) -> memoryview:
+        return self._contents(self._index.runtimes[runtime_key(system, arch)])
 
     @property
     def weights_address(self) -> int:
-        """Of a private file. It holds for as long as this object lasts."""
+        """Only for a private file. The address is valid while this object lives."""
         return np.frombuffer(self._mapped, np.uint8).ctypes.data + WEIGHTS_OFFSET
 
     def weight_chunks(self) -> Iterator[memoryview]:
-        """Damage is a FormatError, but only after the last one."""
+        """The weights. If they are damaged, FormatError is raised after the last chunk."""
         if self.is_private:
             return iter([self._mapped[WEIGHTS_OFFSET : self._tail_offset]])
         return self._read_weights()
@@ -153,7 +160,7 @@ class KilnFile:
             pass
 
     def chunks(self) -> Iterator[bytes | memoryview]:
-        """The whole file as it was when it was opened, on the terms of `weight_chunks`."""
+        """The whole file as it was when opened. Damage is raised as in `weight_chunks`."""
         yield self._head
         yield from self.weight_chunks()
         yield self._tail
@@ -196,7 +203,7 @@ class KilnFile:
             raise self.bad_weights()
 
     def _read(self, start: int, end: int) -> memoryview:
-        """Less, if the file ends before."""
+        """Gives fewer bytes if the file ends before `end`."""
         if self.is_private:
             return self._mapped[start:end]
         parts, end = [], min(end, self.size)
@@ -246,7 +253,7 @@ class KilnFile:
             raise self._damaged(str(error)) from error
         variants = index.manifest.variants
         if {len(index.libraries), len(index.objects)} != {len(variants)} or any(
-            variant.arch not in (*index.runtimes, CUDA) for variant in variants
+            x.arch != CUDA and runtime_key(x.os, x.arch) not in index.runtimes for x in variants
         ):
             raise self._damaged("the code for one of its targets is missing")
         offset, size = index.weights.offset, index.weights.size

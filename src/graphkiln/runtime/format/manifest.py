@@ -66,7 +66,7 @@ def _unknown_work() -> Work:
 class SlotInfo(NamedTuple):
     """A part of a stage's arena, which starts where the highest of the earlier slots `above` ends.
 
-    Each of its `tenants` is a tensor, given as the first and the last kernel that touch it.
+    `tenants` are the tensors that take turns in it, each as its first and last kernel.
     """
 
     bytes: Formula
@@ -78,7 +78,8 @@ class SlotInfo(NamedTuple):
 class KernelInfo:
     """One task of the plan: where it came from, how it is configured and what it costs.
 
-    `unfused` says why its result is stored, rather than fused into what reads it.
+    `unfused` says why its result is stored, rather than fused into what reads it. `int8_gemm` is
+    whether it would use a processor's 8-bit dot products, given a target that has them.
     """
 
     name: str
@@ -90,11 +91,15 @@ class KernelInfo:
     bytes: int
     work: Work = dataclasses.field(default_factory=_unknown_work, hash=False)
     unfused: str = ""
+    int8_gemm: bool = False
 
 
 @dataclass(frozen=True)
 class Variant:
-    """The model as built for one target. Its figures hold at the open sizes in `sizes_assumed`."""
+    """The model as built for one target. Its figures hold at the open sizes in `sizes_assumed`.
+
+    A GPU's code does not depend on the operating system, so its `os` is ignored.
+    """
 
     target: str
     arch: str
@@ -107,6 +112,12 @@ class Variant:
     streams: int
     sizes_assumed: Mapping[str, int]
     arenas: tuple[tuple[SlotInfo, ...], ...] = ()
+    os: str = "linux"
+
+
+def runtime_key(os: str, arch: str) -> str:
+    """The name in a file's index of the native runtime for a platform."""
+    return arch if os == "linux" else f"{os}-{arch}"
 
 
 @dataclass(frozen=True)
@@ -169,6 +180,12 @@ def _text(data: object) -> str:
     return data
 
 
+def _flag(data: object) -> bool:
+    if type(data) is not bool:
+        raise _unexpected("true or false", data)
+    return data
+
+
 def count(data: object) -> int:
     if type(data) is not int or data < 0:
         raise _unexpected("a count", data)
@@ -217,7 +234,9 @@ def mapping_of(read: Reader[T]) -> Reader[dict[str, T]]:
     return read_mapping
 
 
-def record(kind: Callable[..., T], *optional: str, **fields: Reader[Any]) -> Reader[T]:
+def record(
+    kind: Callable[..., T], optional: Sequence[str] = (), **fields: Reader[Any]
+) -> Reader[T]:
     """Reads an object's fields. Others are ignored, so that later writers can add some."""
     required = fields.keys() - optional
 
@@ -237,7 +256,7 @@ _work = record(
 _slot = record(SlotInfo, bytes=_formula, above=tuple_of(count), tenants=tuple_of(tuple_of(count)))
 _kernel = record(
     KernelInfo,
-    *("work", "unfused"),
+    optional=("work", "unfused", "int8_gemm"),
     name=_text,
     nodes=_texts,
     config=_text,
@@ -247,12 +266,14 @@ _kernel = record(
     bytes=count,
     work=_work,
     unfused=_text,
+    int8_gemm=_flag,
 )
 _variant = record(
     Variant,
-    "arenas",
+    optional=("arenas", "os"),
     target=_text,
     arch=_text,
+    os=_text,
     features=lambda data: frozenset(_texts(data)),
     kernels=tuple_of(_kernel),
     checks=tuple_of(record(CheckText, parts=_texts, inputs=_texts, nodes=_texts)),

@@ -54,13 +54,13 @@ class KilnWriter:
     def finish(
         self, manifest: Manifest, libraries: Sequence[Library], runtimes: Mapping[str, bytes]
     ) -> KilnFile:
-        """Takes a library for each of the manifest's variants, and a runtime for each `arch`."""
+        """Takes a library for each of the manifest's variants, and runtimes by `runtime_key`."""
         index = Index(
             manifest,
             Section(WEIGHTS_OFFSET, self._file.tell() - WEIGHTS_OFFSET, self._weights_crc32),
             tuple(self._append(library.shared) for library in libraries),
             tuple(self._append(_zipped(library.objects)) for library in libraries),
-            {arch: self._append(runtime) for arch, runtime in runtimes.items()},
+            {key: self._append(runtime) for key, runtime in runtimes.items()},
         )
         at = self._append(json.dumps(to_json(index), separators=(",", ":")).encode())
         size = self._file.tell()

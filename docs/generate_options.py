@@ -11,21 +11,37 @@ _TEMPLATE = """\
 
 # Options
 
+Pass an option as a keyword in Python, or as a flag on the command line:
+
+```python
+import graphkiln
+
+model = graphkiln.compile("model.onnx", target="portable", threads=2, buffer_optimize=False)
+```
+
+```sh
+graphkiln compile model.onnx -o model.kiln --target portable --threads 2 --no-buffer-optimize
+```
+
 | Keyword | Takes | Default | Meaning |
 |---|---|---|---|
 {rows}
 
-On the command line each is a flag: `--max-memory-bytes 1000000`, `--no-optimize`, and `--target`
-once for each target. An unknown name, or a value of the wrong kind, is an `OptionError`.
+An unknown name, or a value of the wrong type, is an `OptionError`. For several targets on the
+command line, repeat `--target`.
 
-The default `threads` counts each physical core once, within the affinity mask and the cgroup's CPU
-quota. Where OpenMP has bound the calling thread to one place, as `OMP_PROC_BIND=true` and
-`import torch` do, all of OpenMP's places count. A mask from `taskset` or `sched_setaffinity`
-is kept.
+## The default thread count
+
+`threads` defaults to the number of physical cores in the process's affinity mask, as set by
+`taskset` or `sched_setaffinity`. A cgroup's CPU quota (v1 or v2), rounded up, caps that number.
+
+With `OMP_PROC_BIND=true`, `import torch` pins the calling thread to one OpenMP place. graphkiln
+sees through such a binding, and counts the cores of all of OpenMP's places.
 
 ## Levels
 
-The narrowest level that sets an option wins. `None` means "not set here".
+An option can be set for the process, for a `Session`, or for one call. The most specific level
+wins, and `None` means "not set at this level".
 
 ```python
 graphkiln.configure(threads=4)  # global
@@ -34,30 +50,30 @@ model = session.compile("model.onnx", threads=1)  # graph
 model = session.load("model.kiln")  # runs on 2 threads
 ```
 
-`load` uses only {at_load}. It refuses any other option in its own call,
-and passes over those of the wider levels.
+`load` uses only {at_load}. Passing it any other option is an error;
+those that are set globally or for the session are ignored.
 
-Every level also takes a mapping, `options={{"threads": 2}}`, which may use these spellings too:
+Every level also takes a mapping, `options={{"threads": 2}}`, which accepts these aliases too:
 
-| Spelling | Option |
+| Alias | Option |
 |---|---|
 {aliases}
 
 ## Environment
 
-An option set at any level beats its variable, with one exception: `TUNE_BANK_PATH` beats
-`op_bank_path`.
+An option that is set at any level overrides its environment variable. The one exception is
+`TUNE_BANK_PATH`, which overrides `op_bank_path`.
 
 | Variable | Meaning |
 |---|---|
 {variables}
 | `TUNE_BANK_PATH` | A folder for both banks; see [the lookup order](tuning.md#the-lookup-order) |
-| `GRAPHKILN_CACHE_DIR` | The folder of the caches, in place of the user's cache directory |
-| `GRAPHKILN_CC` | A system C compiler, in place of the bundled one |
+| `GRAPHKILN_CACHE_DIR` | The folder for the caches, instead of the user's cache directory |
+| `GRAPHKILN_CC` | A system C compiler, instead of the bundled one |
 
-A variable that is empty is not set. In every path, `~` is the home folder. The
-[adapters](onnxruntime.md) and the [CUDA back end](cuda.md#tritons-variables) have variables of
-their own.
+An empty variable counts as unset. `~` is expanded in every path. The
+[adapters](onnxruntime.md#the-cache) and the [CUDA back end](cuda.md#tritons-variables) have
+variables of their own.
 """
 
 

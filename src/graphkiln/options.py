@@ -14,7 +14,7 @@ from graphkiln.targets import is_gpu
 Settings = Mapping[str, Any]
 Step = Literal["compile", "load"]
 
-# It sets no option: the two banks rank it differently, and one of them above its option.
+# Not tied to an option, because it ranks differently in each bank's lookup order.
 BANK_VARIABLE = "TUNE_BANK_PATH"
 
 
@@ -37,7 +37,7 @@ def _folder(value: Any) -> Path:
     text = os.fsdecode(value)
     if not text.strip() or "\0" in text:
         raise ValueError(value)
-    # Unlike Path's, this leaves a name such as "~old" as it is when there is no such user.
+    # Unlike Path.expanduser, this leaves a name such as "~old" as it is when there is no such user.
     expanded = os.path.expanduser(text)  # noqa: PTH111
     if expanded.partition("/")[0] == "~":
         raise _NoHomeError(value)
@@ -104,8 +104,8 @@ class Options:
     threads: int = _row(
         usable_cores,
         COUNT,
-        "How many threads run the model. Chosen at load; at compile time it only guides costs "
-        "and bank lookups.",
+        "How many threads run the model. It is set at load; when compiling, it only guides the "
+        "cost model and bank lookups.",
         default_text="the usable physical cores",
         variable="GRAPHKILN_THREADS",
         at_load=True,
@@ -120,11 +120,11 @@ class Options:
     streams: int | None = _row(
         None,
         COUNT,
-        "How many independent branches may overlap; 1 runs one kernel at a time.",
+        "How many independent branches may run in parallel; 1 runs one kernel at a time.",
         default_text="automatic",
     )
     optimize: bool = _row(
-        True, SWITCH, "Apply optional rewrites and fusion. Turn it off to find a fault."
+        True, SWITCH, "Apply graph rewrites and operator fusion. Turn it off to isolate a bug."
     )
     reuse_memory: bool = _row(
         True, SWITCH, "Let tensors that are never live together share memory."
@@ -138,20 +138,22 @@ class Options:
     precision: str = _row(
         "original",
         PRECISION,
-        "original keeps the model's own dtypes. On a GPU, float16 and bfloat16 run float32 "
-        "products on tensor cores.",
+        "original keeps the model's own dtypes. On a GPU, float16 and bfloat16 move float32 "
+        "matmul, convolution and attention to tensor cores.",
     )
     op_bank_path: Path | None = _row(
         None,
         FOLDER,
-        "The folder of the operator bank, unless TUNE_BANK_PATH names one.",
+        "The folder of tuning results for single kernels (the operator bank), unless "
+        "TUNE_BANK_PATH names one.",
         default_text="in the user's data directory",
         alias="ge.op_bank_path",
     )
     mdl_bank_path: Path | None = _row(
         None,
         FOLDER,
-        "The folder of the subgraph bank, which applies while buffer_optimize is on.",
+        "The folder of tuning results across kernels (the subgraph bank), which are used while "
+        "buffer_optimize is on.",
         default_text="in the user's data directory",
         alias="ge.mdl_bank_path",
     )
@@ -175,14 +177,14 @@ def default_text(name: str) -> str:
 
 
 def parse(mapping: Settings | None, keywords: Settings) -> dict[str, Any]:
-    """Check one level's settings and give each its own name and type. None means not set."""
+    """Validate one level's settings, resolving aliases and types. None means not set."""
     if not isinstance(mapping, Mapping | None):
         raise OptionError(
             f"`options` must be a mapping such as {{'threads': 2}}, but it is {mapping!r}."
         )
     settings: dict[str, Any] = {}
     for spelling, given in [*(mapping or {}).items(), *keywords.items()]:
-        name = _own_name(spelling)
+        name = _canonical_name(spelling)
         value = (
             None if given is None else _parse_value(TABLE[name].kind, given, f"option {spelling!r}")
         )
@@ -197,7 +199,7 @@ def parse(mapping: Settings | None, keywords: Settings) -> dict[str, Any]:
 
 
 def resolve(step: Step, *levels: Settings) -> Options:
-    """Combine parsed levels, widest first, over the environment and the defaults."""
+    """Merge parsed levels. Later ones win; then come the environment and the defaults."""
     values = {name: value for level in levels for name, value in level.items() if value is not None}
     for name, option in TABLE.items():
         if name not in values and option.variable and (text := _variable(option.variable)):
@@ -230,7 +232,7 @@ def require_load_options(settings: Settings) -> None:
         )
 
 
-def _own_name(spelling: object) -> str:
+def _canonical_name(spelling: object) -> str:
     if spelling in _SPELLINGS:
         return _SPELLINGS[str(spelling)]
     import difflib
@@ -241,7 +243,7 @@ def _own_name(spelling: object) -> str:
 
 
 def _variable(name: str) -> str | None:
-    """One that is empty or blank is not set."""
+    """An environment variable's value, or None if it is unset or blank."""
     text = os.environ.get(name, "")
     return text if text.strip() else None
 

@@ -5,17 +5,8 @@ import subprocess
 import sys
 from pathlib import Path
 
-import graphkiln
 from graphkiln.banks.records import parse_record
 from tests.manual import pages, stages
-
-_PROGRAM = """#include <stdio.h>
-#include <stdlib.h>
-#include "kiln_net.h"
-#define puts(message) (puts(message), exit(1))
-static float pixels[3 * 224 * 224];
-int main(void) {{ {} }}
-"""
 
 
 def _shell(command):
@@ -34,9 +25,8 @@ def _run(language, text, names):
             stated = json.loads(text)
             assert parse_record(text.encode(), stated["target"]).to_json() == stated
         case "c":
-            Path("main.c").write_text(_PROGRAM.format(text))
-            _shell("gcc -Wall -Werror -Ikit main.c kit/libkiln_net.a -lm -pthread -o kit/main")
-            _shell("cd kit && ./main")
+            Path("main.c").write_text(text)
+            _shell("gcc -Wall -Werror -Ikit main.c kit/libkiln_net.a -lm -pthread && ./a.out")
         case _:
             raise AssertionError(f"nothing runs examples in {language}")
 
@@ -44,7 +34,7 @@ def _run(language, text, names):
 def main(page):
     stage = stages.OWN.get(page, stages.any_page)()
     names = next(stage)
-    names |= {"graphkiln": graphkiln, "__name__": "example"}
+    names |= {"__name__": "example"}
     for language, text in pages.examples(page):
         print(text, flush=True)
         _run(language, text, names)

@@ -6,7 +6,7 @@ from pathlib import Path
 ROOT = Path(__file__).parents[2]
 PAGES = {path.stem: path for path in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")))}
 # These install, test or measure the project. They take too long to run from a test.
-UPKEEP = re.compile(r"(\w+=\S+ |\w+=.*\) )*(pip|make|python -m|pytest) ")
+DEVELOPMENT = re.compile(r"(\w+=\S+ |\w+=.*\) )*(pip|make|python -m|pytest) ")
 
 
 def blocks(page):
@@ -16,13 +16,13 @@ def blocks(page):
 
 
 def examples(page):
-    """The same, with the commands of upkeep left out."""
+    """The same, without the development commands."""
     for language, text in blocks(page):
-        lines = [x for x in text.splitlines(True) if language != "sh" or not UPKEEP.match(x)]
+        lines = [x for x in text.splitlines(True) if language != "sh" or not DEVELOPMENT.match(x)]
         if lines:
             yield language, "".join(lines)
 
 
-def upkeep():
+def development_commands():
     commands = (text for page in PAGES for language, text in blocks(page) if language == "sh")
-    return sorted({x for text in commands for x in text.splitlines() if UPKEEP.match(x)})
+    return sorted({x for text in commands for x in text.splitlines() if DEVELOPMENT.match(x)})

@@ -48,15 +48,22 @@ def _classifier(path):
 
 def any_page():
     model = _encoder()
-    ids, mask = _TOKENS.values()
-    yield {"ids": ids, "mask": mask, "model": graphkiln.load("model.kiln")}
+    yield {}
     assert_same([graphkiln.load("model.kiln").run(_TOKENS)["y"]], reference(model, _TOKENS))
+
+
+def readme():
+    """Its snippets, unlike the manual's examples, leave some names undefined."""
+    ids, mask = _TOKENS.values()
+    for _ in any_page():
+        model = graphkiln.load("model.kiln")
+        yield {"graphkiln": graphkiln, "ids": ids, "mask": mask, "model": model}
 
 
 def tuning():
     for bank in ("laptop-bank", "server-bank"):
         stocks.stock(Path(bank), stocks.record(bank))
-    yield from any_page()
+    yield from readme()
     assert len(stocks.contents(Path("team-bank"))) == 2
 
 
@@ -70,11 +77,11 @@ def operators():
 
 
 def onnxruntime():
-    model, feeds = _classifier("model.onnx")
-    image = feeds["pixel_values"]
-    yield (names := {"image": image, "x": image, "model": model, "onnx": onnx})
-    assert_same([names["logits"], names["outputs"][0]], reference(model, feeds) * 2)
-    assert_same([names["y"]], [np.maximum(image, 0)])
+    model, _ = _classifier("model.onnx")
+    yield (names := {})
+    expected = reference(model, {"pixel_values": names["image"]})
+    assert_same([names["logits"], names["outputs"][0]], expected * 2)
+    assert_same([names["y"]], [np.maximum(names["image"], 0)])
 
 
 def export():
@@ -92,18 +99,21 @@ def cuda():
     image, torch = feeds["pixel_values"], SimpleNamespace()
     torch.from_dlpack = lambda array: np.from_dlpack(OnHost(array))
     with standin.installed():
-        yield (names := {"image": image, "image_on_gpu": Foreign(image), "torch": torch})
-        assert_same([names["logits"]], reference(model, feeds))
+        yield (names := {"image_on_gpu": Foreign(image), "torch": torch})
+        assert_same([names["logits"]], reference(model, {"pixel_values": names["image"]}))
+        assert_same([names["logits_on_gpu"]], reference(model, feeds))
     assert read_summary("model.kiln")["targets"] == ["cuda:sm_80", "cuda:sm_90"]
 
 
 def pytorch():
     import torch
 
-    yield (names := {"x": torch.tensor([[101, 7592, 102]])})
+    yield (names := {})
     with torch.no_grad():
-        expected = names["module"](names["x"]).last_hidden_state
-    torch.testing.assert_close(names["result"].last_hidden_state, expected, rtol=1e-4, atol=1e-4)
+        result = names["module"](names["x"])
+        hidden = names["bert"](**names["tokens"]).last_hidden_state
+    actual = [names["result"], torch.from_numpy(names["hidden"])]
+    torch.testing.assert_close(actual, [result, hidden], rtol=1e-4, atol=1e-4)
 
 
 def tensorflow():
@@ -117,10 +127,9 @@ def tensorflow():
     image = tf.keras.Input((None, None, 3), name="image")
     keras_model = tf.keras.Model(image, tf.keras.layers.Conv2D(2, 1)(image))
     keras_model.export("saved_model")
-    example = random(2, 128)
-    names = {"keras_model": keras_model, "example": example}
-    yield (names := names | {"tf_function": tf.function(lambda x: x + 1)})
-    assert_same([names["model"](example[:1])], [example[:1] + 1])
+    yield (names := {})
+    x = random(1, 128)
+    assert_same([names["model"](x)], [x + 1])
 
 
 def _post(body):
@@ -161,4 +170,4 @@ def deployment():
 OWN = {
     stage.__name__: stage
     for stage in (tuning, operators, onnxruntime, export, cuda, pytorch, tensorflow, deployment)
-}
+} | {"README": readme}

@@ -29,7 +29,7 @@ def _tools_of(page):
 @pytest.mark.parametrize(
     "page",
     [
-        pytest.param(page, marks=[pytest.mark.full] * (page in _SLOW))
+        pytest.param(page, marks=pytest.mark.full if page in _SLOW else ())
         for page in PAGES
         if any(pages.examples(page))
     ],
@@ -52,9 +52,9 @@ def _output(*command):
 
 
 @pytest.mark.full
-@pytest.mark.parametrize("command", pages.upkeep())
-def test_a_command_of_upkeep_names_what_exists(command):
-    match shlex.split(command[pages.UPKEEP.match(command).start(2) :], comments=True):
+@pytest.mark.parametrize("command", pages.development_commands())
+def test_a_development_command_names_what_exists(command):
+    match shlex.split(command[pages.DEVELOPMENT.match(command).start(2) :], comments=True):
         case ["pip", "install", requirement]:
             project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
             assert {*re.findall(r"\[(\w+)]", requirement)} <= {*project["optional-dependencies"]}

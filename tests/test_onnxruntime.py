@@ -239,6 +239,21 @@ def test_a_value_that_decides_a_rank_is_fixed_and_few_are_kept(compiled, monkeyp
     assert session._model._build.cache_info().currsize == 3
 
 
+def test_a_seeded_node_goes_on_drawing_in_another_specialisation(compiled):
+    model = switched([node("Less", "k,limit", "c")], {"x": (F32, [2]), "k": (I64, [])})
+    model.graph.node.append(node("RandomUniform", "", "noise", shape=[8], seed=1.0))
+    model.graph.output.append(onnx.helper.make_tensor_value_info("noise", 1, [8]))
+
+    def draws(*ks):
+        session = ort.InferenceSession(model.SerializeToString())
+        return [session.run(["noise"], {"x": random(2), "k": np.array(k)})[0].tolist() for k in ks]
+
+    first, second, third = draws(0, 9, 0)
+    assert len(compiled) == 2
+    assert first != second != third
+    assert draws(0, 0, 0) == [first, second, third]
+
+
 def test_bulk_data_is_never_compiled_in():
     nodes = [node("ArgMax", "x", "k", keepdims=0), node("Less", "k,limit", "c")]
     with pytest.raises(graphkiln.UnsupportedError, match="one rank"):

@@ -2,7 +2,7 @@
 
 import os
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, Protocol, Self
 
 from graphkiln.errors import InputError, TargetError
@@ -22,6 +22,7 @@ class Engine(Protocol):
     file: KilnFile
     variant: Variant
     position: int  # of the variant in the file
+    run_numbers: Iterator[int]  # for unseeded runs, whose seeded random nodes draw by them
 
     @property
     def workers(self) -> int:

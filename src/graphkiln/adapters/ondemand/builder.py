@@ -1,5 +1,7 @@
 """From a case to a model, by way of the cache."""
 
+import contextlib
+import itertools
 import json
 import os
 import threading
@@ -10,10 +12,11 @@ from graphkiln.adapters.ondemand.cases import Specialisation
 from graphkiln.adapters.ondemand.interface import Interface
 from graphkiln.adapters.ondemand.source import OnnxSource
 from graphkiln.cache import key_of
-from graphkiln.errors import OptionError, UndecidedError
+from graphkiln.errors import OptionError, TargetError, UndecidedError
 from graphkiln.options import SWITCH, Options
 from graphkiln.runtime import Model
 from graphkiln.runtime.forks import delaying_forks
+from graphkiln.runtime.model import engine_of
 
 _CONSENT = "GRAPHKILN_CACHE_IN_MEMORY_MODELS"
 
@@ -26,6 +29,7 @@ class Builder:
         self._cache = ModelCache.default()
         self._may_store = not self._source.is_private or _has_consent()
         self._compiling = threading.Lock()
+        self._run_numbers = itertools.count()
         self._alive: WeakValueDictionary[Specialisation, Model] = WeakValueDictionary()
         self._cases: WeakKeyDictionary[Model, Specialisation] = WeakKeyDictionary()
         self.interface = self._interface(key_of("interface", code_digest(), self._source.digest))
@@ -47,6 +51,9 @@ class Builder:
             return self._keep(case, self._make(case)) if newest is damaged else newest
 
     def _keep(self, case: Specialisation, model: Model) -> Model:
+        # One count for all specialisations, so that a seeded random node does not repeat itself.
+        with contextlib.suppress(TargetError):  # A run reports that.
+            engine_of(model).run_numbers = self._run_numbers
         self._alive[case], self._cases[model] = model, case
         return model
 

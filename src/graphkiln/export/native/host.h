@@ -42,6 +42,7 @@ struct kiln_MODEL {
     int descriptor; /* of the weights */
     gk_instance *instance;
     int64_t memory_limit;
+    _Atomic uint64_t unseeded_runs;
 };
 
 /* This thread's message is built in pieces: `host_begin`, then any number of `host_say`. */

@@ -232,6 +232,7 @@ static kiln_status infer(run *run, gk_request *request) {
         given[output] = run->results[output].data;
     }
     request->memory_limit = run->model->memory_limit - run->output_bytes;
+    if (!(request->flags & GK_SEEDED)) request->seed = ((kiln_MODEL *)run->model)->unseeded_runs++;
     gk_status ending = gk_run(request, &reply);
     if (ending == GK_OUT_OF_MEMORY) return out_of_memory(run, reply.bytes_wanted);
     if (ending == GK_BAD_WEIGHTS)

@@ -23,7 +23,7 @@ typedef struct row {
 
 /* The events of the thread that opened them. */
 typedef struct group {
-    _Alignas(GK_APART) int opened, error;
+    _Alignas(GK_CACHE_PAIR) int opened, error;
     int files[MOST_EVENTS];
     reading before;
 } group;
@@ -111,7 +111,7 @@ static void end(gk_observer *observer, gk_event *event) {
 }
 
 GK_PUBLIC counting *gk_counting_open(const event *events, int64_t count) {
-    counting *self = aligned_alloc(GK_APART, sizeof *self);
+    counting *self = aligned_alloc(GK_CACHE_PAIR, sizeof *self);
     if (self) *self = (counting){{begin, end}, events, count};
     return self;
 }

@@ -5,7 +5,7 @@ import itertools
 import math
 import struct
 import weakref
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from ctypes import byref, c_int64, c_void_p
 from threading import get_ident, main_thread
 from typing import Any, NamedTuple
@@ -21,7 +21,8 @@ from graphkiln.runtime.format.container import WEIGHTS_OFFSET, KilnFile
 
 _REMEMBERED_SHAPES = 1024
 _ALIGNED_FROM_BYTES = 1 << 18
-# A plain copy spares the next run its page faults, but for a moment takes its size twice.
+# Outputs are copied up to 1/256 of the memory limit, and moved beyond that. Copying spares the
+# next run its page faults, but briefly takes their size twice.
 _COPIED_SHARE = 256
 
 # An array's data pointer follows its object header, as NumPy's C interface has always laid it out.
@@ -54,7 +55,7 @@ class CpuEngine:
         manifest = file.manifest
         self.position, self.variant = variant, manifest.variants[variant]
         self.runtime = binding.shared_runtime(file)
-        # The first runtime cannot outlive a file that is cut short under it.
+        # The runtime of ABI 1 would crash if a mapped file were cut short.
         if file.abi_version == 1 and not file.is_private:
             file = file.private_copy()
         self.file = file
@@ -62,6 +63,7 @@ class CpuEngine:
         self.workers, self.memory_limit = min(threads, binding.MAX_THREADS), memory_limit
         self._inputs = [(spec, spec.dtype) for spec in manifest.inputs]
         self._prepared: dict[tuple[Shape, ...], _Prepared] = {}
+        self.run_numbers: Iterator[int] = itertools.count()
         self._output_axes = sum(len(spec.shape) for spec in manifest.outputs)
         addresses = len(manifest.inputs) + len(manifest.outputs)
         self._pack_request = struct.Struct(f"{binding.REQUEST_FORMAT}{addresses}P").pack
@@ -163,7 +165,7 @@ class CpuEngine:
             ctypes.addressof(sizes),
             self.memory_limit - held_bytes,
             flags,
-            0 if seed is None else feeds.seed_word(seed),
+            next(self.run_numbers) if seed is None else feeds.seed_word(seed),
             observer,
             *addresses,
         )

@@ -5,7 +5,7 @@ import itertools
 import os
 import threading
 import weakref
-from collections.abc import Callable, Mapping, Sequence, Set
+from collections.abc import Callable, Iterator, Mapping, Sequence, Set
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -64,7 +64,7 @@ class GpuEngine:
             )
         self._prepared: dict[tuple[Shape, ...], _Prepared] = {}
         self._lock = threading.Lock()
-        self._run_numbers = itertools.count()
+        self.run_numbers: Iterator[int] = itertools.count()
         # The stream of the last run, if the host has not waited for that.
         self._unfinished: int | None = None
         self.holdings = Holdings(device)
@@ -183,7 +183,7 @@ class GpuEngine:
             return feeds.seed_word(seed), feeds.seed_word(seed)
         if not self.program.reads_seed:
             return 0, 0
-        return int.from_bytes(os.urandom(8)), next(self._run_numbers)
+        return int.from_bytes(os.urandom(8)), next(self.run_numbers)
 
     def _await_producers(self, places: Sequence[Place], stream: int) -> None:
         driver, event = self._resources.driver, self._resources.produced

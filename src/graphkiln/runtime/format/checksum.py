@@ -34,7 +34,7 @@ class Crc32:
             folded ^= window[start - _DEGREE : end - _DEGREE]
 
     def value(self) -> int:
-        # The last bytes are the remainder, once they are rid of what they gave each other.
+        # The last _DEGREE bytes are the remainder, once the XORs among them have been undone.
         last = self._window[self._end - _DEGREE : self._end]
         remainder = last.copy()
         remainder[_STEP:] ^= last[:-_STEP]

@@ -6,18 +6,17 @@
 #include "pool.h"
 #include "weights.h"
 
-#define SHELF_PLACES 64
-#define STAGES_BETWEEN_STAMPS 1024
+#define FREE_LIST_SIZE 64
+#define STAGES_BETWEEN_FILE_CHECKS 1024
 
-/* Things that no call is using. It has no lock, which a fork could leave held. */
-typedef _Atomic(void *) shelf[SHELF_PLACES];
+/* Objects that no call is using. It is lock-free, since a fork could leave a lock held. */
+typedef _Atomic(void *) free_list[FREE_LIST_SIZE];
 
 struct gk_instance {
     gk_setup setup;
     bool has_file;
     gk_weights weights;
-    shelf idle_contexts;
-    _Atomic uint64_t unseeded_runs;
+    free_list free_contexts;
 };
 
 struct gk_context {
@@ -25,32 +24,32 @@ struct gk_context {
     gk_instance *instance;
     gk_observer *observer;
     int64_t stages_run;
-    gk_watch watch;
+    gk_caller caller;
     gk_view view;
     gk_heap *heap;
     uint64_t closes_before;
     /* The frame, which workers read, then the outputs and their shapes. */
-    _Alignas(GK_APART) gk_word words[];
+    _Alignas(GK_CACHE_PAIR) gk_word words[];
 };
 
 /* All models share the heaps, so that memory follows the number of callers and not of models.
- * A heap may have grown for a model that is then closed, so none outlasts a close. */
-static shelf idle_heaps;
+ * A heap may have grown for a model that is then closed, so closing any model frees them. */
+static free_list free_heaps;
 static _Atomic uint64_t closes;
 
-static void *take_from(shelf places) {
-    for (int i = 0; i < SHELF_PLACES; i++) {
-        if (!atomic_load_explicit(&places[i], memory_order_relaxed)) continue;
-        void *thing = atomic_exchange(&places[i], NULL);
-        if (thing) return thing;
+static void *pop(free_list list) {
+    for (int i = 0; i < FREE_LIST_SIZE; i++) {
+        if (!atomic_load_explicit(&list[i], memory_order_relaxed)) continue;
+        void *object = atomic_exchange(&list[i], NULL);
+        if (object) return object;
     }
     return NULL;
 }
 
-static bool put_on(shelf places, void *thing) {
-    for (int i = 0; i < SHELF_PLACES; i++) {
+static bool push(free_list list, void *object) {
+    for (int i = 0; i < FREE_LIST_SIZE; i++) {
         void *none = NULL;
-        if (atomic_compare_exchange_strong(&places[i], &none, thing)) return true;
+        if (atomic_compare_exchange_strong(&list[i], &none, object)) return true;
     }
     return false;
 }
@@ -79,29 +78,29 @@ static bool is_chain_of_single_tiles(const gk_stage *stage, const gk_word *frame
 
 static gk_status run_stage(gk_call *call, const gk_stage *stage, int64_t scratch_bytes) {
     gk_context *context = (gk_context *)call;
-    if (gk_interrupted(&context->watch)) return GK_CANCELLED;
-    /* On other weights, a loop might never end. */
-    if ((context->stages_run + 1) % STAGES_BETWEEN_STAMPS == 0 &&
+    if (gk_interrupted(&context->caller)) return GK_CANCELLED;
+    /* If the weights' file has changed under it, a loop might never end. */
+    if ((context->stages_run + 1) % STAGES_BETWEEN_FILE_CHECKS == 0 &&
         !gk_weights_intact(&context->instance->weights, &context->view))
         return GK_START_AGAIN;
-    int seats = context->instance->setup.threads;
-    if (seats > 1 && is_chain_of_single_tiles(stage, call->frame)) seats = 1;
+    int threads = context->instance->setup.threads;
+    if (threads > 1 && is_chain_of_single_tiles(stage, call->frame)) threads = 1;
 
     bool sane = 0 <= scratch_bytes && scratch_bytes < INT64_MAX / 2 / GK_MAX_THREADS;
-    int64_t stride = sane ? gk_round_up(scratch_bytes, GK_APART) : -1;
-    gk_order order = {
+    int64_t stride = sane ? gk_round_up(scratch_bytes, GK_CACHE_PAIR) : -1;
+    gk_job_spec spec = {
         .stage = *stage,
         .frame = call->frame,
-        .scratch = allocate(call, seats * stride),
+        .scratch = allocate(call, threads * stride),
         .scratch_stride = stride,
-        .seats = seats,
-        .watch = &context->watch,
+        .threads = threads,
+        .caller = &context->caller,
         .observer = context->observer,
         .stages_before = context->stages_run++,
     };
-    if (!order.scratch) return GK_OUT_OF_MEMORY;
-    gk_status status = (seats > 1 ? gk_pool_run : gk_run_alone)(&order, &call->fault);
-    release(call, order.scratch);
+    if (!spec.scratch) return GK_OUT_OF_MEMORY;
+    gk_status status = (threads > 1 ? gk_pool_run : gk_run_alone)(&spec, &call->fault);
+    release(call, spec.scratch);
     return status;
 }
 
@@ -111,8 +110,8 @@ static gk_context *new_context(gk_instance *instance) {
     const gk_setup *setup = &instance->setup;
     int64_t frame_words = setup->model->frame_words;
     int64_t words = frame_words + setup->output_count + setup->output_axes;
-    int64_t bytes = gk_round_up(sizeof(gk_context) + words * sizeof(gk_word), GK_APART);
-    gk_context *context = aligned_alloc(GK_APART, bytes);
+    int64_t bytes = gk_round_up(sizeof(gk_context) + words * sizeof(gk_word), GK_CACHE_PAIR);
+    gk_context *context = aligned_alloc(GK_CACHE_PAIR, bytes);
     if (!context) return NULL;
     memset(context, 0, bytes);
     context->instance = instance;
@@ -125,16 +124,16 @@ static gk_context *new_context(gk_instance *instance) {
     return context;
 }
 
-static void free_heap(gk_heap *heap) {
+static void destroy_heap(gk_heap *heap) {
     gk_heap_destroy(heap);
     free(heap);
 }
 
 static gk_context *take_context(gk_instance *instance) {
-    gk_context *context = take_from(instance->idle_contexts);
+    gk_context *context = pop(instance->free_contexts);
     if (!context && !(context = new_context(instance))) return NULL;
     context->closes_before = closes;
-    context->heap = take_from(idle_heaps);
+    context->heap = pop(free_heaps);
     if (context->heap || (context->heap = calloc(1, sizeof(gk_heap)))) return context;
     free(context);
     return NULL;
@@ -143,11 +142,11 @@ static gk_context *take_context(gk_instance *instance) {
 void gk_finish(gk_context *context) {
     gk_heap *heap = context->heap;
     gk_heap_release_all(heap);
-    if (context->closes_before != closes || !put_on(idle_heaps, heap)) free_heap(heap);
-    if (!put_on(context->instance->idle_contexts, context)) free(context);
+    if (context->closes_before != closes || !push(free_heaps, heap)) destroy_heap(heap);
+    if (!push(context->instance->free_contexts, context)) free(context);
 }
 
-/* The clock tells apart the children of a fork, which share the rest. */
+/* Only the clock differs between the children of a fork. */
 static uint64_t fresh_seed(const gk_context *context, uint64_t last_seed) {
     uint64_t seed = last_seed ^ (uintptr_t)context << 17 ^ gk_nanoseconds(CLOCK_REALTIME);
     for (int round = 0; round < 2; round++) seed = (seed ^ seed >> 31) * 0x9e3779b97f4a7c15;
@@ -159,13 +158,12 @@ static void begin_call(gk_context *context, const gk_request *request) {
     gk_call *call = &context->call;
     call->sizes = request->sizes;
     call->inputs = request->buffers;
-    bool seeded = request->flags & GK_SEEDED;
-    call->seed = seeded ? request->seed : fresh_seed(context, call->seed);
-    call->run_number = seeded ? request->seed : context->instance->unseeded_runs++;
+    call->seed = request->flags & GK_SEEDED ? request->seed : fresh_seed(context, call->seed);
+    call->run_number = request->seed;
     context->observer = request->observer;
     context->heap->limit = request->memory_limit;
     context->heap->wanted = 0;
-    context->watch = (gk_watch){
+    context->caller = (gk_caller){
         .host = setup->host,
         .interruptible = setup->host && request->flags & GK_INTERRUPTIBLE,
     };
@@ -178,7 +176,7 @@ static gk_status attempt_run(gk_context *context, const gk_request *request, int
     gk_view *view = &context->view;
     *view = (gk_view){setup->weights, 0};
     if (instance->has_file) {
-        gk_status status = gk_weights_view(&instance->weights, attempt, &context->watch, view);
+        gk_status status = gk_weights_view(&instance->weights, attempt, &context->caller, view);
         if (status) return status;
     }
     call->weights = view->data;
@@ -189,8 +187,8 @@ static gk_status attempt_run(gk_context *context, const gk_request *request, int
     bool was_blocked = view->stamp && gk_begin_reading();
     gk_status status = setup->model->run(call);
     gk_end_reading(was_blocked);
-    bool counts = status == GK_CANCELLED || gk_weights_intact(&instance->weights, view);
-    return counts ? status : GK_START_AGAIN;
+    bool is_valid = status == GK_CANCELLED || gk_weights_intact(&instance->weights, view);
+    return is_valid ? status : GK_START_AGAIN;
 }
 
 gk_status gk_run(const gk_request *request, gk_reply *reply) {
@@ -200,7 +198,7 @@ gk_status gk_run(const gk_request *request, gk_reply *reply) {
     if (!context) return GK_OUT_OF_MEMORY;
 
     begin_call(context, request);
-    gk_leave_host(&context->watch);
+    gk_leave_host(&context->caller);
     /* A run writes nothing but its outputs and its own memory, so it can always start again. */
     gk_status status;
     for (int attempt = 0; (status = attempt_run(context, request, attempt)) == GK_START_AGAIN;) {
@@ -208,7 +206,7 @@ gk_status gk_run(const gk_request *request, gk_reply *reply) {
         context->heap->wanted = 0;
         attempt++;
     }
-    gk_enter_host(&context->watch);
+    gk_enter_host(&context->caller);
 
     reply->fault = context->call.fault;
     reply->bytes_wanted = context->heap->wanted;
@@ -244,17 +242,17 @@ gk_status gk_load_weights(gk_instance *instance, const gk_section *section) {
     instance->has_file = true;
     instance->weights.section = *section;
     instance->weights.threads = instance->setup.threads;
-    gk_watch watch = {.host = instance->setup.host};
-    gk_leave_host(&watch);
-    gk_status status = gk_weights_open(&instance->weights, &watch);
-    gk_enter_host(&watch);
+    gk_caller caller = {.host = instance->setup.host};
+    gk_leave_host(&caller);
+    gk_status status = gk_weights_open(&instance->weights, &caller);
+    gk_enter_host(&caller);
     return status;
 }
 
 void gk_close(gk_instance *instance) {
     gk_weights_close(&instance->weights);
     closes++;
-    for (gk_heap *heap; (heap = take_from(idle_heaps));) free_heap(heap);
-    for (gk_context *context; (context = take_from(instance->idle_contexts));) free(context);
+    for (gk_heap *heap; (heap = pop(free_heaps));) destroy_heap(heap);
+    for (gk_context *context; (context = pop(instance->free_contexts));) free(context);
     free(instance);
 }

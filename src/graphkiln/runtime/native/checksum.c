@@ -68,7 +68,7 @@ static bool read_fully(int descriptor, char *to, int64_t bytes, int64_t offset) 
     return true;
 }
 
-/* The last blocks are the remainder, once they are rid of what they gave each other. */
+/* The last DEGREE blocks are the remainder, once the XORs among them have been undone. */
 static uint32_t crc_of_remainder(block last[DEGREE]) {
     for (int i = DEGREE - 1; i >= 0; i--)
         for (int k = 0; i >= lags[k]; k++) last[i] ^= last[i - lags[k]];
@@ -102,25 +102,25 @@ static void verify_tile(gk_work *work, int64_t tile) {
     self->crc ^= advance(crc_of_remainder(last), weights->size - end);
 }
 
-gk_status gk_verify(const gk_section *weights, char *copy, int threads, gk_watch *watch) {
+gk_status gk_verify(const gk_section *weights, char *copy, int threads, gk_caller *caller) {
     static const gk_task task = {.kernel = verify_tile, .tiles = 1};
     verification self = {weights, copy, best_folder(), 0};
     int64_t tiles = (weights->size + TILE_BYTES - 1) / TILE_BYTES;
-    gk_order order = {
+    gk_job_spec spec = {
         .stage = {&task, 1},
         .frame = (gk_word[]){{.pointer = &self}, {.size = tiles}},
-        .scratch_stride = gk_round_up(DEGREE * sizeof(block) + BUFFER_BYTES, GK_APART),
-        .seats = tiles < 2 ? 1 : tiles < threads ? tiles : threads,
-        .watch = watch,
+        .scratch_stride = gk_round_up(DEGREE * sizeof(block) + BUFFER_BYTES, GK_CACHE_PAIR),
+        .threads = tiles < 2 ? 1 : tiles < threads ? tiles : threads,
+        .caller = caller,
     };
-    order.scratch = aligned_alloc(GK_APART, order.seats * order.scratch_stride);
-    if (!order.scratch) return GK_OUT_OF_MEMORY;
+    spec.scratch = aligned_alloc(GK_CACHE_PAIR, spec.threads * spec.scratch_stride);
+    if (!spec.scratch) return GK_OUT_OF_MEMORY;
     gk_status status;
     do {
         self.crc = advance(UINT32_MAX, weights->size);
-        status = (order.seats > 1 ? gk_pool_run : gk_run_alone)(&order, &(gk_fault){0});
+        status = (spec.threads > 1 ? gk_pool_run : gk_run_alone)(&spec, &(gk_fault){0});
     } while (status == GK_START_AGAIN);
-    free(order.scratch);
+    free(spec.scratch);
     if (status) return status == GK_CHECK_FAILED ? GK_BAD_WEIGHTS : status;
     return (uint32_t)~self.crc == weights->crc32 ? GK_OK : GK_BAD_WEIGHTS;
 }

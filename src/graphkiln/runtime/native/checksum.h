@@ -2,9 +2,9 @@
 #ifndef GK_CHECKSUM_H
 #define GK_CHECKSUM_H
 
-#include "watch.h"
+#include "caller.h"
 
 /* GK_BAD_WEIGHTS if they cannot be read or have another CRC. Fills `copy`, unless that is NULL. */
-gk_status gk_verify(const gk_section *weights, char *copy, int threads, gk_watch *watch);
+gk_status gk_verify(const gk_section *weights, char *copy, int threads, gk_caller *caller);
 
 #endif

@@ -12,7 +12,7 @@
 #define SLACK (INT64_C(1) << 20)
 /* From here on blocks are mapped, as malloc may keep what it is given back. Every capacity of this
  * size is whole pages, even pages of 64 KiB. */
-#define MAPPED (INT64_C(256) << 10)
+#define MMAP_THRESHOLD (INT64_C(256) << 10)
 #define CLASSES_PER_DOUBLING 4
 
 /* The header in front of a block's data. */
@@ -34,7 +34,7 @@ static int64_t capacity_of(int size_class) {
 }
 
 static gk_block *acquire(int64_t capacity) {
-    if (capacity < MAPPED) return aligned_alloc(GK_ALIGNMENT, capacity);
+    if (capacity < MMAP_THRESHOLD) return aligned_alloc(GK_ALIGNMENT, capacity);
     int64_t spare = capacity < HUGE_PAGE ? 0 : HUGE_PAGE;
     char *start =
         mmap(NULL, capacity + spare, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
@@ -47,20 +47,20 @@ static gk_block *acquire(int64_t capacity) {
     return (gk_block *)(start + before);
 }
 
-static gk_block *pop_idle(gk_heap *heap, int size_class) {
-    gk_block *block = heap->idle[size_class];
-    heap->idle[size_class] = block->next;
-    heap->idle_capacity -= capacity_of(size_class);
+static gk_block *pop_free(gk_heap *heap, int size_class) {
+    gk_block *block = heap->free_lists[size_class];
+    heap->free_lists[size_class] = block->next;
+    heap->free_capacity -= capacity_of(size_class);
     return block;
 }
 
 /* Smallest first: those are the cheapest to get again. */
-static void shrink_idle(gk_heap *heap, int64_t room) {
+static void trim_free_lists(gk_heap *heap, int64_t room) {
     for (int size_class = 0; size_class < GK_SIZE_CLASSES; size_class++) {
-        int64_t capacity = heap->idle[size_class] ? capacity_of(size_class) : 0;
-        while (heap->idle[size_class] && heap->idle_capacity > room) {
-            gk_block *block = pop_idle(heap, size_class);
-            if (capacity < MAPPED) free(block);
+        int64_t capacity = heap->free_lists[size_class] ? capacity_of(size_class) : 0;
+        while (heap->free_lists[size_class] && heap->free_capacity > room) {
+            gk_block *block = pop_free(heap, size_class);
+            if (capacity < MMAP_THRESHOLD) free(block);
             else munmap(block, capacity);
         }
     }
@@ -68,12 +68,12 @@ static void shrink_idle(gk_heap *heap, int64_t room) {
 
 static gk_block *find_block(gk_heap *heap, int size_class) {
     for (int larger = size_class; larger <= size_class + CLASSES_PER_DOUBLING; larger++)
-        if (heap->idle[larger]) return pop_idle(heap, larger);
+        if (heap->free_lists[larger]) return pop_free(heap, larger);
 
     int64_t capacity = capacity_of(size_class);
     int64_t live = heap->live_capacity + capacity;
     int64_t budget = 2 * (live > heap->peak_capacity ? live : heap->peak_capacity) + SLACK;
-    shrink_idle(heap, (budget < heap->limit ? budget : heap->limit) - live);
+    trim_free_lists(heap, (budget < heap->limit ? budget : heap->limit) - live);
     gk_block *block = acquire(capacity);
     if (block) block->size_class = size_class;
     return block;
@@ -104,11 +104,11 @@ void gk_heap_release(gk_heap *heap, void *data) {
     gk_block *block = (gk_block *)data - 1;
     *block->link = block->next;
     if (block->next) block->next->link = block->link;
-    block->next = heap->idle[block->size_class];
-    heap->idle[block->size_class] = block;
+    block->next = heap->free_lists[block->size_class];
+    heap->free_lists[block->size_class] = block;
     heap->asked -= block->asked;
     heap->live_capacity -= capacity_of(block->size_class);
-    heap->idle_capacity += capacity_of(block->size_class);
+    heap->free_capacity += capacity_of(block->size_class);
 }
 
 void gk_heap_release_all(gk_heap *heap) {
@@ -117,5 +117,5 @@ void gk_heap_release_all(gk_heap *heap) {
 
 void gk_heap_destroy(gk_heap *heap) {
     gk_heap_release_all(heap);
-    shrink_idle(heap, 0);
+    trim_free_lists(heap, 0);
 }

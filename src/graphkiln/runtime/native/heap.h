@@ -1,5 +1,5 @@
-/* One call's memory. Released blocks are kept for later calls, so that a steady run takes no
- * page faults, but never more than twice what has been in use at once. Not thread-safe. */
+/* One call's allocator. Released blocks stay on free lists, so that a steady run takes no page
+ * faults, but never more than twice what has been in use at once. Not thread-safe. */
 #ifndef GK_HEAP_H
 #define GK_HEAP_H
 
@@ -14,9 +14,9 @@ typedef struct gk_heap {
     int64_t limit;  /* on `asked` */
     int64_t asked;  /* the bytes asked for and not released */
     int64_t wanted; /* what `asked` would have become at the last refusal */
-    int64_t live_capacity, peak_capacity, idle_capacity;
+    int64_t live_capacity, peak_capacity, free_capacity;
     gk_block *live;
-    gk_block *idle[GK_SIZE_CLASSES];
+    gk_block *free_lists[GK_SIZE_CLASSES];
 } gk_heap;
 
 void *gk_heap_allocate(gk_heap *heap, int64_t bytes);

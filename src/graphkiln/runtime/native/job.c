@@ -14,54 +14,54 @@ struct gk_progress {
     int32_t next_empty; /* links the tasks with no tiles that one thread has yet to retire */
 };
 
-struct gk_seat {
+struct gk_thread_state {
     int32_t last_task; /* 1 + the task that last had the scratch, or 0 */
     int64_t last_tile;
-    _Alignas(GK_APART) _Atomic uint64_t ranges[]; /* what it has yet to claim of each task */
+    _Alignas(GK_CACHE_PAIR) _Atomic uint64_t ranges[]; /* its unclaimed tiles of each task */
 };
 
-static gk_seat *seat_at(const gk_job *job, int seat) {
-    return (gk_seat *)(job->seats + seat * job->seat_stride);
+static gk_thread_state *state_of(const gk_job *job, int thread) {
+    return (gk_thread_state *)(job->thread_states + thread * job->state_stride);
 }
 
-/* Neighbouring tasks' ranges lie in different banks, and so in different cache lines: a thief that
- * watches one task does not take the line that its owner needs for the next. */
-#define BANKS 8
+/* Neighbouring tasks' ranges lie in different stripes, and so in different cache lines: a thief
+ * that polls one task does not take the line that its owner needs for the next. */
+#define STRIPES 8
 
-static _Atomic uint64_t *range_at(const gk_job *job, int seat, uint32_t task) {
-    return &seat_at(job, seat)->ranges[task % BANKS * job->bank_words + task / BANKS];
+static _Atomic uint64_t *range_at(const gk_job *job, int thread, uint32_t task) {
+    return &state_of(job, thread)->ranges[task % STRIPES * job->stripe_words + task / STRIPES];
 }
 
 /* ---- Running tiles ---- */
 
 /* One thread's unbroken run of tiles of one task. */
 typedef struct batch {
-    const gk_order *order;
+    const gk_job_spec *spec;
     gk_kernel *kernel;
-    gk_watch *watch;
+    gk_caller *caller;
     gk_work work;
     gk_event event;
 } batch;
 
-static void begin_batch(batch *self, const gk_order *order, int seat, int32_t task,
+static void begin_batch(batch *self, const gk_job_spec *spec, int thread, int32_t task,
                         int64_t previous) {
-    const gk_task *definition = &order->stage.tasks[task];
+    const gk_task *definition = &spec->stage.tasks[task];
     *self = (batch){
-        .order = order,
+        .spec = spec,
         .kernel = definition->kernel,
-        .watch = seat ? NULL : order->watch,
-        .work.frame = order->frame,
+        .caller = thread ? NULL : spec->caller,
+        .work.frame = spec->frame,
         .work.slots = definition->slots,
-        .work.scratch = order->scratch + seat * order->scratch_stride,
+        .work.scratch = spec->scratch + thread * spec->scratch_stride,
         .work.previous = previous,
-        .event = {.kernel = definition->id, .stage = order->stages_before, .thread = seat},
+        .event = {.kernel = definition->id, .stage = spec->stages_before, .thread = thread},
     };
-    if (order->observer) order->observer->begin(order->observer, &self->event);
+    if (spec->observer) spec->observer->begin(spec->observer, &self->event);
 }
 
 static inline gk_status run_tiles(batch *self, int64_t first, int64_t end) {
     for (int64_t tile = first; tile < end; tile++) {
-        if (self->watch && gk_interrupted(self->watch)) return GK_CANCELLED;
+        if (self->caller && gk_interrupted(self->caller)) return GK_CANCELLED;
         self->kernel(&self->work, tile);
         self->work.previous = tile;
         self->event.tiles++;
@@ -71,15 +71,15 @@ static inline gk_status run_tiles(batch *self, int64_t first, int64_t end) {
 }
 
 static void end_batch(batch *self) {
-    if (self->order->observer) self->order->observer->end(self->order->observer, &self->event);
+    if (self->spec->observer) self->spec->observer->end(self->spec->observer, &self->event);
 }
 
-gk_status gk_run_alone(const gk_order *order, gk_fault *fault) {
-    for (int32_t task = 0; task < order->stage.task_count; task++) {
-        int64_t tiles = order->frame[order->stage.tasks[task].tiles].size;
+gk_status gk_run_alone(const gk_job_spec *spec, gk_fault *fault) {
+    for (int32_t task = 0; task < spec->stage.task_count; task++) {
+        int64_t tiles = spec->frame[spec->stage.tasks[task].tiles].size;
         if (tiles <= 0) continue;
         batch batch;
-        begin_batch(&batch, order, 0, task, -1);
+        begin_batch(&batch, spec, 0, task, -1);
         gk_status status = run_tiles(&batch, 0, tiles);
         end_batch(&batch);
         if (status) {
@@ -108,7 +108,7 @@ static void run_unless_stopped(gk_job *job, batch *batch, int64_t first, int64_t
 /* ---- Claiming tiles ---- */
 
 /* A range is one word, so that its owner and thieves agree through one compare-and-swap. It counts
- * claims: single tiles, unless the task has too many for 31 bits. The word 0 is the seat's share
+ * claims: single tiles, unless the task has too many for 31 bits. The word 0 is the thread's share
  * before anyone has touched it, which spares the caller from writing out every share. */
 typedef struct range {
     uint32_t first, end;
@@ -120,36 +120,36 @@ static int claim_shift(int64_t tiles) { return tiles >> 30 ? 34 - __builtin_clzl
 static uint32_t claims_of(int64_t tiles) { return ((tiles - 1) >> claim_shift(tiles)) + 1; }
 static uint64_t pack(range range) { return TOUCHED | (uint64_t)range.end << 32 | range.first; }
 
-static range unpack(uint64_t word, const gk_job *job, int seat, uint64_t claims) {
+static range unpack(uint64_t word, const gk_job *job, int thread, uint64_t claims) {
     if (word) return (range){(uint32_t)word, (word & ~TOUCHED) >> 32};
-    uint64_t seats = job->order.seats;
-    return (range){(seat * claims + seats - 1) / seats, ((seat + 1) * claims + seats - 1) / seats};
+    uint64_t n = job->spec.threads;
+    return (range){(thread * claims + n - 1) / n, ((thread + 1) * claims + n - 1) / n};
 }
 
-static bool claim_own(gk_job *job, int seat, int32_t task, uint32_t claims, uint32_t *claim) {
-    _Atomic uint64_t *own = range_at(job, seat, task);
+static bool claim_own(gk_job *job, int thread, int32_t task, uint32_t claims, uint32_t *claim) {
+    _Atomic uint64_t *own = range_at(job, thread, task);
     uint64_t word = atomic_load_explicit(own, memory_order_relaxed);
     for (;;) {
-        range left = unpack(word, job, seat, claims);
+        range left = unpack(word, job, thread, claims);
         if (left.first == left.end) return false;
         *claim = left.first++;
         if (atomic_compare_exchange_weak(own, &word, pack(left))) return true;
     }
 }
 
-/* Takes the far half of another seat's range, or all of one whose owner has not come. What is not
- * claimed at once becomes this seat's range, to run in ascending order or be stolen again. */
-static bool steal(gk_job *job, int seat, int32_t task, uint32_t claims, uint32_t *claim) {
-    int seats = job->order.seats;
-    for (int step = 1; step < seats; step++) {
-        int victim = seat + step < seats ? seat + step : seat + step - seats;
+/* Takes the far half of another thread's range, or all if its owner has not begun. What is not
+ * claimed at once becomes this thread's range, to run in ascending order or be stolen again. */
+static bool steal(gk_job *job, int thread, int32_t task, uint32_t claims, uint32_t *claim) {
+    int threads = job->spec.threads;
+    for (int step = 1; step < threads; step++) {
+        int victim = thread + step < threads ? thread + step : thread + step - threads;
         _Atomic uint64_t *theirs = range_at(job, victim, task);
         uint64_t word = atomic_load_explicit(theirs, memory_order_relaxed);
         for (range left; left = unpack(word, job, victim, claims), left.first < left.end;) {
             uint32_t cut = left.first + (word ? (left.end - left.first) / 2 : 0);
             if (!atomic_compare_exchange_weak(theirs, &word, pack((range){left.first, cut})))
                 continue;
-            atomic_store_explicit(range_at(job, seat, task), pack((range){cut + 1, left.end}),
+            atomic_store_explicit(range_at(job, thread, task), pack((range){cut + 1, left.end}),
                                   memory_order_release);
             *claim = cut;
             return true;
@@ -160,23 +160,24 @@ static bool steal(gk_job *job, int seat, int32_t task, uint32_t claims, uint32_t
 
 typedef enum outcome { NOTHING_LEFT, HELPED, FINISHED } outcome;
 
-static outcome share_task(gk_job *job, int seat, int32_t task) {
-    gk_seat *self = seat_at(job, seat);
+static outcome share_task(gk_job *job, int thread, int32_t task) {
+    gk_thread_state *self = state_of(job, thread);
     int64_t tiles = job->tiles[task];
     int shift = claim_shift(tiles);
     uint32_t claims = claims_of(tiles), claim;
     outcome outcome = NOTHING_LEFT;
-    while (claim_own(job, seat, task, claims, &claim) || steal(job, seat, task, claims, &claim)) {
-        gk_prefetch_to_write(range_at(job, seat, task + 1));
+    while (claim_own(job, thread, task, claims, &claim) ||
+           steal(job, thread, task, claims, &claim)) {
+        gk_prefetch_to_write(range_at(job, thread, task + 1));
         batch batch;
-        begin_batch(&batch, &job->order, seat, task,
+        begin_batch(&batch, &job->spec, thread, task,
                     self->last_task == task + 1 ? self->last_tile : -1);
         uint32_t done = 0;
         do {
             int64_t end = claim + 1 == claims ? tiles : (int64_t)(claim + 1) << shift;
             run_unless_stopped(job, &batch, (int64_t)claim << shift, end);
             done++;
-        } while (claim_own(job, seat, task, claims, &claim));
+        } while (claim_own(job, thread, task, claims, &claim));
         end_batch(&batch);
         self->last_task = task + 1;
         self->last_tile = batch.work.previous;
@@ -187,44 +188,44 @@ static outcome share_task(gk_job *job, int seat, int32_t task) {
     return outcome;
 }
 
-/* A one-tile task never goes on the board if the thread that made it ready is free to run it. */
-static void run_private_task(gk_job *job, int seat, int32_t task) {
+/* A one-tile task never enters the ready set if the thread that made it ready is free to run it. */
+static void run_private_task(gk_job *job, int thread, int32_t task) {
     batch batch;
-    begin_batch(&batch, &job->order, seat, task, -1);
+    begin_batch(&batch, &job->spec, thread, task, -1);
     run_unless_stopped(job, &batch, 0, 1);
     end_batch(&batch);
-    seat_at(job, seat)->last_task = 0;
+    state_of(job, thread)->last_task = 0;
 }
 
-/* ---- Handing over from task to task ---- */
+/* ---- Releasing a finished task's successors ---- */
 
-/* A word of the board serves 32 tasks. Its low half marks those that are ready and unfinished, its
- * high half those among them that no thread has taken up yet. */
+/* A word of the ready set holds 32 tasks. Its low half marks those that are ready and unfinished,
+ * its high half those among them that no thread has taken up yet. */
 #define TASKS_PER_WORD 32
 
 static uint64_t ready_bit(int32_t task) { return UINT64_C(1) << task % TASKS_PER_WORD; }
-static uint64_t fresh_bit(int32_t task) { return ready_bit(task) << TASKS_PER_WORD; }
+static uint64_t unclaimed_bit(int32_t task) { return ready_bit(task) << TASKS_PER_WORD; }
 
-static int32_t board_words(const gk_order *order) {
-    return (order->stage.task_count + TASKS_PER_WORD - 1) / TASKS_PER_WORD;
+static int32_t ready_words(const gk_job_spec *spec) {
+    return (spec->stage.task_count + TASKS_PER_WORD - 1) / TASKS_PER_WORD;
 }
 
-/* Gathers changes to the board: idle threads spin on it, so every write there is a cache miss. */
+/* Batches changes to the ready set: idle threads spin on it, so each write is a cache miss. */
 typedef struct handover {
     gk_job *job;
-    int32_t kept;  /* the ready task that this thread goes on with */
-    int32_t empty; /* the first ready task with no tiles */
+    int32_t next_task; /* the ready task that this thread goes on with */
+    int32_t empty;     /* the first ready task with no tiles */
     int32_t word;
     uint64_t flips;
     bool posted;
 } handover;
 
 static handover begin_handover(gk_job *job) {
-    return (handover){.job = job, .kept = NO_TASK, .empty = NO_TASK};
+    return (handover){.job = job, .next_task = NO_TASK, .empty = NO_TASK};
 }
 
 static void flush(handover *self) {
-    if (self->flips) atomic_fetch_xor(&self->job->board[self->word], self->flips);
+    if (self->flips) atomic_fetch_xor(&self->job->ready[self->word], self->flips);
     self->flips = 0;
 }
 
@@ -244,19 +245,22 @@ static void make_ready(handover *self, int32_t task) {
     if (!tiles[task]) {
         self->job->progress[task].next_empty = self->empty;
         self->empty = task;
-    } else if (self->kept == NO_TASK) {
-        self->kept = task;
+    } else if (self->next_task == NO_TASK) {
+        self->next_task = task;
     } else {
         int32_t spare = task;
-        if (tiles[task] == 1 && tiles[self->kept] > 1) spare = self->kept, self->kept = task;
-        flip(self, spare, ready_bit(spare) | fresh_bit(spare));
+        if (tiles[task] == 1 && tiles[self->next_task] > 1) {
+            spare = self->next_task;
+            self->next_task = task;
+        }
+        flip(self, spare, ready_bit(spare) | unclaimed_bit(spare));
         self->posted = true;
     }
 }
 
 static void retire(handover *self, int32_t task) {
     gk_job *job = self->job;
-    const gk_task *tasks = job->order.stage.tasks;
+    const gk_task *tasks = job->spec.stage.tasks;
     /* Copied, because the stage may be gone once the last successor has been told. */
     const int32_t *successors = tasks[task].successors, count = tasks[task].successor_count;
     if (!count && atomic_fetch_sub(&job->last_tasks, 1) == 1) wake_caller(job);
@@ -267,7 +271,7 @@ static void retire(handover *self, int32_t task) {
     }
 }
 
-/* Returns the task to go on with. It is on the board unless it has one tile. */
+/* Returns the task to go on with. It is in the ready set unless it has one tile. */
 static int32_t end_handover(handover *self) {
     gk_job *job = self->job;
     while (self->empty != NO_TASK) {
@@ -275,58 +279,58 @@ static int32_t end_handover(handover *self) {
         self->empty = job->progress[task].next_empty;
         retire(self, task);
     }
-    if (self->kept != NO_TASK && job->tiles[self->kept] > 1) {
-        flip(self, self->kept, ready_bit(self->kept));
+    if (self->next_task != NO_TASK && job->tiles[self->next_task] > 1) {
+        flip(self, self->next_task, ready_bit(self->next_task));
         self->posted = true;
     }
     flush(self);
     if (self->posted) {
         wake_caller(job);
-        gk_pool_wake(job->order.seats);
+        gk_pool_wake(job->spec.threads);
     }
-    return self->kept;
+    return self->next_task;
 }
 
-static int32_t finish(gk_job *job, int32_t task, bool on_board) {
+static int32_t finish(gk_job *job, int32_t task, bool is_shared) {
     handover handover = begin_handover(job);
-    if (on_board) flip(&handover, task, ready_bit(task));
+    if (is_shared) flip(&handover, task, ready_bit(task));
     retire(&handover, task);
     return end_handover(&handover);
 }
 
 /* Stays on one branch for as long as this thread is the one that finishes each task. */
-static void follow(gk_job *job, int seat, int32_t task) {
+static void run_branch(gk_job *job, int thread, int32_t task) {
     while (task != NO_TASK) {
-        bool on_board = job->tiles[task] > 1;
-        if (!on_board) run_private_task(job, seat, task);
-        else if (share_task(job, seat, task) != FINISHED) return;
-        task = finish(job, task, on_board);
+        bool is_shared = job->tiles[task] > 1;
+        if (!is_shared) run_private_task(job, thread, task);
+        else if (share_task(job, thread, task) != FINISHED) return;
+        task = finish(job, task, is_shared);
     }
 }
 
 /* ---- Looking for work ---- */
 
-static bool join(gk_job *job, int seat, int32_t task) {
-    outcome outcome = share_task(job, seat, task);
-    if (outcome == FINISHED) follow(job, seat, finish(job, task, true));
+static bool join_task(gk_job *job, int thread, int32_t task) {
+    outcome outcome = share_task(job, thread, task);
+    if (outcome == FINISHED) run_branch(job, thread, finish(job, task, true));
     return outcome != NOTHING_LEFT;
 }
 
 /* Prefers a task that nobody has taken up, so that branches overlap, and then the earliest. */
-static bool look_for_work(gk_job *job, int seat) {
-    int32_t words = board_words(&job->order);
+static bool look_for_work(gk_job *job, int thread) {
+    int32_t words = ready_words(&job->spec);
     for (int32_t word = 0; word < words; word++) {
-        for (uint32_t fresh; (fresh = atomic_load(&job->board[word]) >> TASKS_PER_WORD);) {
-            int32_t task = word * TASKS_PER_WORD + __builtin_ctz(fresh);
-            uint64_t bit = fresh_bit(task);
-            if (atomic_fetch_and(&job->board[word], ~bit) & bit && join(job, seat, task))
+        for (uint32_t unclaimed; (unclaimed = atomic_load(&job->ready[word]) >> TASKS_PER_WORD);) {
+            int32_t task = word * TASKS_PER_WORD + __builtin_ctz(unclaimed);
+            uint64_t bit = unclaimed_bit(task);
+            if (atomic_fetch_and(&job->ready[word], ~bit) & bit && join_task(job, thread, task))
                 return true;
         }
     }
     for (int32_t word = 0; word < words; word++) {
-        uint64_t bits = atomic_load(&job->board[word]);
+        uint64_t bits = atomic_load(&job->ready[word]);
         for (uint32_t begun = bits & ~(bits >> TASKS_PER_WORD); begun; begun &= begun - 1)
-            if (join(job, seat, word * TASKS_PER_WORD + __builtin_ctz(begun))) return true;
+            if (join_task(job, thread, word * TASKS_PER_WORD + __builtin_ctz(begun))) return true;
     }
     return false;
 }
@@ -338,10 +342,10 @@ void gk_job_abandon(gk_job *job) {
     atomic_store(&job->last_tasks, 0);
 }
 
-bool gk_job_help(gk_job *job, int seat) {
+bool gk_job_help(gk_job *job, int thread) {
     bool worked = false;
-    for (int looks = 0; looks < GK_LOOKS && !finished(job); looks++) {
-        if (look_for_work(job, seat)) worked = true, looks = 0;
+    for (int polls = 0; polls < GK_SPIN_POLLS && !finished(job); polls++) {
+        if (look_for_work(job, thread)) worked = true, polls = 0;
         else gk_pause();
     }
     return worked;
@@ -350,16 +354,16 @@ bool gk_job_help(gk_job *job, int seat) {
 static void sleep_until_needed(gk_job *job) {
     atomic_store(&job->caller_asleep, 1);
     if (!look_for_work(job, 0) && !finished(job))
-        gk_futex_wait(&job->caller_asleep, 1, &(struct timespec){0, GK_WATCH_NANOSECONDS});
+        gk_futex_wait(&job->caller_asleep, 1, &(struct timespec){0, GK_POLL_NANOSECONDS});
     atomic_store(&job->caller_asleep, 0);
-    if (gk_interrupted(job->order.watch)) stop(job, GK_CANCELLED, &(gk_fault){0});
+    if (gk_interrupted(job->spec.caller)) stop(job, GK_CANCELLED, &(gk_fault){0});
 }
 
 gk_status gk_job_lead(gk_job *job, gk_fault *fault) {
     handover handover = begin_handover(job);
-    for (int32_t task = 0; task < job->order.stage.task_count; task++)
-        if (!job->order.stage.tasks[task].predecessor_count) make_ready(&handover, task);
-    follow(job, 0, end_handover(&handover));
+    for (int32_t task = 0; task < job->spec.stage.task_count; task++)
+        if (!job->spec.stage.tasks[task].predecessor_count) make_ready(&handover, task);
+    run_branch(job, 0, end_handover(&handover));
 
     for (int64_t idle_since = 0; !finished(job);) {
         if (gk_job_help(job, 0)) {
@@ -374,35 +378,35 @@ gk_status gk_job_lead(gk_job *job, gk_fault *fault) {
     return status;
 }
 
-bool gk_job_prepare(gk_job *job, const gk_order *order) {
-    int64_t count = order->stage.task_count;
-    int64_t tiles_bytes = gk_round_up(count * sizeof(int64_t), GK_APART);
-    int64_t progress_bytes = gk_round_up(count * sizeof(gk_progress), GK_APART);
-    int64_t board_bytes = gk_round_up(board_words(order) * sizeof(uint64_t), GK_APART);
-    int64_t bank_words = gk_round_up(count / BANKS + 1, GK_APART / sizeof(uint64_t));
-    int64_t seat_bytes = sizeof(gk_seat) + BANKS * bank_words * sizeof(uint64_t);
-    int64_t bytes = tiles_bytes + progress_bytes + board_bytes + order->seats * seat_bytes;
+bool gk_job_prepare(gk_job *job, const gk_job_spec *spec) {
+    int64_t count = spec->stage.task_count;
+    int64_t tiles_bytes = gk_round_up(count * sizeof(int64_t), GK_CACHE_PAIR);
+    int64_t progress_bytes = gk_round_up(count * sizeof(gk_progress), GK_CACHE_PAIR);
+    int64_t ready_bytes = gk_round_up(ready_words(spec) * sizeof(uint64_t), GK_CACHE_PAIR);
+    int64_t stripe_words = gk_round_up(count / STRIPES + 1, GK_CACHE_PAIR / sizeof(uint64_t));
+    int64_t state_bytes = sizeof(gk_thread_state) + STRIPES * stripe_words * sizeof(uint64_t);
+    int64_t bytes = tiles_bytes + progress_bytes + ready_bytes + spec->threads * state_bytes;
     if (bytes > job->capacity) {
         free(job->memory);
-        job->memory = aligned_alloc(GK_APART, bytes);
+        job->memory = aligned_alloc(GK_CACHE_PAIR, bytes);
         job->capacity = job->memory ? bytes : 0;
         if (!job->memory) return false;
     }
     char *state = (char *)job->memory + tiles_bytes;
     memset(state, 0, bytes - tiles_bytes);
-    job->order = *order;
+    job->spec = *spec;
     job->tiles = job->memory;
     job->progress = (gk_progress *)state;
-    job->board = (_Atomic uint64_t *)(state + progress_bytes);
-    job->seats = state + progress_bytes + board_bytes;
-    job->seat_stride = seat_bytes;
-    job->bank_words = bank_words;
+    job->ready = (_Atomic uint64_t *)(state + progress_bytes);
+    job->thread_states = state + progress_bytes + ready_bytes;
+    job->state_stride = state_bytes;
+    job->stripe_words = stripe_words;
 
     int last_tasks = 0;
     for (int32_t task = 0; task < count; task++) {
-        int64_t tiles = order->frame[order->stage.tasks[task].tiles].size;
+        int64_t tiles = spec->frame[spec->stage.tasks[task].tiles].size;
         job->tiles[task] = tiles > 0 ? tiles : 0;
-        last_tasks += !order->stage.tasks[task].successor_count;
+        last_tasks += !spec->stage.tasks[task].successor_count;
     }
     atomic_store_explicit(&job->last_tasks, last_tasks, memory_order_relaxed);
     atomic_store_explicit(&job->status, GK_OK, memory_order_relaxed);

@@ -11,8 +11,8 @@
 #include <time.h>
 #include <unistd.h>
 
-/* Two cache lines, because Intel's prefetcher moves them in pairs. */
-#define GK_APART 128
+/* Padding against false sharing: two cache lines, as Intel's prefetcher moves them in pairs. */
+#define GK_CACHE_PAIR 128
 
 static inline int64_t gk_round_up(int64_t value, int64_t step) {
     return (value + step - 1) / step * step;
@@ -67,10 +67,10 @@ static inline uint64_t gk_swap_float_mode(uint64_t mode) {
 }
 #endif
 
-/* Looks for work between two calls of gk_keep_waiting: a few microseconds' worth. */
-#define GK_LOOKS 128
+/* Polls for work between two calls of gk_keep_waiting: a few microseconds' worth. */
+#define GK_SPIN_POLLS 128
 
-/* Whether a thread that has been idle since `*since` (0 at first) should go on looking rather than
+/* Whether a thread that has been idle since `*since` (0 at first) should go on polling rather than
  * sleep. It soon begins to yield, since the thread that it waits for may need this core. */
 static inline bool gk_keep_waiting(int64_t *since) {
     enum { SPIN_NANOSECONDS = 50 * 1000, YIELD_NANOSECONDS = 1000 * 1000 };

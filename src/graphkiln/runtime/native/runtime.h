@@ -70,8 +70,8 @@ typedef struct gk_section {
 } gk_section;
 
 enum {
-    GK_SEEDED = 1,        /* use the request's seed, not a fresh one */
-    GK_INTERRUPTIBLE = 2, /* ask the host now and then */
+    GK_SEEDED = 1,        /* the request's seed is the run's, not only its number */
+    GK_INTERRUPTIBLE = 2, /* poll gk_host.interrupted */
     GK_KEEP_OUTPUTS = 4,  /* after success, keep the call's memory until gk_finish */
 };
 
@@ -80,7 +80,7 @@ typedef struct gk_request {
     const int64_t *sizes; /* that have passed gk_prepare */
     int64_t memory_limit;
     int64_t flags;
-    uint64_t seed;
+    uint64_t seed; /* also gk_call.run_number: a host numbers its unseeded runs here */
     gk_observer *observer; /* may be NULL */
     void *buffers[];       /* the inputs, then the outputs, as in gk_call */
 } gk_request;

@@ -11,7 +11,7 @@
 
 /* Smaller weights are not worth sharing, and their runs are too brief for four system calls. */
 #define SHARED_FROM_BYTES (1 << 20)
-/* After so many, the stamp changes too often for a run to fit in between. */
+/* If the file changes under this many attempts in a row, runs use a private copy instead. */
 #define ATTEMPTS_ON_THE_MAPPING 3
 #define SECOND INT64_C(1000000000)
 
@@ -50,10 +50,10 @@ static void wait_for_next_tick(struct timespec changed) {
     }
 }
 
-/* One who has the file open for writing can change it with no new stamp: in a write that has begun,
- * or through a mapping. A lease is refused just then, but only the file's owner may ask for one. */
+/* A process that has the file open for writing can change it with no new stamp: in a write that has
+ * begun, or through a mapping. A read lease is refused just then, but only the owner may ask. */
 static bool has_writer(int descriptor) {
-    /* One who opens it at this instant signals us. Unlike SIGIO, this signal does nothing. */
+    /* Opening the file while we hold the lease signals us. Unlike SIGIO, SIGURG is ignored. */
     if (syscall(SYS_fcntl, descriptor, F_SETSIG, SIGURG)) return false;
     if (!syscall(SYS_fcntl, descriptor, F_SETLEASE, F_RDLCK)) {
         syscall(SYS_fcntl, descriptor, F_SETLEASE, F_UNLCK);
@@ -67,37 +67,37 @@ static bool has_writer(int descriptor) {
     return type != NFS && type != CIFS && type != SMB2;
 }
 
-static gk_status make_copy(gk_weights *weights, gk_watch *watch) {
+static gk_status make_copy(gk_weights *weights, gk_caller *caller) {
     int64_t bytes = weights->section.size + 1; /* since no mapping is empty */
     char *copy = mmap(NULL, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
     if (copy == MAP_FAILED) return GK_OUT_OF_MEMORY;
-    gk_status status = gk_verify(&weights->section, copy, weights->threads, watch);
+    gk_status status = gk_verify(&weights->section, copy, weights->threads, caller);
     char *none = NULL;
     if (status || !atomic_compare_exchange_strong(&weights->copy, &none, copy)) munmap(copy, bytes);
     return status;
 }
 
-static gk_status view_copy(gk_weights *weights, gk_watch *watch, gk_view *view) {
-    gk_status status = weights->copy ? GK_OK : make_copy(weights, watch);
+static gk_status view_copy(gk_weights *weights, gk_caller *caller, gk_view *view) {
+    gk_status status = weights->copy ? GK_OK : make_copy(weights, caller);
     *view = (gk_view){weights->copy, 0};
     return status;
 }
 
-gk_status gk_weights_view(gk_weights *weights, int attempt, gk_watch *watch, gk_view *view) {
-    if (weights->copy) return view_copy(weights, watch, view);
+gk_status gk_weights_view(gk_weights *weights, int attempt, gk_caller *caller, gk_view *view) {
+    if (weights->copy) return view_copy(weights, caller, view);
     struct stat file = status_of(weights);
     uint64_t stamp = stamp_of(file);
     if (file.st_size < weights->mapping->bytes) return GK_BAD_WEIGHTS;
     if (stamp != weights->verified) {
         wait_for_next_tick(file.st_ctim);
         bool is_open = has_writer(weights->section.descriptor);
-        gk_status status = gk_verify(&weights->section, NULL, weights->threads, watch);
+        gk_status status = gk_verify(&weights->section, NULL, weights->threads, caller);
         if (status) return status;
-        if (is_open) return view_copy(weights, watch, view);
+        if (is_open) return view_copy(weights, caller, view);
         weights->verified = stamp;
     }
     if (attempt >= ATTEMPTS_ON_THE_MAPPING || weights->mapping->lost)
-        return view_copy(weights, watch, view);
+        return view_copy(weights, caller, view);
     *view = (gk_view){weights->mapping->start + weights->section.offset, stamp};
     return GK_OK;
 }
@@ -106,11 +106,13 @@ bool gk_weights_intact(const gk_weights *weights, const gk_view *view) {
     return !view->stamp || (stamp_of(status_of(weights)) == view->stamp && !weights->mapping->lost);
 }
 
-gk_status gk_weights_open(gk_weights *weights, gk_watch *watch) {
+gk_status gk_weights_open(gk_weights *weights, gk_caller *caller) {
     const gk_section *section = &weights->section;
-    if (section->size < SHARED_FROM_BYTES) return make_copy(weights, watch);
+    if (section->size < SHARED_FROM_BYTES) return make_copy(weights, caller);
+    /* No huge pages: they gave no measurable gain, and would make far more of an embedding table
+     * resident than the rows that are read. */
     weights->mapping = gk_map(section->descriptor, section->offset + section->size);
-    return weights->mapping ? gk_weights_view(weights, 0, watch, &(gk_view){0}) : GK_OUT_OF_MEMORY;
+    return weights->mapping ? gk_weights_view(weights, 0, caller, &(gk_view){0}) : GK_OUT_OF_MEMORY;
 }
 
 void gk_weights_close(gk_weights *weights) {

@@ -1,13 +1,13 @@
 /* Weights in a file that anyone may write to while they are in use.
  *
  * Runs read a shared mapping. The file's stamp, its size and times, is taken before and after each
- * run, and only a run within one stamp whose contents were verified counts. Where that cannot work,
- * runs read a private copy. There is no lock, which a fork could leave held. */
+ * run, and a run is valid only if both match the stamp that was verified. Where that cannot work,
+ * runs read a private copy. It is lock-free, since a fork could leave a lock held. */
 #ifndef GK_WEIGHTS_H
 #define GK_WEIGHTS_H
 
 #include "mapping.h"
-#include "watch.h"
+#include "caller.h"
 
 typedef struct gk_weights {
     gk_section section;
@@ -23,11 +23,11 @@ typedef struct gk_view {
     uint64_t stamp; /* 0 if the data cannot change */
 } gk_view;
 
-gk_status gk_weights_open(gk_weights *weights, gk_watch *watch);
+gk_status gk_weights_open(gk_weights *weights, gk_caller *caller);
 void gk_weights_close(gk_weights *weights);
 
 /* Verifies the file again if it has a new stamp. `attempt` counts from 0. */
-gk_status gk_weights_view(gk_weights *weights, int attempt, gk_watch *watch, gk_view *view);
+gk_status gk_weights_view(gk_weights *weights, int attempt, gk_caller *caller, gk_view *view);
 
 /* Whether all that was read from the view so far was the verified weights. */
 bool gk_weights_intact(const gk_weights *weights, const gk_view *view);

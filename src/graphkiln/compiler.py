@@ -3,11 +3,12 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 from graphkiln import targets
-from graphkiln.backends.cpu.build import Backend, Specialisation
+from graphkiln.backends.common.backend import Backend, Bucket
+from graphkiln.backends.cpu.build import CpuBackend
 from graphkiln.backends.cuda.build import GpuBackend, gpus_named
-from graphkiln.backends.cuda.precision import Precision
 from graphkiln.banks.lookup import Knowledge, search_order
 from graphkiln.decisions import DEFAULT, Adviser, Decisions
 from graphkiln.frontends import ImportedModel, import_model
@@ -22,7 +23,6 @@ from graphkiln.runtime.format.container import KilnFile
 from graphkiln.runtime.format.manifest import Manifest, Variant
 from graphkiln.runtime.format.writer import KilnWriter
 from graphkiln.targets import Gpu, Target
-from graphkiln.toolchain.libraries import build_library, build_runtime
 
 # Hears what is being done, how many of its steps are over, and how many it has.
 Progress = Callable[[str, int, int], None]
@@ -68,16 +68,18 @@ def build(
     dumps, writer = Dumps(options.dump_dir, model.files), KilnWriter()
     takes = input_specs(model)
     open_sizes = open_size_names(takes)
-    cases = [{}, *bucket_sizes(buckets, open_sizes)]
-    graphs = [specialise(model.graph, sizes) for sizes in cases]
-    precision = Precision.of(options.precision, model.graph)
-    lowering = [("skip_widening", precision.skip_widening)] if options.for_gpus else []
+    kind: type[Backend[Any]] = GpuBackend if options.for_gpus else CpuBackend
+    backend = kind(list(advice), options, model.graph, open_sizes, writer.add_weight)
+
+    # One graph for any sizes, and a copy for each bucket.
+    fixed_sizes = [{}, *bucket_sizes(buckets, open_sizes)]
+    graphs = [specialise(model.graph, sizes) for sizes in fixed_sizes]
 
     # The targets share the passes' work, and so the first that has an answer decides for all.
     shared = Decisions([adviser for advisers in advice.values() for adviser in advisers])
     optimised = []
-    for position, (sizes, graph) in enumerate(zip(cases, graphs, strict=True)):
-        report("Optimising", position, len(cases))
+    for position, (sizes, graph) in enumerate(zip(fixed_sizes, graphs, strict=True)):
+        report("Optimising", position, len(graphs))
         after_each = dumps.of_passes(position, graph)
         if ALWAYS_VERIFY or options.dump_dir is not None:
             after_each = verifying(after_each, graph)
@@ -86,37 +88,26 @@ def build(
             shared,
             optimize=options.optimize,
             after_each=after_each,
-            lowering=lowering,
-            keep_halves=options.for_gpus,
+            lowering=backend.passes(),
+            keep_halves=backend.keeps_halves,
         )
         if not model.is_private:
             spill_constants(graph)
-        optimised.append(Specialisation(sizes, graph))
+        optimised.append(Bucket(sizes, graph))
 
+    # For each target: kernels, a plan and its source, and then machine code.
     variants, libraries, decided = [], [], [shared]
     for target, advisers in advice.items():
         report(f"Writing kernels for {target.name}", 0, 1)
         decided.append(decisions := Decisions(advisers))
-        progress = partial(report, f"Compiling for {target.name}")
-        if isinstance(target, Gpu):
-            gpu_backend = GpuBackend(target, options, decisions, precision, writer.add_weight)
-            program = gpu_backend.generate([(x.sizes, x.graph) for x in optimised], open_sizes)
-            dumps.write_all(target.name, {f"{x.name}.py": x.text for x in program.sources})
-            variant, library = program.variant, program.compile(progress)
-        else:
-            backend = Backend(target, options, decisions, writer.add_weight, len(advice) > 1)
-            variant, sources = backend.generate(optimised, open_sizes)
-            dumps.write_all(target.name, {x.name: x.text for x in sources})
-            library = build_library(sources, target, progress)
-        variants.append(_crediting(variant, shared.sources()))
-        libraries.append(library)
+        generated = backend.generate(target, optimised, decisions)
+        dumps.write_all(target.name, generated.sources)
+        libraries.append(generated.compile(partial(report, f"Compiling for {target.name}")))
+        variants.append(_crediting(generated.variant, shared.sources()))
 
     gives = output_specs(model, optimised[0].graph)
     manifest = Manifest(takes, gives, open_sizes, model.metadata, tuple(variants))
-    runtimes: dict[str, bytes] = {
-        x.arch: build_runtime(x.arch) for x in advice if isinstance(x, Target)
-    }
-    file = writer.finish(manifest, libraries, runtimes)
+    file = writer.finish(manifest, libraries, backend.runtimes())
     file.sources = model.files
     return file, decided
 

@@ -10,13 +10,13 @@ from tests.fuzz.trial import examine
 
 def examine_with_planted(case, pattern, replacement):
     """Examines a case whose kernels' C has been tampered with."""
-    write = build.Backend._file
+    write = build._source_file
 
-    def tampered(backend, kernels):
-        source = write(backend, kernels)
+    def tampered(kernels, target):
+        source = write(kernels, target)
         return replace(source, text=re.sub(pattern, replacement, source.text))
 
-    with mock.patch.object(build.Backend, "_file", tampered):
+    with mock.patch.object(build, "_source_file", tampered):
         return examine(case)
 
 

@@ -112,7 +112,7 @@ def _compiled(case, optimize):
         mock.patch.object(targets, "resolve_all", return_value=(target,)),
         mock.patch.object(build, "_CHARACTERS_IN_A_FILE", 10**9),
         mock.patch.object(keep_quantized, "_LEAST_WEIGHT_ONLY", least_weight_only),
-        mock.patch.object(compiler, "build_library", build_library),
+        mock.patch.object(build, "build_library", build_library),
         mock.patch.object(compiler, "ALWAYS_VERIFY", True),
     ):
         return compiler.compile_model(

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from graphkiln import compiler
+from graphkiln.backends.cpu import build as cpu_build
 from graphkiln.decisions import Answer
 from graphkiln.options import Options
 from tests.backends.cpu.machines import assert_close
@@ -62,14 +63,14 @@ def test_the_next_best_guess(monkeypatch, kind, make):
     model, texts, build_library = (
         make_model(nodes, feeds, ["y"], constants),
         [],
-        compiler.build_library,
+        cpu_build.build_library,
     )
 
     def noting(sources, *rest):
         texts.append([x.text for x in sources])
         return build_library(sources, *rest)
 
-    monkeypatch.setattr(compiler, "build_library", noting)
+    monkeypatch.setattr(cpu_build, "build_library", noting)
     for position in (0, 1):
         options = Options(threads=2, use_banks=False, buffer_optimize=False)
         compiled = compiler.compile_model(model, options=options, advisers=[Nth(kind, position)])

@@ -11,7 +11,8 @@ import onnx
 import pytest
 
 import graphkiln
-from graphkiln import compiler, targets
+from graphkiln import targets
+from graphkiln.backends.cpu import build as cpu_build
 from graphkiln.banks.folder import Bank
 from graphkiln.tuning import bench, tuner
 from graphkiln.tuning.worker import Worker
@@ -111,7 +112,7 @@ def test_ctrl_c_keeps_what_was_found_and_the_next_run_goes_on(script, tmp_path):
     ],
 )
 def test_faulty_code_costs_its_candidate(script, tmp_path, monkeypatch, fault):
-    compile_one, build_library = bench.Bench._compile, compiler.build_library
+    compile_one, build_library = bench.Bench._compile, cpu_build.build_library
     start = "char *const scratch = work->scratch;"
 
     def sabotaged(sources, *rest):
@@ -121,7 +122,7 @@ def test_faulty_code_costs_its_candidate(script, tmp_path, monkeypatch, fault):
     def in_the_worker(self, answers, *rest):
         about = script.topics.get("operator")
         if about in answers and answers[about] != best_guess.get(about):
-            compiler.build_library = sabotaged
+            cpu_build.build_library = sabotaged
         return compile_one(self, answers, *rest)
 
     best_guess = {x.topic: x.candidates[0] for x in questions(network())}

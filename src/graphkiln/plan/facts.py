@@ -1,7 +1,7 @@
-"""What a manifest tells the profiler about a plan: counts, the arena, and where fusion stopped."""
+"""What a manifest tells the profiler about a plan: its counts, and where fusion stopped."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Sequence
 
 from graphkiln.ir import expr, primitives, sizes
 from graphkiln.ir.access import has_fold
@@ -12,10 +12,8 @@ from graphkiln.ir.sizes import Atom, Binary, Index, Size, Symbol
 from graphkiln.ir.tensor import Tensor
 from graphkiln.passes.lower.fusion import ENDS_AN_EPILOGUE, NEEDED_WHOLE
 from graphkiln.plan.groups import Group
-from graphkiln.plan.homes import Homes, byte_count
-from graphkiln.plan.model import Plan
+from graphkiln.plan.homes import Homes
 from graphkiln.runtime.format.formulas import UNKNOWN, Formula
-from graphkiln.runtime.format.manifest import SlotInfo
 
 _READERS = {
     primitives.Matmul: "a matrix product",
@@ -40,7 +38,7 @@ def formula_of(size: Size) -> Formula:
     added: list[Formula] = []
     taken: list[Formula] = []
     for monomial, times in sizes.terms_of(size).items():
-        number = [abs(times)] * (abs(times) != 1 or not monomial)
+        number = [] if abs(times) == 1 and monomial else [abs(times)]
         (added if times > 0 else taken).append(joined("mul", [*number, *map(factor, monomial)]))
     return joined("sub", [joined("add", added), *taken])
 
@@ -52,30 +50,9 @@ def operations_in(body: Expr) -> dict[DType, Size]:
         if isinstance(node, Call | Fold):
             indices = node.free.union(node.variables if isinstance(node, Fold) else ())
             times = sizes.product(x.extent for x in indices if isinstance(x, Index))
-            is_two = isinstance(node, Call) and node.name == "fma"
-            counts[node.children[-1].dtype] += times * (1 + is_two)
+            is_fma = isinstance(node, Call) and node.name == "fma"
+            counts[node.children[-1].dtype] += 2 * times if is_fma else times
     return counts
-
-
-def arenas_of(plans: Iterable[tuple[Plan, Homes]]) -> Iterator[tuple[SlotInfo, ...]]:
-    """One for each stage that has one. Kernels are numbered through all the plans, in order."""
-    number = 0
-    for plan, homes in plans:
-        for stage in plan.stages():
-            spans: dict[Tensor, tuple[int, int]] = {}
-            for task in stage.tasks:
-                for owner in (homes[x].owner for x in (task.kernel.result, *task.kernel.reads)):
-                    spans[owner] = spans.get(owner, (number,))[0], number
-                number += 1
-            if stage.slots:
-                yield tuple(
-                    SlotInfo(
-                        formula_of(byte_count(slot.owners[0])),
-                        slot.above,
-                        tuple(spans[x] for x in slot.owners),
-                    )
-                    for slot in stage.slots
-                )
 
 
 def reasons_to_store(graph: Graph, groups: Sequence[Group], homes: Homes) -> dict[Tensor, str]:

@@ -1,12 +1,7 @@
-"""A plan, as data that any back end can read."""
+"""A stage of a plan: its kernels, their streams and its arena, as any back end can read them."""
 
-from __future__ import annotations
-
-from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import TypeAlias
 
-from graphkiln.ir.graph import Check, Graph
 from graphkiln.ir.sizes import Size, Symbol
 from graphkiln.ir.tensor import Tensor
 
@@ -51,57 +46,3 @@ class Stage:
     arena_bytes: int
     live_peak_bytes: int
     unshared_bytes: int
-
-
-@dataclass(frozen=True)
-class Allocate:
-    """Memory of its own, for a buffer that outlives a stage."""
-
-    owner: Tensor
-
-
-@dataclass(frozen=True)
-class Release:
-    owner: Tensor
-
-
-@dataclass(frozen=True)
-class Bind:
-    """Read a size from the element of a tensor that the graph's bindings name."""
-
-    symbol: Symbol
-
-
-@dataclass(frozen=True)
-class Control:
-    """An `If` or a `Loop`. It allocates its results, and binds the sizes in their shapes."""
-
-    tensor: Tensor
-    results: tuple[Tensor, ...]
-    bodies: tuple[Plan, ...]
-
-
-Step: TypeAlias = Stage | Allocate | Release | Bind | Check | Control
-
-
-@dataclass(frozen=True)
-class Plan:
-    graph: Graph
-    steps: tuple[Step, ...]
-
-    def allocations(self) -> Iterator[Tensor]:
-        for step in self.steps:
-            if isinstance(step, Allocate):
-                yield step.owner
-            elif isinstance(step, Control):
-                for body in step.bodies:
-                    yield from body.allocations()
-
-    def stages(self) -> Iterator[Stage]:
-        """Every stage, those in the bodies of control flow too."""
-        for step in self.steps:
-            if isinstance(step, Stage):
-                yield step
-            elif isinstance(step, Control):
-                for body in step.bodies:
-                    yield from body.stages()

@@ -1,18 +1,21 @@
 """Orders kernels into stages, which are cut where a size is bound and at control flow."""
 
 from collections import defaultdict
-from collections.abc import Callable, Container, Iterable, Sequence
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 from graphkiln.ir.estimate import Estimate
 from graphkiln.ir.graph import Graph, symbols_used
-from graphkiln.ir.primitives import Concat, If, Loop, Result
+from graphkiln.ir.primitives import Concat, If, Loop, Result, Seed
 from graphkiln.ir.sizes import Size, Symbol
 from graphkiln.ir.tensor import Tensor
 from graphkiln.plan.arena import Lifetime, pack
+from graphkiln.plan.checks import lower_check, read_size
+from graphkiln.plan.control_flow import lower_if, lower_loop
 from graphkiln.plan.homes import Homes, byte_count
-from graphkiln.plan.model import Allocate, Bind, Control, Kernel, Plan, Release, Stage, Step
+from graphkiln.plan.model import Kernel, Stage
 from graphkiln.plan.order import Footprint, low_peak_order
+from graphkiln.plan.steps import Allocate, BindSeed, Plan, Release, Step
 from graphkiln.plan.streams import assign_streams
 
 # Packing adds sizes in 64 bits. It holds at all sizes, so larger buffers may count as this large.
@@ -26,7 +29,7 @@ class Planner:
     kernels_of: Callable[[Graph], Sequence[Kernel]]
     most_streams: int
     reuse_memory: bool
-    # A back end may keep a tensor in a narrower type than its own.
+    # A back end may keep a tensor in a smaller dtype than its own.
     byte_count: Callable[[Tensor], Size] = byte_count
 
     def plan(self, graph: Graph) -> Plan:
@@ -81,12 +84,12 @@ class _GraphPlanner:
             if binding.tensor in self.round
             if not (binding.is_extent and binding.tensor in self.graph.inputs)
         }
-        steps: list[Step] = []
+        steps: list[Step] = [BindSeed(x, x.op.name) for x in self.tensors if isinstance(x.op, Seed)]
 
         def now_bound(symbols: Iterable[Symbol]) -> None:
             for symbol in list(symbols):
                 del unbound[symbol]
-            steps.extend(x for x in unchecked if x.symbols.isdisjoint(unbound))
+            steps.extend(lower_check(x) for x in unchecked if x.symbols.isdisjoint(unbound))
             unchecked[:] = [x for x in unchecked if not x.symbols.isdisjoint(unbound)]
 
         now_bound(())
@@ -99,14 +102,15 @@ class _GraphPlanner:
                 for symbol, binding in unbound.items()
                 if not binding.is_extent and self.round[binding.tensor] == number
             ]
-            steps += map(Bind, values)
+            for symbol in values:
+                steps += read_size(self.graph, symbol)
             now_bound(values)
             for tensor in rounds[number]:
-                if tensor.op.subgraphs:
-                    steps.append(control := self._control(tensor, rounds[number + 1]))
-                    now_bound(
-                        s for s, x in unbound.items() if x.is_extent and x.tensor in control.results
-                    )
+                if isinstance(tensor.op, If | Loop):
+                    results = _results_of(tensor, rounds[number + 1])
+                    steps += self._control_flow(tensor.op, results)
+                    taken = results.values()
+                    now_bound(s for s, x in unbound.items() if x.is_extent and x.tensor in taken)
             ended = (x for x in shared if last_use[x] == number and x not in self.graph.outputs)
             steps += map(Release, ended)
         return Plan(self.graph, tuple(steps))
@@ -133,9 +137,10 @@ class _GraphPlanner:
         results = (x for x in self.tensors if isinstance(x.op, Result))
         return first, last, dict.fromkeys((*lasting, *results))
 
-    def _control(self, tensor: Tensor, following: Sequence[Tensor]) -> Control:
-        results = tuple(x for x in following if isinstance(x.op, Result) and x.op.source is tensor)
-        return Control(tensor, results, tuple(map(self.settings.plan, tensor.op.subgraphs)))
+    def _control_flow(self, op: If | Loop, results: Mapping[int, Tensor]) -> list[Step]:
+        if isinstance(op, Loop):
+            return lower_loop(self.graph, op, results, self.settings.plan(op.body))
+        return lower_if(self.graph, op, results, [self.settings.plan(x) for x in op.subgraphs])
 
     def _needs(self, kernels: Sequence[Kernel]) -> list[list[int]]:
         """For each kernel, those among these whose results it reads."""
@@ -179,3 +184,7 @@ class _GraphPlanner:
                 if touched in lifetimes:
                     lifetimes[touched].users.append(k)
         return pack(schedule, list(lifetimes.values()), self.settings.reuse_memory)
+
+
+def _results_of(source: Tensor, among: Sequence[Tensor]) -> dict[int, Tensor]:
+    return {x.op.position: x for x in among if isinstance(x.op, Result) and x.op.source is source}

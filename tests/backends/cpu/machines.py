@@ -5,12 +5,13 @@ With small caches, small problems are cut into blocks, slices and bands as large
 
 import random
 from dataclasses import replace
-from functools import partial
 from unittest import mock
 
 import numpy as np
 
-from graphkiln import compiler, targets
+from graphkiln import targets
+from graphkiln.backends.cpu import build
+from graphkiln.backends.cpu.context import Context
 from graphkiln.backends.cpu.gemm import product
 from graphkiln.compiler import compile_model
 from graphkiln.decisions import Answer
@@ -46,10 +47,10 @@ def compile_variously(model, seed, prefer=(), **options):
     )
     settings = Options(**{"threads": draw.choice([1, 2, 3]), **options})
     # Now and then, weights of any size lie as they do in a file with several targets.
-    backend = partial(compiler.Backend, shares_weights=draw.random() < 0.3)
+    layout = {"shares_weights": draw.random() < 0.3}
     with (
         mock.patch.object(targets, "resolve_all", return_value=(target,)),
-        mock.patch.object(compiler, "Backend", lambda *given: backend(*given[:4])),
+        mock.patch.object(build, "Context", lambda **given: Context(**given | layout)),
         mock.patch.object(product, "_LEAST_IN_STRIPS", draw.choice([1, 1, 2**14])),
     ):
         model = compile_model(model, options=settings, advisers=[Arbitrary(seed, prefer)])

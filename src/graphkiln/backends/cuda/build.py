@@ -1,31 +1,29 @@
 """The CUDA back end: optimised graphs in, one GPU's program out."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any
 
-import numpy as np
-
+from graphkiln.backends.common.backend import Backend, Bucket, Generated
+from graphkiln.backends.common.statistics import describe_plan
 from graphkiln.backends.cuda.context import Context
 from graphkiln.backends.cuda.kernels import GpuKernel, write_kernel
 from graphkiln.backends.cuda.precision import Precision
-from graphkiln.backends.cuda.steps import Listing, Steps, scratch_needs
+from graphkiln.backends.cuda.steps import GpuListing, RecordWriter, scratch_needs
 from graphkiln.backends.cuda.toolchain import compiler
-from graphkiln.backends.cuda.toolchain.compiler import TritonSource
 from graphkiln.decisions import Decisions
 from graphkiln.ir.estimate import Estimate
 from graphkiln.ir.graph import Graph
-from graphkiln.ir.sizes import Symbol
-from graphkiln.options import Options
+from graphkiln.passes.pipeline import Pass
+from graphkiln.plan.checks import entry_checks
 from graphkiln.plan.facts import reasons_to_store
 from graphkiln.plan.groups import find_groups
 from graphkiln.plan.homes import Homes
-from graphkiln.plan.model import Plan
+from graphkiln.plan.model import Stage
 from graphkiln.plan.planner import Planner
+from graphkiln.plan.steps import Plan
 from graphkiln.runtime.cuda import program
 from graphkiln.runtime.cuda.driver import Device
 from graphkiln.runtime.format.container import Library
-from graphkiln.runtime.format.manifest import Variant
 from graphkiln.targets import CUDA, Gpu, is_local_gpu
 
 _STREAMS = 8
@@ -40,88 +38,71 @@ def gpus_named(names: Iterable[str]) -> list[Gpu]:
     return list(gpus.values())
 
 
-@dataclass(frozen=True)
-class Generated:
-    """All of a variant but its cubins."""
+@dataclass
+class GpuBackend(Backend[Gpu]):
+    keeps_halves = True
 
-    gpu: Gpu
-    variant: Variant
-    listing: Listing
-    checks: Sequence[program.Require]
-    cases: Sequence[program.Case]
+    def __post_init__(self) -> None:
+        self._precision = Precision.of(self.options.precision, self.imported)
 
-    @property
-    def sources(self) -> list[TritonSource]:
-        return list(self.listing.sources)
+    def passes(self) -> Sequence[Pass]:
+        return [("skip_widening", self._precision.skip_widening)]
 
-    def compile(self, progress: Callable[[int, int], None]) -> Library:
-        built, listing = compiler.build_cubins(self.sources, self.gpu, progress), self.listing
-        functions = [function for function, _ in built]
-        traits = listing.checks_indices, listing.reads_seed, self.gpu.starts_kernels_early
-        whole = program.Program(functions, self.checks, self.cases, *traits)
-        return Library(program.pack(whole, [cubin for _, cubin in built]))
-
-
-@dataclass(frozen=True)
-class GpuBackend:
-    gpu: Gpu
-    options: Options
-    decisions: Decisions
-    precision: Precision
-    store_weights: Callable[[np.ndarray[Any, Any]], int]
-
-    def generate(
-        self, graphs: Sequence[tuple[Mapping[str, int], Graph]], open_sizes: Sequence[str]
-    ) -> Generated:
-        """Each graph comes with the sizes that are fixed in it. The first is the general one."""
-        listing, plans = Listing(), [self.plan(graph) for _, graph in graphs]
-        writers = [Steps(context, listing, open_sizes) for _, context in plans]
-        checks = writers[0].entry_checks(graphs[0][1])
+    def generate(self, target: Gpu, buckets: Sequence[Bucket], decisions: Decisions) -> Generated:
+        listing = GpuListing()
+        plans = [self.plan(target, bucket.graph, decisions) for bucket in buckets]
+        writers = [RecordWriter(context, listing, self.open_sizes) for _, context in plans]
+        checks = [writers[0].require(step) for step in entry_checks(buckets[0].graph)]
         cases = [
-            writer.case(plan, fixed)
-            for writer, (plan, _), (fixed, _) in zip(writers, plans, graphs, strict=True)
+            writer.case(plan, bucket.sizes)
+            for writer, (plan, _), bucket in zip(writers, plans, buckets, strict=True)
         ]
-        return Generated(self.gpu, self._describe(*plans[0], listing), listing, checks, cases)
+        general, context = plans[0]
 
-    def plan(self, graph: Graph) -> tuple[Plan, Context]:
+        def scratch_bytes(stage: Stage) -> int:
+            return sum(program.aligned(context.estimate(x)) for x in scratch_needs(stage).values())
+
+        def compile_program(progress: Callable[[int, int], None]) -> Library:
+            built = compiler.build_cubins(list(listing.sources), target, progress)
+            whole = program.Program(
+                functions=[function for function, _ in built],
+                checks=checks,
+                cases=cases,
+                checks_indices=listing.checks_indices,
+                reads_seed=listing.reads_seed,
+                starts_early=target.starts_kernels_early,
+            )
+            return Library(program.pack(whole, [cubin for _, cubin in built]))
+
+        variant = describe_plan(
+            general,
+            listing,
+            context.estimate,
+            target=target.name,
+            arch=CUDA,
+            scratch_bytes=scratch_bytes,
+            buffer_bytes=context.byte_count,
+        )
+        texts = {f"{source.name}.py": source.text for source in listing.sources}
+        return Generated(variant, texts, compile_program)
+
+    def plan(self, gpu: Gpu, graph: Graph, decisions: Decisions) -> tuple[Plan, Context]:
         homes, estimate, options = Homes(graph), Estimate.of(graph), self.options
         context = Context(
-            self.gpu, homes, estimate, self.decisions, self.precision, self.store_weights
+            gpu=gpu,
+            homes=homes,
+            estimate=estimate,
+            decisions=decisions,
+            precision=self._precision,
+            store_weights=self.store_weights,
         )
 
         def kernels_of(part: Graph) -> list[GpuKernel]:
             groups = find_groups(part, homes, epilogues=options.optimize)
-            context.narrowed.update(self.precision.narrowed(part, groups, homes))
+            context.narrowed.update(self._precision.narrowed(part, groups, homes))
             reasons = reasons_to_store(part, groups, homes)
             return [write_kernel(group, context, reasons[group.result]) for group in groups]
 
         streams, reuse = options.streams or _STREAMS, options.reuse_memory
         planner = Planner(homes, estimate, kernels_of, streams, reuse, context.padded_bytes)
         return planner.plan(graph), context
-
-    def _describe(self, plan: Plan, context: Context, listing: Listing) -> Variant:
-        estimate, stages = context.estimate, list(plan.stages())
-        scratch = [
-            sum(program.aligned(estimate(x)) for x in scratch_needs(stage).values())
-            for stage in stages
-        ]
-        owners = set(plan.allocations()) - set(plan.graph.outputs)
-        lasting = sum(estimate(context.byte_count(owner)) for owner in owners)
-
-        def most(figures: Iterable[int]) -> int:
-            return lasting + max(map(sum, zip(figures, scratch, strict=True)), default=0)
-
-        extents = (extent for tensor in plan.graph.inputs for extent in tensor.shape)
-        unshared = sum(stage.unshared_bytes for stage in stages) + max(scratch, default=0)
-        return Variant(
-            target=self.gpu.name,
-            arch=CUDA,
-            features=frozenset(),
-            kernels=tuple(listing.kernels),
-            checks=tuple(listing.checks),
-            arena_bytes=most(stage.arena_bytes for stage in stages),
-            live_peak_bytes=most(stage.live_peak_bytes for stage in stages),
-            unshared_bytes=lasting + unshared,
-            streams=max((task.stream + 1 for stage in stages for task in stage.tasks), default=1),
-            sizes_assumed={x.name: estimate(x) for x in extents if isinstance(x, Symbol)},
-        )

@@ -3,13 +3,14 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
+from graphkiln.backends.common.listing import Listing
 from graphkiln.backends.cpu.codegen.code import Code
 from graphkiln.backends.cpu.context import Context
-from graphkiln.backends.cpu.driver.writer import Driver, Listing, depends_on_data
-from graphkiln.ir.graph import Graph, symbols_of
-from graphkiln.ir.primitives import Input
+from graphkiln.backends.cpu.driver.writer import Driver, require
+from graphkiln.ir.graph import Graph
 from graphkiln.ir.sizes import Symbol
-from graphkiln.plan.model import Plan
+from graphkiln.plan.checks import depends_on_data, entry_checks
+from graphkiln.plan.steps import Plan
 
 
 @dataclass(frozen=True)
@@ -31,23 +32,23 @@ class _Sizes(Code):
 
 
 def write_entry(
-    cases: Sequence[BucketPlan],
+    buckets: Sequence[BucketPlan],
     open_sizes: Sequence[str],
     functions: Sequence[str],
     listing: Listing,
 ) -> str:
-    """The first case is the general one."""
-    general = cases[0].plan.graph
-    allocated = [any(depends_on_data(general, n) for n in x.shape) for x in general.outputs]
+    """The first bucket is the general one."""
+    general = buckets[0].plan.graph
+    allocated = [depends_on_data(general, *x.shape) for x in general.outputs]
     parts = ['#include "driver.h"', "\n".join(f"gk_kernel {name};" for name in functions)]
     parts.append(_prepare(general, open_sizes, listing))
     choice, words = _Sizes(open_sizes), 1
-    for position, case in enumerate(cases):
+    for position, bucket in enumerate(buckets):
         symbols = [Symbol(name) for name in open_sizes]
-        driver = Driver(f"plan_{position}", case.context, listing, symbols, allocated)
-        parts.append(driver.text_of(case.plan))
+        driver = Driver(f"plan_{position}", bucket.context, listing, symbols, allocated)
+        parts.append(driver.text_of(bucket.plan))
         words = max(words, driver.frame.size)
-        tests = (f"call->{choice.size(Symbol(x))} == {value}" for x, value in case.sizes.items())
+        tests = (f"call->{choice.size(Symbol(x))} == {value}" for x, value in bucket.sizes.items())
         if position:
             choice.line(f"if ({' && '.join(tests)}) return {driver.name}(call);")
     choice.line("return plan_0(call);")
@@ -61,16 +62,8 @@ def write_entry(
 
 def _prepare(graph: Graph, open_sizes: Sequence[str], listing: Listing) -> str:
     code = _Sizes(open_sizes)
-    for check in graph.checks:
-        if check.symbols.isdisjoint(graph.bindings):
-            involved = {symbol.identity for symbol in check.symbols}
-            blamed = tuple(
-                x.op.name
-                for x in graph.inputs
-                if isinstance(x.op, Input)
-                if any(symbol.identity in involved for symbol in symbols_of(*x.shape))
-            )
-            listing.require(code, check, blamed)
+    for step in entry_checks(graph):
+        require(code, step, listing)
     for position, extent in enumerate(n for output in graph.outputs for n in output.shape):
         value = -1 if depends_on_data(graph, extent) else code.size(extent)
         code.line(f"output_shapes[{position}] = {value};")

@@ -1,43 +1,34 @@
-"""Writes a plan as one C function: its stages as tables, and what lies between them as code."""
+"""Prints a plan as one C function: its stages as tables, and its other steps as statements."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field, replace
+from itertools import pairwise
+from typing import assert_never
 
-from graphkiln.backends.cpu.codegen.code import Code, integer
+from graphkiln.backends.common.listing import Listing
+from graphkiln.backends.cpu.codegen.code import Code
 from graphkiln.backends.cpu.codegen.unit import Argument, Weights
 from graphkiln.backends.cpu.context import Context
 from graphkiln.backends.cpu.driver.frame import Frame
 from graphkiln.backends.cpu.kernels import CpuKernel
 from graphkiln.ir import sizes
-from graphkiln.ir.graph import Check, Graph, symbols_of
-from graphkiln.ir.primitives import If, Loop, Result, Seed
+from graphkiln.ir.dtypes import BOOL
 from graphkiln.ir.sizes import Size, Symbol
 from graphkiln.ir.tensor import Tensor
-from graphkiln.plan.model import Allocate, Bind, Control, Plan, Release, Stage
-from graphkiln.runtime.format.manifest import CheckText, KernelInfo
+from graphkiln.plan import steps as s
+from graphkiln.plan.model import Stage
+from graphkiln.runtime.format.manifest import CheckText
 
 
-@dataclass
-class Listing:
-    """What the manifest lists by position, and all the plans of a library therefore share."""
+def _check_number(listing: Listing, text: CheckText) -> int:
+    """In the ABI, 0 means that no check has failed."""
+    return listing.find_or_add_check(text) + 1
 
-    kernels: list[KernelInfo] = field(default_factory=list)
-    checks: dict[CheckText, int] = field(default_factory=dict)
 
-    def number(self, text: CheckText) -> int:
-        return self.checks.setdefault(text, len(self.checks) + 1)
-
-    def require(self, code: Code, check: Check, inputs: tuple[str, ...] = ()) -> None:
-        parts, values = [""], []
-        for part in check.message:
-            if isinstance(part, str | int):
-                parts[-1] += str(part)
-            else:
-                parts.append("")
-                values.append(code.size(part))
-        holds = f"{code.size(check.low)} {'==' if check.equal else '<='} {code.size(check.high)}"
-        number = self.number(CheckText(tuple(parts), inputs))
-        code.line(f"GK_REQUIRE({holds}, {number}, {', '.join(values) or 0});")
+def require(code: Code, step: s.Require, listing: Listing) -> None:
+    values = ", ".join(map(code.size, step.values)) or "0"
+    relation = "==" if step.equal else "<="
+    holds = " && ".join(f"{a} {relation} {b}" for a, b in pairwise(map(code.size, step.terms)))
+    code.line(f"GK_REQUIRE({holds}, {_check_number(listing, step.text)}, {values});")
 
 
 def _array(values: Iterable[int]) -> str:
@@ -69,14 +60,14 @@ class Driver(Code):
     def outer_symbol(self, symbol: Symbol) -> str:
         return f"frame[{self.frame.word(symbol)}].size"
 
-    def text_of(self, plan: Plan) -> str:
+    def text_of(self, plan: s.Plan) -> str:
         graph = plan.graph
         for position, symbol in enumerate(self.open_sizes):
             self.line(f"{self.outer_symbol(symbol)} = call->sizes[{position}];")
         for position, tensor in enumerate(graph.inputs):
             self.line(f"{self._word(tensor)}.pointer = call->inputs[{position}];")
         self.outputs = {tensor: position for position, tensor in enumerate(graph.outputs)}
-        self._plan(plan)
+        self._steps(plan.steps)
         extents = (extent for output in graph.outputs for extent in output.shape)
         for position, extent in enumerate(extents):
             self.line(f"call->output_shapes[{position}] = {self.size(extent)};")
@@ -95,11 +86,17 @@ class Driver(Code):
             Weights(self.context.weights_offset(tensor)) if is_constant else tensor
         )
 
-    def _word(self, tensor: Tensor) -> str:
-        return f"frame[{self._position(tensor)}]"
+    def _word(self, buffer: Tensor | s.Append) -> str:
+        if isinstance(buffer, s.Append):
+            return f"{self.names[buffer]}.data"
+        return f"frame[{self._position(buffer)}]"
 
-    def _element(self, tensor: Tensor, c_type: str, position: int = 0) -> str:
+    def _element(self, tensor: Tensor, position: int = 0) -> str:
+        c_type = "uint8_t" if tensor.dtype == BOOL else "int64_t"
         return f"((const {c_type} *){self._word(tensor)}.pointer)[{position}]"
+
+    def _contents(self, tensor: Tensor) -> str:
+        return f"{self._word(tensor)}.pointer, {self._bytes(tensor)}"
 
     def _bytes(self, tensor: Tensor) -> int | str:
         count = sizes.product(x for x in tensor.shape if isinstance(x, int)) * tensor.dtype.itemsize
@@ -110,26 +107,59 @@ class Driver(Code):
                 text = f"gk_times({text}, {self.size(extent)})"
         return text
 
-    def _plan(self, plan: Plan) -> None:
-        for tensor in plan.graph.tensors():
-            if isinstance(tensor.op, Seed):
-                self.line(f"{self._word(tensor)}.pointer = &call->{tensor.op.name};")
-        for step in plan.steps:
-            match step:
-                case Stage():
-                    self._stage(step)
-                case Allocate():
-                    self._allocate(step.owner)
-                case Release():
-                    self.line(f"gk_release(call, {self._word(step.owner)});")
-                case Bind():
-                    self._bind(plan.graph, step.symbol)
-                case Check():
-                    self.listing.require(self, step)
-                case Control() if isinstance(step.tensor.op, If):
-                    self._branch(plan.graph, step, step.tensor.op)
-                case Control() if isinstance(step.tensor.op, Loop):
-                    self._loop(plan.graph, step, step.tensor.op)
+    def _steps(self, steps: Sequence[s.Step]) -> None:
+        for step in steps:
+            self._step(step)
+
+    def _step(self, step: s.Step) -> None:
+        match step:
+            case Stage():
+                self._stage(step)
+            case s.Allocate(owner):
+                self._allocate(owner)
+            case s.Release(buffer):
+                self.line(f"gk_release(call, {self._word(buffer)});")
+            case s.Clone(target, source):
+                contents = self._contents(source)
+                self.line(f"GK_TRY(gk_copy(call, &{self._word(target)}, {contents}));")
+            case s.Alias(targets, sources):
+                self._steps(list(map(s.Move, targets, sources)))
+            case s.Move(target, moved):
+                self.line(f"{self._word(target)} = {self._word(moved)};")
+            case s.Append(value):
+                self.line(f"GK_TRY(gk_append(call, &{self.names[step]}, {self._contents(value)}));")
+            case s.BindSeed(tensor, name):
+                self.line(f"{self._word(tensor)}.pointer = &call->{name};")
+            case s.Read(symbol, tensor, position):
+                self.line(f"{self.size(symbol)} = {self._element(tensor, position)};")
+            case s.SetSizes(values):
+                saved = [self.declare("int64_t", "extent", self.size(x)) for x in values.values()]
+                for symbol, name in zip(values, saved, strict=True):
+                    self.line(f"{self.size(symbol)} = {name};")
+            case s.Require():
+                require(self, step, self.listing)
+            case s.Branch(condition, then, otherwise):
+                with self.block(f"if ({self._element(condition)})"):
+                    self._steps(then)
+                with self.block("else"):
+                    self._steps(otherwise)
+            case s.Repeat():
+                self._repeat(step)
+            case _:
+                assert_never(step)
+
+    def _repeat(self, loop: s.Repeat) -> None:
+        self._steps(loop.setup)
+        for append in loop.appends:
+            self.names[append] = self.declare("gk_list", "collected", "{0}")
+        for append in loop.appends:
+            self.line(f"GK_TRY(gk_allocate(call, &{self._word(append)}, 0));")
+        count = self.declare("int64_t", "iteration", "0")
+        proceed = self.declare("int", "proceed", self._element(loop.condition))
+        self.names.update({loop.count: count, loop.proceed: proceed})
+        self.line(f"{self._word(loop.iteration)}.pointer = &{count};")
+        with self.block(f"for (; {proceed} && {count} < {self._element(loop.limit)}; {count}++)"):
+            self._steps(loop.body)
 
     def _allocate(self, owner: Tensor) -> None:
         position, word = self.outputs.get(owner), self._word(owner)
@@ -139,16 +169,6 @@ class Driver(Code):
         self.line(f"GK_TRY(gk_allocate(call, &{word}, {self._bytes(owner)}));")
         if position is not None:
             self.line(f"call->outputs[{position}] = {word}.pointer;")
-
-    def _bind(self, graph: Graph, symbol: Symbol) -> None:
-        binding, value = graph.bindings[symbol], self.outer_symbol(symbol)
-        self.line(f"{value} = {self._element(binding.tensor, 'int64_t', binding.position)};")
-        nodes = tuple(binding.tensor.nodes[-1:])
-        blame = "".join(f" for node '{node}'" for node in nodes)
-        allowed = f" was computed{blame}, but it must be from {symbol.low} to {symbol.high}"
-        number = self.listing.number(CheckText(("a size of ", allowed), nodes=nodes))
-        holds = f"{integer(symbol.low)} <= {value} && {value} <= {integer(symbol.high)}"
-        self.line(f"GK_REQUIRE({holds}, {number}, {value});")
 
     def _stage(self, stage: Stage) -> None:
         computed: dict[int, str] = {}
@@ -161,7 +181,7 @@ class Driver(Code):
 
         def argument(given: Argument) -> int:
             if isinstance(given, CheckText):
-                return self.listing.number(given)
+                return _check_number(self.listing, given)
             return self.frame.word(given) if isinstance(given, Tensor | Weights) else word(given)
 
         slots = [
@@ -179,8 +199,8 @@ class Driver(Code):
             assert isinstance(kernel, CpuKernel)
             counts = f"{len(after)}, {len(task.predecessors)}, {word(kernel.tiles)}"
             links = f"{_array(map(argument, kernel.arguments))}, {_array(after)}"
-            tasks.append(f"{{{kernel.function}, {links}, {counts}, {len(self.listing.kernels)}}}")
-            self.listing.kernels.append(replace(kernel.info, stream=task.stream))
+            listed = self.listing.add_kernel(kernel.info, task.stream)
+            tasks.append(f"{{{kernel.function}, {links}, {counts}, {listed}}}")
 
         name = self.fresh(f"{self.name}_stage")
         for c_type, part, rows in (
@@ -201,78 +221,3 @@ class Driver(Code):
         self.line(
             f"GK_TRY(gk_place_and_run(call, &{name}, {name}_slots, {len(slots)}, {scratch}));"
         )
-
-    def _pass(self, arguments: Sequence[Tensor], inputs: Sequence[Tensor]) -> None:
-        for argument, tensor in zip(arguments, inputs, strict=True):
-            self.line(f"{self._word(tensor)} = {self._word(argument)};")
-
-    def _adopt(self, graph: Graph, pairs: Sequence[tuple[Tensor, Sequence[Size]]]) -> None:
-        """Set the sizes that tensors' own extents bind, all at once."""
-        shapes = dict(pairs)
-        values = {
-            symbol: self.declare("int64_t", "extent", self.size(shapes[x.tensor][x.position]))
-            for symbol, x in graph.bindings.items()
-            if x.is_extent and x.tensor in shapes
-        }
-        for symbol, value in values.items():
-            self.line(f"{self.outer_symbol(symbol)} = {value};")
-
-    def _deliver(
-        self, graph: Graph, control: Control, blocks: Sequence[tuple[str, Sequence[Size]]]
-    ) -> None:
-        """Hand each block, of the given shape, to the result at its position, or release it."""
-        unclaimed, shapes = dict(enumerate(blocks)), []
-        for result in control.results:
-            assert isinstance(result.op, Result)
-            block, shape = unclaimed.pop(result.op.position)
-            self.line(f"{self._word(result)} = {block};")
-            shapes.append((result, shape))
-        self._adopt(graph, shapes)
-        for block, _ in unclaimed.values():
-            self.line(f"gk_release(call, {block});")
-
-    def _branch(self, graph: Graph, control: Control, op: If) -> None:
-        headers = (f"if ({self._element(op.condition, 'uint8_t')})", "else")
-        for header, body in zip(headers, control.bodies, strict=True):
-            with self.block(header):
-                self._pass(op.arguments, body.graph.inputs)
-                self._plan(body)
-                self._deliver(
-                    graph, control, [(self._word(x), x.shape) for x in body.graph.outputs]
-                )
-
-    def _loop(self, graph: Graph, control: Control, op: Loop) -> None:
-        body, count = op.body, len(op.carried)
-        carried, after = body.inputs[1 : 1 + count], body.outputs[1 : 1 + count]
-        collected = body.outputs[1 + count :]
-        self._pass(op.arguments, body.inputs[1 + count :])
-        for first, tensor in zip(op.carried, carried, strict=True):
-            source = f"{self._word(first)}.pointer, {self._bytes(first)}"
-            self.line(f"GK_TRY(gk_copy(call, &{self._word(tensor)}, {source}));")
-        self._adopt(body, [(a, b.shape) for a, b in zip(carried, op.carried, strict=True)])
-        lists = [self.declare("gk_list", "collected", "{0}") for _ in collected]
-        for name in lists:
-            self.line(f"GK_TRY(gk_allocate(call, &{name}.data, 0));")
-        done = self.declare("int64_t", "iteration", "0")
-        proceed = self.declare("int", "proceed", self._element(op.condition, "uint8_t"))
-        self.line(f"{self._word(body.inputs[0])}.pointer = &{done};")
-        with self.block(
-            f"for (; {proceed} && {done} < {self._element(op.limit, 'int64_t')}; {done}++)"
-        ):
-            self._plan(control.bodies[0])
-            self.line(f"{proceed} = {self._element(body.outputs[0], 'uint8_t')};")
-            for name, value in zip(lists, collected, strict=True):
-                source = f"{self._word(value)}.pointer, {self._bytes(value)}"
-                self.line(f"GK_TRY(gk_append(call, &{name}, {source}));")
-            for tensor in (body.outputs[0], *carried, *collected):
-                self.line(f"gk_release(call, {self._word(tensor)});")
-            self._pass(after, carried)
-            self._adopt(body, [(a, b.shape) for a, b in zip(carried, after, strict=True)])
-        blocks: list[tuple[str, Sequence[Size]]] = [(self._word(x), x.shape) for x in carried]
-        for name, value in zip(lists, collected, strict=True):
-            blocks.append((f"{name}.data", (self.symbol(done), *value.shape)))
-        self._deliver(graph, control, blocks)
-
-
-def depends_on_data(graph: Graph, extent: Size) -> bool:
-    return not symbols_of(extent).isdisjoint(graph.bindings)

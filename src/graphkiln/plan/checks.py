@@ -1,0 +1,52 @@
+"""Lowers run-time checks to steps: those on the inputs' sizes, and those on sizes from data."""
+
+from graphkiln.ir.graph import Check, Graph, symbols_of
+from graphkiln.ir.primitives import Input
+from graphkiln.ir.sizes import Size, Symbol
+from graphkiln.plan.steps import Read, Require, Step
+from graphkiln.runtime.format.manifest import CheckText
+
+
+def depends_on_data(graph: Graph, *sizes: Size) -> bool:
+    return not symbols_of(*sizes).isdisjoint(graph.bindings)
+
+
+def lower_check(check: Check, blamed_inputs: tuple[str, ...] = ()) -> Require:
+    parts, values = [""], []
+    for part in check.message:
+        if isinstance(part, str | int):
+            parts[-1] += str(part)
+        else:
+            parts.append("")
+            values.append(part)
+    text = CheckText(tuple(parts), blamed_inputs)
+    return Require((check.low, check.high), check.equal, text, values)
+
+
+def entry_checks(graph: Graph) -> list[Require]:
+    """The checks that the inputs' sizes alone decide. Each names the inputs with those sizes."""
+    steps = []
+    for check in graph.checks:
+        if not depends_on_data(graph, *check.symbols):
+            involved = {symbol.identity for symbol in check.symbols}
+            blamed = tuple(
+                x.op.name
+                for x in graph.inputs
+                if isinstance(x.op, Input)
+                if any(symbol.identity in involved for symbol in symbols_of(*x.shape))
+            )
+            steps.append(lower_check(check, blamed))
+    return steps
+
+
+def read_size(graph: Graph, symbol: Symbol) -> list[Step]:
+    """Read a size that a kernel has computed, and check the bounds that the code relies on."""
+    binding = graph.bindings[symbol]
+    nodes = tuple(binding.tensor.nodes[-1:])
+    blame = f" for node '{nodes[0]}'" if nodes else ""
+    allowed = f" was computed{blame}, but it must be from {symbol.low} to {symbol.high}"
+    text = CheckText(("a size of ", allowed), nodes=nodes)
+    return [
+        Read(symbol, binding.tensor, binding.position),
+        Require((symbol.low, symbol, symbol.high), equal=False, text=text, values=[symbol]),
+    ]

@@ -1,50 +1,32 @@
 """What every template may ask about the machine and the graph."""
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-import numpy as np
-
-from graphkiln.decisions import Decisions
+from graphkiln.backends.common.context import BaseBuffer, BaseContext
 from graphkiln.ir.dtypes import DType
 from graphkiln.ir.estimate import Estimate
-from graphkiln.ir.expr import Expr, Load
+from graphkiln.ir.expr import Load
 from graphkiln.ir.graph import symbols_of
-from graphkiln.ir.primitives import Input
-from graphkiln.ir.rewrite import replace_loads
 from graphkiln.ir.sizes import Size
 from graphkiln.ir.tensor import Tensor
-from graphkiln.plan.homes import Homes
 from graphkiln.targets import Target
 
-_ANY_LENGTH = 2**62
 
-
-class Buffer(Tensor):
-    """Memory as C sees it: `buffer[address]` is one element behind a pointer.
-
-    It stands for the home of `source` or, without one, for a pointer that a kernel declares.
-    """
+class Buffer(BaseBuffer):
+    """The memory of the tensor `source` or, without one, a pointer that the kernel declares."""
 
     def __init__(self, dtype: DType, source: Tensor | None = None) -> None:
-        super().__init__(Input("buffer"), (_ANY_LENGTH,), dtype)
+        super().__init__(dtype)
         self.source = source
 
-    def at(self, address: Size) -> Load:
-        return Load(self, (address,), self.dtype)
 
-
-@dataclass
-class Context:
+@dataclass(kw_only=True)
+class Context(BaseContext):
     target: Target
     threads: int
-    homes: Homes
-    estimate: Estimate
-    decisions: Decisions
-    # Puts an array among the model's weights, and gives its offset there.
-    store_weights: Callable[[np.ndarray[Any, Any]], int]
-    # How each node's weights were first packed. Buckets follow suit, and so share the bytes.
+    # How each node's weights were first packed. Buckets pack them alike, to share one copy.
     packings: dict[Hashable, Any]
     # Whether the file has other targets too, which should be able to read the same weights.
     shares_weights: bool = False
@@ -76,9 +58,3 @@ class Context:
         """Where an element of a stored tensor lies, counted from the tensor's first element."""
         layout = self.homes[tensor].layout
         return self.buffer(tensor).at(layout.at(indices) - layout.offset)
-
-    def lower(self, body: Expr) -> Expr:
-        """Turn loads by indices into loads by address."""
-        return replace_loads(
-            body, lambda x: x if isinstance(x.tensor, Buffer) else self.place(x.tensor, x.indices)
-        )

@@ -2,15 +2,16 @@
 
 import hashlib
 import itertools
-from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+from graphkiln.backends.common.kernel_info import describe_kernel
 from graphkiln.backends.cpu.chains.chain import Chain
 from graphkiln.backends.cpu.codegen.unit import KERNEL_NAME, Argument, Function, Unit
 from graphkiln.backends.cpu.context import Context
 from graphkiln.backends.cpu.costs import TILE_CYCLES
+from graphkiln.backends.cpu.gemm.product import Product
 from graphkiln.backends.cpu.template import Region, Template
 from graphkiln.backends.cpu.templates.attention import Attention
 from graphkiln.backends.cpu.templates.convolution import Convolution
@@ -19,18 +20,16 @@ from graphkiln.backends.cpu.templates.loops import Loops
 from graphkiln.backends.cpu.templates.matmul import Matmul
 from graphkiln.backends.cpu.templates.sequential import Scan, Scatter, Sort
 from graphkiln.backends.cpu.templates.winograd import TILE_SIZES, Winograd, suits_winograd
-from graphkiln.decisions import DEFAULT, Choice
+from graphkiln.decisions import Choice
 from graphkiln.ir import primitives, sizes
-from graphkiln.ir.dtypes import DType
+from graphkiln.ir.dtypes import UINT8, DType
 from graphkiln.ir.sizes import Size, Symbol
 from graphkiln.ir.tensor import Tensor
 from graphkiln.options import Options
-from graphkiln.plan.facts import formula_of
 from graphkiln.plan.groups import Group
-from graphkiln.plan.homes import byte_count
 from graphkiln.plan.model import Kernel
 from graphkiln.plan.overlap import thread_shares
-from graphkiln.runtime.format.manifest import KernelInfo, Work
+from graphkiln.runtime.format.manifest import KernelInfo
 
 _TEMPLATES: dict[type[primitives.Op], type[Template]] = {
     primitives.Map: Loops,
@@ -157,7 +156,7 @@ def write_kernel(
     overwritable = tuple(
         x for x in links[-1].group.overwritable() if owners.count(x) == 1 and x not in earlier
     )
-    text, title = unit.text(), "+".join(link.title for link in links)
+    text = unit.text()
     name = "_".join(link.name for link in links)
     function = f"{name}_{hashlib.sha256(text.encode()).hexdigest()[:10]}"
     is_large = context.estimate(tiles) >= context.threads
@@ -176,7 +175,7 @@ def write_kernel(
         dtypes=frozenset(unit.dtypes),
         arguments=tuple(unit.arguments),
         tiles=tiles,
-        info=_describe(source, links, title, tiles, reasons[result]),
+        info=_describe(source, links, tiles, reasons[result]),
     )
 
 
@@ -185,31 +184,21 @@ def _own_choices(link: Template, source: Template | Chain) -> list[Choice[Any]]:
 
 
 def _describe(
-    source: Template | Chain, links: Sequence[Template], title: str, tiles: Size, reason: str
+    source: Template | Chain, links: Sequence[Template], tiles: Size, reason: str
 ) -> KernelInfo:
     own = [_own_choices(link, source) for link in links]
     configs = [" ".join(str(x.value) for x in choices) for choices in own if choices]
-    configs += [f"band={source.band}"] if isinstance(source, Chain) else []
-    every = itertools.chain(*own, *(link.outer_choices for link in links))
-    origins = (choice.source for choice in every if choice.source != DEFAULT)
-    inner, estimate = {link.group.result for link in links}, links[0].context.estimate
-    read = [(y, x.bytes_read(y)) for x in links for y in x.group.reads if y not in inner]
-    moved = byte_count(links[-1].group.result) + sizes.total(count for _, count in read)
-    weights = sizes.total(count for operand, count in read if operand.value is not None)
-    operations: dict[str, Size] = defaultdict(int)
-    for dtype, count in (item for link in links for item in link.operations.items()):
-        operations[dtype.name] += count
-    by_dtype = {name: formula_of(count) for name, count in operations.items()}
-    return KernelInfo(
-        name=title,
-        nodes=tuple(dict.fromkeys(node for link in links for node in link.group.nodes)),
+    if isinstance(source, Chain):
+        configs.append(f"band={source.band}")
+    if links[-1].ends_chain:
+        reason += "; a chain with its reader would not pay"
+    return describe_kernel(
+        links,
         config="; ".join(configs),
-        config_source=next(origins, DEFAULT),
-        stream=0,
-        flops=sum(map(estimate, operations.values())),
-        bytes=estimate(moved),
-        work=Work(by_dtype, *map(formula_of, (moved, weights, tiles))),
-        unfused=reason + "; a chain with its reader would not pay" * links[-1].ends_chain,
+        choices=itertools.chain(*own, *(link.outer_choices for link in links)),
+        tiles=tiles,
+        unfused=reason,
+        int8_gemm=any(isinstance(x, Product) and UINT8 in x.operations for x in links),
     )
 
 

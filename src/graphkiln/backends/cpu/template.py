@@ -5,28 +5,26 @@ of that grid, and a chain of kernels takes bands of rows.
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Hashable, Iterable, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from types import MappingProxyType
 from typing import Any, TypeVar
 
+from graphkiln.backends.common.epilogue import lower_epilogue
+from graphkiln.backends.common.template import BaseTemplate
 from graphkiln.backends.cpu.codegen import denormals
 from graphkiln.backends.cpu.codegen.unit import Function
 from graphkiln.backends.cpu.codegen.values import Values, scattered_accesses
 from graphkiln.backends.cpu.context import Context
 from graphkiln.decisions import Choice, sizes_text
 from graphkiln.ir import expr, sizes
-from graphkiln.ir.access import strided_view, viewed
-from graphkiln.ir.addressing import Affine, flatten, unflatten
-from graphkiln.ir.dtypes import UINT8, DType, is_float, short_name
-from graphkiln.ir.expr import Call, Expr, Load
-from graphkiln.ir.primitives import HEAVY, Conv, Map, WeightOnlyMatmul
-from graphkiln.ir.rewrite import Rewriter, element, replace_loads
+from graphkiln.ir.dtypes import is_float, short_name
+from graphkiln.ir.expr import Call, Expr
+from graphkiln.ir.primitives import HEAVY, WeightOnlyMatmul
+from graphkiln.ir.rewrite import Rewriter
 from graphkiln.ir.sizes import Size, Symbol
 from graphkiln.ir.tensor import Tensor
 from graphkiln.plan.groups import Group
-from graphkiln.plan.homes import byte_count
 
 T = TypeVar("T")
 
@@ -69,11 +67,7 @@ class Stream:
     weight_bytes: int
 
 
-class Template(ABC):
-    name: str
-    # Raise it when a change to the code makes the banks' records for this template worthless.
-    version = 1
-    title: str
+class Template(BaseTemplate[Context], ABC):
     rows: Size
     columns: Size = 1
     # The most rows and columns in one tile.
@@ -83,8 +77,6 @@ class Template(ABC):
     runs_down = False
     # Whether it stays on the first stream, where that is not left to its size.
     fills_pool: bool | None = None
-    # By operand type. A product counts its multiplications and additions, but not its epilogue.
-    operations: Mapping[DType, Size] = MappingProxyType({})
     # Whether it could have gone on as a chain with the kernel that reads it.
     ends_chain = False
     # Of all threads together, waiting for weights and for each other included.
@@ -94,9 +86,8 @@ class Template(ABC):
     epilogue: "Epilogue"
 
     def __init__(self, group: Group, context: Context) -> None:
-        self.group, self.context = group, context
-        # Those that shape its code, that cut it into tiles, and that place it among other kernels.
-        self.choices: list[Choice[Any]] = []
+        super().__init__(group, context)
+        # The choices that cut it into tiles, and those that place it among other kernels.
         self.tiling_choices: list[Choice[Any]] = []
         self.outer_choices: list[Choice[Any]] = []
         self.packing: dict[Hashable, Any] = {}
@@ -130,9 +121,6 @@ class Template(ABC):
         """The cycles of the whole result in bands of so many rows, were all of it in the cache."""
         return self.cycles
 
-    def bytes_read(self, operand: Tensor) -> Size:
-        return byte_count(operand)
-
     def reads_only_as_source(self) -> bool:
         """Whether `source_range` covers every reading of the stream's source."""
         assert self.stream is not None
@@ -146,18 +134,6 @@ class Template(ABC):
         if isinstance(self.rows, int) or chosen < typical:
             return chosen
         return max(chosen, self.context.target.l2_bytes // 2 * typical // max(typical_bytes, 1))
-
-    def titled(self, *extents: Size, at: Sequence[Size] = ()) -> str:
-        """The name with the sizes that matter. An open size is written N."""
-        op, kind = self.group.anchor.op, ""
-        if isinstance(op, HEAVY):
-            kind = (
-                "_coded"
-                if isinstance(op, WeightOnlyMatmul)
-                else "_u8" * (op.direct_operands[0].dtype == UINT8)
-            )
-        place = f"_at_{sizes_text(at)}" if at else ""
-        return f"{self.name}{kind}_{sizes_text(extents) or 1}{place}"
 
     @property
     def weights_key(self) -> tuple[object, ...] | None:
@@ -175,21 +151,17 @@ class Template(ABC):
 
     @cached_property
     def structure(self) -> str:
-        """What a choice depends on, with no name of the user's: types, sizes, layouts, threads."""
+        """The structure key: types, sizes, layouts and threads."""
         anchor, parts = self.group.anchor, []
-        for operand in (op := anchor.op).direct_operands:
+        for operand in anchor.op.direct_operands:
             text = f"{short_name(operand.dtype)}[{sizes_text(operand.shape)}]"
             if operand.value is not None:
                 text = f"constant {text}"
             elif not self.is_dense(operand):
                 text += f" in steps of {sizes_text(self.strided(operand)[1].strides)}"
             parts.append(text)
-        if isinstance(op, WeightOnlyMatmul):
-            parts.append(f"coded {op.right!r}")
-        if isinstance(op, Conv) and {*op.strides, *op.dilations} - {1}:
-            parts.append(f"strides {sizes_text(op.strides)}, dilations {sizes_text(op.dilations)}")
         result = f"{sizes_text(anchor.shape)} on {self.context.threads}"
-        return f"{self.name}({', '.join(parts)}) to {result}"
+        return self.structure_key(self.name, parts, result)
 
     @property
     def outline(self) -> str:
@@ -214,44 +186,16 @@ class Template(ABC):
         by_text = {f"{aspect.split()[0]}={value}": value for value in values}
         return by_text[self.choose(aspect, list(by_text), tiling=tiling)]
 
-    def operand(self, tensor: Tensor, indices: Sequence[Size]) -> Expr:
-        """An element of one of the anchor's operands, by address."""
-        is_view = tensor in self.group.views
-        return self.context.lower(element(tensor, indices) if is_view else tensor[indices])
-
-    def strided(self, tensor: Tensor) -> tuple[Tensor, Affine]:
-        """The stored tensor behind an operand, and the operand's layout from its first element."""
-        load = viewed(tensor) if tensor in self.group.views else None
-        source = load.tensor if load else tensor
-        stored = Affine(0, self.context.homes[source].layout.strides)
-        layout = strided_view(tensor, stored) if load else stored
-        assert layout is not None
-        return source, layout
-
-    def is_dense(self, tensor: Tensor) -> bool:
-        """Whether an operand is all of a stored tensor, in row-major order."""
-        source, layout = self.strided(tensor)
-        in_order = layout.at(tensor.indices) == flatten(tensor.indices, tensor.shape)
-        return in_order and source.size == tensor.size
-
 
 class Epilogue:
     """Takes the anchor's value at some indices through the group's maps, and stores the result."""
 
     def __init__(self, group: Group, context: Context, indices: Sequence[Size]) -> None:
-        anchor, result = group.anchor, group.result
-        self.raw = self.body = expr.Placeholder("raw", anchor.dtype)  # type: Expr
-        if result is not anchor:
-            assert isinstance(result.op, Map)
-            if result.shape != anchor.shape:
-                indices = unflatten(flatten(indices, anchor.shape), result.shape)
-            body = replace_loads(result.op.body, lambda x: self.raw if x.tensor is anchor else x)
-            body = element(Tensor(Map(body), result.shape, result.dtype), indices)
-            self.body = context.lower(body)
-        self.place: Load = context.place(result, indices)
+        self.raw = expr.Placeholder("raw", group.anchor.dtype)
+        self.place, self.body = lower_epilogue(group, context, indices, self.raw)
         self.may_flush = denormals.may_flush(self.body, self.raw)
         self.work = context.estimate.work(self.body)
-        self.cycles = (self.work + 1) / 2 * context.estimate(result.size) / context.lanes
+        self.cycles = (self.work + 1) / 2 * context.estimate(group.result.size) / context.lanes
         self.is_short = self.work <= _SHORT_EPILOGUE
         self._estimate = context.estimate
 

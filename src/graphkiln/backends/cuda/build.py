@@ -99,7 +99,7 @@ class GpuBackend(Backend[Gpu]):
 
         def kernels_of(part: Graph) -> list[GpuKernel]:
             groups = find_groups(part, homes, epilogues=options.optimize)
-            context.narrowed.update(self._precision.narrowed(part, groups, homes))
+            context.half_buffers.update(self._precision.half_buffers(part, groups, homes))
             reasons = reasons_to_store(part, groups, homes)
             return [write_kernel(group, context, reasons[group.result]) for group in groups]
 

@@ -1,27 +1,21 @@
 """What every template may ask about the GPU and the graph."""
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
 import numpy as np
 
+from graphkiln.backends.common.context import BaseBuffer, BaseContext
 from graphkiln.backends.cuda.precision import Precision
-from graphkiln.decisions import Decisions
 from graphkiln.ir import sizes
 from graphkiln.ir.dtypes import DType
-from graphkiln.ir.estimate import Estimate
-from graphkiln.ir.expr import Expr, Load
-from graphkiln.ir.primitives import Input
-from graphkiln.ir.rewrite import replace_loads
+from graphkiln.ir.expr import Load
 from graphkiln.ir.sizes import Size
 from graphkiln.ir.tensor import Tensor
-from graphkiln.plan.homes import Homes
 from graphkiln.runtime.cuda.program import ALIGNMENT
 from graphkiln.runtime.format.manifest import CheckText
 from graphkiln.targets import Gpu
-
-_ANY_LENGTH = 2**62
 
 
 @dataclass(frozen=True)
@@ -46,36 +40,29 @@ class Fault:
 Memory: TypeAlias = Tensor | Weights | Scratch | Fault
 
 
-class Buffer(Tensor):
-    """Memory as a kernel sees it: elements of the type `stored`, which are read as `dtype`."""
+class Buffer(BaseBuffer):
+    """Its elements have the type `stored` in memory, and are converted to `dtype` when read."""
 
     def __init__(self, memory: Memory, dtype: DType, stored: DType | None = None) -> None:
-        super().__init__(Input("buffer"), (_ANY_LENGTH,), dtype)
+        super().__init__(dtype)
         self.memory, self.stored = memory, stored or dtype
-
-    def at(self, address: Size) -> Load:
-        return Load(self, (address,), self.dtype)
 
 
 def power_of_two(count: int) -> int:
-    """The least that is at least `count`."""
+    """The smallest power of two that is at least `count`."""
     return 1 << max(count - 1, 0).bit_length()
 
 
-@dataclass
-class Context:
+@dataclass(kw_only=True)
+class Context(BaseContext):
     gpu: Gpu
-    homes: Homes
-    estimate: Estimate
-    decisions: Decisions
     precision: Precision
-    # Puts an array among the model's weights, and gives its offset there.
-    store_weights: Callable[[np.ndarray[Any, Any]], int]
-    narrowed: dict[Tensor, DType] = field(default_factory=dict)
+    # The float32 tensors that are stored in 16 bits, with the type that they have there.
+    half_buffers: dict[Tensor, DType] = field(default_factory=dict)
     _buffers: dict[Hashable, Buffer] = field(default_factory=dict)
 
     def stored(self, tensor: Tensor) -> DType:
-        return self.narrowed.get(self.homes[tensor].owner, tensor.dtype)
+        return self.half_buffers.get(self.homes[tensor].owner, tensor.dtype)
 
     def byte_count(self, tensor: Tensor) -> Size:
         return tensor.size * self.stored(tensor).itemsize
@@ -98,9 +85,3 @@ class Context:
 
     def place(self, tensor: Tensor, indices: Sequence[Size]) -> Load:
         return self.buffer(tensor).at(self.homes[tensor].layout.at(indices))
-
-    def lower(self, body: Expr) -> Expr:
-        """Turn loads by indices into loads by address."""
-        return replace_loads(
-            body, lambda x: x if isinstance(x.tensor, Buffer) else self.place(x.tensor, x.indices)
-        )

@@ -3,6 +3,7 @@
 import hashlib
 from dataclasses import dataclass
 
+from graphkiln.backends.common.kernel_info import describe_kernel
 from graphkiln.backends.cuda.codegen.code import KERNEL_NAME, Code
 from graphkiln.backends.cuda.codegen.map_reduce import Loops
 from graphkiln.backends.cuda.context import Context, Fault, Memory, Weights
@@ -12,14 +13,12 @@ from graphkiln.backends.cuda.templates.convolution import Convolution
 from graphkiln.backends.cuda.templates.matmul import Matmul
 from graphkiln.backends.cuda.templates.sequential import Scan, Scatter, Sort
 from graphkiln.backends.cuda.toolchain.compiler import TritonSource
-from graphkiln.decisions import DEFAULT
 from graphkiln.ir import primitives, sizes
 from graphkiln.ir.dtypes import BOOL, DType, short_name
 from graphkiln.ir.sizes import Size, Symbol
-from graphkiln.plan.facts import formula_of
 from graphkiln.plan.groups import Group
 from graphkiln.plan.model import Kernel
-from graphkiln.runtime.format.manifest import KernelInfo, Work
+from graphkiln.runtime.format.manifest import KernelInfo
 
 _TEMPLATES: dict[type[primitives.Op], type[Template]] = {
     primitives.Map: Loops,
@@ -89,27 +88,13 @@ def write_kernel(group: Group, context: Context, reason: str) -> GpuKernel:
         scratch_bytes=template.scratch_bytes,
         fills_pool=programs >= _PROGRAMS_THAT_FILL * context.gpu.multiprocessors,
         calls=calls,
-        info=_describe(template, calls[0].programs if calls else 0, reason),
-    )
-
-
-def _describe(template: Template, programs: Size, reason: str) -> KernelInfo:
-    group, context = template.group, template.context
-    read = {x: template.bytes_read(x) for x in group.reads}
-    moved = context.byte_count(group.result) + sizes.total(read.values())
-    weights = sizes.total(count for x, count in read.items() if x.value is not None)
-    by_dtype = {dtype.name: formula_of(count) for dtype, count in template.operations.items()}
-    origins = (choice.source for choice in template.choices if choice.source != DEFAULT)
-    return KernelInfo(
-        name=template.title,
-        nodes=group.nodes,
-        config="; ".join(str(choice.value) for choice in template.choices),
-        config_source=next(origins, DEFAULT),
-        stream=0,
-        flops=sum(map(context.estimate, template.operations.values())),
-        bytes=context.estimate(moved),
-        work=Work(by_dtype, *map(formula_of, (moved, weights, programs))),
-        unfused=reason,
+        info=describe_kernel(
+            [template],
+            config="; ".join(str(choice.value) for choice in template.choices),
+            choices=template.choices,
+            tiles=calls[0].programs if calls else 0,
+            unfused=reason,
+        ),
     )
 
 
@@ -121,7 +106,7 @@ def _call(template: Template, launch: Pass, is_filled: Size) -> Call:
     types = (*(f"*{_type_code(dtype)}" for _, _, dtype in pointers), *["i64"] * len(symbols))
     text = code.source(_early_start(code) if template.context.gpu.starts_kernels_early else ())
     digest = hashlib.sha256(repr((text, types, launch.warps, launch.stages)).encode()).hexdigest()
-    name = f"{template.name}_{digest[:10]}"
+    name = f"{template.full_name}_{digest[:10]}"
     text = f"{_HEADER}{text.replace(KERNEL_NAME, name)}\n"
     source = TritonSource(name, text, types, launch.warps, launch.stages, template.group.nodes)
     return Call(source, programs * is_filled, tuple(x for _, x, _ in pointers), symbols)

@@ -91,7 +91,9 @@ class Precision:
                 changes = {k: narrowed(x) for k, x in vars(op).items() if isinstance(x, Tensor)}
                 tensor.op = replace(tensor.op, **changes)
 
-    def narrowed(self, graph: Graph, groups: Sequence[Group], homes: Homes) -> dict[Tensor, DType]:
+    def half_buffers(
+        self, graph: Graph, groups: Sequence[Group], homes: Homes
+    ) -> dict[Tensor, DType]:
         """The buffers of one graph that hold their float32 values in 16 bits.
 
         Those are the operands of 16-bit products and, if that precision was asked for, their

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from graphkiln.backends.common.indices import extent_of
 from graphkiln.backends.cpu.codegen.values import Values, scattered_accesses
 from graphkiln.ir import sizes
 from graphkiln.ir.dtypes import FLOAT32
@@ -20,7 +21,7 @@ class Span:
 
     @staticmethod
     def whole(variable: Size) -> "Span":
-        return Span(variable, 0, variable.extent if isinstance(variable, Index) else 1)
+        return Span(variable, 0, extent_of(variable))
 
 
 def rearrange(

@@ -8,13 +8,13 @@ import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 
+from graphkiln.backends.common.indices import out_of_range_text, runs_at_most_once
 from graphkiln.backends.cpu.codegen.code import integer
 from graphkiln.backends.cpu.codegen.unit import Function, element_type, vector_type
 from graphkiln.ir import dtypes, expr, sizes
 from graphkiln.ir.dtypes import FLOAT32, FLOAT64, INT64, DType, short_name
 from graphkiln.ir.expr import Call, Cast, Const, Expr, Fold, Guarded, Load, Lookup, SizeValue
 from graphkiln.ir.sizes import Atom, Index, Size
-from graphkiln.runtime.format.manifest import CheckText
 
 # A sum waits for the one before it, so a long reduction keeps several going.
 _PARTIAL_SUMS = 4
@@ -40,11 +40,6 @@ def scattered_accesses(body: Expr, variable: Size, repeats: Callable[[Size], int
         if isinstance(node, Load) and isinstance(variable, Atom)
         if sizes.slope_of(node.indices[0], variable) not in (0, 1)
     )
-
-
-def _is_optional(variable: Size) -> bool:
-    """A loop of one turn or none. Its index is folded to 0, so its loads only seem invariant."""
-    return isinstance(variable, Index) and sizes.interval(variable.extent)[1] <= 1
 
 
 class Values:
@@ -89,7 +84,7 @@ class Values:
         stack, seen = [(body, frozenset(variables))], set()
         while stack:
             node, changing = stack.pop()
-            if node in seen or node in self.code.names or any(map(_is_optional, changing)):
+            if node in seen or node in self.code.names or any(map(runs_at_most_once, changing)):
                 continue
             seen.add(node)
             if node.free.isdisjoint(changing) and not any(map(self._is_unset, expr.walk(node))):
@@ -246,9 +241,7 @@ class Values:
         extent = self.code.size(lookup.extent)
         if lookup.node is None:
             return f"GK_CLAMPED_INDEX({given}, {extent})"
-        way_out = f" (node '{lookup.node}'). Check the values of the inputs."
-        check = CheckText(("index ", " is out of range for an axis of size ", way_out))
-        number = self.code.check(check)
+        number = self.code.check(out_of_range_text(lookup.node))
         return f"GK_CHECKED_INDEX({given}, {extent}, {int(lookup.from_end)}, {number})"
 
     def _holds(self, condition: Size) -> str:

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from graphkiln.backends.common.indices import extent_of
 from graphkiln.backends.cpu.codegen.transposes import Span, rearrange
 from graphkiln.backends.cpu.codegen.unit import Function
 from graphkiln.backends.cpu.codegen.values import Values
@@ -26,7 +27,7 @@ from graphkiln.ir.addressing import flatten
 from graphkiln.ir.dtypes import FLOAT32
 from graphkiln.ir.expr import Expr
 from graphkiln.ir.quantized_matrix import QuantizedMatrix
-from graphkiln.ir.sizes import Index, Shape, Size
+from graphkiln.ir.sizes import Shape, Size
 from graphkiln.ir.tensor import constant
 from graphkiln.plan.groups import Group
 
@@ -61,10 +62,6 @@ class Operands:
     right: Expr | np.ndarray[Any, Any] | QuantizedMatrix
     result: Shape
     zero: int = 0
-
-
-def extent_of(variable: Size) -> Size:
-    return variable.extent if isinstance(variable, Index) else 1
 
 
 class Product(Template):

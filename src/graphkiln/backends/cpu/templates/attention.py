@@ -12,6 +12,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from graphkiln.backends.common.causal_mask import visible_keys
 from graphkiln.backends.cpu.codegen.transposes import Span, rearrange
 from graphkiln.backends.cpu.codegen.unit import Function, element_type, vector_type
 from graphkiln.backends.cpu.codegen.values import Values, literal
@@ -23,9 +24,8 @@ from graphkiln.backends.cpu.gemm.tiles import Terms, Tile
 from graphkiln.backends.cpu.template import ALIGNMENT, Epilogue, Region, Template, aligned
 from graphkiln.backends.cpu.templates.decode_attention import decode_attention
 from graphkiln.ir import expr, primitives, sizes
-from graphkiln.ir.addressing import affine, indices_of, unflatten
+from graphkiln.ir.addressing import indices_of, unflatten
 from graphkiln.ir.dtypes import FLOAT32, short_name
-from graphkiln.ir.expr import Guarded
 from graphkiln.ir.rewrite import bind, substitute
 from graphkiln.ir.sizes import Size
 from graphkiln.ir.tensor import Tensor
@@ -169,18 +169,6 @@ class Attention(Template):
             )
         }
 
-    def visible_keys(self, last_query: Size) -> Size:
-        """How many keys a causal mask leaves to the queries up to this one."""
-        score, (*_, query, key) = self.score, self.at
-        count, hidden = self.keys, expr.const(-np.inf, self.dtype)
-        if isinstance(score, Guarded) and score.otherwise is hidden and not score.lookups:
-            for condition in score.conditions:
-                form = affine(condition, self.at)
-                if form and sizes.at_most(0, form.strides[2]) and form.strides[3] == -1:
-                    last = sizes.substitute(condition, bind((query, key), (last_query, 0)))
-                    count = sizes.minimum(count, last + 1)
-        return count
-
 
 class _PanelWriter:
     def __init__(self, template: Attention, code: Function, queries: Span) -> None:
@@ -226,7 +214,8 @@ class _PanelWriter:
             code.line(f"peak[{v}] = splat_{name}({lowest}), total[{v}] = splat_{name}(0);")
         with code.loop("k", 0, template.value_depth * width, self.lanes) as k:
             code.line(f"store_{name}({sums} + {k}, splat_{name}(0));")
-        visible = code.let("visible", template.visible_keys(self.queries.stop - 1))
+        batch, head = template.at[:2]
+        visible = code.let("visible", visible_keys(template.op, batch, head, self.queries.stop - 1))
         with code.loop("first_key", 0, visible, template.blocking.keys) as first:
             count = code.let("keys", sizes.minimum(visible - first, template.blocking.keys), 1)
             self._multiply_keys(template.tile(vectors), first, count)

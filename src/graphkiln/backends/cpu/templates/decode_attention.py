@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from graphkiln.backends.common.causal_mask import visible_keys
 from graphkiln.backends.cpu.codegen.unit import Function
 from graphkiln.backends.cpu.codegen.values import TERMS_IN_A_BLOCK, Values
 from graphkiln.backends.cpu.context import Buffer
@@ -23,7 +24,7 @@ if TYPE_CHECKING:
 def decode_attention(template: Attention, code: Function, weights: Buffer, sums: Buffer) -> None:
     """`weights` has room for every key, and `sums` for every feature twice."""
     op, dtype, values = template.op, template.dtype, Values(code)
-    *head, query, key = template.at
+    batch, head, query, key = template.at
     term, feature = template.term, template.feature
 
     def store_along(variable: Size, stop: Size, place: Load, body: Expr) -> None:
@@ -35,9 +36,9 @@ def decode_attention(template: Attention, code: Function, weights: Buffer, sums:
 
     code.define(query, "query", 0)
     # Always a variable: without a loop around it, a load would be reused after a store.
-    visible = code.let("visible", code.size(sizes.maximum(template.visible_keys(0), 0)))
-    product = template.operand(op.query, (*head, 0, term))
-    product *= template.operand(op.key, (*head, key, term))
+    visible = code.let("visible", code.size(sizes.maximum(visible_keys(op, batch, head, 0), 0)))
+    product = template.operand(op.query, (batch, head, 0, term))
+    product *= template.operand(op.key, (batch, head, key, term))
     with code.loop("key", 0, visible) as position:
         code.define(key, "at", position)
         code.names[primitives.raw_score(dtype)] = values.value(expr.fold("add", [term], product))
@@ -51,7 +52,7 @@ def decode_attention(template: Attention, code: Function, weights: Buffer, sums:
     store_along(seen, visible, weight, expr.call("exp", weight - peak))
     total = computed("total", expr.fold("add", [seen], weight))
 
-    value, features = template.operand(op.value, (*head, key, feature)), template.value_depth
+    value, features = template.operand(op.value, (batch, head, key, feature)), template.value_depth
     whole, partial = sums.at(feature), sums.at(features + feature)
     store_along(feature, features, whole, expr.const(0, dtype))
     with code.loop("first_key", 0, visible, TERMS_IN_A_BLOCK) as first:

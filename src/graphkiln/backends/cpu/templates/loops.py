@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from functools import partial
 
+from graphkiln.backends.common.indices import extent_of
 from graphkiln.backends.cpu.codegen.transposes import Span, rearrange
 from graphkiln.backends.cpu.codegen.unit import Function
 from graphkiln.backends.cpu.codegen.values import Values, scattered_accesses
@@ -71,8 +72,7 @@ class Loops(Template):
         self.place = place
         folds = [node for node in expr.walk(self.body) if isinstance(node, Fold)]
         self.inner: Size = self.outer.pop() if self.outer and self._runs_across(folds) else 0
-        length = self.inner.extent if isinstance(self.inner, Index) else 1
-        self.length = length
+        self.length = length = extent_of(self.inner)
         self.turned = None if folds else self._turned()
         self.extents = [
             sizes.ceildiv(v.extent, context.lanes) if v == self.turned else v.extent

@@ -12,6 +12,7 @@ from contextlib import contextmanager
 
 import numpy as np
 
+from graphkiln.backends.common.indices import extent_of, out_of_range_text, runs_at_most_once
 from graphkiln.backends.cuda.codegen.code import Block, Code, broadcast, type_name
 from graphkiln.backends.cuda.context import Buffer, Fault, Weights, power_of_two
 from graphkiln.backends.cuda.precision import HALVES
@@ -22,7 +23,6 @@ from graphkiln.ir.expr import Call, Cast, Const, Expr, Fold, Guarded, Load, Look
 from graphkiln.ir.functions import FUNCTIONS
 from graphkiln.ir.rewrite import bind, substitute
 from graphkiln.ir.sizes import Index, Size
-from graphkiln.runtime.format.manifest import CheckText
 
 # A reduction of up to this many terms is written out, so that its loads are in flight together.
 _MOST_UNROLLED = 25
@@ -50,11 +50,6 @@ def needs_compensation(combine: str, dtype: DType, terms: Size, lanes: int = 1) 
     return is_long and combine == "add" and in_registers(dtype) == FLOAT32
 
 
-def _is_optional(variable: Size) -> bool:
-    """A loop of one turn or none. Its index is folded to 0, so its loads only seem invariant."""
-    return isinstance(variable, Index) and sizes.interval(variable.extent)[1] <= 1
-
-
 class Values:
     """With a `width`, a reduction runs along the block's last axis wherever that is free."""
 
@@ -79,7 +74,7 @@ class Values:
     @contextmanager
     def sweep(self, variable: Size, hint: str, block: Block) -> Iterator[None]:
         """All values of an index, a block at a time."""
-        extent = variable.extent if isinstance(variable, Index) else 1
+        extent = extent_of(variable)
         if sizes.at_most(1, extent) and sizes.at_most(extent, max(block)):
             with self.scope():
                 self.code.lanes(variable, hint, "0", block)
@@ -155,7 +150,7 @@ class Values:
         stack, seen = [(body, frozenset(variables))], set()
         while stack:
             node, changing = stack.pop()
-            if node in seen or node in self.names or any(map(_is_optional, changing)):
+            if node in seen or node in self.names or any(map(runs_at_most_once, changing)):
                 continue
             seen.add(node)
             if isinstance(node, Fold) and node.free.isdisjoint(changing):
@@ -235,9 +230,7 @@ class Values:
         code, given, block = self.code, self.value(lookup.value), self._block(lookup)
         extent = code.let("extent", f"tl.cast({self.size(lookup.extent)}, tl.int64)")
         if lookup.node is not None:
-            way_out = f" (node '{lookup.node}'). Check the values of the inputs."
-            check = CheckText(("index ", " is out of range for an axis of size ", way_out))
-            record = Buffer(Fault(check), INT64)
+            record = Buffer(Fault(out_of_range_text(lookup.node)), INT64)
             least = f"-{extent}" if lookup.from_end else "0"
             wrong = code.let("wrong", f"({given} < {least}) | ({given} >= {extent})")
             with self.guard(wrong, block):

@@ -100,7 +100,7 @@ class Product(Template):
             at, (part,) = anchor.indices, indices_of([tile.split], FIRST_FOLD_VARIABLE)
             term = parts.at(flatten((part, *at), (tile.split, *anchor.shape)))
             total = expr.fold("add", [part], term)
-            self._passes.append(Sweep(self, "sum", anchor.shape, [self.finished(at, total)]))
+            self._passes.append(Sweep(self, "sum", anchor.shape, [self.epilogue(at, total)]))
 
     def passes(self) -> Sequence[Pass]:
         return self._passes
@@ -112,7 +112,7 @@ class Product(Template):
 
     def _has_long_epilogue(self) -> bool:
         anchor = self.group.anchor
-        _, body = self.finished(anchor.indices, expr.Placeholder("sums", anchor.dtype))
+        _, body = self.epilogue(anchor.indices, expr.Placeholder("sums", anchor.dtype))
         nodes = list(expr.walk(body))
         cost = sum(FUNCTIONS[x.name].cost for x in nodes if isinstance(x, expr.Call))
         loads = (x for x in nodes if isinstance(x, expr.Load))
@@ -124,7 +124,7 @@ class Product(Template):
         left = self.left(at, term, expr.const(self.zero, self.left_type))
         right = expr.cast(self.right(at, term), anchor.dtype)
         total = expr.fold("add", term, (expr.cast(left, anchor.dtype) - self.zero) * right)
-        return Sweep(self, "sweep", anchor.shape, [self.finished(at, total)])
+        return Sweep(self, "sweep", anchor.shape, [self.epilogue(at, total)])
 
     def _packed(self) -> "_Packed | None":
         if (weights := self.weights()) is None:
@@ -220,7 +220,7 @@ class _Tiles:
             start = self.packed.start.at(group * product.columns + column)
             raw += expr.guarded([-part], start, 0)
         if self.parts is None:
-            place, raw = product.finished(at, raw)
+            place, raw = product.epilogue(at, raw)
         else:
             place = self.parts.at(flatten((part, *at), (tile.split, *anchor.shape)))
         values.store(place, values.value(raw), over=(row, column))

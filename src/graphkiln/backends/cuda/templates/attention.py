@@ -7,12 +7,13 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from graphkiln.backends.common.causal_mask import visible_keys
 from graphkiln.backends.cuda.codegen.code import Code, type_name
 from graphkiln.backends.cuda.codegen.values import Values, literal
 from graphkiln.backends.cuda.context import Context, power_of_two
 from graphkiln.backends.cuda.template import Pass, Template, refusal
 from graphkiln.ir import expr, primitives, sizes
-from graphkiln.ir.addressing import affine, indices_of, unflatten
+from graphkiln.ir.addressing import indices_of, unflatten
 from graphkiln.ir.dtypes import FLOAT32
 from graphkiln.ir.expr import Call, Const, Expr, Guarded
 from graphkiln.ir.rewrite import bind, substitute
@@ -122,7 +123,8 @@ class Attention(Template):
         total = code.variable("total", literal(0, FLOAT32, column))
         sums = code.variable("sums", literal(0, FLOAT32, (tile.queries, self.width_lanes)))
         last_query = sizes.minimum((block + 1) * tile.queries, self.queries) - 1
-        with values.loop("first_key", self._visible_keys(at, last_query), tile.keys) as first:
+        visible = visible_keys(op, batch, head, last_query)
+        with values.loop("first_key", visible, tile.keys) as first:
             scores = self._scores(values, at, term, first, queries)
             highest = code.let("highest", f"tl.maximum({top}, tl.max({scores}, 1, keep_dims=True))")
             # While all keys so far are hidden, their weights are 0 and not NaN.
@@ -147,7 +149,7 @@ class Attention(Template):
             result = f"tl.where({code.as_index(code.size(self.keys))} > 0, {result}, 0)"
         raw = expr.Placeholder("attended", FLOAT32)
         values.names[raw] = code.let("attended", result)
-        place, body = self.finished((batch, query, head, feature), raw)
+        place, body = self.epilogue((batch, query, head, feature), raw)
         values.store(place, values.value(body), over=(query, feature))
         return sizes.product(grid)
 
@@ -198,14 +200,3 @@ class Attention(Template):
     def _score(self, at: Shape) -> Expr:
         moved = bind(indices_of(self.op.score_shape), at)
         return self.context.lower(substitute(self.score, moved))
-
-    def _visible_keys(self, at: Shape, last_query: Size) -> Size:
-        """How many keys a causal mask leaves to the queries up to this one."""
-        score, count, own = self.op.score, self.keys, indices_of(self.op.score_shape)
-        is_hidden = isinstance(score, Guarded) and score.otherwise is _HIDDEN
-        for condition in score.sizes if is_hidden and not score.lookups else ():
-            form = affine(condition, own)
-            if form and sizes.at_most(0, form.strides[2]) and form.strides[3] == -1:
-                last = sizes.substitute(condition, bind(own, (*at[:2], last_query, 0)))
-                count = sizes.minimum(count, last + 1)
-        return count

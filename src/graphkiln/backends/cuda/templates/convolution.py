@@ -6,15 +6,12 @@ from graphkiln.backends.cuda.context import Context
 from graphkiln.backends.cuda.gemm.product import Array, Product
 from graphkiln.ir import expr, primitives, sizes
 from graphkiln.ir.addressing import unflatten
-from graphkiln.ir.dtypes import UINT8
 from graphkiln.ir.expr import Expr
 from graphkiln.ir.sizes import Shape, Size
 from graphkiln.plan.groups import Group
 
 
 class Convolution(Product):
-    name = "conv"
-
     def __init__(self, group: Group, context: Context) -> None:
         super().__init__(group, context)
         op, shape = group.anchor.op, group.anchor.shape
@@ -23,7 +20,6 @@ class Convolution(Product):
         self.rows, self.columns = sizes.product(shape[:-1]), shape[-1] // op.groups
         self.terms = op.weights.shape[:-1]
         self.name = "depthwise" if op.groups > 1 and self.terms[-1] == 1 else "conv"
-        self.name += "_u8" * (op.image.dtype == UINT8)
         self.title = self.titled(*op.weights.shape, at=shape[1:-1])
         self.plan(op.image.dtype)
 

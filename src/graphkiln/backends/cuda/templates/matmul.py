@@ -4,7 +4,6 @@ from graphkiln.backends.cuda.context import Context
 from graphkiln.backends.cuda.gemm.product import Array, Product
 from graphkiln.ir import primitives, sizes
 from graphkiln.ir.addressing import unflatten
-from graphkiln.ir.dtypes import UINT8
 from graphkiln.ir.expr import Expr
 from graphkiln.ir.rewrite import bind, substitute
 from graphkiln.ir.sizes import Shape, Size
@@ -24,9 +23,7 @@ class Matmul(Product):
         self.groups = sizes.product(shape[: self.batch_axes])
         self.rows, self.columns = sizes.product(shape[self.batch_axes : -1]), shape[-1]
         self.terms = op.left.shape[-1:]
-        self.name += "_coded" if isinstance(op, primitives.WeightOnlyMatmul) else ""
-        self.name += "_u8" * (op.left.dtype == UINT8)
-        batch = [self.groups] * (self.groups != 1)
+        batch = [] if self.groups == 1 else [self.groups]
         self.title = self.titled(*batch, self.rows, *self.terms, self.columns)
         self.plan(op.left.dtype)
 

@@ -13,7 +13,7 @@ from benchmarks.gpu import results, turns
 from benchmarks.suite import CASES
 
 ROOT = Path(__file__).parents[2]
-TESTS = ("tests/backends/cuda", "tests/runtime/cuda", "tests/test_gpu_adapters.py")
+TESTS = ("tests/backends/cuda", "tests/runtime/cuda", "tests/adapters/test_gpu.py")
 
 
 def run_tests(jobs: int) -> bool:

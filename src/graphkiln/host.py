@@ -37,7 +37,7 @@ def usable_memory() -> int:
 
 
 def allowed_cpus() -> set[int]:
-    """The calling thread's affinity mask, or what it was before OpenMP narrowed it."""
+    """The calling thread's affinity mask, or what it was before OpenMP restricted it."""
     binding = openmp_binding()
     return binding[1] if binding else os.sched_getaffinity(0)
 
@@ -53,7 +53,7 @@ def openmp_binding() -> tuple[set[int], set[int]] | None:
         return None
     mask = os.sched_getaffinity(0)
     paths = re.findall(r"(?m)/.*/lib[gi]?omp5?\b[^/\n]*$", _read("/proc/self/maps") or "")
-    # Each wheel may bring a copy, and those that came later found the mask narrowed already.
+    # Each wheel may bring a copy, and those that came later found the mask restricted already.
     bound = [places for places in map(_openmp_places, set(paths)) if places[:1] == [mask]]
     if os.sched_getaffinity(0) != mask:
         os.sched_setaffinity(0, mask)  # LLVM's OpenMP binds the first thread that asks.

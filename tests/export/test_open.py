@@ -1,5 +1,6 @@
 """An exported model's weights, memory and threads."""
 
+import ctypes
 import os
 import shutil
 from pathlib import Path
@@ -37,6 +38,30 @@ def built(tmp_path_factory):
 @pytest.fixture
 def kit(built, tmp_path):
     return shutil.copytree(built, tmp_path / "kit")
+
+
+def test_a_seeded_node_draws_the_sequence_that_it_does_in_python(tmp_path):
+    class Tensor(ctypes.Structure):
+        _fields_ = (
+            ("data", ctypes.c_void_p),
+            ("bytes", ctypes.c_size_t),
+            ("rest", ctypes.c_byte * 1024),
+        )
+
+    model = graphkiln.compile(
+        make_model([node("RandomUniform", "", "y", shape=[8], seed=1.0)], {}, ["y"])
+    )
+    library = ctypes.CDLL(export_model(model, tmp_path, "noise") / "libkiln_noise.so")
+    handle, y, size = ctypes.c_void_p(), np.empty(8, np.float32), ctypes.c_size_t
+    weights = bytes(tmp_path / "kiln_noise.weights")
+    assert library.kiln_noise_open(weights, None, ctypes.byref(handle)) == 0
+    for _ in range(3):
+        output = Tensor(y.ctypes.data, y.nbytes)
+        assert not library.kiln_noise_run(
+            handle, None, size(0), ctypes.byref(output), size(1), None
+        )
+        np.testing.assert_array_equal(y, model())
+    library.kiln_noise_close(handle)
 
 
 def test_damaged_weights_are_refused(kit):

@@ -42,8 +42,8 @@ from graphkiln.runtime.forks import delaying_forks
 from graphkiln.runtime.model import engine_of
 from graphkiln.targets import is_gpu
 
-# A weight that differs at this many calls in a row is state, and becomes an input.
-_RESTLESS = 3
+# A weight that has changed at this many calls in a row is state, and becomes an input.
+_CHANGES_OF_STATE = 3
 _SETTINGS = {
     torch.ops.aten.convolution.default: ("weight", "stride", "dilation", "groups"),
     torch.ops.aten.slice.Tensor: ("step",),
@@ -99,7 +99,7 @@ def _owner(node: Any) -> Any:
 
 
 def _computed(results: Sequence[Any]) -> list[Any]:
-    """What the model must give. PyTorch takes the views that share memory with something else."""
+    """The nodes that the model must compute. Views that alias other memory are left to PyTorch."""
     returned = [x for x in results if isinstance(x, torch.fx.Node)]
     sharing = Counter(map(_owner, returned))
 
@@ -124,9 +124,9 @@ class _Build:
     packed: list[int]
     stamp: Digests | Versions
     stamps: list[Any]
-    streaks: Counter[int]
+    change_counts: Counter[int]
     """For each weight, at how many calls in a row it has differed."""
-    restless: frozenset[int]
+    stateful: frozenset[int]
 
     def changed(self, arguments: list[Any]) -> list[int]:
         stamps = self.stamp([arguments[k] for k in self.packed])
@@ -200,8 +200,8 @@ class _Compiled:
         feeds = {}
         for k, name in build.inputs:
             value, order = arguments[k], build.orders.get(name)
-            is_there = _is_on_gpu(value)
-            feeds[name] = view(_dense(value, order)) if is_there else _feed(value, order)
+            is_on_gpu = _is_on_gpu(value)
+            feeds[name] = view(_dense(value, order)) if is_on_gpu else _feed(value, order)
         # DLPack and the driver call the default stream 1.
         stream = torch.cuda.current_stream(device).cuda_stream or 1
         outputs = engine.run(
@@ -212,7 +212,7 @@ class _Compiled:
     def _current(self, arguments: list[Any]) -> _Build:
         key = tuple([id(arguments[k]) for k in self._weights])
         if (known := self._builds.get(key)) is not None and not known.changed(arguments):
-            known.streaks.clear()
+            known.change_counts.clear()
             return known
         with delaying_forks(), self._lock:
             old = self._builds.get(key)
@@ -223,13 +223,15 @@ class _Compiled:
                     weakref.finalize(arguments[k], _forget, weakref.ref(self), key)
             # Another thread may have built it again meanwhile.
             elif changed := old.changed(arguments):
-                streaks = Counter({k: old.streaks[k] + 1 for k in changed})
-                restless = old.restless | {k for k, n in streaks.items() if n >= _RESTLESS}
-                self._builds[key] = self._build(arguments, streaks, restless)
+                change_counts = Counter({k: old.change_counts[k] + 1 for k in changed})
+                stateful = old.stateful | {
+                    k for k, n in change_counts.items() if n >= _CHANGES_OF_STATE
+                }
+                self._builds[key] = self._build(arguments, change_counts, stateful)
             return self._builds[key]
 
     def _build(
-        self, arguments: list[Any], streaks: Counter[int], restless: frozenset[int]
+        self, arguments: list[Any], change_counts: Counter[int], stateful: frozenset[int]
     ) -> _Build:
         if self._mode:
             raise OptionError(f"graphkiln has no mode {self._mode!r}. Pass settings in `options`")
@@ -241,7 +243,7 @@ class _Compiled:
                 f"a tensor is on the device '{device}'. Move it to the CPU or to an NVIDIA GPU"
             )
         refuse_training(self._module)
-        packed = self._packed(arguments, restless)
+        packed = self._packed(arguments, stateful)
         weights = {self._placeholders[k]: arguments[k] for k in packed}
         tensors = list(weights.values())
         stamp = Versions(tensors) if self._freeze else Digests(self._threads())
@@ -256,10 +258,10 @@ class _Compiled:
         }
         program = Program(self._module, starts, weights, self._ends, orders=orders)
         model = self._compile(program)
-        return _Build(model, inputs, orders, packed, stamp, stamps, streaks, restless)
+        return _Build(model, inputs, orders, packed, stamp, stamps, change_counts, stateful)
 
-    def _packed(self, arguments: list[Any], restless: frozenset[int]) -> list[int]:
-        steady = [k for k in self._weights if k not in restless]
+    def _packed(self, arguments: list[Any], stateful: frozenset[int]) -> list[int]:
+        steady = [k for k in self._weights if k not in stateful]
         if self._freeze:
             return steady
         # To hear that a GPU's memory is unchanged, the host would have to wait for it.

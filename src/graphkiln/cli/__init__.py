@@ -46,7 +46,7 @@ app.add_typer(bank.app, name="bank")
 
 def main(arguments: Sequence[str] | None = None) -> None:
     """Exit with 0 when done, 1 when refused or failed, 2 on wrong usage and 70 on our own fault."""
-    # A command that compiles several times would repeat itself.
+    # A command that compiles several times would repeat its warnings.
     warn_once = functools.cache(functools.partial(complain, "warning"))
     # A command diverts its report if it writes a file to standard output. This undoes that.
     with warnings.catch_warnings(), contextlib.redirect_stdout(sys.stdout):

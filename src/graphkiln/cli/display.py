@@ -1,4 +1,4 @@
-"""Printing. Results go to standard output, all else to standard error, and names stay text."""
+"""Printing. Results go to standard output, all else to standard error. Names are never markup."""
 
 import json
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -36,7 +36,7 @@ def say(text: str) -> None:
 
 
 def print_report(text: str) -> None:
-    """Text that is laid out already. Bars and names make do with the terminal's encoding."""
+    """Prints text as it is laid out, replacing what the terminal's encoding cannot show."""
     encoding = _console().encoding
     if not encoding.startswith("utf"):
         text = text.replace("█", "#").replace("▌", "")
@@ -89,14 +89,15 @@ def progress_bar() -> Iterator[Callable[[str, int, int], None]]:
 
 @contextmanager
 def countdown_bar() -> Iterator[Callable[[str, float, float, str], None]]:
-    """A callback that shows a phase, the seconds spent of so many, and a remark.
+    """A callback that shows a phase, the seconds spent out of a budget, and a remark.
 
     It draws only when called, since a thread of its own would disturb what is being timed.
     """
     console = _console(stderr=True)
-    text = (TextColumn(x, markup=False) for x in ("{task.description}", "{task.fields[status]}"))
     with Progress(
-        *(next(text), BarColumn(), next(text)),
+        TextColumn("{task.description}", markup=False),
+        BarColumn(),
+        TextColumn("{task.fields[status]}", markup=False),
         console=console,
         auto_refresh=False,
         transient=True,

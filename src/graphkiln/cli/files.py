@@ -18,11 +18,9 @@ from graphkiln.errors import FormatError, InputError
 from graphkiln.runtime import atomic
 from graphkiln.runtime.feeds import Array
 
-_DAMAGE = (
-    *(ValueError, EOFError, SyntaxError, TokenError, OverflowError),
-    # RuntimeError is zipfile's for an encrypted member, or a method that it lacks.
-    *(zipfile.BadZipFile, zlib.error, RuntimeError),
-)
+_BAD_ARRAY = (ValueError, EOFError, SyntaxError, TokenError, OverflowError)
+# RuntimeError is zipfile's for an encrypted member, or a method that it lacks.
+_DAMAGE = (*_BAD_ARRAY, zipfile.BadZipFile, zlib.error, RuntimeError)
 
 
 def read_inputs(arguments: Sequence[str]) -> dict[str, Array]:
@@ -42,7 +40,7 @@ def input_paths(arguments: Sequence[str]) -> list[str]:
 
 
 def _split(argument: str) -> tuple[str | None, str]:
-    """A name and a path may both hold "=", so the files that exist decide."""
+    """A name and a path may both hold "=", so split where the path names a file that exists."""
     readings: list[tuple[str | None, str]] = [(None, argument)]
     readings += [(argument[:at], argument[at + 1 :]) for at, x in enumerate(argument) if x == "="]
     readings = [(name, os.path.expanduser(path)) for name, path in readings]  # noqa: PTH111

@@ -130,7 +130,7 @@ def parse_buckets(texts: list[str] | None) -> dict[str, list[int]]:
 
 
 def parse_names(texts: list[str] | None, known: Callable[[], Container[str]]) -> list[str] | None:
-    """Commas part the names, but for those that are escaped or that a `known` name needs."""
+    """Splits at commas, except those that are escaped or are part of a `known` name."""
     if texts is None:
         return None
     names: list[str] = []
@@ -141,7 +141,7 @@ def parse_names(texts: list[str] | None, known: Callable[[], Container[str]]) ->
 
 
 def _joined(words: list[str], known: Container[str]) -> list[str]:
-    """The reading with the shortest names that are all known, or else the words as they are."""
+    """Joins the words into the shortest names that are all known, or else leaves them."""
     readings: dict[int, list[str]] = {len(words): []}
     for start in reversed(range(len(words))):
         for end in sorted(readings):

@@ -99,7 +99,7 @@ class ModelRequest:
 
 
 def _is_compiled(path: Path) -> bool:
-    """By its name, so that a damaged file is blamed as what it should be, or its content."""
+    """By its content, or by its suffix, so that a damaged .kiln file is reported as one."""
     if (is_named_so := path.suffix.lower() == ".kiln") or not path.is_file():
         return is_named_so
     with path.open("rb") as file:

@@ -80,7 +80,9 @@ def command(
     waiting = spinner("Simulating, which can take minutes") if simulate else nullcontext()
     with request.load_or_compile() as loaded, waiting:
         whole = profile_model(
-            *(loaded, given, request.shapes),
+            loaded,
+            feeds=given,
+            shapes=request.shapes,
             trace=not simulate and bool(trace or html or chrome_trace),
             metrics=names,
             simulate=simulate,
@@ -106,13 +108,9 @@ def command(
 
 
 def _is_for_gpu(model: Path | None, option_flags: options.Settings) -> bool:
-    """Refuses if the answer is yes, and this machine has none."""
-    if (
-        model
-        and (
-            request := ModelRequest.from_flags(model, None, None, None, None, option_flags)
-        ).is_compiled
-    ):
+    """Raises TargetError if the model is for a GPU and this machine has none."""
+    request = model and ModelRequest.from_flags(model, None, None, None, None, option_flags)
+    if request and request.is_compiled:
         with request.load_or_compile() as loaded:
             return targets.is_gpu(loaded.target)
     if is_for_gpu := options.resolve("compile", flags.parse_settings(option_flags)).for_gpus:

@@ -84,7 +84,7 @@ def _describe(name: str, array: Array) -> dict[str, Any]:
 
 
 def _statistics(array: Array) -> dict[str, Any]:
-    """Of the finite values, since JSON has no others; those are counted."""
+    """Statistics of the finite values, since JSON has no others. The rest are counted."""
     low, high, mean, count = np.inf, -np.inf, 0.0, 0
     for chunk in chunks(array):
         values = chunk.astype(np.float64)

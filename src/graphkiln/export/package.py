@@ -1,4 +1,4 @@
-"""Links a file's kernels, the runtime and the C interface, and writes them out with their kit.
+"""Links a file's kernels, the runtime and the C interface, and writes them out with samples.
 
 Every symbol of a model gets its name as a prefix. The runtime's get one for their ABI version
 instead, so the linker or the loader keeps one copy of it, and all models share its threads.

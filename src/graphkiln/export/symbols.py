@@ -30,7 +30,7 @@ def renamed(image: bytes, names: Mapping[str, str], *, hide: bool) -> bytes:
 
 
 def _tables(image: bytes) -> tuple[range, int]:
-    """Where each symbol lies, and where the header of the section of their names does."""
+    """The offset of each symbol, and that of the section header of their string table."""
     first, step, count = _SECTIONS.unpack_from(image)
     sections = (_SECTION.unpack_from(image, first + k * step) for k in range(count))
     _, start, size, link = next(x for x in sections if x[0] == _SYMBOL_TABLE)

@@ -10,7 +10,7 @@ from graphkiln.runtime.format.formulas import evaluate
 
 
 def context_of(engine: GpuEngine) -> Context:
-    return engine.holdings.context
+    return engine.heap.context
 
 
 def _stages(engine: GpuEngine) -> Iterator[program.Stage]:

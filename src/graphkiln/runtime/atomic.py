@@ -109,7 +109,7 @@ def identity(path: AnyPath) -> object:
 
 
 def _status(path: AnyPath) -> os.stat_result | None:
-    """Of a destination that exists. Refuses those that a shell's `>` would."""
+    """The status of a destination, if it exists. Refuses what a shell's `>` would."""
     # Path would drop the slash.
     if os.fspath(path).endswith(("/", "/.")):
         raise OSError(errno.EISDIR, "a name that ends in a slash is a folder's. Name a file")
@@ -119,7 +119,7 @@ def _status(path: AnyPath) -> os.stat_result | None:
         return None
     if stat.S_ISDIR(status.st_mode):
         raise OSError(errno.EISDIR, "it is a folder. Name a file")
-    # Not os.access alone: a team replaces each other's files by its right to their folder.
+    # Not os.access alone: write access to the folder lets users replace each other's files.
     if not status.st_mode & 0o222 and not os.access(path, os.W_OK):
         raise OSError(errno.EACCES, "it is read-only")
     return status
@@ -137,7 +137,7 @@ def _descriptor(path: AnyPath) -> int | None:
 
 
 def _inherit(descriptor: int, path: Path, old: os.stat_result) -> None:
-    """Each step may be beyond this user or this file system, and then the file stays private."""
+    """Copies the old file's owner, mode and ACL. If a step is refused, the file stays private."""
     for owner in (old.st_uid, -1):
         with contextlib.suppress(OSError):
             os.fchown(descriptor, owner, old.st_gid)
@@ -147,7 +147,7 @@ def _inherit(descriptor: int, path: Path, old: os.stat_result) -> None:
         # The new group gets only what everyone had.
         mode = mode & 0o707 | (mode & 0o007) << 3
     with contextlib.suppress(OSError):
-        # It would be the folder's default list, which the old file may have dropped.
+        # The new file has the folder's default ACL, which the old one may have dropped.
         os.removexattr(descriptor, _ACCESS_LIST)
     with contextlib.suppress(OSError):
         os.setxattr(descriptor, _ACCESS_LIST, os.getxattr(path, _ACCESS_LIST))

@@ -210,7 +210,7 @@ def check_out(
 def check_disjoint(written: Sequence[Span], read: Sequence[Span]) -> None:
     """Refuses written memory that overlaps any other. What is only read may overlap."""
     spans = [*read, *written]
-    # By whether they are written: the furthest end of the spans passed so far, and whose it is.
+    # For read and for written spans: the furthest end so far, and that span's name.
     furthest = [(0, 0), (0, 0)]
     for position in sorted(range(len(spans)), key=spans.__getitem__):
         start, end, _ = spans[position]
@@ -320,7 +320,7 @@ def _from_dlpack(tensor: Any) -> Array:
 
 
 def _kind(dtype: np.dtype[Any]) -> str:
-    """By name, since the types of ml_dtypes have no kind of their own."""
+    """Told by the dtype's name, since the types of ml_dtypes have no `kind`."""
     name = dtype.name.removeprefix("u").replace("bfloat", "float")
     return next((kind for kind in _KINDS if name.startswith(kind)), "other")
 

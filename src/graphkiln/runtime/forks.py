@@ -17,12 +17,12 @@ from collections.abc import Iterator
 
 class _Thread(threading.local):
     is_busy = False
-    holds_gate = False
+    holds_lock = False
 
 
 _this = _Thread()
-# A waiting fork holds the gate, so that new work cannot keep it waiting for ever.
-_gate = threading.RLock()
+# A waiting fork holds this lock, so that new work cannot starve it.
+_entry_lock = threading.RLock()
 _in_progress: "set[threading.Lock]" = set()
 
 
@@ -36,7 +36,7 @@ def delaying_forks() -> Iterator[None]:
     with work:
         try:
             _this.is_busy = True
-            with _gate:
+            with _entry_lock:
                 _in_progress.add(work)
             yield
         finally:
@@ -47,21 +47,21 @@ def delaying_forks() -> Iterator[None]:
 def _wait_for_others() -> None:
     # The others may be waiting for this very thread, if a signal handler forks.
     if not _this.is_busy:
-        _this.holds_gate = _gate.acquire()
+        _this.holds_lock = _entry_lock.acquire()
         for work in list(_in_progress):
             with work:
                 pass
 
 
 def _resume_parent() -> None:
-    if _this.holds_gate:
-        _this.holds_gate = False
-        _gate.release()
+    if _this.holds_lock:
+        _this.holds_lock = False
+        _entry_lock.release()
 
 
 def _reset_child() -> None:
-    global _gate
-    _gate, _this.holds_gate = threading.RLock(), False
+    global _entry_lock
+    _entry_lock, _this.holds_lock = threading.RLock(), False
     _in_progress.clear()
 
 

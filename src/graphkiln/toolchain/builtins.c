@@ -7,7 +7,7 @@
 typedef unsigned __int128 uint128;
 
 /* Rounds to nearest, ties to even, into a 16-bit format with this many fraction bits. */
-static uint16_t narrow(double value, int fraction_bits) {
+static uint16_t round_to_16_bits(double value, int fraction_bits) {
     uint64_t bits = BITS_AS(uint64_t, value);
     uint64_t magnitude = bits & INT64_MAX;
     uint64_t sign = bits >> 48 & 0x8000;
@@ -26,10 +26,10 @@ static uint16_t narrow(double value, int fraction_bits) {
     return sign | (rounded < infinity ? rounded : infinity);
 }
 
-_Float16 __truncdfhf2(double value) { return BITS_AS(_Float16, narrow(value, 10)); }
-_Float16 __truncsfhf2(float value) { return BITS_AS(_Float16, narrow(value, 10)); }
-__bf16 __truncdfbf2(double value) { return BITS_AS(__bf16, narrow(value, 7)); }
-__bf16 __truncsfbf2(float value) { return BITS_AS(__bf16, narrow(value, 7)); }
+_Float16 __truncdfhf2(double value) { return BITS_AS(_Float16, round_to_16_bits(value, 10)); }
+_Float16 __truncsfhf2(float value) { return BITS_AS(_Float16, round_to_16_bits(value, 10)); }
+__bf16 __truncdfbf2(double value) { return BITS_AS(__bf16, round_to_16_bits(value, 7)); }
+__bf16 __truncsfbf2(float value) { return BITS_AS(__bf16, round_to_16_bits(value, 7)); }
 
 float __extendhfsf2(_Float16 value) {
     uint32_t bits = BITS_AS(uint16_t, value);

@@ -79,7 +79,11 @@ def _bundled(arch: str) -> Compiler:
     return Compiler(
         identity=f"ziglang {importlib.metadata.version('ziglang')} {arch}",
         compile=(
-            *(zig, "clang", f"--target={arch}-linux-gnu", "--no-default-config", "-nostdinc"),
+            zig,
+            "clang",
+            f"--target={arch}-linux-gnu",
+            "--no-default-config",
+            "-nostdinc",
             "-D__GLIBC_MINOR__=27",
             *(f"-isystem{folder}" for folder in headers),
         ),

@@ -53,7 +53,7 @@ class CSource:
 def build_library(
     sources: Sequence[CSource], target: Target, progress: Progress | None = None
 ) -> Library:
-    """Builds a kernel library. `progress` hears how many sources are done, and of how many.
+    """Builds a kernel library. `progress` gets the number of sources done, and the total.
 
     Sources may include "abi.h" and the headers in `INCLUDE_FOLDER`. Symbols are hidden unless
     they are declared with default visibility.
@@ -80,7 +80,7 @@ def runtime_objects(arch: str) -> list[bytes]:
 
 
 def build_runtime(arch: str) -> bytes:
-    # Its threads stay, and so does the handler that every fork calls.
+    # Never unloaded, since its threads and its fork handler outlive any model.
     return _Builder(arch, {}).link(runtime_objects(arch), "-znodelete")
 
 
@@ -107,7 +107,7 @@ def _run_on(files: Mapping[str, bytes], command: Sequence[str], purpose: str) ->
 
 
 def _listed(files: Mapping[str, bytes], folder: Path) -> str:
-    """Writes files, and gives an argument for them all: they may not fit on a command line."""
+    """Writes files, and a response file that lists them: a command line may be too short."""
     for name, data in files.items():
         (folder / name).write_bytes(data)
     (folder / "arguments").write_text("\n".join(files))
@@ -170,7 +170,7 @@ class _Builder:
         return _Unit(source, all_flags, key)
 
     def objects(self, units: Sequence[_Unit], total: int, progress: Progress | None) -> list[bytes]:
-        """One for each distinct unit."""
+        """An object file for each distinct unit."""
         made = {unit.key: self._cache.get(unit.key) for unit in units}
         missing = {unit.key: unit for unit in units if made[unit.key] is None}
         if missing:

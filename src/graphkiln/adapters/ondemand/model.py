@@ -64,7 +64,7 @@ class OnDemand:
         except InputError:
             measured = self._measured(feeds)
             if not _takes_shapes(model, measured):
-                # If a looser model refuses them too, the first refusal is the one to hear.
+                # If a looser model refuses them too, report the first refusal.
                 with contextlib.suppress(InputError, UnsupportedError, FormatError):
                     if self._differs_when_loose(measured):
                         return self._run(*self._model_for(feeds, loose=True))

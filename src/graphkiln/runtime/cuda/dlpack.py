@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from graphkiln.errors import InputError
-from graphkiln.runtime.cuda.resources import Holdings
+from graphkiln.runtime.cuda.resources import DeviceHeap
 from graphkiln.runtime.feeds import Shape
 
 _CUDA, _CUDA_MANAGED = 2, 13
@@ -100,7 +100,7 @@ class View:
 
 @functools.cache
 def name_of(dtype: np.dtype[Any]) -> str:
-    """NumPy spells it anew each time, which takes microseconds."""
+    """Cached, since NumPy builds a dtype's name on every access, which takes microseconds."""
     return dtype.name
 
 
@@ -159,14 +159,14 @@ def _is_dense(shape: Shape, strides: Shape) -> bool:
 class DeviceArray:
     """An output in device memory. `from_dlpack` of PyTorch, CuPy or JAX takes it without a copy."""
 
-    def __init__(self, holdings: Holdings, shape: Shape, dtype: np.dtype[Any]) -> None:
+    def __init__(self, heap: DeviceHeap, shape: Shape, dtype: np.dtype[Any]) -> None:
         self.shape, self.dtype = shape, dtype
-        self._holdings = holdings
-        self._address = holdings.pool.take(math.prod(shape) * dtype.itemsize)
-        weakref.finalize(self, holdings.pool.returned.append, self._address).atexit = False
+        self._heap = heap
+        self._address = heap.pool.take(math.prod(shape) * dtype.itemsize)
+        weakref.finalize(self, heap.pool.returned.append, self._address).atexit = False
 
     def __dlpack_device__(self) -> tuple[int, int]:
-        return _CUDA, self._holdings.context.device.ordinal
+        return _CUDA, self._heap.context.device.ordinal
 
     def __dlpack__(
         self,
@@ -197,7 +197,7 @@ class DeviceArray:
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Any:
         if copy is False:
             raise ValueError("an array on the GPU cannot be read without a copy.")
-        array, context = np.empty(self.shape, self.dtype), self._holdings.context
+        array, context = np.empty(self.shape, self.dtype), self._heap.context
         if array.nbytes:
             with context:
                 context.driver.cuMemcpyDtoH(array.ctypes.data, self._address, array.nbytes)

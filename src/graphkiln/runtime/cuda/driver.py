@@ -9,7 +9,7 @@ from typing import Any
 from graphkiln.errors import TargetError
 from graphkiln.targets import Gpu
 
-# By CUDA's major version. Cubins load on every driver of their assembler's, whatever the minor.
+# By CUDA's major version. A cubin loads on any driver of its major version, whatever the minor.
 _FIRST_DRIVERS = {12: 525, 13: 580}
 _ELSEWHERE = "To build for another machine, name its GPU, as in target='cuda:sm_90'."
 _SPAWN = "Start processes with the method 'spawn', and load the model in each."
@@ -68,13 +68,14 @@ class Driver:
             )
 
     def add_early_edge(self, graph: Any, first: Any, second: Any) -> None:
-        """The kernel `second` may start as soon as `first` lets it."""
+        """A programmatic dependent launch: `second` may start as soon as `first` lets it."""
         edge = self.types.CUgraphEdgeData()
         edge.from_port = self.types.CU_GRAPH_KERNEL_NODE_PORT_PROGRAMMATIC
         edge.type = int(self.types.CUgraphDependencyType.CU_GRAPH_DEPENDENCY_TYPE_PROGRAMMATIC)
         # cuda-bindings 13 dropped the suffix.
-        name = "cuGraphAddDependencies" + "_v2" * hasattr(self.types, "cuGraphAddDependencies_v2")
-        getattr(self, name)(graph, [first], [second], [edge], 1)
+        has_suffix = hasattr(self.types, "cuGraphAddDependencies_v2")
+        add = self.cuGraphAddDependencies_v2 if has_suffix else self.cuGraphAddDependencies
+        add(graph, [first], [second], [edge], 1)
 
     def __getattr__(self, name: str) -> Callable[..., Any]:
         self.__dict__[name] = method = partial(_call, name, getattr(self.types, name))
@@ -131,7 +132,7 @@ class Device:
 
 
 class Context:
-    """A hold on a device's primary context, which libraries share. `with` makes it current."""
+    """A reference to a device's primary context, which libraries share. `with` makes it current."""
 
     def __init__(self, device: Device) -> None:
         self.device, self.driver = device, device.driver

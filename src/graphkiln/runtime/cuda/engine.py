@@ -18,7 +18,7 @@ from graphkiln.runtime.cuda import program as p
 from graphkiln.runtime.cuda.dlpack import DeviceArray, View
 from graphkiln.runtime.cuda.driver import Device
 from graphkiln.runtime.cuda.execution import Execution, Refusal, check_memory, require
-from graphkiln.runtime.cuda.resources import Holdings, Resources
+from graphkiln.runtime.cuda.resources import DeviceHeap, Resources
 from graphkiln.runtime.cuda.transfers import (
     Allocator,
     Place,
@@ -67,12 +67,12 @@ class GpuEngine:
         self.run_numbers: Iterator[int] = itertools.count()
         # The stream of the last run, if the host has not waited for that.
         self._unfinished: int | None = None
-        self.holdings = Holdings(device)
-        self._resources = resources = Resources(self.holdings)
+        self.heap = DeviceHeap(device)
+        self._resources = resources = Resources(self.heap)
         close = weakref.finalize(self, resources.close)
         close.atexit = False
         try:
-            with self.holdings.context:
+            with self.heap.context:
                 resources.load(file, self.program, cubins, len(self.variant.checks))
         except BaseException:
             close()
@@ -80,7 +80,7 @@ class GpuEngine:
 
     @property
     def workers(self) -> int:
-        return self.holdings.context.device.describe().multiprocessors
+        return self.heap.context.device.describe().multiprocessors
 
     def recorder(
         self, skipped: Set[int] = frozenset()
@@ -151,7 +151,7 @@ class GpuEngine:
             timings,
             bytes_in_use,
         )
-        with self.holdings.context, self._lock:
+        with self.heap.context, self._lock:
             try:
                 self._await_producers([*sources, *given.values()], stream)
                 places = self._execute(execution, prepared, sources, place, seeds, waits)
@@ -250,7 +250,7 @@ class GpuEngine:
             ) from None
 
     def _device_output(self, position: int, shape: Shape) -> Place:
-        return DeviceArray(self.holdings, shape, self._manifest.outputs[position].dtype)._view()
+        return DeviceArray(self.heap, shape, self._manifest.outputs[position].dtype)._view()
 
     def prepare(self, input_shapes: tuple[Shape, ...]) -> _Prepared:
         resources, manifest, cases = self._resources, self._manifest, self.program.cases

@@ -94,7 +94,7 @@ class Graph:
         return [(x.kernel, self._driver.cuEventElapsedTime(*ends) / 1e3) for x, ends in pairs]
 
     def close(self) -> None:
-        """The driver lets a launch that is under way finish."""
+        """Safe while a launch is in progress: the driver lets it finish."""
         if self._executable is not None:
             self._driver.cuGraphExecDestroy(self._executable)
         self._driver.cuGraphDestroy(self._graph)

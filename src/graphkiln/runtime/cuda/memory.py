@@ -13,13 +13,13 @@ _MOST_IDLE_BLOCKS = 256
 
 
 def _rounded(byte_count: int) -> int:
-    """Up by an eighth at most, so that nearly equal requests can share blocks."""
+    """Rounds up by at most an eighth, so that nearly equal requests can share blocks."""
     step = 1 << max(byte_count.bit_length() - 4, 0)
     return aligned(max(-(-byte_count // step) * step, 1))
 
 
 class Pool:
-    """Blocks of device memory. Those given back are used again, since allocating is slow.
+    """Blocks of device memory. Released ones go on a free list, since allocating is slow.
 
     All of a model's work is in one order on the device, so a block can be taken again at once.
     """
@@ -29,7 +29,7 @@ class Pool:
         self._sizes: dict[int, int] = {}
         self._idle: list[int] = []
         self._peak = 0
-        # Blocks that other libraries have had. Any thread may add to it, even during a run.
+        # Blocks that were lent to other libraries. Any thread may add to it, even during a run.
         self.returned: deque[int] = deque()
 
     def take(self, byte_count: int) -> int:
@@ -117,7 +117,7 @@ class Pinned:
         self.bytes: Array = np.empty(0, np.uint8)
 
     def reserve(self, byte_count: int) -> None:
-        """The caller sees to it that the device is not using the memory."""
+        """The caller must make sure that the device is not using the memory."""
         if byte_count > self.bytes.size:
             self.close()
             size, mapped = _rounded(byte_count), self._driver.types.CU_MEMHOSTALLOC_DEVICEMAP

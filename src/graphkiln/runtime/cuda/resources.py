@@ -15,13 +15,13 @@ from graphkiln.runtime.cuda.memory import Growing, Pinned, Pool, allocate
 from graphkiln.runtime.cuda.program import FAULT_BYTES, Frame, Function, Program, Stage, stages_of
 from graphkiln.runtime.format.container import KilnFile
 
-# For each stage. A graph's memory grows with its kernels, so this bounds that of the whole model.
+# For each stage, so the memory of a model's graphs is bounded by its number of kernels.
 _REMEMBERED_GRAPHS = 32
 # A kernel may have more dynamic shared memory only after asking for it.
 _SHARED_BYTES_BY_DEFAULT = 48 * 1024
 
 
-class Holdings:
+class DeviceHeap:
     """The context and the pool. They last until the model and all its outputs are gone."""
 
     def __init__(self, device: Device) -> None:
@@ -41,9 +41,9 @@ def _let_go(context: Context, pool: Pool) -> None:
 class Resources:
     """Code, weights, the arena and the graphs. The context must be current in every method."""
 
-    def __init__(self, holdings: Holdings) -> None:
-        self.holdings, self.pool, self.driver = holdings, holdings.pool, holdings.context.driver
-        self.arena, self.mirror = Growing(self.pool), Growing(self.pool)
+    def __init__(self, heap: DeviceHeap) -> None:
+        self.heap, self.pool, self.driver = heap, heap.pool, heap.context.driver
+        self.arena, self.device_staging = Growing(self.pool), Growing(self.pool)
         self.staging, self.faults, self.reading = (Pinned(self.driver) for _ in range(3))
         self._functions: list[Loaded] = []
         self._graphs: OrderedDict[tuple[Any, ...], tuple[Graph, int]] = OrderedDict()
@@ -112,11 +112,17 @@ class Resources:
 
     def close(self) -> None:
         """Frees all but the outputs that the caller still holds. It makes the context current."""
-        with contextlib.suppress(TargetError), self.holdings.context:
+        with contextlib.suppress(TargetError), self.heap.context:
             self.driver.cuCtxSynchronize()
             while self._graphs:
                 self._graphs.popitem()[1][0].close()
-            for memory in (self.arena, self.mirror, self.staging, self.faults, self.reading):
+            for memory in (
+                self.arena,
+                self.device_staging,
+                self.staging,
+                self.faults,
+                self.reading,
+            ):
                 memory.close()
             self.pool.free_idle()
             self._undo.close()

@@ -16,7 +16,7 @@ from graphkiln.runtime.feeds import Array, Shape
 from graphkiln.runtime.format.manifest import Manifest, TensorSpec
 
 Place: TypeAlias = Array | View
-# Makes room for the output of some position, at some shape.
+# Allocates an output, given its position and its shape.
 Allocator = Callable[[int, Shape], Place]
 
 # Kernels read and write vectors of this many bytes.
@@ -91,9 +91,9 @@ def _span(view: View, spec: TensorSpec, subject: str) -> feeds.Span:
 
 
 class Transfers:
-    """Kernels use a device tensor where it lies. Any other has a part of one block, the mirror.
+    """Kernels use a device tensor in place. Any other gets a part of `device_staging`.
 
-    Arrays pass between the mirror and the same part of the pinned memory.
+    Host arrays are copied between that and the same part of `staging`, which is pinned.
     """
 
     def __init__(
@@ -102,15 +102,15 @@ class Transfers:
         inputs: Sequence[tuple[str, TensorSpec, Place]],
         outputs: Sequence[tuple[str, TensorSpec, Place]],
     ) -> None:
-        """Each input and output comes with the word of the frame that is to have its address."""
+        """Each input and output comes with the name of the frame word for its address."""
         self._execution, self._resources = execution, execution.resources
         self._size = 0
         self._inputs, self._outputs = self._parts(inputs), self._parts(outputs)
         self.uses_host = False
         if self._inputs or self._outputs:
-            self._mirror = self._resources.mirror.reserve(self._size)
+            self._on_device = self._resources.device_staging.reserve(self._size)
             for word, offset, _, place in self._inputs + self._outputs:
-                execution.frame[word] = self._mirror + offset
+                execution.frame[word] = self._on_device + offset
                 self.uses_host |= not isinstance(place, View)
         if self.uses_host:
             self._resources.staging.reserve(self._size)
@@ -135,22 +135,22 @@ class Transfers:
                 end = offset + count
         if end:
             upload = self._resources.driver.cuMemcpyHtoDAsync
-            upload(self._mirror, staging.address, end, execution.stream)
+            upload(self._on_device, staging.address, end, execution.stream)
         for _, offset, count, place in self._inputs:
             if isinstance(place, View):
-                execution.copy(self._mirror + offset, place.address, count)
+                execution.copy(self._on_device + offset, place.address, count)
 
     def fetch(self) -> None:
         execution, download = self._execution, self._resources.driver.cuMemcpyDtoHAsync
         for _, offset, count, place in self._outputs:
             if isinstance(place, View):
-                execution.copy(place.address, self._mirror + offset, count)
+                execution.copy(place.address, self._on_device + offset, count)
             elif count:
                 destination = self._resources.staging.address + offset
-                download(destination, self._mirror + offset, count, execution.stream)
+                download(destination, self._on_device + offset, count, execution.stream)
 
     def deliver(self) -> None:
-        """Once the device has finished."""
+        """Copies the outputs to the caller's arrays. The device must have finished."""
         for _, offset, count, place in self._outputs:
             if count and not isinstance(place, View):
                 place[...] = self._staged(place, offset)

@@ -68,7 +68,7 @@ static void pass_on(const struct sigaction *next, siginfo_t *info, void *context
 
 /* A handler that the program sets later, as Python's faulthandler does, would take our faults for
  * fatal ones, so we go on top of it again. Each layer is a function of its own, which knows what
- * lies beneath it: the chain then has no cycle, and stays right when a handler restores the last. */
+ * lies beneath it: the chain then has no cycle, and survives a handler restoring the last. */
 #define LAYERS 16
 #define FOUR(each, k) each(k##0) each(k##1) each(k##2) each(k##3)
 #define EACH_LAYER(each) FOUR(each, 0) FOUR(each, 1) FOUR(each, 2) FOUR(each, 3)

@@ -230,7 +230,7 @@ def test_other_handlers_of_sigbus_get_their_own_faults_and_none_of_ours(path, ha
         own[0]
     """
     command = [sys.executable, "-c", script, path, handler]
-    root = Path(__file__).parents[2]
+    root = Path(__file__).parents[3]
     result = subprocess.run(command, capture_output=True, text=True, cwd=root, timeout=120)
     assert (result.stdout, result.returncode) == ("survived\n", -signal.SIGBUS)
     assert result.stderr.count("Fatal Python error") == (handler in ("before", "after"))

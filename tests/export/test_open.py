@@ -116,7 +116,7 @@ def test_the_defaults_are_the_physical_cores_and_the_control_groups_memory(kit):
 
 
 @pytest.mark.filterwarnings("ignore:.* unused")
-@pytest.mark.parametrize("released", sorted(FOLDER.glob("*.kiln")), ids=lambda x: x.stem)
+@pytest.mark.parametrize("released", sorted(FOLDER.glob("format-*.kiln")), ids=lambda x: x.stem)
 def test_a_released_file_can_be_exported(released, tmp_path):
     model = graphkiln.load(released)
     package.export(file_of(model), tmp_path, "model", os.uname().machine)

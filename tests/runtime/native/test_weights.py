@@ -194,7 +194,7 @@ def test_small_weights_outlive_their_file(tmp_path):
 
 
 @pytest.mark.filterwarnings("ignore:.* unused")
-@pytest.mark.parametrize("released", sorted(FOLDER.glob("*.kiln")), ids=lambda x: x.stem)
+@pytest.mark.parametrize("released", sorted(FOLDER.glob("format-*.kiln")), ids=lambda x: x.stem)
 def test_released_files_are_guarded_too(released, tmp_path):
     path = Path(shutil.copy(released, tmp_path))
     model = load(path)

@@ -33,6 +33,9 @@ class Session:
     def __init__(self, options: Settings | None = None, **keyword_options: Any) -> None:
         self._settings = parse(options, keyword_options)
 
+    def _resolve(self, step: Step, settings: Settings) -> Options:
+        return resolve(step, _global_settings, self._settings, settings)
+
     def compile(
         self,
         source: Any,
@@ -58,9 +61,7 @@ class Session:
             outputs: Tensor names at which it ends; the rest is dropped.
             options: The same settings as the keywords, as a mapping.
         """
-        resolved = resolve(
-            "compile", _global_settings, self._settings, parse(options, keyword_options)
-        )
+        resolved = self._resolve("compile", parse(options, keyword_options))
         # Imported here, so that loading and running a model need nothing but NumPy.
         from graphkiln.runtime.forks import delaying_forks
 
@@ -105,9 +106,7 @@ class Session:
             feeds: Inputs to time the model on. Those not given are generated.
             ray: Measure on the Ray cluster at this address instead, or at "auto" or "local".
         """
-        resolved = resolve(
-            "compile", _global_settings, self._settings, parse(options, keyword_options)
-        )
+        resolved = self._resolve("compile", parse(options, keyword_options))
         from graphkiln.frontends import import_model
         from graphkiln.tuning.tuner import Tuner
 
@@ -191,7 +190,7 @@ class Session:
         if _is_kiln(source):
             source, settings = self.load(source, options=settings), {}
         if not isinstance(source, Model):
-            resolved = resolve("compile", _global_settings, self._settings, settings)
+            resolved = self._resolve("compile", settings)
             source = Recipe(source, example_inputs, buckets or {}, inputs, outputs, resolved)
         elif settings or buckets or inputs or outputs or example_inputs is not None:
             raise OptionError(
@@ -213,7 +212,7 @@ class Session:
         """
         settings = parse(options, keyword_options)
         require_load_options(settings)
-        resolved = resolve("load", _global_settings, self._settings, settings)
+        resolved = self._resolve("load", settings)
         return runtime.load(
             path, threads=resolved.threads, max_memory_bytes=resolved.max_memory_bytes
         )

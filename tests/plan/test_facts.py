@@ -7,7 +7,7 @@ import graphkiln
 from graphkiln.ir import sizes
 from graphkiln.plan.facts import formula_of
 from graphkiln.runtime.format.formulas import evaluate
-from graphkiln.runtime.format.manifest import Manifest
+from graphkiln.runtime.format.manifest import Manifest, to_json
 from graphkiln.runtime.model import file_of
 from tests.onnx_models import make_model, node, random
 
@@ -87,7 +87,7 @@ def test_arenas_list_every_plans_tensors(layers):
 def test_the_facts_are_validated_and_may_be_absent():
     nodes = [node("MatMul", "x,x", "a"), node("Softmax", "a", "y")]
     source = make_model(nodes, {"x": (np.float32, ("n", "n"))}, ["y"])
-    text = json.dumps(file_of(graphkiln.compile(source)).manifest.to_json())
+    text = json.dumps(to_json(file_of(graphkiln.compile(source)).manifest))
     for old, new in (('"mul"', '"pow"'), ('"tenants": [[0, 1', '"tenants": [[0, 9')):
         with pytest.raises(graphkiln.FormatError):
             Manifest.from_json(json.loads(text.replace(old, new)))

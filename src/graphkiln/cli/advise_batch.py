@@ -1,24 +1,22 @@
 """`graphkiln advise-batch`."""
 
 from dataclasses import asdict
-from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
 from graphkiln import options
 from graphkiln.cli import files, flags
 from graphkiln.cli.display import countdown_bar, print_json, print_report, say
-from graphkiln.cli.models import ModelRequest
+from graphkiln.cli.models import ModelRequest, with_model_flags
 from graphkiln.errors import InputError, OptionError
 from graphkiln.runtime import Model
 
 
-@flags.with_option_flags
+@with_model_flags
 def command(
-    model: Annotated[
-        Path, typer.Argument(metavar="MODEL", help="A source model or a .kiln.", readable=False)
-    ],
+    request: ModelRequest,
+    model: flags.AnyModel,
     max_latency: Annotated[
         str | None, typer.Option(metavar="TIME", help="A limit on the 99th percentile, as in 50ms.")
     ] = None,
@@ -34,27 +32,16 @@ def command(
     budget: Annotated[str, typer.Option(metavar="TIME", help="About how long to take.")] = "60s",
     html: flags.Html = None,
     input_files: Annotated[
-        list[str] | None,
-        typer.Option(
-            "--input",
-            metavar="IN.npz|NAME=X.npy",
-            help="Input tensors to repeat along the batch. Those not given are generated.",
-        ),
+        list[str] | None, flags.input_option("Input tensors to repeat along the batch.")
     ] = None,
     seed: flags.Seed = 0,
-    shape: flags.Shapes = None,
-    bucket: flags.Buckets = None,
-    inputs: flags.Inputs = None,
-    outputs: flags.Outputs = None,
     as_json: flags.Json = False,
-    **option_flags: Any,
 ) -> None:
     """Measure latency, throughput and memory over batch sizes, and recommend one."""
     from graphkiln.profiling.batches.adviser import Adviser
     from graphkiln.profiling.batches.subject import Recipe
     from graphkiln.profiling.pages import advice_page
 
-    request = ModelRequest.from_flags(model, shape, bucket, inputs, outputs, option_flags)
     try:
         adviser = Adviser(max_latency, max_batch, batch_axis, budget)
     except OptionError as error:

@@ -3,7 +3,6 @@
 import math
 from collections.abc import Sequence
 from dataclasses import asdict
-from pathlib import Path
 from typing import Annotated, Any
 
 import typer
@@ -12,7 +11,7 @@ from graphkiln import options
 from graphkiln.checking import generate
 from graphkiln.cli import files, flags
 from graphkiln.cli.display import print_json, print_table, progress_bar, say
-from graphkiln.cli.models import ModelRequest
+from graphkiln.cli.models import ModelRequest, with_model_flags
 from graphkiln.cli.run import describe_input, print_inputs
 from graphkiln.errors import InputError
 from graphkiln.runtime import TensorSpec
@@ -24,9 +23,10 @@ _MOST_NAMED = 3
 _RUNTIMES = {"onnxruntime": "ONNX Runtime", "pytorch": "PyTorch", "tensorflow": "TensorFlow"}
 
 
-@flags.with_option_flags
+@with_model_flags
 def command(
-    model: Annotated[Path, typer.Argument(metavar="MODEL", help="A source model.", readable=False)],
+    request: ModelRequest,
+    model: flags.SourceModel,
     input_files: flags.InputFiles = None,
     seed: flags.Seed = 0,
     tolerance: Annotated[
@@ -36,17 +36,11 @@ def command(
             help="The largest relative error that agrees. [default: 0.001; more for 16-bit floats]",
         ),
     ] = None,
-    shape: flags.Shapes = None,
-    bucket: flags.Buckets = None,
-    inputs: flags.Inputs = None,
-    outputs: flags.Outputs = None,
     as_json: flags.Json = False,
-    **option_flags: Any,
 ) -> None:
     """List all that is unsupported, or compare the compiled model with a reference."""
     if tolerance is not None and not 0 <= tolerance < math.inf:
         raise typer.BadParameter("it must be a number, 0 or more", param_hint="--tolerance")
-    request = ModelRequest.from_flags(model, shape, bucket, inputs, outputs, option_flags)
     request.require_source()
     request.require_safe_outputs(input_files)
     arrays = files.read_inputs(input_files or ())

@@ -4,6 +4,7 @@ import inspect
 import os
 import re
 from collections.abc import Callable, Container, Iterable, Iterator
+from pathlib import Path
 from typing import Annotated, Any
 
 import typer
@@ -25,6 +26,17 @@ def destination(*names: str, metavar: str, help: str) -> Any:
     return typer.Option(*names, metavar=metavar, help=help, parser=expanded)
 
 
+def input_option(purpose: str, remark: str = "") -> Any:
+    text = f"{purpose} Repeatable. Those not given are generated{remark}."
+    return typer.Option("--input", metavar="IN.npz|NAME=X.npy", help=text)
+
+
+SourceModel = Annotated[
+    Path, typer.Argument(metavar="MODEL", help="A source model.", readable=False)
+]
+AnyModel = Annotated[
+    Path, typer.Argument(metavar="MODEL", help="A .kiln or a source model.", readable=False)
+]
 Shapes = Annotated[
     list[str] | None,
     typer.Option(
@@ -51,12 +63,10 @@ Outputs = Annotated[
 ]
 InputFiles = Annotated[
     list[str] | None,
-    typer.Option(
-        "--input",
-        metavar="IN.npz|NAME=X.npy",
-        help="Input tensors. Repeatable. Those not given are generated; unless --shape sets "
-        f"it, an open size is {generate.DEFAULT_BATCH} on the first axis and "
-        f"{generate.DEFAULT_SIZE} elsewhere.",
+    input_option(
+        "Input tensors.",
+        f"; unless --shape sets it, an open size is {generate.DEFAULT_BATCH} on the first axis "
+        f"and {generate.DEFAULT_SIZE} elsewhere",
     ),
 ]
 Seed = Annotated[

@@ -1,8 +1,10 @@
 """From the MODEL argument and the flags beside it to a model."""
 
 import functools
+import inspect
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from graphkiln import api, options
 from graphkiln.cli import files, flags
@@ -21,25 +23,6 @@ class ModelRequest:
     inputs: list[str] | None
     outputs: list[str] | None
     settings: options.Settings
-
-    @staticmethod
-    def from_flags(
-        path: Path,
-        shapes: list[str] | None,
-        buckets: list[str] | None,
-        inputs: list[str] | None,
-        outputs: list[str] | None,
-        option_flags: options.Settings,
-    ) -> "ModelRequest":
-        known = functools.cache(lambda: _tensor_names(path))
-        return ModelRequest(
-            path,
-            flags.parse_shapes(shapes),
-            flags.parse_buckets(buckets),
-            flags.parse_names(inputs, known),
-            flags.parse_names(outputs, known),
-            flags.parse_settings(option_flags),
-        )
 
     @property
     def is_compiled(self) -> bool:
@@ -98,6 +81,37 @@ class ModelRequest:
         return api.load(self.path, options=self.settings)
 
 
+def with_model_flags(command: flags.Command) -> flags.Command:
+    """Adds the flags of every command that takes a MODEL, and passes them as its first argument."""
+    _, *own = inspect.signature(command).parameters.values()
+
+    def with_request(
+        *,
+        shape: flags.Shapes = None,
+        bucket: flags.Buckets = None,
+        inputs: flags.Inputs = None,
+        outputs: flags.Outputs = None,
+        **others: Any,
+    ) -> None:
+        arguments = {x.name: others.pop(x.name) for x in own}
+        known = functools.cache(lambda: _tensor_names(arguments["model"]))
+        request = ModelRequest(
+            path=arguments["model"],
+            shapes=flags.parse_shapes(shape),
+            buckets=flags.parse_buckets(bucket),
+            inputs=flags.parse_names(inputs, known),
+            outputs=flags.parse_names(outputs, known),
+            settings=flags.parse_settings(others),
+        )
+        command(request, **arguments)
+
+    shared = inspect.signature(with_request).parameters.values()
+    vars(with_request)["__signature__"] = inspect.Signature([*own, *shared])
+    with_request.__doc__ = command.__doc__
+    with_request.__annotations__ |= command.__annotations__
+    return flags.with_option_flags(with_request)
+
+
 def _is_compiled(path: Path) -> bool:
     """By its content, or by its suffix, so that a damaged .kiln file is reported as one."""
     if (is_named_so := path.suffix.lower() == ".kiln") or not path.is_file():
@@ -106,12 +120,12 @@ def _is_compiled(path: Path) -> bool:
         return file.read(len(MAGIC)) == MAGIC
 
 
-def _tensor_names(path: Path) -> set[str]:
+def _tensor_names(path: Path | None) -> set[str]:
     """Those of an ONNX file, whose names may hold any character."""
     from graphkiln.frontends import framework_of
     from graphkiln.frontends.onnx.reading.files import read_model
 
-    if not path.is_file() or _is_compiled(path) or framework_of(path) != "onnx":
+    if not path or not path.is_file() or _is_compiled(path) or framework_of(path) != "onnx":
         return set()
     graph = read_model(path).graph
     declared = {x.name for x in (*graph.input, *graph.initializer)}

@@ -4,19 +4,20 @@ import json
 from contextlib import nullcontext
 from dataclasses import asdict, replace
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
 from graphkiln import options, targets
 from graphkiln.cli import files, flags
 from graphkiln.cli.display import complain, print_json, print_report, say, spinner
-from graphkiln.cli.models import ModelRequest
+from graphkiln.cli.models import ModelRequest, with_model_flags
 from graphkiln.runtime.cuda import driver
 
 
-@flags.with_option_flags
+@with_model_flags
 def command(
+    request: ModelRequest,
     model: Annotated[
         Path | None,
         typer.Argument(metavar="MODEL", help="A .kiln or a source model.", readable=False),
@@ -46,12 +47,7 @@ def command(
     ] = None,
     input_files: flags.InputFiles = None,
     seed: flags.Seed = 0,
-    shape: flags.Shapes = None,
-    bucket: flags.Buckets = None,
-    inputs: flags.Inputs = None,
-    outputs: flags.Outputs = None,
     as_json: flags.Json = False,
-    **option_flags: Any,
 ) -> None:
     """Show where a model's time goes, by kernel, as nvprof does."""
     from graphkiln.profiling import pages, tables
@@ -67,13 +63,12 @@ def command(
         raise typer.BadParameter(conflict)
     names = metric_names(metrics or ())
     if query_metrics:
-        on_gpu = _is_for_gpu(model, option_flags)
+        on_gpu = _is_for_gpu(model, request)
         _query(names or metric_names("all"), on_gpu, simulate, as_json, as_csv)
         return
     if model is None:
         raise typer.BadParameter("name a model, or ask for --query-metrics", param_hint="MODEL")
 
-    request = ModelRequest.from_flags(model, shape, bucket, inputs, outputs, option_flags)
     request.require_safe_outputs(input_files, html, chrome_trace)
     given = files.read_inputs(input_files or ())
     # A spinner has a thread, which would disturb times.
@@ -107,13 +102,12 @@ def command(
             say(f"Wrote {path}.")
 
 
-def _is_for_gpu(model: Path | None, option_flags: options.Settings) -> bool:
+def _is_for_gpu(model: Path | None, request: ModelRequest) -> bool:
     """Raises TargetError if the model is for a GPU and this machine has none."""
-    request = model and ModelRequest.from_flags(model, None, None, None, None, option_flags)
-    if request and request.is_compiled:
+    if model and request.is_compiled:
         with request.load_or_compile() as loaded:
             return targets.is_gpu(loaded.target)
-    if is_for_gpu := options.resolve("compile", flags.parse_settings(option_flags)).for_gpus:
+    if is_for_gpu := options.resolve("compile", request.settings).for_gpus:
         driver.Device()
     return is_for_gpu
 

@@ -2,42 +2,33 @@
 
 import time
 from itertools import zip_longest
-from pathlib import Path
 from typing import Annotated, Any
 
 import numpy as np
-import typer
 
 from graphkiln.checking import generate
 from graphkiln.checking.chunks import chunks
 from graphkiln.checking.generate import shape_text
 from graphkiln.cli import files, flags
 from graphkiln.cli.display import print_json, print_table, say
-from graphkiln.cli.models import ModelRequest
+from graphkiln.cli.models import ModelRequest, with_model_flags
 from graphkiln.runtime.feeds import Array
 
 _STATISTICS = ("min", "max", "mean")
 
 
-@flags.with_option_flags
+@with_model_flags
 def command(
-    model: Annotated[
-        Path, typer.Argument(metavar="MODEL", help="A .kiln or a source model.", readable=False)
-    ],
+    request: ModelRequest,
+    model: flags.AnyModel,
     input_files: flags.InputFiles = None,
     output: Annotated[
         str | None, flags.destination("--output", "-o", metavar="OUT.npz", help="Save the outputs.")
     ] = None,
     seed: flags.Seed = 0,
-    shape: flags.Shapes = None,
-    bucket: flags.Buckets = None,
-    inputs: flags.Inputs = None,
-    outputs: flags.Outputs = None,
     as_json: flags.Json = False,
-    **option_flags: Any,
 ) -> None:
     """Run a model once, compiling it first if need be."""
-    request = ModelRequest.from_flags(model, shape, bucket, inputs, outputs, option_flags)
     request.require_safe_outputs(input_files, output)
     given = files.read_inputs(input_files or ())
     with request.load_or_compile() as loaded:

@@ -2,7 +2,6 @@
 
 import time
 from dataclasses import asdict
-from pathlib import Path
 from typing import Annotated, Any, Literal
 
 import typer
@@ -10,16 +9,17 @@ import typer
 from graphkiln import options
 from graphkiln.cli import files, flags
 from graphkiln.cli.display import countdown_bar, print_json, print_table, say, time_text
-from graphkiln.cli.models import ModelRequest
+from graphkiln.cli.models import ModelRequest, with_model_flags
 from graphkiln.errors import OptionError
 from graphkiln.tuning.budget import seconds_of
 
 _MOST_ROWS = 25
 
 
-@flags.with_option_flags
+@with_model_flags
 def command(
-    model: Annotated[Path, typer.Argument(metavar="MODEL", help="A source model.", readable=False)],
+    request: ModelRequest,
+    model: flags.SourceModel,
     job: Annotated[
         Literal["all", "subgraph", "operator"],
         typer.Option(help="The choices across kernels, those within one, or both in that order."),
@@ -32,28 +32,17 @@ def command(
         flags.destination("--output", "-o", metavar="M.kiln", help="Save the tuned model."),
     ] = None,
     input_files: Annotated[
-        list[str] | None,
-        typer.Option(
-            "--input",
-            metavar="IN.npz|NAME=X.npy",
-            help="Input tensors to time the model on. Repeatable. Those not given are generated.",
-        ),
+        list[str] | None, flags.input_option("Input tensors to time the model on.")
     ] = None,
     ray: Annotated[
         str | None,
         typer.Option(metavar="ADDRESS", help="Measure on this Ray cluster; also auto or local."),
     ] = None,
     seed: flags.Seed = 0,
-    shape: flags.Shapes = None,
-    bucket: flags.Buckets = None,
-    inputs: flags.Inputs = None,
-    outputs: flags.Outputs = None,
     as_json: flags.Json = False,
-    **option_flags: Any,
 ) -> None:
     """Measure the alternatives on this machine, and keep the winners in the banks."""
     start = time.monotonic()
-    request = ModelRequest.from_flags(model, shape, bucket, inputs, outputs, option_flags)
     try:
         seconds = seconds_of(budget)
     except OptionError as error:

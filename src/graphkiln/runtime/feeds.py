@@ -210,7 +210,7 @@ def check_out(
 def check_disjoint(written: Sequence[Span], read: Sequence[Span]) -> None:
     """Refuses written memory that overlaps any other. What is only read may overlap."""
     spans = [*read, *written]
-    # For read and for written spans: the furthest end so far, and that span's name.
+    # For read and for written spans: the furthest end so far, and that span's position.
     furthest = [(0, 0), (0, 0)]
     for position in sorted(range(len(spans)), key=spans.__getitem__):
         start, end, _ = spans[position]

@@ -5,7 +5,7 @@ import ml_dtypes
 import pytest
 
 from graphkiln.errors import FormatError
-from graphkiln.runtime.format.manifest import CheckText, Manifest
+from graphkiln.runtime.format.manifest import CheckText, Manifest, to_json
 from graphkiln.targets import resolve
 from tests.runtime.models import spec, variant
 
@@ -20,7 +20,7 @@ MANIFEST = Manifest(
 
 
 def test_round_trip():
-    assert Manifest.from_json(json.loads(json.dumps(MANIFEST.to_json()))) == MANIFEST
+    assert Manifest.from_json(json.loads(json.dumps(to_json(MANIFEST)))) == MANIFEST
 
 
 def with_one_value_replaced(data, replacement):
@@ -37,7 +37,7 @@ def with_one_value_replaced(data, replacement):
 
 @pytest.mark.parametrize("replacement", [None, -1, 1.5, True])
 def test_every_value_is_validated(replacement):
-    for damaged in with_one_value_replaced(MANIFEST.to_json(), replacement):
+    for damaged in with_one_value_replaced(to_json(MANIFEST), replacement):
         with pytest.raises(FormatError):
             Manifest.from_json(damaged)
 
@@ -56,4 +56,4 @@ def test_every_value_is_validated(replacement):
 )
 def test_inconsistent_manifests(change, flaw):
     with pytest.raises(FormatError, match=flaw):
-        Manifest.from_json(dataclasses.replace(MANIFEST, **change).to_json())
+        Manifest.from_json(to_json(dataclasses.replace(MANIFEST, **change)))

@@ -140,7 +140,10 @@ class CpuEngine:
             inputs = [x.dense() if type(x) is feeds.Feed else x for x in inputs]
             addresses = [_word_at(id(x) + _DATA_OFFSET).value or 0 for x in inputs]
 
-        given = None if out is None else self._given_outputs(out, prepared, inputs)
+        given = None
+        if out is not None:
+            feeds.check_out(out, self._manifest, prepared.output_shapes, inputs)
+            given = [out.get(spec.name) for spec in self._manifest.outputs]
         empty = np.empty if output_bytes < _ALIGNED_FROM_BYTES else buffers.empty_aligned
         outputs: list[Array | None] = []
         for position, allocation in enumerate(allocations):
@@ -226,12 +229,6 @@ class CpuEngine:
         return tuple(
             tuple(itertools.islice(sizes, len(spec.shape))) for spec in self._manifest.outputs
         )
-
-    def _given_outputs(
-        self, out: Mapping[str, Array], prepared: _Prepared, inputs: Sequence[Array]
-    ) -> list[Array | None]:
-        feeds.check_out(out, self._manifest, prepared.output_shapes, inputs)
-        return [out.get(spec.name) for spec in self._manifest.outputs]
 
     def _collect(
         self,

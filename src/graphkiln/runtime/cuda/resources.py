@@ -116,13 +116,8 @@ class Resources:
             self.driver.cuCtxSynchronize()
             while self._graphs:
                 self._graphs.popitem()[1][0].close()
-            for memory in (
-                self.arena,
-                self.device_staging,
-                self.staging,
-                self.faults,
-                self.reading,
-            ):
+            on_device = self.arena, self.device_staging
+            for memory in (*on_device, self.staging, self.faults, self.reading):
                 memory.close()
             self.pool.free_idle()
             self._undo.close()

@@ -134,11 +134,6 @@ class Manifest:
     metadata: Mapping[str, str]
     variants: tuple[Variant, ...]
 
-    def to_json(self) -> dict[str, Any]:
-        return {
-            field.name: to_json(getattr(self, field.name)) for field in dataclasses.fields(self)
-        }
-
     @staticmethod
     def from_json(data: object) -> "Manifest":
         """The inverse of `to_json`. Raises FormatError unless `data` is a consistent manifest."""

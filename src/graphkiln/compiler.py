@@ -24,7 +24,7 @@ from graphkiln.runtime.format.manifest import Manifest, Variant
 from graphkiln.runtime.format.writer import KilnWriter
 from graphkiln.targets import Gpu, Target
 
-# Hears what is being done, how many of its steps are over, and how many it has.
+# Called with the name of the phase, its finished steps and its total steps.
 Progress = Callable[[str, int, int], None]
 
 # Whether to verify the graph after each pass even without `dump_dir`. The tests set it.
@@ -75,7 +75,7 @@ def build(
     fixed_sizes = [{}, *bucket_sizes(buckets, open_sizes)]
     graphs = [specialise(model.graph, sizes) for sizes in fixed_sizes]
 
-    # The targets share the passes' work, and so the first that has an answer decides for all.
+    # The passes run once for all targets, so the first target with a tuned choice decides for all.
     shared = Decisions([adviser for advisers in advice.values() for adviser in advisers])
     optimised = []
     for position, (sizes, graph) in enumerate(zip(fixed_sizes, graphs, strict=True)):
@@ -103,7 +103,7 @@ def build(
         generated = backend.generate(target, optimised, decisions)
         dumps.write_all(target.name, generated.sources)
         libraries.append(generated.compile(partial(report, f"Compiling for {target.name}")))
-        variants.append(_crediting(generated.variant, shared.sources()))
+        variants.append(_with_config_sources(generated.variant, shared.sources()))
 
     gives = output_specs(model, optimised[0].graph)
     manifest = Manifest(takes, gives, open_sizes, model.metadata, tuple(variants))
@@ -112,8 +112,8 @@ def build(
     return file, decided
 
 
-def _crediting(variant: Variant, sources: Mapping[str, str]) -> Variant:
-    """A kernel with no choice of its own from a bank may still owe its shape to one in a pass."""
+def _with_config_sources(variant: Variant, sources: Mapping[str, str]) -> Variant:
+    """Where no bank tuned a kernel itself, name the one that decided a pass on its nodes."""
     kernels = []
     for kernel in variant.kernels:
         found = (sources[node] for node in kernel.nodes if node in sources)

@@ -1,8 +1,8 @@
-"""Packs a stage's buffers into one arena.
+"""Static memory planning: packs a stage's buffers into one arena, by first fit.
 
 Two buffers share bytes only if every use of one is sure to be over before the other is first
-written. The packing is found at typical sizes, and kept as "which lies above which", so that it is
-valid at all sizes.
+written. Offsets are found at typical sizes, but only their order is kept ("this slot starts where
+those end"), so the packing is valid at all sizes.
 """
 
 from collections.abc import Mapping, Sequence
@@ -20,7 +20,7 @@ ALIGNMENT = 64
 
 @dataclass
 class Lifetime:
-    """The tasks that write and that touch some bytes, which hold `owners` one after another."""
+    """A slot's live range, as tasks. It has several `owners` if they are computed in place."""
 
     owners: list[Tensor]
     byte_count: int
@@ -74,7 +74,7 @@ def _merge_in_place(schedule: Schedule, lifetimes: Sequence[Lifetime]) -> list[L
 def _host(
     schedule: Schedule, lifetime: Lifetime, holding: Mapping[Tensor, Lifetime]
 ) -> Lifetime | None:
-    """The operand that a buffer's only writer is the last to read, and may write over."""
+    """The operand that a buffer can overwrite in place, because nothing reads it afterwards."""
     writer = lifetime.writers[0]
     kernel = schedule.tasks[writer].kernel
     if kernel.result is lifetime.owners[0]:
@@ -88,7 +88,7 @@ def _host(
 def _conflicts(
     schedule: Schedule, lifetimes: Sequence[Lifetime], reuse: bool
 ) -> list[NDArray[np.intp]]:
-    """For each buffer, the others that may be live at the same time."""
+    """The interference graph: for each buffer, the others that may be live at the same time."""
     streams = 1 + max(task.stream for task in schedule.tasks)
     last_use = np.full((streams, len(lifetimes)), -1, np.int64)
     over_before = np.empty_like(last_use)

@@ -15,7 +15,7 @@ _NO_KERNEL = (p.Input, p.Constant, p.Concat, p.If, p.Loop, p.Result)
 
 @dataclass(frozen=True, eq=False)
 class Group:
-    """`result` is stored. If it is not `anchor` itself, it is a map: the anchor's epilogue.
+    """`anchor` is the main operation. `result` is stored: the anchor, or its fused epilogue.
 
     `views` are operands of the anchor that are never stored, but read through.
     """

@@ -1,4 +1,4 @@
-"""Where each tensor's elements lie."""
+"""Buffer assignment: which buffer holds each tensor, at what offset and with what strides."""
 
 from dataclasses import dataclass
 

@@ -28,7 +28,7 @@ class Task:
 
 @dataclass(frozen=True)
 class Slot:
-    """Bytes of the arena that hold these buffers, each written over the one before.
+    """A part of the arena. Each of its buffers is computed in place over the one before.
 
     It starts where the highest of the earlier slots `above` ends, whatever their sizes.
     """

@@ -1,4 +1,4 @@
-"""Orders a stage's kernels so that few bytes are live at once."""
+"""Finds a topological order of a stage's kernels with a low peak of live memory."""
 
 import heapq
 from collections import Counter
@@ -17,7 +17,7 @@ class Footprint:
 
 
 def low_peak_order(kernels: Sequence[Footprint], byte_counts: Mapping[Tensor, int]) -> list[int]:
-    """The given order, which finishes one branch before the next, unless another needs less."""
+    """The given depth-first order, unless a greedy one has a lower peak."""
     given, greedy = list(range(len(kernels))), _greedy(kernels, byte_counts)
     return min((given, greedy), key=lambda order: _peak(order, kernels, byte_counts))
 
@@ -49,8 +49,9 @@ def _greedy(kernels: Sequence[Footprint], sizes: Mapping[Tensor, int]) -> list[i
 
     def offer(position: int) -> None:
         touched = kernels[position].touched
-        growth = sum(sizes[x] * ((x not in started) - (uses_left[x] == 1)) for x in touched)
-        heapq.heappush(ready, (growth, -len(order), position))
+        allocated = sum(sizes[x] for x in touched if x not in started)
+        freed = sum(sizes[x] for x in touched if uses_left[x] == 1)
+        heapq.heappush(ready, (allocated - freed, -len(order), position))
 
     for position in (k for k, count in enumerate(waiting) if not count):
         offer(position)

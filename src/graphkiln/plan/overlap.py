@@ -10,7 +10,7 @@ from graphkiln.ir.primitives import Concat
 from graphkiln.ir.tensor import Tensor
 from graphkiln.plan.groups import Group
 
-# In cycles. After a much longer kernel, a short one's end would round to its start.
+# Caps a kernel's cycles. Past this, float64 would round the length of a later, short kernel to 0.
 _LONGEST = 2.0**36
 
 

@@ -1,4 +1,4 @@
-"""Orders kernels into stages, which are cut where a size is bound and at control flow."""
+"""Makes a graph's plan: stages of kernels, cut at control flow and where data decides a size."""
 
 from collections import defaultdict
 from collections.abc import Callable, Container, Iterable, Mapping, Sequence
@@ -18,7 +18,7 @@ from graphkiln.plan.order import Footprint, low_peak_order
 from graphkiln.plan.steps import Allocate, BindSeed, Plan, Release, Step
 from graphkiln.plan.streams import assign_streams
 
-# Packing adds sizes in 64 bits. It holds at all sizes, so larger buffers may count as this large.
+# Arena offsets are int64. A packing is valid at any size, so clamping one only affects its quality.
 _LARGEST_BUFFER = 2**44
 
 
@@ -49,7 +49,8 @@ class _GraphPlanner:
     def _known_from(self, symbols: Iterable[Symbol]) -> int:
         """The first round in which all these sizes are known."""
         bindings = (self.graph.bindings.get(symbol) for symbol in symbols)
-        return max((self.round[x.tensor] + (not x.is_extent) for x in bindings if x), default=0)
+        rounds = (self.round[x.tensor] + (0 if x.is_extent else 1) for x in bindings if x)
+        return max(rounds, default=0)
 
     def _assign_rounds(self) -> None:
         # A piece of a concat also waits for the concat's size, which may come later in this order.
@@ -116,7 +117,7 @@ class _GraphPlanner:
         return Plan(self.graph, tuple(steps))
 
     def _uses(self) -> tuple[dict[Tensor, int], dict[Tensor, int], dict[Tensor, None]]:
-        """When buffers are first written and last read, and which are needed outside one stage."""
+        """Liveness: each buffer's first and last round, and those that outlive their stage."""
         first: dict[Tensor, int] = {}
         last: dict[Tensor, int] = defaultdict(int)
         outside = self.graph.pinned()
@@ -143,7 +144,7 @@ class _GraphPlanner:
         return lower_if(self.graph, op, results, [self.settings.plan(x) for x in op.subgraphs])
 
     def _needs(self, kernels: Sequence[Kernel]) -> list[list[int]]:
-        """For each kernel, those among these whose results it reads."""
+        """For each kernel, the positions of the kernels whose results it reads."""
         position = {kernel.result: k for k, kernel in enumerate(kernels)}
         writers: dict[Tensor, list[int]] = {}
 

@@ -95,7 +95,10 @@ class Branch:
 
 @dataclass(frozen=True, eq=False)
 class Append:
-    """Adds `value` to a growing buffer, for which this step also stands. `count` are in it."""
+    """Adds `value` to a growing buffer that holds `count` values so far.
+
+    Other steps refer to that buffer by this step.
+    """
 
     value: Tensor
     count: Symbol

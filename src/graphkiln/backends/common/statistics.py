@@ -2,9 +2,9 @@
 
 from collections.abc import Callable, Iterable, Iterator
 
+from graphkiln.backends.common.context import BaseContext
 from graphkiln.backends.common.listing import Listing
-from graphkiln.ir.estimate import Estimate
-from graphkiln.ir.sizes import Size, Symbol
+from graphkiln.ir.sizes import Symbol
 from graphkiln.ir.tensor import Tensor
 from graphkiln.plan.facts import formula_of
 from graphkiln.plan.homes import Homes, byte_count
@@ -15,24 +15,23 @@ from graphkiln.runtime.format.manifest import SlotInfo, Variant
 
 def describe_plan(
     plan: Plan,
+    context: BaseContext,
     listing: Listing,
-    estimate: Estimate,
     *,
     target: str,
     arch: str,
-    scratch_bytes: Callable[[Stage], int],
-    buffer_bytes: Callable[[Tensor], Size] = byte_count,
+    scratch: Callable[[Stage], int],
 ) -> Variant:
-    stages = plan.stages()
-    scratch = [scratch_bytes(stage) for stage in stages]
+    stages, estimate = plan.stages(), context.estimate
+    scratch_bytes = [scratch(stage) for stage in stages]
     allocated = {step.owner for step in walk(plan.steps) if isinstance(step, Allocate)}
-    outside_arenas = sum(estimate(buffer_bytes(x)) for x in allocated - set(plan.graph.outputs))
+    outside = sum(estimate(context.byte_count(x)) for x in allocated - set(plan.graph.outputs))
 
     def peak(by_stage: Iterable[int]) -> int:
-        return outside_arenas + max(map(sum, zip(by_stage, scratch, strict=True)), default=0)
+        return outside + max(map(sum, zip(by_stage, scratch_bytes, strict=True)), default=0)
 
     extents = (extent for tensor in plan.graph.inputs for extent in tensor.shape)
-    unshared = sum(stage.unshared_bytes for stage in stages) + max(scratch, default=0)
+    unshared = sum(stage.unshared_bytes for stage in stages) + max(scratch_bytes, default=0)
     return Variant(
         target=target,
         arch=arch,
@@ -41,14 +40,14 @@ def describe_plan(
         checks=tuple(listing.checks),
         arena_bytes=peak(stage.arena_bytes for stage in stages),
         live_peak_bytes=peak(stage.live_peak_bytes for stage in stages),
-        unshared_bytes=outside_arenas + unshared,
+        unshared_bytes=outside + unshared,
         streams=max((task.stream + 1 for stage in stages for task in stage.tasks), default=1),
         sizes_assumed={x.name: estimate(x) for x in extents if isinstance(x, Symbol)},
     )
 
 
 def arenas_of(plans: Iterable[tuple[Plan, Homes]]) -> Iterator[tuple[SlotInfo, ...]]:
-    """One for each stage that has one. Kernels are numbered through all the plans, in order."""
+    """Each stage's arena, with the first and last kernel that use each buffer, for the profiler."""
     number = 0
     for plan, homes in plans:
         for stage in plan.stages():

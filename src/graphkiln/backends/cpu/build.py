@@ -46,18 +46,14 @@ class CpuBackend(Backend[Target]):
         entry = write_entry(plans, self.open_sizes, list(kernels), listing)
         sources = [_source_file(batch, target) for batch in _batches(kernels.values())]
         sources.append(CSource("model.c", entry, optimize=False))
-        estimate = plans[0].context.estimate
+        general, context = plans[0].plan, plans[0].context
 
         def scratch_bytes(stage: Stage) -> int:
-            return self.options.threads * max(estimate(x.kernel.scratch_bytes) for x in stage.tasks)
+            needs = (context.estimate(task.kernel.scratch_bytes) for task in stage.tasks)
+            return context.threads * max(needs)
 
         variant = describe_plan(
-            plans[0].plan,
-            listing,
-            estimate,
-            target=target.name,
-            arch=target.arch,
-            scratch_bytes=scratch_bytes,
+            general, context, listing, target=target.name, arch=target.arch, scratch=scratch_bytes
         )
         variant = replace(
             variant,

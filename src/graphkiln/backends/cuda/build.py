@@ -30,7 +30,7 @@ _STREAMS = 8
 
 
 def gpus_named(names: Iterable[str]) -> list[Gpu]:
-    """Each once, in the order given."""
+    """The GPUs of these target names, in order and without repeats. Raises without Triton."""
     gpus: dict[str, Gpu] = {}
     for gpu in (Device().describe() if is_local_gpu(x) else Gpu.named(x) for x in names):
         gpus.setdefault(gpu.name, gpu)
@@ -75,13 +75,7 @@ class GpuBackend(Backend[Gpu]):
             return Library(program.pack(whole, [cubin for _, cubin in built]))
 
         variant = describe_plan(
-            general,
-            listing,
-            context.estimate,
-            target=target.name,
-            arch=CUDA,
-            scratch_bytes=scratch_bytes,
-            buffer_bytes=context.byte_count,
+            general, context, listing, target=target.name, arch=CUDA, scratch=scratch_bytes
         )
         texts = {f"{source.name}.py": source.text for source in listing.sources}
         return Generated(variant, texts, compile_program)

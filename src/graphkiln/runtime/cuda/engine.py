@@ -215,7 +215,7 @@ class GpuEngine:
         if self.program.reads_seed:
             execution.write(resources.seed, seeds[0])
             execution.write(resources.run_number, seeds[1])
-        execution.take(case.steps)
+        execution.run(case.steps)
         transfers.fetch()
         for position, output in enumerate(case.outputs):
             if output.is_late:

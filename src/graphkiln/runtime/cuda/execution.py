@@ -1,4 +1,4 @@
-"""One run: takes a program's steps in order, and puts their work on a stream."""
+"""The interpreter of a GPU program: runs its steps in order, and puts their work on a stream."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -29,7 +29,7 @@ class Execution:
     # The bytes of each block that the steps have allocated and not yet released.
     held: dict[int, int] = field(default_factory=dict)
 
-    def take(self, steps: Sequence[p.Step]) -> None:
+    def run(self, steps: Sequence[p.Step]) -> None:
         frame = self.frame
         for step in steps:
             match step:
@@ -54,23 +54,23 @@ class Execution:
                 case p.Require():
                     require(step, frame, self.refusal)
                 case p.Branch():
-                    self.take(step.then if value_of(step.condition, frame) > 0 else step.otherwise)
+                    self.run(step.then if value_of(step.condition, frame) > 0 else step.otherwise)
                 case p.Repeat():
                     while value_of(step.condition, frame) > 0:
-                        self.take(step.body)
+                        self.run(step.body)
 
     def copy(self, destination: int, source: int, byte_count: int) -> None:
         if byte_count:
             self.resources.driver.cuMemcpyDtoDAsync(destination, source, byte_count, self.stream)
 
     def write(self, address: int, value: int) -> None:
-        """As two fills, which take their values along and so need no memory on the host."""
+        """Stores an int64 by two memsets, which unlike a copy need no host memory to stay alive."""
         for half in (0, 1):
             bits = value >> 32 * half & 0xFFFFFFFF
             self.resources.driver.cuMemsetD32Async(address + 4 * half, bits, 1, self.stream)
 
     def wait(self) -> None:
-        """Until the device has done all that it was given. Raises if a kernel met a bad index."""
+        """Synchronises with the stream. Raises if a kernel met a bad index."""
         self.resources.driver.cuStreamSynchronize(self.stream)
         faults = self.resources.faults.bytes
         if np.count_nonzero(faults):

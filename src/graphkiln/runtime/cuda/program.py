@@ -19,16 +19,16 @@ from graphkiln.runtime.format.formulas import Formula, evaluate
 VERSION = 1
 # What the driver guarantees of an allocation. Every buffer of the arena has it too.
 ALIGNMENT = 256
-# The words that every frame starts with. So it does with the inputs' open sizes.
+# Every frame starts with these words, and with one for each open size of the inputs.
 WEIGHTS, ARENA, FAULTS, SEED, RUN_NUMBER = "weights", "arena", "faults", "seed", "run_number"
-# A kernel that meets a bad index stores it, and the axis's size plus one, at its check's number.
+# Each check has a record of two int64: the bad index that a kernel met, and the axis's size plus 1.
 FAULT_BYTES = 16
 
 Frame: TypeAlias = dict[str, int]
 
 
 def size_word(position: int) -> str:
-    """The word that has the input's open size of this position in the manifest."""
+    """The word for the open size at this position of the manifest's `symbols`."""
     return f"size{position}"
 
 
@@ -183,7 +183,7 @@ class Output:
 
 @dataclass(frozen=True)
 class Case:
-    """The steps that serve when each word in `fixed` has its value."""
+    """One bucket's steps, which run when each word in `fixed` has its value."""
 
     fixed: Mapping[str, int]
     inputs: Sequence[str]
@@ -195,7 +195,7 @@ class Case:
 class Program:
     """`checks` are on the inputs' sizes. The first case is the general one.
 
-    If it `starts_early`, each function itself waits for the launch before it.
+    `starts_early` is programmatic dependent launch: each function waits for its predecessor itself.
     """
 
     functions: Sequence[Function]
@@ -221,6 +221,7 @@ def stages_of(steps: Sequence[Step]) -> Iterator[Stage]:
                 yield from stages_of(step.body)
 
 
+# The names of these classes and of their fields are part of the stored format.
 _KINDS = {
     kind.__name__: kind
     for kind in (*Step.__args__, Function, Pointer, Launch, Slot, Output, Case, Program)

@@ -61,7 +61,7 @@ class Unit:
 
 
 class Function(Code):
-    """A function with `gk_work *work` in scope. It fetches whatever it turns out to need."""
+    """A function with `gk_work *work` in scope. Its `head` loads the arguments that it uses."""
 
     def __init__(self, unit: Unit) -> None:
         super().__init__()
@@ -105,7 +105,7 @@ class Function(Code):
         return self._fetched[buffer]
 
     def packed(self, array: np.ndarray[Any, Any]) -> str:
-        """A pointer to an array that a template has laid out for itself."""
+        """A pointer to weights that a template has packed, which are stored with the model."""
         return self._pointer("packed", array.dtype, Weights(self.context.store_weights(array)))
 
     def local_buffer(self, hint: str, dtype: DType, address: str) -> Buffer:

@@ -44,8 +44,7 @@ def write_entry(
     parts.append(_prepare(general, open_sizes, listing))
     choice, words = _Sizes(open_sizes), 1
     for position, bucket in enumerate(buckets):
-        symbols = [Symbol(name) for name in open_sizes]
-        driver = Driver(f"plan_{position}", bucket.context, listing, symbols, allocated)
+        driver = Driver(f"plan_{position}", bucket.context, listing, open_sizes, allocated)
         parts.append(driver.text_of(bucket.plan))
         words = max(words, driver.frame.size)
         tests = (f"call->{choice.size(Symbol(x))} == {value}" for x, value in bucket.sizes.items())

@@ -9,7 +9,7 @@ from graphkiln.ir.tensor import Tensor
 
 
 class Frame:
-    """Numbers and weights are set from tables when a call starts; the driver sets the rest."""
+    """Constants and weights' addresses are set from tables on entry; the driver sets the rest."""
 
     def __init__(self) -> None:
         self.size = 0

@@ -37,9 +37,9 @@ def _array(values: Iterable[int]) -> str:
 
 
 class Driver(Code):
-    """`open_sizes` are the symbols in `call->sizes`.
+    """`open_sizes` name the entries of `call->sizes`.
 
-    An output in `allocated` depends on data, so the model finds its memory, not the caller.
+    `allocated` says of each output whether the model must allocate it: its shape depends on data.
     """
 
     def __init__(
@@ -47,7 +47,7 @@ class Driver(Code):
         name: str,
         context: Context,
         listing: Listing,
-        open_sizes: Sequence[Symbol],
+        open_sizes: Sequence[str],
         allocated: Sequence[bool],
     ) -> None:
         super().__init__()
@@ -62,8 +62,8 @@ class Driver(Code):
 
     def text_of(self, plan: s.Plan) -> str:
         graph = plan.graph
-        for position, symbol in enumerate(self.open_sizes):
-            self.line(f"{self.outer_symbol(symbol)} = call->sizes[{position}];")
+        for position, name in enumerate(self.open_sizes):
+            self.line(f"{self.size(Symbol(name))} = call->sizes[{position}];")
         for position, tensor in enumerate(graph.inputs):
             self.line(f"{self._word(tensor)}.pointer = call->inputs[{position}];")
         self.outputs = {tensor: position for position, tensor in enumerate(graph.outputs)}
@@ -99,6 +99,7 @@ class Driver(Code):
         return f"{self._word(tensor)}.pointer, {self._bytes(tensor)}"
 
     def _bytes(self, tensor: Tensor) -> int | str:
+        """A saturating product, so that an absurd size fails to allocate rather than wraps."""
         count = sizes.product(x for x in tensor.shape if isinstance(x, int)) * tensor.dtype.itemsize
         assert isinstance(count, int)
         text: int | str = min(count, 2**60)

@@ -24,6 +24,7 @@ from graphkiln.passes.recognise.composites import expand_composites
 from graphkiln.passes.recognise.patterns import recognise_patterns
 from graphkiln.passes.simplify.algebra import simplify
 from graphkiln.passes.simplify.constants import fold_constants
+from graphkiln.passes.simplify.sink_constants import sink_constants
 from graphkiln.passes.simplify.size_bounds import tighten_size_bounds
 from graphkiln.passes.simplify.subexpressions import merge_common
 from graphkiln.passes.simplify.trim_unread import trim_unread
@@ -48,12 +49,14 @@ def rewrites(decisions: Decisions, optimize: bool) -> list[Pass]:
     """The passes that come before layouts and kernels are chosen."""
     if not optimize:
         return [
+            ("sink_constants", sink_constants),
             ("composites", expand_composites),
             ("views", compose_views),
             ("constants", fold_constants),
             ("views", compose_views),
         ]
     return [
+        ("sink_constants", sink_constants),
         ("keep_quantized", keep_quantized),
         ("canonicalize", canonicalize),
         ("patterns", recognise_patterns),

@@ -88,7 +88,7 @@ class LstmCell:
 
 
 def recur(
-    make_cell: Callable[[], Cell],
+    cell: Cell,
     projected: Tensor,
     initial: Sequence[Tensor],
     lengths: Tensor | None = None,
@@ -98,8 +98,7 @@ def recur(
 
     `projected` is the input times its weights, [steps, batch, gates], which needs no loop. Steps
     beyond a batch's length leave its state alone and give zeros; a length of 0 gives a zero state
-    too, as in ONNX Runtime. The cell is made inside the loop, so that its rearranged weights are
-    constants of the body.
+    too, as in ONNX Runtime.
     """
     steps, batch, _ = projected.shape
     if lengths is not None:
@@ -111,7 +110,7 @@ def recur(
         time = steps - 1 - iteration if backwards else iteration
         row = build.clamped_index(time[()], steps)
         given = tabulate(projected.shape[1:], lambda *at: projected[row, *at])
-        pairs = zip(make_cell().step(given, state), state, strict=True)
+        pairs = zip(cell.step(given, state), state, strict=True)
         following = [broadcast_to(new, old.shape) for new, old in pairs]
         if lengths is None:
             return constant(True), following, following[:1]

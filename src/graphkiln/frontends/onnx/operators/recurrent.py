@@ -112,8 +112,7 @@ class _Layer:
             bias = first if cell_adds_bias else first + second
             projected = ops.gemm(x, _part(self.weights, way).transpose([1, 0]), bias)
             start = [_part(state, way) if state else zeros for state in initial]
-            cell = partial(make_cell, way)
-            results.append(ops.recur(cell, projected, start, self.lengths, backwards))
+            results.append(ops.recur(make_cell(way), projected, start, self.lengths, backwards))
         outputs, *last = (ops.stack(each, 0) for each in zip(*results, strict=True))
         outputs = outputs.transpose([2, 1, 0, 3] if self.batch_first else [1, 0, 2, 3])
         return [y.astype(self.x.dtype) for y in (outputs, *map(self._time_first, last))]

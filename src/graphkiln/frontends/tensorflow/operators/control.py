@@ -99,17 +99,16 @@ def if_(
     else_branch: Subgraph,
     wanted: Sequence[int],
 ) -> dict[int, Value]:
-    given = list(map(control.folded, arguments))
     truth, sides = _truth(condition), (then_branch, else_branch)
     if any(x.assertions(x.refs(wanted)) for x in sides) and all(
         _only_asserts(x, wanted) for x in sides
     ):
         # This is how `tf.Assert` is written. Without the branch, one on sizes is an entry check.
         for side, skipped in zip(sides, (apply("not", truth), truth), strict=True):
-            _assert_unless(skipped, side, given, wanted)
-        branches = [partial(x.compute, x.given(given), x.refs(wanted)) for x in sides]
+            _assert_unless(skipped, side, arguments, wanted)
+        branches = [partial(x.compute, x.given(arguments), x.refs(wanted)) for x in sides]
     else:
-        branches = [partial(x.results, given, wanted) for x in sides]
+        branches = [partial(x.results, arguments, wanted) for x in sides]
     return dict(zip(wanted, control.choose(truth, *branches), strict=True))
 
 
@@ -121,10 +120,9 @@ def case(
     if not branches:
         raise FormatError("it has no branches")
     chosen = ops.as_scalar(tensors([index])[0], "branch_index")
-    given = list(map(control.folded, arguments))
 
     def starting_at(k: int) -> list[Value]:
-        own = partial(branches[k].results, given, wanted)
+        own = partial(branches[k].results, arguments, wanted)
         if k == len(branches) - 1:
             return own()
         return control.choose(apply("eq", chosen, k), own, partial(starting_at, k + 1))

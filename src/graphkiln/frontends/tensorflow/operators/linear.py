@@ -8,7 +8,6 @@ from graphkiln.frontends.common.arguments import counted, size_argument
 from graphkiln.frontends.common.contract import Matrices, Matrix
 from graphkiln.frontends.tensorflow.registry import converts
 from graphkiln.frontends.tensorflow.translation.arguments import real_dtype
-from graphkiln.frontends.tensorflow.translation.control import folded
 from graphkiln.frontends.tensorflow.translation.values import Refused, tensors
 from graphkiln.ir import scope
 from graphkiln.ir.tensor import Tensor, apply
@@ -91,7 +90,7 @@ def _lstm(
         raise InputError(f"steps of shape {x.shape} do not fit a state of shape {hidden.shape}")
     steps, width = size_argument(most, "seq_len_max"), hidden.shape[1]
     scope.require_at_most(steps, x.shape[0], "cannot take ", steps, " of ", x.shape[0], " steps")
-    own, recurrent = (folded(part) for part in ops.split(weights, 0, [x.shape[2], width]))
+    own, recurrent = ops.split(weights, 0, [x.shape[2], width])
 
     def step(memory: Tensor, hidden: Tensor, projected: Tensor) -> list[Tensor]:
         parts = ops.split(projected + ops.matmul(hidden, recurrent), 1, [width] * 4)

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
-from typing import TypeVar
 
 from graphkiln import ops
 from graphkiln.errors import UnsupportedError
@@ -14,14 +13,12 @@ from graphkiln.frontends.tensorflow.translation.values import (
     tensors,
 )
 from graphkiln.ir.eval import known
-from graphkiln.ir.tensor import Tensor, constant
+from graphkiln.ir.tensor import Tensor
 from graphkiln.ops.control import lists
 from graphkiln.ops.control.carried import is_local
 from graphkiln.ops.control.lists import TensorList
 from graphkiln.ops.control.sequences import Listed, Padded
 from graphkiln.ops.control.values import Value as Part
-
-AnyValue = TypeVar("AnyValue", bound=Value)
 
 
 def parts_of(values: Sequence[Value]) -> list[Part]:
@@ -66,12 +63,6 @@ def common_form(a: Value, b: Value) -> Value:
     if any(isinstance(x.items, Listed) and x.reserved != 0 for x in (a, b)):
         raise UnsupportedError("a list without items has a length that the data decides")
     return a if a.grows and a.reserved == 0 else replace(a, reserved=0, grows=True)
-
-
-def folded(value: AnyValue) -> AnyValue | Tensor:
-    """Weights that are computed outside a body would reach it as inputs, and go unpacked."""
-    array = known.known_array(value) if isinstance(value, Tensor) and value.value is None else None
-    return value if array is None else constant(array)
 
 
 def choose(

@@ -15,7 +15,6 @@ from graphkiln.frontends.tensorflow.graph.nodes import Node, Ref
 from graphkiln.frontends.tensorflow.registry import Subgraph
 from graphkiln.frontends.tensorflow.translation.control import (
     common_form,
-    folded,
     parts_of,
     rebuilt,
 )
@@ -79,9 +78,7 @@ class Loop:
                 break
             live |= more
         self.fixed = {
-            k: folded(initial[k])
-            for k in live
-            if body.source(body.results[k]) == body.parameters[k]
+            k: initial[k] for k in live if body.source(body.results[k]) == body.parameters[k]
         }
         self.initial, self.forms = list(initial), dict(enumerate(initial))
         changing = sorted(live - self.fixed.keys())

@@ -55,7 +55,7 @@ def _one_way(
         return LstmCell(recurrence, None, _sigmoid, _tanh, _tanh)
 
     bias = reordered(biases[0]) if kind == "gru" else reordered(biases[0]) + reordered(biases[1])
-    return ops.recur(make_cell, linear(x, reordered(given[0]), bias), start, backwards=back)
+    return ops.recur(make_cell(), linear(x, reordered(given[0]), bias), start, backwards=back)
 
 
 def _layers(

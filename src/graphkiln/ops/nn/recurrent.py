@@ -2,17 +2,19 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from functools import partial
+from typing import NamedTuple, Protocol
 
 from graphkiln.ir import build, control, scope
 from graphkiln.ir.eval.known import from_sizes
 from graphkiln.ir.tensor import Tensor, apply, constant, tabulate
-from graphkiln.ops.elementwise import where
+from graphkiln.ops.elementwise import clip, where
 from graphkiln.ops.indexing.gather_scatter import checked_lengths
 from graphkiln.ops.linalg.linear import matmul
 from graphkiln.ops.views import broadcast_to, flip, narrow, split
 
 Activation = Callable[[Tensor], Tensor]
+sigmoid, tanh = partial(apply, "sigmoid"), partial(apply, "tanh")
 
 
 class Cell(Protocol):
@@ -59,32 +61,62 @@ class GruCell:
         return [(1 - update) * self.candidate(given + recalled) + update * hidden]
 
 
+class LstmStep(NamedTuple):
+    """All that one step computes, in the order in which TensorFlow's cells give it."""
+
+    input_gate: Tensor
+    cell_state: Tensor
+    forget_gate: Tensor
+    output_gate: Tensor
+    candidate: Tensor
+    activated_state: Tensor
+    hidden: Tensor
+
+
+@dataclass(frozen=True)
+class LstmGates:
+    """An LSTM's step, after its matmuls."""
+
+    peepholes: Sequence[Tensor] = ()
+    """None, or a vector each for the input, output and forget gates."""
+    gate: Activation = sigmoid
+    candidate: Activation = tanh
+    output: Activation = tanh
+    coupled: bool = False
+    """Whether the forget gate is one minus the input gate."""
+    cell_clip: float = 0
+    """If positive, the bound on the cell state's magnitude."""
+
+    def __call__(self, sums: Sequence[Tensor], state: Tensor) -> LstmStep:
+        """`sums` are for the input, output and forget gates, and the candidate."""
+
+        def gate(k: int, seen: Tensor) -> Tensor:
+            return self.gate(sums[k] + self.peepholes[k] * seen if self.peepholes else sums[k])
+
+        input_gate, candidate = gate(0, state), self.candidate(sums[3])
+        forget_gate = 1 - input_gate if self.coupled else gate(2, state)
+        state = forget_gate * state + input_gate * candidate
+        if self.cell_clip > 0:
+            state = clip(state, -self.cell_clip, self.cell_clip)
+        output_gate, activated = gate(1, state), self.output(state)
+        hidden = output_gate * activated
+        return LstmStep(input_gate, state, forget_gate, output_gate, candidate, activated, hidden)
+
+
 @dataclass(frozen=True)
 class LstmCell:
     recurrence: Tensor
-    """[hidden, 4 * hidden]: for the input, output and forget gates, and the candidate."""
-    peepholes: Tensor | None
-    """[3 * hidden], for the gates in the same order."""
-    gate: Activation
-    candidate: Activation
-    output: Activation
-    coupled: bool = False
-    """Whether the forget gate is one minus the input gate."""
+    """[output, 4 * hidden], in the order that `LstmGates` takes."""
+    gates: LstmGates
+    projection: Tensor | None = None
+    """[hidden, output], if the output passes through one more matrix."""
 
     def step(self, projected: Tensor, state: Sequence[Tensor]) -> list[Tensor]:
-        hidden, memory = state
-        n = hidden.shape[1]
-        sums = split(projected + matmul(hidden, self.recurrence), 1, [n] * 4)
-
-        def gate(k: int, seen: Tensor) -> Tensor:
-            if self.peepholes is None:
-                return self.gate(sums[k])
-            return self.gate(sums[k] + split(self.peepholes, 0, [n] * 3)[k] * seen)
-
-        admit = gate(0, memory)
-        keep = 1 - admit if self.coupled else gate(2, memory)
-        memory = keep * memory + admit * self.candidate(sums[3])
-        return [gate(1, memory) * self.output(memory), memory]
+        output, cell_state = state
+        sums = split(projected + matmul(output, self.recurrence), 1, [cell_state.shape[1]] * 4)
+        step = self.gates(sums, cell_state)
+        output = step.hidden if self.projection is None else matmul(step.hidden, self.projection)
+        return [output, step.cell_state]
 
 
 def recur(

@@ -12,7 +12,16 @@ from graphkiln.frontends.onnx.registry import converts
 from graphkiln.ir import expr, scope
 from graphkiln.ir.sizes import Size
 from graphkiln.ir.tensor import Tensor, apply, tabulate
-from graphkiln.ops.nn.recurrent import Activation, Cell, GruCell, LstmCell, PlainCell
+from graphkiln.ops.nn.recurrent import (
+    Activation,
+    Cell,
+    GruCell,
+    LstmCell,
+    LstmGates,
+    PlainCell,
+    sigmoid,
+    tanh,
+)
 from graphkiln.ops.precision import widened
 
 _BACKWARDS = {"forward": [False], "reverse": [True], "bidirectional": [False, True]}
@@ -20,8 +29,8 @@ _BACKWARDS = {"forward": [False], "reverse": [True], "bidirectional": [False, Tr
 # Each function, with the defaults of the alpha and the beta that it takes.
 _ACTIVATIONS: dict[str, tuple[Callable[..., Tensor], tuple[float, ...]]] = {
     "relu": (ops.relu, ()),
-    "tanh": (partial(apply, "tanh"), ()),
-    "sigmoid": (partial(apply, "sigmoid"), ()),
+    "tanh": (tanh, ()),
+    "sigmoid": (sigmoid, ()),
     "softplus": (partial(apply, "softplus"), ()),
     "softsign": (ops.softsign, ()),
     "leakyrelu": (ops.leaky_relu, (0.01,)),
@@ -200,7 +209,8 @@ def lstm(
     def make_cell(way: int) -> Cell:
         *inner, output = functions[way]
         gate, candidate = (_clipping(function, clip) for function in inner)
-        recurrence, peepholes = layer.recurrence_of(way), p and _part(p, way)
-        return LstmCell(recurrence, peepholes, gate, candidate, output, bool(input_forget))
+        peepholes = ops.split(_part(p, way), 0, [r.shape[-1]] * 3) if p else ()
+        gates = LstmGates(peepholes, gate, candidate, output, coupled=bool(input_forget))
+        return LstmCell(layer.recurrence_of(way), gates)
 
     return layer.run(make_cell)

@@ -9,11 +9,12 @@ from graphkiln.frontends.tensorflow.graph.attributes import Array, PartialShape
 from graphkiln.frontends.tensorflow.registry import Subgraph, converts
 from graphkiln.frontends.tensorflow.translation import control
 from graphkiln.frontends.tensorflow.translation.loops import Loop
-from graphkiln.frontends.tensorflow.translation.values import Complex, Value, stored, tensors
+from graphkiln.frontends.tensorflow.translation.values import Value, stored, tensors
 from graphkiln.ir import scope
 from graphkiln.ir.dtypes import BOOL
 from graphkiln.ir.eval import known
 from graphkiln.ir.tensor import Tensor, apply
+from graphkiln.ops.signal.complex_numbers import Complex
 
 
 @converts("Const", "HostConst")

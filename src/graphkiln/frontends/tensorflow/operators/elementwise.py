@@ -11,7 +11,6 @@ from graphkiln.frontends.tensorflow.operators.randomness import is_fraction
 from graphkiln.frontends.tensorflow.registry import converts
 from graphkiln.frontends.tensorflow.translation import gelu
 from graphkiln.frontends.tensorflow.translation.arguments import broadcastable, real_dtype
-from graphkiln.frontends.tensorflow.translation.values import Complex
 from graphkiln.ir import dtypes, expr
 from graphkiln.ir.dtypes import BOOL, FLOAT32, FLOAT64, INT32
 from graphkiln.ir.eval import known
@@ -19,6 +18,8 @@ from graphkiln.ir.expr import Call, Const, Expr
 from graphkiln.ir.primitives import Map
 from graphkiln.ir.tensor import Tensor, apply, constant, elementwise
 from graphkiln.ops import precision, special
+from graphkiln.ops.signal import complex_numbers
+from graphkiln.ops.signal.complex_numbers import Complex, as_complex
 
 
 def _angle(y: Tensor, x: Tensor) -> Tensor:
@@ -172,34 +173,25 @@ def add_all(first: Tensor, *others: Tensor) -> Tensor:
 def multiply(a: Tensor | Complex, b: Tensor | Complex) -> Tensor | Complex:
     if isinstance(a, Tensor) and isinstance(b, Tensor):
         return gelu.product(a, b) or gelu.product(b, a) or apply("mul", *broadcastable(a, b))
-    (p, q), (r, s) = _parts(a), _parts(b)
-    return Complex(p * r - q * s, p * s + q * r)
+    return complex_numbers.multiply(as_complex(a), as_complex(b))
 
 
 @converts("Div", "RealDiv")
 def divide(a: Tensor | Complex, b: Tensor | Complex) -> Tensor | Complex:
     if isinstance(a, Tensor) and isinstance(b, Tensor):
         return apply("div", *broadcastable(a, _divisor(a, b)))
-    (p, q), (r, s) = ([part.astype(FLOAT64) for part in _parts(x)] for x in (a, b))
-    norm, dtype = r * r + s * s, _parts(a)[0].dtype
-    return Complex(((p * r + q * s) / norm).astype(dtype), ((q * r - p * s) / norm).astype(dtype))
+    return complex_numbers.divide(as_complex(a), as_complex(b))
 
 
 @converts("Exp")
 def exponential(x: Tensor | Complex) -> Tensor | Complex:
-    if isinstance(x, Tensor):
-        return apply("exp", x)
-    size = apply("exp", x.real)
-    return Complex(size * apply("cos", x.imaginary), size * apply("sin", x.imaginary))
+    return apply("exp", x) if isinstance(x, Tensor) else complex_numbers.exp(x)
 
 
-def _parts(x: Tensor | Complex) -> tuple[Tensor, Tensor]:
-    return (x.real, x.imaginary) if isinstance(x, Complex) else (x, ops.full(x.shape, 0, x.dtype))
-
-
-@converts("Complex")
-def complex_(real: Tensor, imaginary: Tensor) -> Complex:
-    return Complex(ops.expand(real, imaginary.shape), ops.expand(imaginary, real.shape))
+converts("Complex")(complex_numbers.from_parts)
+converts("Conj")(complex_numbers.conjugate)
+converts("ComplexAbs")(complex_numbers.magnitude)
+converts("Angle")(complex_numbers.angle)
 
 
 @converts("Real")
@@ -212,29 +204,12 @@ def imaginary(x: Complex) -> Tensor:
     return x.imaginary
 
 
-@converts("Conj")
-def conjugate(x: Complex) -> Complex:
-    return Complex(x.real, -x.imaginary)
-
-
-@converts("ComplexAbs")
-def magnitude(x: Complex) -> Tensor:
-    """In float64, the squares neither overflow nor vanish."""
-    squares = (ops.power(part.astype(FLOAT64), 2) for part in _parts(x))
-    return apply("sqrt", apply("add", *squares)).astype(x.real.dtype)
-
-
-@converts("Angle")
-def angle(x: Complex) -> Tensor:
-    return _angle(x.imaginary, x.real)
-
-
 @converts("Cast")
 def cast(x: Tensor | Complex, *, DstT: int, Truncate: bool = False) -> Tensor | Complex:
-    dtype, (real, imaginary) = dtype_of(DstT), _parts(x)
+    dtype, real = dtype_of(DstT), as_complex(x).real
     if dtype.kind == "c":
         part = FLOAT32 if dtype.itemsize == 8 else FLOAT64
-        return Complex(real.astype(part), imaginary.astype(part))
+        return as_complex(x).each(lambda y: y.astype(part))
     if Truncate and dtypes.is_float(dtype) and dtype.itemsize < real.dtype.itemsize:
         raise UnsupportedError("a cast that truncates a float's digits is not supported")
     return precision.cast(real, dtype)

@@ -11,17 +11,18 @@ from graphkiln.frontends.tensorflow.translation.arguments import real_dtype
 from graphkiln.frontends.tensorflow.translation.values import Refused, tensors
 from graphkiln.ir import scope
 from graphkiln.ir.tensor import Tensor, apply
+from graphkiln.ops.nn.recurrent import LstmGates
 
 converts("MatrixDeterminant")(ops.determinant)
 
 
-def _turned(x: Tensor, transposed: bool) -> Tensor:
+def _transposed(x: Tensor, transposed: bool) -> Tensor:
     return x.transpose([*range(x.rank - 2), x.rank - 1, x.rank - 2]) if transposed else x
 
 
 @converts("MatMul")
 def matmul(a: Matrix, b: Matrix, *, transpose_a: bool = False, transpose_b: bool = False) -> Tensor:
-    return ops.matmul(_turned(a, transpose_a), _turned(b, transpose_b))
+    return ops.matmul(_transposed(a, transpose_a), _transposed(b, transpose_b))
 
 
 @converts("BatchMatMul", "BatchMatMulV2", "BatchMatMulV3")
@@ -40,29 +41,15 @@ def einsum(*operands: Tensor, equation: str) -> Tensor:
 _LSTM_OUTPUTS = "i cs f o ci co h"
 
 
-def _lstm_step(
-    sums: Sequence[Tensor], memory: Tensor, peepholes: Sequence[Tensor], clip: float
-) -> list[Tensor]:
-    """`sums` are for the input gate, the candidate, the forget gate and the output gate."""
-
-    def gate(total: Tensor, k: int, seen: Tensor) -> Tensor:
-        return apply("sigmoid", total + peepholes[k] * seen if peepholes else total)
-
-    admit, candidate, keep = (
-        gate(sums[0], 0, memory),
-        apply("tanh", sums[1]),
-        gate(sums[2], 1, memory),
-    )
-    memory = candidate * admit + memory * keep
-    memory = ops.clip(memory, -clip, clip) if clip > 0 else memory
-    show, shown = gate(sums[3], 2, memory), apply("tanh", memory)
-    return [admit, memory, keep, show, candidate, shown, shown * show]
+def _gates(peepholes: Sequence[Tensor], use_peephole: bool, cell_clip: float) -> LstmGates:
+    """TensorFlow has the peepholes of the input, forget and output gates, in that order."""
+    return LstmGates([peepholes[k] for k in (0, 2, 1) if use_peephole], cell_clip=cell_clip)
 
 
 @converts("LSTMBlockCell", outputs=_LSTM_OUTPUTS)
 def lstm_cell(
     x: Tensor,
-    memory: Tensor,
+    cell_state: Tensor,
     hidden: Matrix,
     weights: Tensor,
     *vectors: Tensor,
@@ -72,35 +59,33 @@ def lstm_cell(
 ) -> list[Tensor]:
     *peepholes, bias = counted("peepholes and bias", vectors, 4)
     total = ops.matmul(ops.concat([x, hidden], 1), weights) + bias
-    sums = ops.split(total, 1, [hidden.shape[1]] * 4)
-    sums[2] += forget_bias
-    return _lstm_step(sums, memory, peepholes if use_peephole else (), cell_clip)
+    i, c, f, o = ops.split(total, 1, [hidden.shape[1]] * 4)
+    return list(_gates(peepholes, use_peephole, cell_clip)([i, o, f + forget_bias, c], cell_state))
 
 
 def _lstm(
     inputs: Sequence[Tensor],
-    order: Sequence[int],
+    order: str,
     forget_bias: float,
     clip: float,
     use_peephole: bool,
     wanted: Sequence[int],
 ) -> dict[int, Tensor]:
-    most, x, memory, hidden, weights, *peepholes, bias = counted("inputs", inputs, 9)
+    most, x, cell_state, hidden, weights, *peepholes, bias = counted("inputs", inputs, 9)
     if (x.rank, hidden.rank) != (3, 2):
         raise InputError(f"steps of shape {x.shape} do not fit a state of shape {hidden.shape}")
     steps, width = size_argument(most, "seq_len_max"), hidden.shape[1]
     scope.require_at_most(steps, x.shape[0], "cannot take ", steps, " of ", x.shape[0], " steps")
     own, recurrent = ops.split(weights, 0, [x.shape[2], width])
 
-    def step(memory: Tensor, hidden: Tensor, projected: Tensor) -> list[Tensor]:
+    def step(cell_state: Tensor, hidden: Tensor, projected: Tensor) -> list[Tensor]:
         parts = ops.split(projected + ops.matmul(hidden, recurrent), 1, [width] * 4)
-        sums = [parts[k] for k in order]
-        sums[2] += forget_bias
-        results = _lstm_step(sums, memory, peepholes if use_peephole else (), clip)
-        return [results[1], results[-1], *(results[k] for k in wanted)]
+        i, o, f, c = (parts[order.index(gate)] for gate in "iofc")
+        results = _gates(peepholes, use_peephole, clip)([i, o, f + forget_bias, c], cell_state)
+        return [results.cell_state, results.hidden, *(results[k] for k in wanted)]
 
     projected = ops.matmul(ops.narrow(x, 0, 0, steps), own) + bias
-    _, _, *collected = ops.scan_slices(step, [memory, hidden], [projected])
+    _, _, *collected = ops.scan_slices(step, [cell_state, hidden], [projected])
     padding = [(0, x.shape[0] - steps), (0, 0), (0, 0)]
     return {k: ops.pad(rows, padding) for k, rows in zip(wanted, collected, strict=True)}
 
@@ -113,7 +98,7 @@ def block_lstm(
     use_peephole: bool = False,
     wanted: Sequence[int],
 ) -> dict[int, Tensor]:
-    return _lstm(tensors(inputs), (0, 1, 2, 3), forget_bias, cell_clip, use_peephole, wanted)
+    return _lstm(tensors(inputs), "icfo", forget_bias, cell_clip, use_peephole, wanted)
 
 
 @converts("BlockLSTMV2", outputs=_LSTM_OUTPUTS)
@@ -123,7 +108,7 @@ def block_lstm_forget_second(
     use_peephole: bool = False,
     wanted: Sequence[int],
 ) -> dict[int, Tensor]:
-    return _lstm(tensors(inputs), (0, 2, 1, 3), 0, cell_clip, use_peephole, wanted)
+    return _lstm(tensors(inputs), "ifco", 0, cell_clip, use_peephole, wanted)
 
 
 @converts("GRUBlockCell", outputs="r u c h")

@@ -11,21 +11,13 @@ from graphkiln.frontends.common.arguments import array_argument, counted
 from graphkiln.frontends.common.contract import Matrix, Scalar, Vectors
 from graphkiln.frontends.tensorflow.graph.attributes import Array
 from graphkiln.frontends.tensorflow.registry import converts
-from graphkiln.frontends.tensorflow.translation.values import Complex
 from graphkiln.ir import limits, sizes
 from graphkiln.ir.dtypes import FLOAT32, FLOAT64
 from graphkiln.ir.eval.undecided import undecided
 from graphkiln.ir.tensor import Tensor, apply, constant, tabulate
+from graphkiln.ops.signal.complex_numbers import Complex, from_pairs, to_pairs
 
 _QUIETEST_BAND = 1e-12
-
-
-def _paired(x: Complex) -> Tensor:
-    return ops.stack([x.real, x.imaginary], -1)
-
-
-def _apart(pairs: Tensor) -> Complex:
-    return Complex(*(ops.gather(pairs, constant(k), -1) for k in range(2)))
 
 
 def _register_transforms(suffix: str, rank: int) -> None:
@@ -34,10 +26,10 @@ def _register_transforms(suffix: str, rank: int) -> None:
 
     def both_sides(inverse: bool) -> Callable[[Complex], Complex]:
         def convert(x: Complex) -> Complex:
-            pairs = _paired(x)
+            pairs = to_pairs(x)
             for axis in (*outer, -2):
                 pairs = ops.dft(pairs, axis, None, inverse, one_sided=False)
-            return _apart(pairs)
+            return from_pairs(pairs)
 
         return convert
 
@@ -50,11 +42,11 @@ def _register_transforms(suffix: str, rank: int) -> None:
         pairs = ops.dft(ops.unsqueeze(x, [-1]), -2, last, inverse=False, one_sided=True)
         for axis, length in zip(outer, others, strict=True):
             pairs = ops.dft(pairs, axis, length, inverse=False, one_sided=False)
-        return _apart(pairs)
+        return from_pairs(pairs)
 
     @converts(f"IRFFT{suffix}")
     def to_real(x: Complex, lengths: Tensor) -> Tensor:
-        pairs, (*others, last) = _paired(x), counted("fft_length", ops.read_sizes(lengths), rank)
+        pairs, (*others, last) = to_pairs(x), counted("fft_length", ops.read_sizes(lengths), rank)
         for axis, length in zip(outer, others, strict=True):
             pairs = ops.dft(pairs, axis, length, inverse=True, one_sided=False)
         return ops.squeeze(ops.dft(pairs, -2, last, inverse=True, one_sided=True), [-1])

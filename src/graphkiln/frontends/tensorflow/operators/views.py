@@ -13,23 +13,19 @@ from graphkiln.frontends.tensorflow.translation.arguments import (
     pairs_argument,
     real_dtype,
 )
-from graphkiln.frontends.tensorflow.translation.values import Complex
 from graphkiln.ir import limits, scope, sizes
 from graphkiln.ir.dtypes import INT64
 from graphkiln.ir.eval import known
-from graphkiln.ir.sizes import Shape, Size
+from graphkiln.ir.sizes import Size
 from graphkiln.ir.tensor import Tensor, apply, broadcast_shape, tabulate
 from graphkiln.ops.run_time import agreed_shapes, stretched
+from graphkiln.ops.signal.complex_numbers import Complex
 from graphkiln.ops.views import replaced
-
-
-def _shape(x: Tensor | Complex) -> Shape:
-    return x.shape if isinstance(x, Tensor) else x.real.shape
 
 
 @converts("Shape", "VariableShape")
 def shape_of(x: Tensor | Complex, *, out_type: int = DT_INT32) -> Tensor:
-    return known.from_sizes(_shape(x)).astype(real_dtype(out_type))
+    return known.from_sizes(x.shape).astype(real_dtype(out_type))
 
 
 @converts("ShapeN")
@@ -39,12 +35,12 @@ def shapes_of(*tensors: Tensor | Complex, out_type: int = DT_INT32) -> list[Tens
 
 @converts("Size")
 def size_of(x: Tensor | Complex, *, out_type: int = DT_INT32) -> Tensor:
-    return ops.size_scalar(sizes.product(_shape(x)), real_dtype(out_type))
+    return ops.size_scalar(sizes.product(x.shape), real_dtype(out_type))
 
 
 @converts("Rank")
 def rank_of(x: Tensor | Complex) -> Tensor:
-    return ops.size_scalar(len(_shape(x)), real_dtype(DT_INT32))
+    return ops.size_scalar(len(x.shape), real_dtype(DT_INT32))
 
 
 @converts("BroadcastArgs")

@@ -6,7 +6,6 @@ from dataclasses import replace
 from graphkiln import ops
 from graphkiln.errors import UnsupportedError
 from graphkiln.frontends.tensorflow.translation.values import (
-    Complex,
     Value,
     kind_of,
     require_computed,
@@ -19,6 +18,7 @@ from graphkiln.ops.control.carried import is_local
 from graphkiln.ops.control.lists import TensorList
 from graphkiln.ops.control.sequences import Listed, Padded
 from graphkiln.ops.control.values import Value as Part
+from graphkiln.ops.signal.complex_numbers import Complex
 
 
 def parts_of(values: Sequence[Value]) -> list[Part]:

@@ -15,7 +15,6 @@ from graphkiln.frontends.tensorflow.graph.program import Library
 from graphkiln.frontends.tensorflow.operators import CONVERTERS, PARTWISE
 from graphkiln.frontends.tensorflow.registry import Subgraph
 from graphkiln.frontends.tensorflow.translation.values import (
-    Complex,
     Fault,
     Refused,
     RefusedError,
@@ -27,6 +26,7 @@ from graphkiln.ir import scope
 from graphkiln.ir.dtypes import INT32, INT64
 from graphkiln.ir.eval import known
 from graphkiln.ir.tensor import Tensor, constant
+from graphkiln.ops.signal.complex_numbers import Complex
 
 # Room for the paddings of a tensor of rank 8.
 _LONGEST_SETTLED = 16

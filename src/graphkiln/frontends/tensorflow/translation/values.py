@@ -10,14 +10,9 @@ from graphkiln.errors import GraphkilnError, UnsupportedError
 from graphkiln.frontends.tensorflow.graph.attributes import Array
 from graphkiln.ir.tensor import Tensor, constant
 from graphkiln.ops.control.lists import TensorList
+from graphkiln.ops.signal.complex_numbers import Complex
 
 _MOST_NAMED = 5
-
-
-@dataclass(frozen=True)
-class Complex:
-    real: Tensor
-    imaginary: Tensor
 
 
 @dataclass(frozen=True)

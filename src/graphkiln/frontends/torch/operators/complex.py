@@ -1,4 +1,4 @@
-"""Complex numbers, as two real tensors: enough for spectrograms and rotary embeddings."""
+"""ATen's operators on complex numbers: enough for spectrograms and rotary embeddings."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -12,12 +12,13 @@ from graphkiln.frontends.torch.registry import (
     converts,
     operators,
 )
-from graphkiln.frontends.torch.translation.values import Complex, as_tensor, pointwise
+from graphkiln.frontends.torch.translation.values import as_tensor
 from graphkiln.ir import sizes
 from graphkiln.ir.dtypes import BOOL, DType
 from graphkiln.ir.sizes import Size
 from graphkiln.ir.tensor import Tensor, apply
-from graphkiln.ops import special
+from graphkiln.ops.signal import complex_numbers
+from graphkiln.ops.signal.complex_numbers import Complex, from_pairs, to_pairs
 from graphkiln.ops.views import replaced
 
 # These only move elements, so they treat both parts alike.
@@ -37,8 +38,7 @@ def _as_complex(value: Any, dtype: DType) -> Complex:
         return value.each(lambda part: part.astype(dtype))
     if isinstance(value, complex):
         return Complex(as_tensor(value.real, dtype), as_tensor(value.imag, dtype))
-    real = as_tensor(value, dtype)
-    return Complex(real, ops.full(real.shape, 0, dtype))
+    return complex_numbers.as_complex(as_tensor(value, dtype))
 
 
 def _part(value: Any, name: str, dtype: DType) -> Any:
@@ -66,31 +66,15 @@ for _target in operators(_MOVES):
     _converts(_target)(_move)
 
 
-def _pair(real: Tensor, imaginary: Tensor) -> Complex:
-    return Complex(ops.expand(real, imaginary.shape), ops.expand(imaginary, real.shape))
-
-
-def _joined(x: Complex) -> Tensor:
-    return ops.stack([x.real, x.imaginary], -1)
-
-
-def _parted(x: Tensor) -> Complex:
-    return Complex(*(ops.squeeze(part, [-1]) for part in ops.split(x, -1, [1, 1])))
-
-
-def _polar(length: Tensor, angle: Tensor) -> Complex:
-    return Complex(length * apply("cos", angle), length * apply("sin", angle))
-
-
-_converts("complex")(_pair)
-_converts("polar")(_polar)
-_converts("view_as_real")(_joined)
-_converts("view_as_complex")(_parted)
+_converts("complex")(complex_numbers.from_parts)
+_converts("polar")(complex_numbers.polar)
+_converts("view_as_real")(to_pairs)
+_converts("view_as_complex")(from_pairs)
 _converts("sym_size.int")(lambda x, axis: x.shape[axis])
-_converts("_conj _conj_physical conj_physical")(lambda x: Complex(x.real, -x.imaginary))
-_converts("exp")(lambda x: _polar(apply("exp", x.real), x.imaginary))
-_converts("abs")(lambda x, *, dtype: pointwise(special.hypotenuse, dtype, x.real, x.imaginary))
-_converts("angle")(lambda x, *, dtype: pointwise(special.arc_tangent, dtype, x.imaginary, x.real))
+_converts("_conj _conj_physical conj_physical")(complex_numbers.conjugate)
+_converts("exp")(complex_numbers.exp)
+_converts("abs")(complex_numbers.magnitude)
+_converts("angle")(complex_numbers.angle)
 
 
 @_converts("constant_pad_nd")
@@ -113,8 +97,7 @@ def multiply(left: Any, right: Any, *, dtype: DType) -> Complex:
     for value, factor, given in ((a, b, right), (b, a, left)):
         if not isinstance(given, Complex | complex):
             return Complex(value.real * factor.real, value.imaginary * factor.real)
-    real = a.real * b.real - a.imaginary * b.imaginary
-    return Complex(real, a.real * b.imaginary + a.imaginary * b.real)
+    return complex_numbers.multiply(a, b)
 
 
 @_converts("div", "Tensor Scalar")
@@ -122,9 +105,7 @@ def divide(left: Any, right: Any, *, dtype: DType) -> Complex:
     b = _as_complex(right, dtype)
     if not isinstance(right, Complex | complex):
         return _as_complex(left, dtype).each(lambda part: part / b.real)
-    length = pointwise(special.hypotenuse, dtype, b.real, b.imaginary)
-    turned = multiply(left, Complex(b.real / length, -b.imaginary / length), dtype=dtype)
-    return turned.each(lambda part: part / length)
+    return complex_numbers.divide(_as_complex(left, dtype), b)
 
 
 @_converts("add", "Tensor Scalar")
@@ -137,29 +118,30 @@ _converts("sub", "Tensor Scalar")(lambda a, b, alpha, *, dtype: add(a, b, -alpha
 
 
 def _normalised(x: Tensor, lengths: Sequence[Size], mode: int, inverse: bool) -> Tensor:
-    """PyTorch's modes divide by 1, the root of the count, or the count. An inverse `dft` has."""
+    """PyTorch's modes divide by 1, the root of the count, or the count. An inverse `dft` has
+    already divided by the count."""
     exponent = int(inverse) - mode / 2
     return x * ops.power(as_tensor(sizes.product(lengths), x.dtype), exponent) if exponent else x
 
 
 @_converts("_fft_c2c")
 def transform(x: Complex, axes: Sequence[int], mode: int, forward: bool) -> Complex:
-    parts = _joined(x)
+    parts = to_pairs(x)
     for axis in axes:
         parts = ops.dft(parts, axis, None, not forward, one_sided=False)
-    return _parted(_normalised(parts, [x.shape[axis] for axis in axes], mode, not forward))
+    return from_pairs(_normalised(parts, [x.shape[axis] for axis in axes], mode, not forward))
 
 
 @_converts("_fft_r2c")
 def transform_real(x: Tensor, axes: Sequence[int], mode: int, one_sided: bool) -> Complex:
     parts = ops.dft(ops.unsqueeze(x, [-1]), axes[-1], None, False, one_sided)
     parts = _normalised(parts, [x.shape[axes[-1]]], mode, inverse=False)
-    return transform(_parted(parts), axes[:-1], mode, forward=True)
+    return transform(from_pairs(parts), axes[:-1], mode, forward=True)
 
 
 @_converts("_fft_c2r")
 def transform_to_real(x: Complex, axes: Sequence[int], mode: int, length: Size) -> Tensor:
-    parts = _joined(transform(x, axes[:-1], mode, forward=False))
+    parts = to_pairs(transform(x, axes[:-1], mode, forward=False))
     signal = ops.dft(parts, axes[-1], length, inverse=True, one_sided=True)
     return _normalised(signal, [length], mode, inverse=True).reshape(
         replaced(x.shape, axes[-1], length)

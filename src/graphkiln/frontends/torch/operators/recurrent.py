@@ -9,53 +9,36 @@ import torch
 from graphkiln import ops
 from graphkiln.frontends.torch.operators.linear import linear
 from graphkiln.frontends.torch.registry import converts
-from graphkiln.ir.tensor import Tensor, apply
-from graphkiln.ops.nn.recurrent import Cell, GruCell, LstmCell, PlainCell
+from graphkiln.ir.tensor import Tensor
+from graphkiln.ops.nn.recurrent import Cell, GruCell, LstmCell, LstmGates, PlainCell, sigmoid, tanh
 from graphkiln.ops.precision import widened
 
 # For each gate of our cells, its place among PyTorch's.
 _GATES = {"lstm": (0, 3, 1, 2), "gru": (1, 0, 2), "rnn_tanh": (0,), "rnn_relu": (0,)}
-_sigmoid, _tanh = partial(apply, "sigmoid"), partial(apply, "tanh")
-
-
-class _Projected:
-    """An LSTM cell whose output passes through one more matrix."""
-
-    def __init__(self, recurrence: Tensor, projection: Tensor) -> None:
-        self.recurrence, self.projection = recurrence, projection
-
-    def step(self, projected: Tensor, state: Sequence[Tensor]) -> list[Tensor]:
-        output, memory = state
-        sums = projected + ops.matmul(output, self.recurrence)
-        admit, emit, keep, candidate = ops.split(sums, 1, [memory.shape[1]] * 4)
-        memory = _sigmoid(keep) * memory + _sigmoid(admit) * _tanh(candidate)
-        return [linear(_sigmoid(emit) * _tanh(memory), self.projection, None), memory]
 
 
 def _one_way(
     kind: str, x: Tensor, start: list[Tensor], given: Sequence[Tensor], biased: bool, back: bool
 ) -> list[Tensor]:
     def reordered(part: Tensor) -> Tensor:
-        gates = ops.split(
-            widened(part), 0, [part.shape[0] // len(_GATES[kind])] * len(_GATES[kind])
-        )
-        return ops.concat([gates[k] for k in _GATES[kind]], 0)
+        order = _GATES[kind]
+        gates = ops.split(widened(part), 0, [part.shape[0] // len(order)] * len(order))
+        return ops.concat([gates[k] for k in order], 0)
 
     zeros = ops.full(given[0].shape[:1], 0, x.dtype)
     biases = given[2:4] if biased else (zeros, zeros)
 
-    def make_cell() -> Cell:
-        recurrence = ops.transpose(reordered(given[1]))
-        if kind == "gru":
-            return GruCell(recurrence, reordered(biases[1]), _sigmoid, _tanh, reset_after=True)
-        if kind != "lstm":
-            return PlainCell(recurrence, _tanh if kind == "rnn_tanh" else ops.relu)
-        if len(given) % 2:
-            return _Projected(recurrence, widened(given[-1]))
-        return LstmCell(recurrence, None, _sigmoid, _tanh, _tanh)
-
+    recurrence = ops.transpose(reordered(given[1]))
+    cell: Cell
+    if kind == "gru":
+        cell = GruCell(recurrence, reordered(biases[1]), sigmoid, tanh, reset_after=True)
+    elif kind == "lstm":
+        projection = ops.transpose(widened(given[-1])) if len(given) % 2 else None
+        cell = LstmCell(recurrence, LstmGates(), projection)
+    else:
+        cell = PlainCell(recurrence, tanh if kind == "rnn_tanh" else ops.relu)
     bias = reordered(biases[0]) if kind == "gru" else reordered(biases[0]) + reordered(biases[1])
-    return ops.recur(make_cell(), linear(x, reordered(given[0]), bias), start, backwards=back)
+    return ops.recur(cell, linear(x, reordered(given[0]), bias), start, backwards=back)
 
 
 def _layers(
@@ -72,7 +55,7 @@ def _layers(
 ) -> list[Tensor]:
     order = [1, 0, 2] if batch_first else [0, 1, 2]
     states = [initial] if isinstance(initial, Tensor) else initial
-    x, ways, last = widened(x).transpose(order), 1 + both_ways, []
+    x, ways, last = widened(x).transpose(order), 2 if both_ways else 1, []
     each = len(weights) // (depth * ways)
     for layer in range(depth):
         outputs = []
@@ -100,7 +83,7 @@ converts(torch.ops.graphkiln.recur.default)(_layers)
 
 
 def _shapes(_: str, x: Any, initial: Sequence[Any], *settings: Any) -> list[Any]:
-    width = initial[0].shape[2] * (1 + settings[-2])
+    width = initial[0].shape[2] * (2 if settings[-2] else 1)
     return [
         x.new_empty((*x.shape[:2], width)),
         *(state.new_empty(state.shape) for state in initial),

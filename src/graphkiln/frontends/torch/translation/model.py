@@ -19,10 +19,11 @@ from graphkiln.frontends.torch.translation.translator import (
     Translator,
     require_supported,
 )
-from graphkiln.frontends.torch.translation.values import Complex, as_tensor
+from graphkiln.frontends.torch.translation.values import as_tensor
 from graphkiln.ir import build, scope
 from graphkiln.ir.sizes import MAX_AXIS, Shape, Size, Symbol
 from graphkiln.ir.tensor import Tensor
+from graphkiln.ops.signal.complex_numbers import Complex
 
 # PyTorch traces every open size as if it were at least this.
 _ASSUMED_LEAST = 2

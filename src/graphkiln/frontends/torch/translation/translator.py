@@ -14,11 +14,12 @@ from graphkiln.frontends.torch.program import Program
 from graphkiln.frontends.torch.registry import COMPLEX_CONVERTERS, CONVERTERS, Call, Converter
 from graphkiln.frontends.torch.tensors import dtype_of, formula_of
 from graphkiln.frontends.torch.translation import scalars
-from graphkiln.frontends.torch.translation.values import Complex, stored
+from graphkiln.frontends.torch.translation.values import stored
 from graphkiln.ir import scope
 from graphkiln.ir.expr import Expr
 from graphkiln.ir.sizes import Size, Sym
 from graphkiln.ir.tensor import Tensor, tabulate
+from graphkiln.ops.signal.complex_numbers import Complex
 
 _MOST_NAMED = 3
 

@@ -5,7 +5,6 @@ about sizes is itself a size, 0 or 1, so that it can be checked on entry.
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 import torch
@@ -15,24 +14,12 @@ from graphkiln.frontends.torch.tensors import TORCH_DTYPES, dtype_of, to_array
 from graphkiln.ir import expr
 from graphkiln.ir.dtypes import BOOL, DType, is_float
 from graphkiln.ir.expr import Expr, Number
-from graphkiln.ir.sizes import Shape, Sym
+from graphkiln.ir.sizes import Sym
 from graphkiln.ir.tensor import Tensor, constant, elementwise
+from graphkiln.ops.signal.complex_numbers import Complex
 
 Scalar: TypeAlias = Number | Sym | Expr
 Operand: TypeAlias = Tensor | Scalar
-
-
-@dataclass(frozen=True)
-class Complex:
-    real: Tensor
-    imaginary: Tensor
-
-    @property
-    def shape(self) -> Shape:
-        return self.real.shape
-
-    def each(self, function: Callable[[Tensor], Tensor]) -> "Complex":
-        return Complex(function(self.real), function(self.imaginary))
 
 
 def stored(weight: Any) -> Tensor | Complex:

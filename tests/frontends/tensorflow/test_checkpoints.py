@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from graphkiln.frontends.tensorflow.reading.checksums import stored_checksum
+from graphkiln.frontends.tensorflow.reading.checkpoints import masked_crc32c
 
 
 def bit_by_bit(content):
@@ -21,4 +21,4 @@ def test_the_reference_gives_the_standard_check_value():
 def test_every_length(length):
     content = np.random.default_rng(length).bytes(length)
     crc = bit_by_bit(content)
-    assert stored_checksum(content) == ((crc >> 15 | crc << 17) + 0xA282EAD8) % 2**32
+    assert masked_crc32c(content) == ((crc >> 15 | crc << 17) + 0xA282EAD8) % 2**32

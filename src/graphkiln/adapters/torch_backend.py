@@ -34,7 +34,7 @@ from graphkiln.frontends.torch.tensors import (
     to_array,
 )
 from graphkiln.frontends.torch.weights import packing
-from graphkiln.frontends.torch.weights.change_detection import Digests, Versions
+from graphkiln.frontends.torch.weights.change_detection import ContentHashes, VersionCounters
 from graphkiln.options import Settings
 from graphkiln.runtime import Model
 from graphkiln.runtime.feeds import in_order, is_lazy
@@ -122,7 +122,7 @@ class _Build:
     inputs: list[tuple[int, str]]
     orders: Mapping[str, Sequence[int]]
     packed: list[int]
-    stamp: Digests | Versions
+    stamp: ContentHashes | VersionCounters
     stamps: list[Any]
     change_counts: Counter[int]
     """For each weight, at how many calls in a row it has differed."""
@@ -246,7 +246,7 @@ class _Compiled:
         packed = self._packed(arguments, stateful)
         weights = {self._placeholders[k]: arguments[k] for k in packed}
         tensors = list(weights.values())
-        stamp = Versions(tensors) if self._freeze else Digests(self._threads())
+        stamp = VersionCounters(tensors) if self._freeze else ContentHashes(self._threads())
         # Taken first, so that a write while the model compiles is seen by the next call.
         stamps = stamp(tensors)
         inputs = self._inputs(packed)

@@ -20,7 +20,7 @@ from graphkiln.ir import build, scope
 from graphkiln.ir.dtypes import UINT8
 from graphkiln.ir.tensor import Tensor
 from graphkiln.ops.control.values import Value, kind_of
-from graphkiln.ops.quantization.small_types import SMALL_TYPES, Coded, stored
+from graphkiln.ops.quantization.small_types import SMALL_TYPES, SmallTypeTensor, stored
 
 
 @dataclass(frozen=True)
@@ -91,7 +91,7 @@ class _Surveyor:
             self._visit(node)
         for name in ends:
             if (value := self.values.get(name)) is not None and not isinstance(
-                value, Tensor | Coded
+                value, Tensor | SmallTypeTensor
             ):
                 self._note("output", f"it is {kind_of(value)}, but must be a tensor", name)
         return Survey(
@@ -170,7 +170,7 @@ class _Surveyor:
         is_small = dtype in SMALL_TYPES
         sizes = interface.input_shapes(axes)[name]
         given = build.graph_input(text(name), sizes, UINT8 if is_small else dtype)
-        self.values[name] = Coded(given, dtype) if is_small else given
+        self.values[name] = SmallTypeTensor(given, dtype) if is_small else given
 
     @cached_property
     def _inferred(self) -> dict[str, ValueInfoProto]:

@@ -24,8 +24,8 @@ from graphkiln.ops.elementwise import (
     thresholded_relu,
     where,
 )
-from graphkiln.ops.image.blocks import columns_to_image, depth_to_space, space_to_depth
-from graphkiln.ops.image.nms import suppress
+from graphkiln.ops.image.blocks import col2im, depth_to_space, space_to_depth
+from graphkiln.ops.image.nms import non_max_suppression
 from graphkiln.ops.image.resize import interpolate, stretch_by, stretch_evenly
 from graphkiln.ops.image.roi_pooling import roi_align, roi_max_pool
 from graphkiln.ops.image.sampling import affine_grid, deformable_conv, grid_sample
@@ -44,11 +44,11 @@ from graphkiln.ops.indexing.ordering import cumulative, top_k, unique
 from graphkiln.ops.linalg.determinant import determinant
 from graphkiln.ops.linalg.linear import einsum, gemm, matmul
 from graphkiln.ops.nn.attention import (
+    apply_rotary_embedding,
     attend,
     attention_scores,
     attention_weights,
     join_heads,
-    rotate_pairs,
     split_heads,
 )
 from graphkiln.ops.nn.convolution import conv, conv_transpose
@@ -106,6 +106,7 @@ from graphkiln.ops.views import (
 
 __all__ = [
     "affine_grid",
+    "apply_rotary_embedding",
     "arange",
     "arg_extreme",
     "as_scalar",
@@ -119,7 +120,7 @@ __all__ = [
     "broadcast_to",
     "celu",
     "clip",
-    "columns_to_image",
+    "col2im",
     "combine_all",
     "compress",
     "concat",
@@ -170,6 +171,7 @@ __all__ = [
     "moments",
     "narrow",
     "negative_log_likelihood",
+    "non_max_suppression",
     "nonzero",
     "norm",
     "norm_pool",
@@ -190,7 +192,6 @@ __all__ = [
     "rms_norm",
     "roi_align",
     "roi_max_pool",
-    "rotate_pairs",
     "scan_slices",
     "scatter_elements",
     "scatter_nd",
@@ -208,7 +209,6 @@ __all__ = [
     "stretch_by",
     "stretch_evenly",
     "sum_of_squares",
-    "suppress",
     "swish",
     "tensor_range",
     "thresholded_relu",

@@ -75,7 +75,7 @@ def _unsigned_ends(x: Expr) -> Expr:
 
 
 def _is_never_negative(x: Expr, depth: int = 12) -> bool:
-    """As a variance is, whose root must stay plain for a norm to be recognised."""
+    """True of a variance, whose `pow` must stay a plain one for a norm to be recognised."""
     match x:
         case expr.Const(value):
             return value > 0
@@ -151,7 +151,7 @@ def softsign(x: Tensor) -> Tensor:
 
 
 def shrink(x: Tensor, threshold: float, bias: float) -> Tensor:
-    """Zero within `threshold` of zero; elsewhere, `bias` nearer to it."""
+    """Zero where `|x| <= threshold`; elsewhere, `x` moved towards zero by `bias`."""
 
     def shrunk(v: Expr) -> Expr:
         above = expr.where(call("lt", threshold, v), v - bias, 0)

@@ -1,4 +1,4 @@
-"""The types in which operators compute, where a tensor's own is too narrow."""
+"""The types in which operators compute, where a tensor's own has too few bits."""
 
 from graphkiln.ir import expr
 from graphkiln.ir.dtypes import (

@@ -86,7 +86,7 @@ def log_sum_exp(x: Tensor, axes: Sequence[int], keepdims: bool = False) -> Tenso
 
 
 def attains(value: Expr, extreme: Expr) -> Expr:
-    """Whether a value is the largest or smallest that was found. Any NaN makes that NaN."""
+    """Whether a value equals a maximum or minimum, which is NaN if any element was."""
     equal = call("eq", value, extreme)
     return call("or", equal, call("isnan", value)) if is_float(value.dtype) else equal
 
@@ -119,7 +119,7 @@ def softmax(x: Tensor, axis: int) -> Tensor:
 def log_softmax(x: Tensor, axis: int) -> Tensor:
     values = widened(x)
     shifted = values - reduce("max", values, [axis], keepdims=True)
-    # The peak's own 1 stays out of the sum, where it would round away terms far below it.
+    # The maximum's term, exp(0), is left out of the sum: it would round away tiny terms.
     at_peak = apply("eq", shifted, 0)
     below = reduce("add", where(at_peak, 0, apply("exp", shifted)), [axis], keepdims=True)
     ties = reduce("add", at_peak.astype(values.dtype), [axis], keepdims=True) - 1

@@ -24,21 +24,21 @@ from graphkiln.ir.tensor import Tensor
 
 
 @dataclass(frozen=True)
-class Demand:
+class Constraint:
     """What an `Annotated` tensor must be like."""
 
     description: str
     holds: Callable[[Tensor], bool]
 
 
-def rank(least: int, most: int | None = None) -> Demand:
+def rank(least: int, most: int | None = None) -> Constraint:
     """By default, exactly `least`."""
     most = least if most is None else most
     more = "" if most == least else " or more" if most == limits.MOST_RANK else f" to {most}"
-    return Demand(f"rank {least}{more}", lambda x: least <= x.rank <= most)
+    return Constraint(f"rank {least}{more}", lambda x: least <= x.rank <= most)
 
 
-def rank_from(least: int) -> Demand:
+def rank_from(least: int) -> Constraint:
     return rank(least, limits.MOST_RANK)
 
 
@@ -51,7 +51,9 @@ Rank4: TypeAlias = Annotated[Tensor, rank(4)]
 Vectors: TypeAlias = Annotated[Tensor, rank_from(1)]
 Matrices: TypeAlias = Annotated[Tensor, rank_from(2)]
 Images: TypeAlias = Annotated[Tensor, rank_from(3)]
-Integers: TypeAlias = Annotated[Tensor, Demand("integers", lambda x: dtypes.is_integer(x.dtype))]
+Integers: TypeAlias = Annotated[
+    Tensor, Constraint("integers", lambda x: dtypes.is_integer(x.dtype))
+]
 
 _TYPE_NAMES = {"str": "string", "ndarray": "tensor", "Callable": "graph", "Subgraph": "function"}
 
@@ -80,9 +82,9 @@ def _type_name(annotation: Any) -> str:
     return _TYPE_NAMES.get(name, name)
 
 
-def _demands(annotation: Any) -> list[Demand]:
+def _constraints(annotation: Any) -> list[Constraint]:
     annotated = (x for x in _choices(annotation) if get_origin(x) is Annotated)
-    return [demand for x in annotated for demand in get_args(x)[1:]]
+    return [constraint for x in annotated for constraint in get_args(x)[1:]]
 
 
 @dataclass(frozen=True)
@@ -118,11 +120,13 @@ class Contract:
         for parameter, value in pairs:
             if value is None and not _is_of(None, parameter.annotation):
                 raise FormatError(f"its input '{parameter.name}' is missing")
-            for demand in _demands(parameter.annotation) if isinstance(value, Tensor) else ():
-                if not demand.holds(value):
+            for constraint in (
+                _constraints(parameter.annotation) if isinstance(value, Tensor) else ()
+            ):
+                if not constraint.holds(value):
                     raise InputError(
                         f"its input '{parameter.name}' is {value.dtype}{list(value.shape)}, "
-                        f"but must have {demand.description}"
+                        f"but must have {constraint.description}"
                     )
         return pairs
 
@@ -136,7 +140,7 @@ class Contract:
 
 
 @contextmanager
-def owning_faults(inputs: Sequence[object]) -> Iterator[None]:
+def reporting_internal_errors(inputs: Sequence[object]) -> Iterator[None]:
     """Report a converter's own failure as what it is. The caller adds the node's name."""
     try:
         yield

@@ -60,6 +60,12 @@ def require_names(argument: str, names: Collection[str], known: Collection[str],
             raise InputError(message)
 
 
+def some_names(names: Sequence[str], most: int) -> str:
+    """For a message, such as "'a', 'b' and 3 more"."""
+    more = f" and {len(names) - most} more" if len(names) > most else ""
+    return ", ".join(map(repr, names[:most])) + more
+
+
 def unique_names(names: Iterable[str]) -> list[str]:
     """Names come from the user's keys, and so may collide."""
     result: dict[str, None] = {}

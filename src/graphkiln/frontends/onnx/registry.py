@@ -2,7 +2,7 @@
 
 A converter's signature is its whole contract. Inputs are positional, with None for an omitted one,
 and their annotations say which kinds of `Value` they take. Attributes are keyword-only: strings are
-decoded, lists are tuples, tensors are arrays and graphs are `Subgraph`s. A converter that takes
+decoded, lists are tuples, tensors are arrays and graphs are `Body`s. A converter that takes
 `output_count` is told how many outputs the node has.
 
 What many operators share, such as axes that are data, is an adapter around their converters.
@@ -17,8 +17,6 @@ from graphkiln.errors import UnsupportedError
 from graphkiln.frontends.common.contract import Contract
 from graphkiln.ops.control.values import Value, kind_of
 
-# Takes the inputs of a graph attribute, translates its nodes afresh, and gives its outputs.
-Subgraph: TypeAlias = Callable[..., list[Value]]
 # What an adapter calls: the operator, on any inputs and attributes.
 Convert: TypeAlias = Callable[..., list[Any]]
 Conversion: TypeAlias = Callable[..., Value | Sequence[Value | None]]

@@ -28,7 +28,7 @@ class Program:
     """For the inputs and outputs that are passed transposed, their axes as they lie in memory."""
     root: str = ""
     """The path of the user's module within the one that was traced."""
-    cases: Sequence[SmallSizeTrace] = ()
+    small_size_traces: Sequence[SmallSizeTrace] = ()
     """The small sizes that were traced apart. Of those that fit, the first is the one to take."""
 
 
@@ -41,5 +41,5 @@ class SmallSizeTrace:
     guards: Sequence[str] = ()
     program: Program | None = None
     """None where the general program does the same."""
-    obstacle: str = ""
+    refusal: str = ""
     """Why these sizes must be refused, if they must."""

@@ -13,9 +13,9 @@ from graphkiln.ir.graph import symbols_of
 from graphkiln.ir.sizes import Size
 from graphkiln.ir.tensor import Tensor
 from graphkiln.ops.control import sequences
-from graphkiln.ops.control.sequences import Listed, Padded
+from graphkiln.ops.control.sequences import PaddedSequence, StaticSequence
 from graphkiln.ops.control.values import Absent, Value, kind_of
-from graphkiln.ops.quantization.small_types import Coded
+from graphkiln.ops.quantization.small_types import SmallTypeTensor
 from graphkiln.ops.views import narrow
 
 
@@ -29,13 +29,13 @@ def is_local(size: Size) -> bool:
 
 
 def as_carried(value: Value) -> Value:
-    """Only an empty sequence stays a `Listed`: nothing says yet what rank its items have."""
-    return sequences.padded(value) if isinstance(value, Listed) and value.items else value
+    """Pads a sequence, unless it is empty: then nothing says yet what rank its items have."""
+    return sequences.padded(value) if isinstance(value, StaticSequence) and value.items else value
 
 
 def form_of(value: Value) -> Value:
     """A carried value's form, for use outside the graph under construction."""
-    if not isinstance(value, Padded):
+    if not isinstance(value, PaddedSequence):
         return value
     room = [0 if is_local(extent) else extent for extent in value.data.shape[1:]]
     return replace(sequences.empty(room, value.dtype), even=value.even)
@@ -43,17 +43,19 @@ def form_of(value: Value) -> Value:
 
 def _common_form(value: Value, other: Value, what: str) -> Value:
     """`value`, in a form that can also hold `other`. It is itself if that needs no change."""
-    if isinstance(value, Listed | Padded) and isinstance(other, Listed | Padded):
-        if isinstance(other, Listed):
+    if isinstance(value, StaticSequence | PaddedSequence) and isinstance(
+        other, StaticSequence | PaddedSequence
+    ):
+        if isinstance(other, StaticSequence):
             return value
-        if isinstance(value, Listed):
+        if isinstance(value, StaticSequence):
             return other
         if len(value.even) != len(other.even):
             raise UnsupportedError(f"{what} is a sequence whose items change their rank")
         even = tuple(a and b for a, b in zip(value.even, other.even, strict=True))
         return value if even == value.even else replace(value, even=even)
     if type(value) is not type(other) or (
-        isinstance(value, Coded) and kind_of(value) != kind_of(other)
+        isinstance(value, SmallTypeTensor) and kind_of(value) != kind_of(other)
     ):
         raise UnsupportedError(
             f"{what} is {kind_of(value)} or {kind_of(other)}, as the data decides"
@@ -68,17 +70,17 @@ def common_forms(values: Sequence[Value], others: Sequence[Value], what: str) ->
 def flatten(values: Iterable[Value]) -> list[Tensor]:
     tensors: list[Tensor] = []
     for value in values:
-        if isinstance(value, Padded):
+        if isinstance(value, PaddedSequence):
             tensors += (value.data, value.shapes)
-        elif not isinstance(value, Listed | Absent):
-            tensors.append(value.codes if isinstance(value, Coded) else value)
+        elif not isinstance(value, StaticSequence | Absent):
+            tensors.append(value.codes if isinstance(value, SmallTypeTensor) else value)
     return tensors
 
 
 def flatten_as(values: Sequence[Value], forms: Sequence[Value]) -> list[Tensor]:
     """The values' tensors. An empty sequence takes its items' rank from its form."""
     pairs = zip(values, forms, strict=True)
-    return flatten(form_of(b) if isinstance(a, Listed) else a for a, b in pairs)
+    return flatten(form_of(b) if isinstance(a, StaticSequence) else a for a, b in pairs)
 
 
 def unflatten(forms: Sequence[Value], tensors: Sequence[Tensor]) -> list[Value]:
@@ -86,11 +88,11 @@ def unflatten(forms: Sequence[Value], tensors: Sequence[Tensor]) -> list[Value]:
     left = iter(tensors)
 
     def refill(form: Value) -> Value:
-        if isinstance(form, Padded):
+        if isinstance(form, PaddedSequence):
             data, shapes = next(left), next(left)
             # The two lengths are equal, but each has been given a symbol of its own.
             return replace(form, data=data, shapes=narrow(shapes, 0, 0, data.shape[0]))
-        if isinstance(form, Coded):
+        if isinstance(form, SmallTypeTensor):
             return replace(form, codes=next(left))
         return next(left) if isinstance(form, Tensor) else form
 

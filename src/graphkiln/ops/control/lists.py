@@ -14,7 +14,7 @@ from graphkiln.ir.sizes import Size
 from graphkiln.ir.tensor import Tensor, apply
 from graphkiln.ops import views
 from graphkiln.ops.control import sequences
-from graphkiln.ops.control.sequences import Listed, Padded, TensorSequence
+from graphkiln.ops.control.sequences import PaddedSequence, StaticSequence, TensorSequence
 from graphkiln.ops.creation import arange, full
 from graphkiln.ops.indexing.gather_scatter import gather, scatter_nd
 from graphkiln.ops.reductions import reduce
@@ -23,7 +23,7 @@ from graphkiln.ops.run_time import read_sizes
 
 @dataclass(frozen=True)
 class TensorList:
-    """`items` are the first ones. They are an empty `Listed` until one is set, then a `Padded`."""
+    """`items` are the first ones: an empty `StaticSequence` until one is set, then padded."""
 
     items: TensorSequence
     reserved: Size
@@ -41,23 +41,23 @@ def reserve(
     length: Size, dtype: DType, item_shape: Sequence[Size | None] | None, grows: bool = False
 ) -> TensorList:
     declared = None if item_shape is None else tuple(item_shape)
-    return TensorList(Listed((), dtype), length, grows, declared)
+    return TensorList(StaticSequence((), dtype), length, grows, declared)
 
 
-def _even(rows: Tensor) -> Padded:
+def _even(rows: Tensor) -> PaddedSequence:
     count, *shape = rows.shape
     shapes = views.broadcast_to(known.from_sizes(shape), (count, len(shape)))
-    return Padded(rows, shapes, (True,) * len(shape))
+    return PaddedSequence(rows, shapes, (True,) * len(shape))
 
 
 def from_rows(rows: Tensor) -> TensorList:
     return TensorList(_even(rows), rows.shape[0])
 
 
-def _stored(x: TensorList, length: Size, like: Sequence[Size] | None = None) -> Padded:
+def _stored(x: TensorList, length: Size, like: Sequence[Size] | None = None) -> PaddedSequence:
     """Exactly `length` items. If none is set, they have the shape `like`, or the declared one."""
     items = x.items
-    if isinstance(items, Listed):
+    if isinstance(items, StaticSequence):
         shape = x.item_shape if like is None else like
         if shape is None or None in shape:
             raise UnsupportedError("it reads a list whose items have no shape yet")
@@ -67,15 +67,15 @@ def _stored(x: TensorList, length: Size, like: Sequence[Size] | None = None) -> 
     if all(items.even):
         return _even(views.narrow(data, 0, 0, length))
     shapes = views.narrow(views.pad(items.shapes, [(0, extra), (0, 0)]), 0, 0, length)
-    return Padded(views.narrow(data, 0, 0, length), shapes, items.even)
+    return PaddedSequence(views.narrow(data, 0, 0, length), shapes, items.even)
 
 
-def items_of(x: TensorList) -> Padded:
+def items_of(x: TensorList) -> PaddedSequence:
     return _stored(x, x.length)
 
 
 def resized(x: TensorList, length: Size) -> TensorList:
-    items = x.items if isinstance(x.items, Listed) else _stored(x, length)
+    items = x.items if isinstance(x.items, StaticSequence) else _stored(x, length)
     return replace(x, items=items, reserved=length)
 
 
@@ -121,13 +121,13 @@ def with_item(x: TensorList, position: Tensor, value: Tensor) -> TensorList:
     longer = sequences.padded(sequences.insert(items, value))
     order = _set(arange(0, length), position, full((), 0, INT64) + length)
     data, shapes = gather(longer.data, order), gather(longer.shapes, order)
-    return replace(x, items=Padded(data, shapes, longer.even))
+    return replace(x, items=PaddedSequence(data, shapes, longer.even))
 
 
 def with_rows(x: TensorList, positions: Tensor, rows: Tensor) -> TensorList:
     """Set an item for each position. Of equal positions, the last counts."""
     rows = as_declared(x, rows, 1)
-    if isinstance(x.items, Listed) and _counts_up(positions, x.reserved):
+    if isinstance(x.items, StaticSequence) and _counts_up(positions, x.reserved):
         scope.require_equal(rows.shape[0], x.reserved, "there must be a row for each position")
         return replace(x, items=_even(views.narrow(rows, 0, 0, x.reserved)))
     data = sequences.stack(_stored(x, _length_for(x, positions), rows.shape[1:]), 0)

@@ -10,7 +10,7 @@ from graphkiln.ir.eval import known
 from graphkiln.ir.tensor import Tensor, constant
 from graphkiln.ops.control import carried, sequences
 from graphkiln.ops.control.branches import as_condition
-from graphkiln.ops.control.sequences import Listed, Padded
+from graphkiln.ops.control.sequences import PaddedSequence, StaticSequence
 from graphkiln.ops.control.values import Body, Value, require_tensors
 from graphkiln.ops.creation import full, size_scalar
 from graphkiln.ops.indexing.gather_scatter import gather
@@ -75,7 +75,7 @@ class _Loop:
                 break
         last, collected = carried.unflatten(self.initial, results), results[len(starts) :]
         for position, items in sorted(zip(self.appended, last[self.count :], strict=True)):
-            assert isinstance(items, Padded)
+            assert isinstance(items, PaddedSequence)
             collected.insert(position, sequences.stack(items, 0))
         return last[: self.count], collected
 
@@ -95,11 +95,11 @@ class _Loop:
         for position, x in enumerate(collected):
             if position not in self.appended and any(map(carried.is_local, x.shape)):
                 self.appended.append(position)
-                self.initial.append(Listed((), x.dtype))
+                self.initial.append(StaticSequence((), x.dtype))
                 raise carried.RetraceError
         after = results[1 : 1 + self.count]
         for position, items in zip(self.appended, before[self.count :], strict=True):
-            assert isinstance(items, Listed | Padded)
+            assert isinstance(items, StaticSequence | PaddedSequence)
             after.append(sequences.insert(items, collected[position]))
         after = [carried.as_carried(x) for x in after]
         assumed = self.initial

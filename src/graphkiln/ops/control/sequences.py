@@ -1,7 +1,7 @@
 """Sequences of tensors, lowered to tensors.
 
-While the length and every position are known at compile time, a sequence is a `Listed`, and costs
-nothing. Otherwise it is a `Padded`, which each insertion or removal copies.
+While the length and every position are known at compile time, a sequence is a `StaticSequence`,
+and costs nothing. Otherwise it is a `PaddedSequence`, which each insertion or removal copies.
 """
 
 from collections.abc import Sequence
@@ -24,7 +24,7 @@ from graphkiln.ops.run_time import read_sizes, require_all
 
 
 @dataclass(frozen=True)
-class Listed:
+class StaticSequence:
     items: tuple[Tensor, ...]
     dtype: DType
 
@@ -34,7 +34,7 @@ class Listed:
 
 
 @dataclass(frozen=True)
-class Padded:
+class PaddedSequence:
     """Item k is the corner of `data[k]` that has the shape `shapes[k]`.
 
     `even` holds, for each axis of the items, whether all are known to fill it.
@@ -56,21 +56,21 @@ class Padded:
         return gather(self.shapes, constant(axis, INT64), 1)
 
 
-TensorSequence: TypeAlias = Listed | Padded
+TensorSequence: TypeAlias = StaticSequence | PaddedSequence
 
 
-def empty(shape: Sequence[Size], dtype: DType) -> Padded:
+def empty(shape: Sequence[Size], dtype: DType) -> PaddedSequence:
     shapes = full((0, len(shape)), 0, INT64)
-    return Padded(full((0, *shape), 0, dtype), shapes, (True,) * len(shape))
+    return PaddedSequence(full((0, *shape), 0, dtype), shapes, (True,) * len(shape))
 
 
-def padded(sequence: TensorSequence) -> Padded:
-    if isinstance(sequence, Padded):
+def padded(sequence: TensorSequence) -> PaddedSequence:
+    if isinstance(sequence, PaddedSequence):
         return sequence
     if not sequence.items:
         raise InputError("the sequence is empty")
     singles = [
-        Padded(
+        PaddedSequence(
             views.unsqueeze(x, [0]),
             known.from_sizes(x.shape).reshape((1, x.rank)),
             (True,) * x.rank,
@@ -80,7 +80,7 @@ def padded(sequence: TensorSequence) -> Padded:
     return _chained(singles)
 
 
-def _chained(parts: Sequence[Padded]) -> Padded:
+def _chained(parts: Sequence[PaddedSequence]) -> PaddedSequence:
     if len({part.data.rank for part in parts}) > 1:
         raise UnsupportedError("a sequence that changes at run time must hold tensors of one rank")
     room = parts[0].data.shape[1:]
@@ -91,7 +91,7 @@ def _chained(parts: Sequence[Padded]) -> Padded:
         for k, extent in enumerate(room)
     )
     data = [_enlarged(part.data, (part.length, *room)) for part in parts]
-    return Padded(build.concat(data, 0), build.concat([x.shapes for x in parts], 0), even)
+    return PaddedSequence(build.concat(data, 0), build.concat([x.shapes for x in parts], 0), even)
 
 
 def _enlarged(x: Tensor, shape: Shape) -> Tensor:
@@ -100,7 +100,7 @@ def _enlarged(x: Tensor, shape: Shape) -> Tensor:
     return tabulate(shape, lambda *at: expr.guarded(expr.inside(at, x.shape), x[at], 0))
 
 
-def _selected(sequence: Padded, positions: Tensor) -> Padded:
+def _selected(sequence: PaddedSequence, positions: Tensor) -> PaddedSequence:
     data, shapes = (gather(x, positions) for x in (sequence.data, sequence.shapes))
     return replace(sequence, data=data, shapes=shapes)
 
@@ -121,7 +121,7 @@ def _number(place: Tensor) -> int | None:
 
 def item(sequence: TensorSequence, position: Tensor) -> Tensor:
     place = _place(position, sequence.length)
-    if isinstance(sequence, Listed) and (k := _number(place)) is not None:
+    if isinstance(sequence, StaticSequence) and (k := _number(place)) is not None:
         return sequence.items[k]
     sequence = padded(sequence)
     result = gather(sequence.data, place)
@@ -134,9 +134,9 @@ def item(sequence: TensorSequence, position: Tensor) -> Tensor:
 def insert(sequence: TensorSequence, x: Tensor, position: Tensor | None = None) -> TensorSequence:
     if x.dtype != sequence.dtype:
         raise InputError(f"a sequence of {sequence.dtype} cannot take a tensor of {x.dtype}")
-    length, single = sequence.length, Listed((x,), x.dtype)
+    length, single = sequence.length, StaticSequence((x,), x.dtype)
     place = size_scalar(length) if position is None else _place(position, length, spare=1)
-    if isinstance(sequence, Listed):
+    if isinstance(sequence, StaticSequence):
         if (k := _number(place) if sequence.items else 0) is not None:
             return replace(sequence, items=(*sequence.items[:k], x, *sequence.items[k:]))
         sequence = padded(sequence)
@@ -150,7 +150,7 @@ def insert(sequence: TensorSequence, x: Tensor, position: Tensor | None = None) 
 
 def erase(sequence: TensorSequence, position: Tensor) -> TensorSequence:
     place = _place(position, sequence.length)
-    if isinstance(sequence, Listed) and (k := _number(place)) is not None:
+    if isinstance(sequence, StaticSequence) and (k := _number(place)) is not None:
         return replace(sequence, items=sequence.items[:k] + sequence.items[k + 1 :])
     places = arange(0, sequence.length - 1)
     return _selected(padded(sequence), places + apply("le", place, places).astype(INT64))
@@ -159,7 +159,7 @@ def erase(sequence: TensorSequence, position: Tensor) -> TensorSequence:
 def cut(x: Tensor, axis: int, lengths: Tensor) -> TensorSequence:
     """Consecutive parts of an axis, with the lengths that an int64 vector gives."""
     if isinstance(lengths.size, int):
-        return Listed(tuple(views.split(x, axis, read_sizes(lengths))), x.dtype)
+        return StaticSequence(tuple(views.split(x, axis, read_sizes(lengths))), x.dtype)
     extent = x.shape[axis]
     # PyTorch's exporter splits by a vector of ones, and then uses the parts in shapes.
     if isinstance(lengths.op, Map) and expr.as_size(lengths.op.body) == 1:
@@ -177,20 +177,22 @@ def cut(x: Tensor, axis: int, lengths: Tensor) -> TensorSequence:
     data = tabulate((lengths.size, *views.replaced(x.shape, axis, longest)), element)
     along = apply("eq", arange(0, x.rank), axis)
     shapes = apply("where", along, views.unsqueeze(lengths, [1]), known.from_sizes(x.shape))
-    return Padded(data, shapes, tuple(k != axis for k in range(x.rank)))
+    return PaddedSequence(data, shapes, tuple(k != axis for k in range(x.rank)))
 
 
 def unstack(x: Tensor, axis: int) -> TensorSequence:
     """The slices along an axis, without that axis."""
     count, shape = x.shape[axis], views.replaced(x.shape, axis)
     if isinstance(count, int) and count <= limits.MOST_ITEMS:
-        return Listed(tuple(gather(x, constant(k, INT64), axis) for k in range(count)), x.dtype)
+        return StaticSequence(
+            tuple(gather(x, constant(k, INT64), axis) for k in range(count)), x.dtype
+        )
     data = x.transpose([axis, *(k for k in range(x.rank) if k != axis)])
     shapes = views.broadcast_to(known.from_sizes(shape), (count, len(shape)))
-    return Padded(data, shapes, (True,) * len(shape))
+    return PaddedSequence(data, shapes, (True,) * len(shape))
 
 
-def _trimmed(sequence: Padded, free_axis: int | None) -> Tensor:
+def _trimmed(sequence: PaddedSequence, free_axis: int | None) -> Tensor:
     """The data without padding. The items must agree on every axis but the free one."""
     data = sequence.data
     for axis, even in enumerate(sequence.even):
@@ -204,7 +206,7 @@ def _trimmed(sequence: Padded, free_axis: int | None) -> Tensor:
 
 
 def stack(sequence: TensorSequence, axis: int) -> Tensor:
-    if isinstance(sequence, Listed) and sequence.items:
+    if isinstance(sequence, StaticSequence) and sequence.items:
         return views.stack(sequence.items, axis)
     data = _trimmed(padded(sequence), None)
     axis = views.normalize_axis(axis, data.rank)
@@ -212,7 +214,7 @@ def stack(sequence: TensorSequence, axis: int) -> Tensor:
 
 
 def concat(sequence: TensorSequence, axis: int) -> Tensor:
-    if isinstance(sequence, Listed) and sequence.items:
+    if isinstance(sequence, StaticSequence) and sequence.items:
         return views.concat(sequence.items, axis)
     sequence = padded(sequence)
     axis = views.normalize_axis(axis, len(sequence.even))

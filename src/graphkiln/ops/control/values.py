@@ -6,8 +6,8 @@ from typing import TypeAlias
 
 from graphkiln.errors import UnsupportedError
 from graphkiln.ir.tensor import Tensor
-from graphkiln.ops.control.sequences import Listed, Padded
-from graphkiln.ops.quantization.small_types import Coded
+from graphkiln.ops.control.sequences import PaddedSequence, StaticSequence
+from graphkiln.ops.quantization.small_types import SmallTypeTensor
 
 
 @dataclass(frozen=True)
@@ -15,7 +15,7 @@ class Absent:
     """An optional that is empty. One that holds a value is that value."""
 
 
-Value: TypeAlias = Tensor | Coded | Listed | Padded | Absent
+Value: TypeAlias = Tensor | SmallTypeTensor | StaticSequence | PaddedSequence | Absent
 # A branch or a loop's body. Each call traces it afresh into the graph under construction.
 Body: TypeAlias = Callable[..., list[Value]]
 
@@ -24,7 +24,7 @@ def kind_of(value: Value) -> str:
     """The kind of a value, for a message."""
     if isinstance(value, Absent):
         return "an empty optional"
-    if isinstance(value, Listed | Padded):
+    if isinstance(value, StaticSequence | PaddedSequence):
         return f"a sequence of {value.dtype} tensors"
     return f"a tensor of type {value.dtype}"
 

@@ -43,7 +43,7 @@ def space_to_depth(x: Tensor, block: int, channels_first: bool) -> Tensor:
     return parts.reshape((batch, channels * block * block, rows, columns))
 
 
-def columns_to_image(
+def col2im(
     x: Tensor,
     image: Sequence[Size],
     window: Sequence[Size],

@@ -22,7 +22,7 @@ def box_corners(boxes: Tensor, centered: bool) -> Tensor:
     return concat([apply("min", first, second), apply("max", first, second)], 2)
 
 
-def box_overlap(a: Sequence[Expr], b: Sequence[Expr]) -> Expr:
+def box_iou(a: Sequence[Expr], b: Sequence[Expr]) -> Expr:
     """Intersection over union, which is NaN for two boxes without area."""
     height, width = (
         expr.call("max", expr.call("min", a[k + 2], b[k + 2]) - expr.call("max", a[k], b[k]), 0)
@@ -32,7 +32,7 @@ def box_overlap(a: Sequence[Expr], b: Sequence[Expr]) -> Expr:
     return height * width / (first + second - height * width)
 
 
-def suppress(
+def non_max_suppression(
     boxes: Tensor,
     scores: Tensor,
     most: Tensor,
@@ -61,7 +61,7 @@ def suppress(
 
         def stays(b: Size, c: Size, n: Size) -> Expr:
             taken = build.clamped_index(best[b, c], count)
-            overlap = box_overlap(*([ranked[k, b, c, i] for k in range(4)] for i in (taken, n)))
+            overlap = box_iou(*([ranked[k, b, c, i] for k in range(4)] for i in (taken, n)))
             apart = expr.call("not", expr.call("lt", most_overlap[()], overlap))
             later = expr.call("lt", best[b, c], n)
             return expr.call("and", candidates[b, c, n], expr.call("and", later, apart))

@@ -125,7 +125,7 @@ def _scale(stretch: Stretch, extent: Size, dtype: DType) -> Expr:
 
 
 def _coordinate(alignment: Alignment, stretch: Stretch, extent: Size, i: Expr) -> Expr:
-    """Where result `i` lies on the original axis."""
+    """The source coordinate of output element `i`."""
     scale = _scale(stretch, extent, i.dtype)
     old, new = (expr.size_value(size, i.dtype) for size in (extent, stretch.size))
     several, centred = call("lt", 1, new), (i + 0.5) / scale
@@ -196,7 +196,7 @@ def _exact_position(how: Interpolation, scale: Ratio, old: Size, new: Size, i: E
         "round_prefer_ceil": p,
         "ceil_if_shrinking": expr.where(shrinks, 2 * p - 1, 0),
     }
-    # As a size, the quotient would count as free, and be worked out again for every element.
+    # Fusion takes size arithmetic to cost nothing, and would repeat this division per element.
     dividend = expr.cast(call("max", twice + carry[how.rounding], 0), UINT64)
     return expr.cast(dividend / expr.cast(2 * p, UINT64), INT64)
 

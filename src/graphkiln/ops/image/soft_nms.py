@@ -10,12 +10,12 @@ from graphkiln.ir.sizes import Size
 from graphkiln.ir.tensor import Tensor, apply, tabulate
 from graphkiln.ops.creation import arange, full
 from graphkiln.ops.elementwise import where
-from graphkiln.ops.image.nms import box_corners, box_overlap
+from graphkiln.ops.image.nms import box_corners, box_iou
 from graphkiln.ops.reductions import reduce
 from graphkiln.ops.views import unsqueeze
 
 
-def suppress_softly(
+def soft_nms(
     boxes: Tensor, scores: Tensor, most: Tensor, least_score: Tensor, sigma: Tensor
 ) -> list[Tensor]:
     """The positions taken from [boxes, 4] and [boxes], and the score that each had by then."""
@@ -37,7 +37,7 @@ def suppress_softly(
 
         def lowered(n: Size) -> Expr:
             taken = build.clamped_index(best[()], count)
-            overlap = box_overlap(*([corners[0, i, k] for k in range(4)] for i in (taken, n)))
+            overlap = box_iou(*([corners[0, i, k] for k in range(4)] for i in (taken, n)))
             weight = expr.call("exp", overlap * overlap * (-0.5 / sigma[()]))
             score = expr.where(expr.call("lt", 0, overlap), left[n] * weight, left[n])
             return expr.where(expr.call("eq", best[()], n), -math.inf, score)

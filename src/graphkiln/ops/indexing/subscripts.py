@@ -123,7 +123,7 @@ def run_numbers(starts: Tensor, length: Size) -> Tensor:
     return build.scan("add", marks, 0) - 1
 
 
-def insertion_points(ordered: Tensor, values: Tensor, after_equals: bool) -> Tensor:
+def search_sorted(ordered: Tensor, values: Tensor, after_equals: bool) -> Tensor:
     """A binary search in a vector, or in one for each row of `values`."""
     length = ordered.shape[-1]
     if ordered.rank > 1:

@@ -20,7 +20,7 @@ _HIDDEN = float("-inf")
 
 @dataclass(frozen=True)
 class Visibility:
-    """Which keys each query sees."""
+    """Which keys each query sees: the causal mask and the sliding window."""
 
     mask: Tensor | None = None
     """True where a key is seen, or else numbers to add to the scores."""
@@ -106,7 +106,7 @@ def _scorer(query: Tensor, key: Tensor, scoring: Scoring) -> Callable[..., Expr]
 
 
 def _rows_by_key_head(query: Tensor, key: Tensor) -> tuple[Tensor, Size]:
-    """The query heads that share a key head become rows of one head, so no key is copied.
+    """Grouped-query attention: heads that share a key head become its rows, so no key is copied.
 
     Also gives how many share one. Row `s * group + g` is query `s` of the group's head `g`.
     """
@@ -168,8 +168,10 @@ def attention_weights(query: Tensor, key: Tensor, scoring: Scoring) -> Tensor:
     return where(apply("eq", reduce("max", scores, [-1], keepdims=True), _HIDDEN), 0, weights)
 
 
-def rotate_pairs(x: Tensor, cosine: Tensor, sine: Tensor, interleaved: bool = False) -> Tensor:
-    """Rotary embedding: turn pairs of the last axis's first elements, one pair for each angle.
+def apply_rotary_embedding(
+    x: Tensor, cosine: Tensor, sine: Tensor, interleaved: bool = False
+) -> Tensor:
+    """RoPE: rotate pairs of the last axis's first elements, one pair for each angle.
 
     The elements of a pair are neighbours if `interleaved`, or else as far apart as there are pairs.
     """

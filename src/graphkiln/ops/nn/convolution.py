@@ -61,7 +61,7 @@ def _gathering(window: Window, extent: Size) -> tuple[Window, Size]:
 def _by_phases(
     x: Tensor, weights: Tensor, windows: Sequence[Window], groups: int, shape: Shape
 ) -> Tensor:
-    """Each phase of the stride meets its own share of the taps, so it is a filter of its own."""
+    """Sub-pixel convolution: each offset within the stride is a filter over its own taps."""
     gathering, starts = zip(*map(_gathering, windows, x.shape[2:]), strict=True)
     depth, width = weights.shape[0] // groups, weights.shape[1]
     layout = (groups, *(window.stride for window in windows), width)
@@ -87,7 +87,7 @@ def _by_phases(
 def _by_overlap(
     x: Tensor, weights: Tensor, windows: Sequence[Window], groups: int, shape: Shape
 ) -> Tensor:
-    """Multiply every element by every tap, then add up the products that land on each result."""
+    """GEMM and col2im: multiply every element by every tap, then add up what overlaps."""
     depth, width = weights.shape[0] // groups, weights.shape[1]
     values, layout = as_factor(x), (groups, *weights.shape[2:], width)
 

@@ -68,7 +68,7 @@ def rms_norm(x: Tensor, scale: Tensor | None, first_axis: int, epsilon: float) -
 def batch_norm(
     x: Tensor, scale: Tensor, bias: Tensor, centre: Tensor, variance: Tensor, epsilon: float
 ) -> Tensor:
-    """All that can be is computed on the small tensors, where constant folding finds it."""
+    """Scale and shift are computed per channel first, so that constant folding removes them."""
     values = widened(x)
     scale, bias, centre, variance = (
         per_channel(part, values) for part in (scale, bias, centre, variance)

@@ -23,7 +23,7 @@ class Cell(Protocol):
 
 
 @dataclass(frozen=True)
-class PlainCell:
+class RnnCell:
     recurrence: Tensor
     """[hidden, hidden]"""
     activation: Activation

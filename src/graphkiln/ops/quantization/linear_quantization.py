@@ -10,7 +10,7 @@ from graphkiln.ir.sizes import Size
 from graphkiln.ir.tensor import Tensor, apply, tabulate
 from graphkiln.ops.elementwise import clip
 from graphkiln.ops.precision import widened
-from graphkiln.ops.quantization.small_types import Coded, encode, integer_range, is_whole
+from graphkiln.ops.quantization.small_types import SmallTypeTensor, encode, integer_range, is_whole
 from graphkiln.ops.reductions import reduce
 from graphkiln.ops.views import normalize_axis, replaced
 
@@ -54,7 +54,7 @@ def dequantize(x: Tensor, scale: Tensor, zero_point: Tensor | None) -> Tensor:
 
 def to_codes(
     steps: Tensor, zero_point: Tensor | None, dtype: DType, saturate: bool = True
-) -> Tensor | Coded:
+) -> Tensor | SmallTypeTensor:
     """Quantise numbers that are already divided by their scale."""
     whole = is_whole(dtype)
     steps = apply("round", widened(steps)) if whole else widened(steps)
@@ -65,7 +65,7 @@ def to_codes(
     return encode(steps, dtype, saturate)
 
 
-def quantize_to_fit(x: Tensor) -> tuple[Tensor | Coded, Tensor, Tensor]:
+def dynamic_quantize(x: Tensor) -> tuple[Tensor | SmallTypeTensor, Tensor, Tensor]:
     """uint8 codes, with the scale and zero point under which they span the data and zero."""
     low, high = (
         apply(which, reduce(which, x, axes=range(x.rank), keepdims=False), 0)

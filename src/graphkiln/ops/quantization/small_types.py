@@ -29,15 +29,15 @@ SMALL_TYPES: tuple[DType, ...] = (*_INTEGERS, *_FLOATS, _POWERS_OF_TWO)
 
 
 @dataclass(frozen=True)
-class Coded:
+class SmallTypeTensor:
     codes: Tensor
     dtype: DType
 
 
-def stored(array: Array) -> Tensor | Coded:
+def stored(array: Array) -> Tensor | SmallTypeTensor:
     """A constant of any type."""
     if array.dtype in SMALL_TYPES:
-        return Coded(constant(array.view(UINT8)), array.dtype)
+        return SmallTypeTensor(constant(array.view(UINT8)), array.dtype)
     return constant(array)
 
 
@@ -69,7 +69,7 @@ def _looked_up(table: Array, codes: Tensor) -> Tensor:
     return elementwise(lambda code: entries[build.clamped_index(code, table.size)], codes)
 
 
-def decode(x: Tensor | Coded) -> Tensor:
+def decode(x: Tensor | SmallTypeTensor) -> Tensor:
     """The same numbers, as int8 or float32. An ordinary tensor stays as it is."""
     if isinstance(x, Tensor):
         return x
@@ -82,16 +82,16 @@ def decode(x: Tensor | Coded) -> Tensor:
 
 def encode(
     x: Tensor, dtype: DType, saturate: bool = True, rounding: Rounding = "up"
-) -> Tensor | Coded:
+) -> Tensor | SmallTypeTensor:
     """Cast to any type. `saturate` concerns the 8-bit floats, and `rounding` float8_e8m0 alone."""
     if dtype not in SMALL_TYPES:
         return x.astype(dtype)
     if dtype in _INTEGERS:
         whole = _truncated(x, dtype) if dtypes.is_float(x.dtype) else x
-        return Coded(apply("and", whole.astype(UINT8), 2 ** bit_count(dtype) - 1), dtype)
+        return SmallTypeTensor(apply("and", whole.astype(UINT8), 2 ** bit_count(dtype) - 1), dtype)
     if dtype == _POWERS_OF_TWO:
-        return Coded(_exponent_codes(x.astype(FLOAT64), saturate, rounding), dtype)
-    return Coded(
+        return SmallTypeTensor(_exponent_codes(x.astype(FLOAT64), saturate, rounding), dtype)
+    return SmallTypeTensor(
         _float_codes(x if x.dtype == FLOAT64 else x.astype(FLOAT32), dtype, saturate), dtype
     )
 

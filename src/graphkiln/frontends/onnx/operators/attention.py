@@ -29,7 +29,7 @@ def _join_heads(x: Tensor, like: Tensor) -> Tensor:
 
 
 def past_pair(key: Tensor | None, value: Tensor | None) -> list[Tensor]:
-    """The cached keys and values, or nothing."""
+    """The KV cache's keys and values, or nothing."""
     if (key is None) != (value is None):
         raise FormatError("'past_key' and 'past_value' must be given together")
     return [key, value] if key and value else []
@@ -118,5 +118,7 @@ def rotary_embedding(
         scope.require_equal(table.shape[2], pairs, "there must be one angle for each pair")
         return ops.unsqueeze(table, [1])
 
-    turned = ops.rotate_pairs(heads, per_token(cos_cache), per_token(sin_cache), bool(interleaved))
+    turned = ops.apply_rotary_embedding(
+        heads, per_token(cos_cache), per_token(sin_cache), bool(interleaved)
+    )
     return _join_heads(turned, x)

@@ -27,7 +27,7 @@ def space_to_depth(x: Rank4, *, blocksize: int, mode: str = "DCR") -> Tensor:
 
 
 @converts("Col2Im", since=18)
-def columns_to_image(
+def col2im(
     x: Rank3,
     image_shape: Tensor,
     block_shape: Tensor,
@@ -39,7 +39,7 @@ def columns_to_image(
     image, window = ops.read_sizes(image_shape), ops.read_sizes(block_shape, low=1)
     rank = len(image)
     pads = counted("pads", pads or [0] * 2 * rank, 2 * rank)
-    return ops.columns_to_image(
+    return ops.col2im(
         x,
         image,
         counted("block_shape", window, rank),

@@ -5,19 +5,19 @@ from collections.abc import Sequence
 from graphkiln import ops
 from graphkiln.errors import FormatError, UnsupportedError
 from graphkiln.frontends.common.arguments import counted
-from graphkiln.frontends.onnx.registry import Subgraph, converts
+from graphkiln.frontends.onnx.registry import converts
 from graphkiln.ir.tensor import Tensor
-from graphkiln.ops.control.values import Value, require_tensors
+from graphkiln.ops.control.values import Body, Value, require_tensors
 
 
 @converts("If")
-def if_(condition: Tensor, *, then_branch: Subgraph, else_branch: Subgraph) -> list[Value]:
+def if_(condition: Tensor, *, then_branch: Body, else_branch: Body) -> list[Value]:
     return ops.cond(condition, then_branch, else_branch)
 
 
 @converts("Loop")
 def loop(
-    limit: Tensor | None = None, condition: Tensor | None = None, *initial: Value, body: Subgraph
+    limit: Tensor | None = None, condition: Tensor | None = None, *initial: Value, body: Body
 ) -> list[Value]:
     return ops.while_loop(limit, condition, initial, body)
 
@@ -42,7 +42,7 @@ def _with_settings(
 @converts("Scan", since=9)
 def scan(
     *inputs: Tensor,
-    body: Subgraph,
+    body: Body,
     num_scan_inputs: int,
     scan_input_axes: Sequence[int] = (),
     scan_input_directions: Sequence[int] = (),
@@ -68,7 +68,7 @@ def scan(
 def scan_batched(
     lengths: Tensor | None,
     *inputs: Tensor,
-    body: Subgraph,
+    body: Body,
     num_scan_inputs: int,
     directions: Sequence[int] = (),
 ) -> list[Tensor]:

@@ -14,7 +14,7 @@ from graphkiln.frontends.onnx.registry import converts
 from graphkiln.ir import dtypes
 from graphkiln.ir.dtypes import FLOAT32, INT64
 from graphkiln.ir.tensor import Tensor, constant, tabulate
-from graphkiln.ops.quantization.small_types import Coded, stored
+from graphkiln.ops.quantization.small_types import SmallTypeTensor, stored
 from graphkiln.ops.views import require_shape
 
 
@@ -29,7 +29,7 @@ def constant_(
     value_ints: Sequence[int] | None = None,
     value_string: str | None = None,
     value_strings: Sequence[str] | None = None,
-) -> Tensor | Coded:
+) -> Tensor | SmallTypeTensor:
     if value_string is not None or value_strings is not None:
         raise UnsupportedError("tensors of type string are not supported")
     given = [
@@ -45,11 +45,11 @@ def constant_(
 @converts("ConstantOfShape", since=9)
 def constant_of_shape(
     shape: Tensor, *, value: np.ndarray[Any, Any] | None = None
-) -> Tensor | Coded:
+) -> Tensor | SmallTypeTensor:
     one = stored(np.zeros((), FLOAT32) if value is None else value.reshape(()))
-    bits = one.codes if isinstance(one, Coded) else one
+    bits = one.codes if isinstance(one, SmallTypeTensor) else one
     filled = tabulate(require_shape(ops.read_sizes(shape)), lambda *_: bits[()])
-    return Coded(filled, one.dtype) if isinstance(one, Coded) else filled
+    return SmallTypeTensor(filled, one.dtype) if isinstance(one, SmallTypeTensor) else filled
 
 
 @converts("EyeLike", since=9)

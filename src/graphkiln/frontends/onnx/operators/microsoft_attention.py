@@ -241,7 +241,7 @@ def rotary_embedding(
 
 
 def _appended(past: Tensor | None, fresh: Tensor, starts: Tensor, capacity: Size) -> Tensor:
-    """A cache in which each batch's fresh rows follow its own past ones. Zeros fill it up."""
+    """A KV cache in which each batch's new rows follow its past ones, padded with zeros."""
     batch, heads, length, features = fresh.shape
     if past is not None:
         ops.broadcast_to(past, (batch, heads, past.shape[2], features))
@@ -318,13 +318,16 @@ def group_query_attention(
             raise FormatError("'do_rotary' needs the inputs 'cos_cache' and 'sin_cache'")
         positions = _counted_from(starts, batch, queries)
         if position_ids is not None:
-            # A first prompt, from 0 on, takes only its start from the given positions.
+            # The first prompt's positions count up from the first given one, and ignore the others.
             given = position_ids.astype(INT64)
             start = tabulate((), lambda: given[0, 0])
             prompt = apply("eq", ops.size_scalar(total), queries)
             positions = ops.where(prompt, positions + start, given)
         angles = [ops.unsqueeze(ops.gather(x, positions), [1]) for x in (cos_cache, sin_cache)]
-        q, k = (ops.rotate_pairs(x, angles[0], angles[1], bool(rotary_interleaved)) for x in (q, k))
+        q, k = (
+            ops.apply_rotary_embedding(x, angles[0], angles[1], bool(rotary_interleaved))
+            for x in (q, k)
+        )
     capacity, fresh_starts = sizes.maximum(total, held), ops.clip(lengths - k.shape[2], 0)
     k, v = (
         _appended(old, x, fresh_starts, capacity) for old, x in ((past_key, k), (past_value, v))

@@ -17,7 +17,7 @@ from graphkiln.ops.quantization.linear_quantization import (
     Granularity,
     centered,
     dequantize,
-    quantize_to_fit,
+    dynamic_quantize,
     to_codes,
     unpack_fields,
 )
@@ -204,13 +204,13 @@ def matmul_to_float(
 def dynamic_matmul(
     a: Tensor, b: Tensor, b_scale: Tensor, b_zero: Tensor | None = None, bias: Tensor | None = None
 ) -> Tensor:
-    codes, scale, zero = quantize_to_fit(a)
+    codes, scale, zero = dynamic_quantize(a)
     assert isinstance(codes, Tensor)
     return matmul_to_float(codes, b, scale, b_scale, zero, b_zero, bias)
 
 
 @converts_quantized("MatMulNBits")
-def matmul_of_blocks(
+def matmul_n_bits(
     a: Tensor,
     b: Tensor,
     scales: Tensor,
@@ -224,7 +224,7 @@ def matmul_of_blocks(
     bits: int = 4,
     accuracy_level: int = 0,
 ) -> Tensor:
-    """`accuracy_level` permits a lower precision, and asks for none."""
+    """`accuracy_level` is ignored: it only allows a lower precision, and none is used."""
     if g_idx is not None or bits not in (2, 4, 8):
         raise UnsupportedError("only 2, 4 or 8 bits without `g_idx` are supported")
     blocks = sizes.ceildiv(K, block_size)

@@ -11,7 +11,7 @@ from graphkiln.frontends.onnx.operators.recurrent import lstm
 from graphkiln.ir.dtypes import UINT8
 from graphkiln.ir.tensor import Tensor, constant
 from graphkiln.ops.quantization.linear_quantization import Granularity, dequantize, unpack_fields
-from graphkiln.ops.quantization.small_types import Coded, decode
+from graphkiln.ops.quantization.small_types import SmallTypeTensor, decode
 
 
 @converts_quantized("QEmbedLayerNormalization")
@@ -38,7 +38,8 @@ def embeddings(
     epsilon: float = 1e-12,
 ) -> list[Tensor]:
     return embed_layer_norm(
-        *(ids, segment_ids),
+        ids,
+        segment_ids,
         dequantize(words, word_scale, word_zero),
         dequantize(positions, position_scale, position_zero),
         segments and segment_scale and dequantize(segments, segment_scale, segment_zero),
@@ -51,10 +52,10 @@ def embeddings(
 
 @converts_quantized("GatherBlockQuantized")
 def gather_blocks(
-    data: Vectors | Coded,
+    data: Vectors | SmallTypeTensor,
     indices: Tensor,
     scales: Vectors,
-    zeros: Tensor | Coded | None = None,
+    zeros: Tensor | SmallTypeTensor | None = None,
     *,
     gather_axis: int = 0,
     quantize_axis: int = 1,
@@ -109,8 +110,14 @@ def quantized_lstm(
         return dequantize(ops.transpose(codes, [0, 2, 1]), scale, zero)
 
     return lstm(
-        *(x, real(w, w_scale, w_zero), real(r, r_scale, r_zero), b, lengths),
-        *(initial_h, initial_c, p),
+        x,
+        real(w, w_scale, w_zero),
+        real(r, r_scale, r_zero),
+        b=b,
+        lengths=lengths,
+        initial_h=initial_h,
+        initial_c=initial_c,
+        p=p,
         hidden_size=hidden_size,
         direction=direction,
         clip=clip,

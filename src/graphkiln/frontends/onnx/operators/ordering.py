@@ -48,7 +48,7 @@ def non_max_suppression(
     *,
     center_point_box: int = 0,
 ) -> Tensor:
-    return ops.suppress(
+    return ops.non_max_suppression(
         boxes,
         scores,
         ops.as_scalar(most or constant(0), "max_output_boxes_per_class"),

@@ -14,24 +14,24 @@ from graphkiln.ops.quantization.linear_quantization import (
     Granularity,
     centered,
     dequantize,
-    quantize_to_fit,
+    dynamic_quantize,
     to_codes,
 )
-from graphkiln.ops.quantization.small_types import Coded, decode
+from graphkiln.ops.quantization.small_types import SmallTypeTensor, decode
 
 
 @converts("QuantizeLinear", since=10)
 def quantize_linear(
     x: Tensor,
-    scale: Tensor | Coded,
-    zero_point: Tensor | Coded | None = None,
+    scale: Tensor | SmallTypeTensor,
+    zero_point: Tensor | SmallTypeTensor | None = None,
     *,
     axis: int = 1,
     block_size: int = 0,
     output_dtype: int = 0,
     precision: int = 0,
     saturate: int = 1,
-) -> Tensor | Coded:
+) -> Tensor | SmallTypeTensor:
     dtype = UINT8 if zero_point is None else zero_point.dtype
     dtype = any_dtype_of(output_dtype) if output_dtype else dtype
     if zero_point is not None and zero_point.dtype != dtype:
@@ -46,9 +46,9 @@ def quantize_linear(
 
 @converts("DequantizeLinear", since=10)
 def dequantize_linear(
-    x: Tensor | Coded,
-    scale: Tensor | Coded,
-    zero_point: Tensor | Coded | None = None,
+    x: Tensor | SmallTypeTensor,
+    scale: Tensor | SmallTypeTensor,
+    zero_point: Tensor | SmallTypeTensor | None = None,
     *,
     axis: int = 1,
     block_size: int = 0,
@@ -62,8 +62,8 @@ def dequantize_linear(
 
 
 @converts("DynamicQuantizeLinear", since=11)
-def dynamic_quantize_linear(x: Tensor) -> Sequence[Tensor | Coded]:
-    return quantize_to_fit(x)
+def dynamic_quantize_linear(x: Tensor) -> Sequence[Tensor | SmallTypeTensor]:
+    return dynamic_quantize(x)
 
 
 def _per_row(parameter: Tensor) -> Tensor:
@@ -86,8 +86,8 @@ def matmul_integer(
 
 
 def _requantized(
-    sums: Tensor, scales: Sequence[Tensor], y_scale: Tensor, y_zero_point: Tensor | Coded
-) -> Tensor | Coded:
+    sums: Tensor, scales: Sequence[Tensor], y_scale: Tensor, y_zero_point: Tensor | SmallTypeTensor
+) -> Tensor | SmallTypeTensor:
     first, second, last = (x.astype(FLOAT32) for x in (*scales, _per_column(y_scale)))
     steps = sums.astype(FLOAT32) * (first * second / last)
     return to_codes(steps, _per_column(decode(y_zero_point)), y_zero_point.dtype)
@@ -95,15 +95,15 @@ def _requantized(
 
 @converts("QLinearMatMul", since=10)
 def quantized_matmul(
-    a: Tensor | Coded,
+    a: Tensor | SmallTypeTensor,
     a_scale: Tensor,
-    a_zero_point: Tensor | Coded,
-    b: Tensor | Coded,
+    a_zero_point: Tensor | SmallTypeTensor,
+    b: Tensor | SmallTypeTensor,
     b_scale: Tensor,
-    b_zero_point: Tensor | Coded,
+    b_zero_point: Tensor | SmallTypeTensor,
     y_scale: Tensor,
-    y_zero_point: Tensor | Coded,
-) -> Tensor | Coded:
+    y_zero_point: Tensor | SmallTypeTensor,
+) -> Tensor | SmallTypeTensor:
     left = centered(decode(a), _per_row(decode(a_zero_point)))
     right = centered(decode(b), _per_column(decode(b_zero_point)))
     if left.dtype != right.dtype:
@@ -156,7 +156,7 @@ def quantized_conv(
     pads: Sequence[int] = (),
     auto_pad: AutoPad = "NOTSET",
     group: int = 1,
-) -> Tensor | Coded:
+) -> Tensor | SmallTypeTensor:
     sums = conv_integer(
         x,
         weights,

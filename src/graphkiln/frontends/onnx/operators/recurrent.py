@@ -18,7 +18,7 @@ from graphkiln.ops.nn.recurrent import (
     GruCell,
     LstmCell,
     LstmGates,
-    PlainCell,
+    RnnCell,
     sigmoid,
     tanh,
 )
@@ -147,7 +147,7 @@ def rnn(
     functions = _activations(activations, ["Tanh"], direction, activation_alpha, activation_beta)
     layer = _Layer(1, hidden_size, x, w, r, b, lengths, [initial_h], direction, layout)
     return layer.run(
-        lambda way: PlainCell(layer.recurrence_of(way), _clipping(functions[way][0], clip))
+        lambda way: RnnCell(layer.recurrence_of(way), _clipping(functions[way][0], clip))
     )
 
 

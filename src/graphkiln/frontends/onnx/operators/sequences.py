@@ -10,20 +10,20 @@ from graphkiln.ir.dtypes import INT64
 from graphkiln.ir.eval import known
 from graphkiln.ir.tensor import Tensor, apply, constant
 from graphkiln.ops.control import sequences
-from graphkiln.ops.control.sequences import Listed, TensorSequence
+from graphkiln.ops.control.sequences import StaticSequence, TensorSequence
 from graphkiln.ops.control.values import Absent, Value
 
 
 @converts("SequenceEmpty", since=11)
-def empty(*, dtype: int = 1) -> Listed:
-    return Listed((), dtype_of(dtype))
+def empty(*, dtype: int = 1) -> StaticSequence:
+    return StaticSequence((), dtype_of(dtype))
 
 
 @converts("SequenceConstruct", since=11)
-def construct(first: Tensor, *others: Tensor) -> Listed:
+def construct(first: Tensor, *others: Tensor) -> StaticSequence:
     if other := next((x for x in others if x.dtype != first.dtype), None):
         raise InputError(f"a sequence of {first.dtype} cannot take a tensor of {other.dtype}")
-    return Listed((first, *others), first.dtype)
+    return StaticSequence((first, *others), first.dtype)
 
 
 @converts("SequenceLength", since=11)

@@ -13,8 +13,8 @@ from graphkiln.ir.eval import known
 from graphkiln.ir.tensor import Tensor, elementwise
 from graphkiln.ops.quantization.small_types import (
     SMALL_TYPES,
-    Coded,
     Rounding,
+    SmallTypeTensor,
     bit_count,
     decode,
     encode,
@@ -23,7 +23,7 @@ from graphkiln.ops.quantization.small_types import (
 
 
 def _codes(value: Any) -> Any:
-    return value.codes if isinstance(value, Coded) else value
+    return value.codes if isinstance(value, SmallTypeTensor) else value
 
 
 @adapts("Shape", "Size")
@@ -34,7 +34,7 @@ def measure_codes(convert: Convert, x: Any, /, **attributes: Any) -> list[Any]:
 @adapts("Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose", "Expand", "Tile")
 @adapts("Concat", "Split", "Slice", "Pad", "Gather", "GatherElements", "GatherND")
 def move_codes(convert: Convert, /, *inputs: Any, **attributes: Any) -> list[Any]:
-    if not inputs or not isinstance(inputs[0], Coded):
+    if not inputs or not isinstance(inputs[0], SmallTypeTensor):
         return convert(*inputs, **attributes)
     return [replace(inputs[0], codes=x) for x in convert(*map(_codes, inputs), **attributes)]
 
@@ -45,25 +45,25 @@ def _to_small(x: Any, dtype: DType, saturate: int = 1, round_mode: Rounding = "u
 
 
 def _numbers(value: Any) -> Any:
-    return decode(value) if isinstance(value, Coded) else value
+    return decode(value) if isinstance(value, SmallTypeTensor) else value
 
 
 @adapts("Cast")
 def cast(convert: Convert, x: Any, /, *, to: int, **attributes: Any) -> list[Any]:
-    if (dtype := any_dtype_of(to)) in SMALL_TYPES and isinstance(x, Tensor | Coded):
+    if (dtype := any_dtype_of(to)) in SMALL_TYPES and isinstance(x, Tensor | SmallTypeTensor):
         return _to_small(decode(x), dtype, **attributes)
     return convert(_numbers(x), to=to, **attributes)
 
 
 @adapts("CastLike")
 def cast_like(convert: Convert, x: Any, like: Any, /, **attributes: Any) -> list[Any]:
-    if isinstance(like, Coded) and isinstance(x, Tensor | Coded):
+    if isinstance(like, SmallTypeTensor) and isinstance(x, Tensor | SmallTypeTensor):
         return _to_small(decode(x), like.dtype, **attributes)
     return convert(_numbers(x), like, **attributes)
 
 
 @converts("BitCast", since=26)
-def bit_cast(x: Tensor | Coded, *, to: int) -> Tensor | Coded:
+def bit_cast(x: Tensor | SmallTypeTensor, *, to: int) -> Tensor | SmallTypeTensor:
     dtype, bits = any_dtype_of(to), _codes(x)
     if bit_count(dtype) != bit_count(x.dtype):
         raise InputError(f"{x.dtype} and {dtype} do not have the same number of bits")
@@ -73,4 +73,4 @@ def bit_cast(x: Tensor | Coded, *, to: int) -> Tensor | Coded:
         return stored(array.view(dtype))
     computed = UINT8 if dtype in SMALL_TYPES else dtype
     result = elementwise(lambda value: expr.bit_cast(value, computed), bits)
-    return Coded(result, dtype) if dtype in SMALL_TYPES else result
+    return SmallTypeTensor(result, dtype) if dtype in SMALL_TYPES else result

@@ -24,8 +24,12 @@ _TEXTS: tuple[tuple[str, re.Pattern[str], Callable[[str], ModelProto]], ...] = (
 )
 # The parser of ONNX text is in C++, whose errors over numbers arrive as Python's own.
 _SYNTAX_ERRORS = (
-    *(json_format.ParseError, text_format.ParseError, parser.ParseError),
-    *(ValueError, IndexError, RuntimeError),
+    json_format.ParseError,
+    text_format.ParseError,
+    parser.ParseError,
+    ValueError,
+    IndexError,
+    RuntimeError,
 )
 
 _UNPACK = "Unpack it, and give the model in it"
@@ -56,7 +60,7 @@ def is_protobuf_text(start: bytes) -> bool:
 
 
 def parse_text(content: bytes, name: str) -> ModelProto | None:
-    """None if it is not text. The content tells, since bytes have no suffix."""
+    """None if it is not text. The encoding is found from the content, not the suffix."""
     head = _head(content)
     for encoding, start, parse in _TEXTS:
         if start.match(head):

@@ -91,7 +91,7 @@ def _locate(model_path: Path | None, location: str) -> Path:
 
 
 def _share_a_store(folder: Path, model: Path, data: Path) -> bool:
-    """In a download cache both are links. Where the model really lies bounds where its data may.
+    """Whether the real files of a model and its data lie in one folder or one download cache.
 
     Hugging Face keeps a file in HUB/blobs/ab/abcd..., or else in HUB/models--NAME/blobs/abcd...
     """

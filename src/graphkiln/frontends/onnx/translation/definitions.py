@@ -22,9 +22,9 @@ from graphkiln.frontends.onnx import operators  # noqa: F401 (importing them reg
 from graphkiln.frontends.onnx.registry import Converter, find_converter
 from graphkiln.frontends.onnx.translation.order import name_of, needed, subgraphs, text
 from graphkiln.ir import limits
-from graphkiln.ops.control.sequences import Listed, Padded
+from graphkiln.ops.control.sequences import PaddedSequence, StaticSequence
 from graphkiln.ops.control.values import Absent, Value
-from graphkiln.ops.quantization.small_types import Coded
+from graphkiln.ops.quantization.small_types import SmallTypeTensor
 
 OLDEST_OPSET = 7
 
@@ -47,9 +47,9 @@ def _type_of(value: Value | None) -> TypeProto:
     if value is None or isinstance(value, Absent):
         return TypeProto()
     element = helper.np_dtype_to_tensor_dtype(value.dtype)
-    if isinstance(value, Listed | Padded):
+    if isinstance(value, StaticSequence | PaddedSequence):
         return helper.make_sequence_type_proto(helper.make_tensor_type_proto(element, None))
-    tensor = value.codes if isinstance(value, Coded) else value
+    tensor = value.codes if isinstance(value, SmallTypeTensor) else value
     shape = [extent if isinstance(extent, int) else None for extent in tensor.shape]
     return helper.make_tensor_type_proto(element, shape)
 
@@ -156,7 +156,7 @@ class Definitions:
         domain = _domain(node.domain)
         opset = self.opsets.get(domain, 0)
         if domain == "" and opset < OLDEST_OPSET:
-            # An older file still serves where the operator had already taken its later form.
+            # An older opset is accepted if the operator has not changed since then.
             later = _schema(domain, node.op_type, OLDEST_OPSET)
             if later is None or later.since_version > opset:
                 return None

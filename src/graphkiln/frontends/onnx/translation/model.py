@@ -21,7 +21,7 @@ from graphkiln.ir.sizes import Shape, Symbol
 from graphkiln.ir.tensor import Tensor
 from graphkiln.ops.control.carried import flatten
 from graphkiln.ops.control.values import Value, kind_of
-from graphkiln.ops.quantization.small_types import SMALL_TYPES, Coded
+from graphkiln.ops.quantization.small_types import SMALL_TYPES, SmallTypeTensor
 
 
 @dataclass(frozen=True)
@@ -130,12 +130,12 @@ class _Importer:
 
 def _input(name: str, shape: Shape, dtype: DType) -> Value:
     if dtype in SMALL_TYPES:
-        return Coded(build.graph_input(name, shape, UINT8), dtype)
+        return SmallTypeTensor(build.graph_input(name, shape, UINT8), dtype)
     return build.graph_input(name, shape, dtype)
 
 
-def _output(name: str, value: Value) -> Tensor | Coded:
-    if not isinstance(value, Tensor | Coded):
+def _output(name: str, value: Value) -> Tensor | SmallTypeTensor:
+    if not isinstance(value, Tensor | SmallTypeTensor):
         raise UnsupportedError(
             f"the output '{name}' is {kind_of(value)}, but only tensors are supported. "
             "Cut the model before it with `outputs`"

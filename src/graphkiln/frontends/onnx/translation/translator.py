@@ -10,27 +10,27 @@ from typing import Any
 from onnx import AttributeProto, FunctionProto, GraphProto, NodeProto, helper
 
 from graphkiln.errors import FormatError, GraphkilnError, UnsupportedError
-from graphkiln.frontends.common.contract import owning_faults
+from graphkiln.frontends.common.contract import reporting_internal_errors
 from graphkiln.frontends.onnx.reading.weights import WeightReader
-from graphkiln.frontends.onnx.registry import Converter, Subgraph
+from graphkiln.frontends.onnx.registry import Converter
 from graphkiln.frontends.onnx.translation.definitions import Definitions, StandardFunction
 from graphkiln.frontends.onnx.translation.order import initializers, name_of, needed
 from graphkiln.ir import scope
 from graphkiln.ir.dtypes import INT64
 from graphkiln.ir.eval import known
 from graphkiln.ir.tensor import Tensor
-from graphkiln.ops.control.values import Value
+from graphkiln.ops.control.values import Body, Value
 from graphkiln.ops.quantization import small_types
 
 # Room for the pads of a tensor of rank 8.
-_LONGEST_SETTLED = 16
+_LONGEST_SIMPLIFIED = 16
 
 
-def _settled(value: Value | None) -> Value | None:
+def _simplified(value: Value | None) -> Value | None:
     """A list of sizes without the arithmetic behind it, which may be hundreds of nodes deep."""
     if not isinstance(value, Tensor) or value.dtype != INT64 or value.value is not None:
         return value
-    short = isinstance(value.size, int) and value.size <= _LONGEST_SETTLED
+    short = isinstance(value.size, int) and value.size <= _LONGEST_SIMPLIFIED
     found = known.known_sizes(value) if short and value.rank <= 1 else None
     return value if found is None else known.from_sizes(found).reshape(value.shape)
 
@@ -78,8 +78,8 @@ class Translator:
             where = f"its definition uses {node.op_type}"
         try:
             inputs = [self._value(x) for x in node.input]
-            with scope.origin(self.credited or name), owning_faults(inputs):
-                results = list(map(_settled, self._apply(self._resolved(node), inputs, name)))
+            with scope.origin(self.credited or name), reporting_internal_errors(inputs):
+                results = list(map(_simplified, self._apply(self._resolved(node), inputs, name)))
             self._define(node, results)
         except GraphkilnError as error:
             error.args = (f"{where}: {error}",)
@@ -89,7 +89,7 @@ class Translator:
         for position, output in enumerate(node.output):
             if output and position >= len(results):
                 raise UnsupportedError(f"its output {position} ('{output}') is not supported")
-            # Where the graph is cut at one of a node's outputs, the new input stands.
+            # An output that the user has made an input keeps that input's value.
             if output and output not in self.values.maps[0]:
                 self.values[output] = results[position]
 
@@ -152,7 +152,7 @@ class Translator:
                 return self._subgraph(value)
         return tuple(value) if isinstance(value, list) else value
 
-    def _subgraph(self, graph: GraphProto) -> Subgraph:
+    def _subgraph(self, graph: GraphProto) -> Body:
         def call(*arguments: Value) -> list[Value]:
             names = [x.name for x in graph.input]
             if not len(set(names) - initializers(graph).keys()) <= len(arguments) <= len(names):

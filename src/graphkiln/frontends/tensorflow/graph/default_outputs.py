@@ -69,7 +69,7 @@ def _loose(graph: Body) -> list[Node]:
 
 
 def find_outputs(graph: Body) -> list[Ref]:
-    """What nothing reads or waits for, less what saving, checks and loops leave lying about."""
+    """The tensors that nothing uses, except those left over from saving, checks and loops."""
     loose = _loose(graph)
     loops = {x.name: x.inputs[0].node for x in loose if x.op == "Exit"}
     others = [x for x in loose if x.name not in loops]

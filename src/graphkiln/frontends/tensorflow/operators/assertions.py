@@ -24,7 +24,8 @@ def _described(data: Sequence[Value], summarize: int) -> list[str | Size]:
             shown = [value.text]
         elif isinstance(value, Tensor) and value.value is not None:
             shown = list(map(str, value.value.flat[: max(summarize, 1)]))
-            shown += ["..."] * (value.value.size > len(shown))
+            if value.value.size > len(shown):
+                shown.append("...")
         elif isinstance(value, Tensor) and is_integer(value.dtype):
             found = known.known_sizes(value) or ()
             if found and (count := sum(not isinstance(n, int) for n in found)) <= room:

@@ -58,7 +58,7 @@ def ensure_shape(x: Tensor, *, shape: PartialShape) -> Tensor:
 
 @converts("Switch", outputs="output_false output_true")
 def switch(x: Value, *, wanted: Sequence[int]) -> list[Value]:
-    """The choice has moved to the `If` or the `While` that this node lies in."""
+    """Passes the value on: the enclosing `If` or `While` now makes the choice."""
     return [x, x]
 
 

@@ -13,7 +13,7 @@ from graphkiln.ir import scope, sizes
 from graphkiln.ir.dtypes import FLOAT32, INT32
 from graphkiln.ir.sizes import Size
 from graphkiln.ir.tensor import Tensor, apply, constant
-from graphkiln.ops.image.soft_nms import suppress_softly
+from graphkiln.ops.image.soft_nms import soft_nms
 from graphkiln.ops.precision import widened
 
 
@@ -27,7 +27,7 @@ def suppress(
 ) -> Tensor:
     if (boxes.rank, scores.rank) != (2, 1):
         raise InputError(f"boxes of shape {boxes.shape} do not fit scores of shape {scores.shape}")
-    found = ops.suppress(
+    found = ops.non_max_suppression(
         ops.unsqueeze(widened(boxes), [0]),
         ops.unsqueeze(widened(scores), [0, 1]),
         ops.as_scalar(most, "max_output_size"),
@@ -87,7 +87,7 @@ def suppress_with_scores(
 
     def soft() -> list[Value]:
         settings = (most, _real(least), _real(sigma))
-        chosen, lowered = suppress_softly(widened(boxes), widened(scores), *settings)
+        chosen, lowered = soft_nms(widened(boxes), widened(scores), *settings)
         return [chosen.astype(INT32), lowered.astype(scores.dtype)]
 
     chosen, kept = tensors(choose(apply("lt", 0, _real(sigma)), soft, hard))
@@ -121,7 +121,9 @@ def suppress_by_class(
         _real(overlap),
         _real(least),
     )
-    found = ops.suppress(ops.reshape(boxes, (images * sets, count, 4)), flat, *settings, False)
+    found = ops.non_max_suppression(
+        ops.reshape(boxes, (images * sets, count, 4)), flat, *settings, False
+    )
     kept = ops.scatter_nd(
         ops.full(flat.shape, -math.inf, FLOAT32), found, ops.gather_nd(flat, found)
     )

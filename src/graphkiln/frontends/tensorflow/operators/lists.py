@@ -28,7 +28,7 @@ def _declared(shape: Tensor) -> list[Size | None] | None:
 
 
 def _told(x: TensorList, shape: list[Size | None] | PartialShape) -> TensorList:
-    """With what a reader knows of the items' shape, which matters if none is set."""
+    """The list with the item shape that a reading node declares, for items never set."""
     if shape is None:
         return x
     own = x.item_shape or shape

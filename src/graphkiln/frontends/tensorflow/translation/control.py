@@ -16,7 +16,7 @@ from graphkiln.ir.tensor import Tensor
 from graphkiln.ops.control import lists
 from graphkiln.ops.control.carried import is_local
 from graphkiln.ops.control.lists import TensorList
-from graphkiln.ops.control.sequences import Listed, Padded
+from graphkiln.ops.control.sequences import PaddedSequence, StaticSequence
 from graphkiln.ops.control.values import Value as Part
 from graphkiln.ops.signal.complex_numbers import Complex
 
@@ -28,7 +28,7 @@ def parts_of(values: Sequence[Value]) -> list[Part]:
         if isinstance(x, Complex):
             parts += (x.real, x.imaginary)
         elif isinstance(x, TensorList):
-            parts.append(x.items if isinstance(x.items, Listed) else lists.items_of(x))
+            parts.append(x.items if isinstance(x.items, StaticSequence) else lists.items_of(x))
         elif isinstance(x, Tensor):
             parts.append(x)
     return parts
@@ -39,7 +39,7 @@ def rebuilt(forms: Sequence[Value], parts: Iterator[Part]) -> list[Value]:
 
     def rebuild(form: Value) -> Value:
         part = next(parts)
-        if isinstance(form, TensorList) and isinstance(part, Listed | Padded):
+        if isinstance(form, TensorList) and isinstance(part, StaticSequence | PaddedSequence):
             return replace(form, items=part)
         if isinstance(form, Complex):
             return Complex(*tensors([part, next(parts)]))
@@ -60,7 +60,7 @@ def common_form(a: Value, b: Value) -> Value:
         a = replace(a, item_shape=None)
     if a.reserved == b.reserved and not is_local(a.reserved):
         return replace(a, grows=True) if b.grows and not a.grows else a
-    if any(isinstance(x.items, Listed) and x.reserved != 0 for x in (a, b)):
+    if any(isinstance(x.items, StaticSequence) and x.reserved != 0 for x in (a, b)):
         raise UnsupportedError("a list without items has a length that the data decides")
     return a if a.grows and a.reserved == 0 else replace(a, reserved=0, grows=True)
 

@@ -25,7 +25,7 @@ from graphkiln.ir.tensor import Tensor, apply, constant
 from graphkiln.ops.control import lists
 from graphkiln.ops.control.carried import is_local
 from graphkiln.ops.control.lists import TensorList
-from graphkiln.ops.control.sequences import Padded
+from graphkiln.ops.control.sequences import PaddedSequence
 from graphkiln.ops.control.values import Value as Part
 
 # For each operator that sets an item: which inputs are the list, the position and the item.
@@ -152,7 +152,7 @@ class Loop:
             inputs = fixed.get(source)
             if not isinstance(inputs, TensorList) or position not in counters:
                 continue
-            rows = lists.items_of(inputs) if isinstance(inputs.items, Padded) else None
+            rows = lists.items_of(inputs) if isinstance(inputs.items, PaddedSequence) else None
             if rows and all(rows.even) and (weights := self._unchanging(self.step, node.inputs[1])):
                 weights = ops.transpose(weights) if node.attribute("transpose_b") else weights
                 yield Ref(node.name), (ops.matmul(rows.data, weights), counters[position])

@@ -94,7 +94,7 @@ class Importer:
         return read.intersection(self.declared.values()).difference(starts.values())
 
     def _assertions(self, starts: Mapping[str, Ref], ends: Sequence[Ref]) -> list[Ref]:
-        """One on an input that only comes before a cut is cut off with it."""
+        """An assertion is dropped if it reads an input that the user's cut has removed."""
         own = set(self.declared.values())
         found = self.program.library.assertions(self.graph, ends, own.union(starts.values()))
         if own.issuperset(starts.values()):

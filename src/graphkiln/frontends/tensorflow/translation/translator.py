@@ -7,7 +7,7 @@ from functools import partial
 from typing import Any
 
 from graphkiln.errors import GraphkilnError, UnsupportedError
-from graphkiln.frontends.common.contract import Contract, owning_faults
+from graphkiln.frontends.common.contract import Contract, reporting_internal_errors
 from graphkiln.frontends.tensorflow import operators
 from graphkiln.frontends.tensorflow.graph.attributes import FunctionName, text_of
 from graphkiln.frontends.tensorflow.graph.nodes import CONTROL_SLOT, Body, Node, Ref
@@ -29,17 +29,19 @@ from graphkiln.ir.tensor import Tensor, constant
 from graphkiln.ops.signal.complex_numbers import Complex
 
 # Room for the paddings of a tensor of rank 8.
-_LONGEST_SETTLED = 16
+_LONGEST_SIMPLIFIED = 16
 _DEEPEST_CALL = 48
 
 
 def _is_short(value: object) -> bool:
     return (
-        isinstance(value, Tensor) and isinstance(value.size, int) and value.size <= _LONGEST_SETTLED
+        isinstance(value, Tensor)
+        and isinstance(value.size, int)
+        and value.size <= _LONGEST_SIMPLIFIED
     )
 
 
-def _settled(value: Value, inputs: Sequence[Value]) -> Value:
+def _simplified(value: Value, inputs: Sequence[Value]) -> Value:
     """A few numbers or sizes without the arithmetic behind them, which may be very deep."""
     if not isinstance(value, Tensor) or value.value is not None or not _is_short(value):
         return value
@@ -117,13 +119,13 @@ class Translator:
         # Only what calls a body can tell whether a refused input matters.
         if converter and (not refused.faults or "wanted" in converter.attributes):
             try:
-                with scope.origin(name), owning_faults(inputs):
+                with scope.origin(name), reporting_internal_errors(inputs):
                     outputs = [k for k in wanted if k != CONTROL_SLOT]
                     results: dict[int, Value] = {CONTROL_SLOT: constant(True)}
                     results |= self._convert(converter, node, inputs, outputs)
                     if missing := [k for k in wanted if k not in results]:
                         raise UnsupportedError(f"its output {missing[0]} is not supported")
-                    return {k: _settled(results[k], inputs) for k in wanted}
+                    return {k: _simplified(results[k], inputs) for k in wanted}
             except RefusedError as error:
                 refused = error.refused
             except UnsupportedError as error:

@@ -7,6 +7,7 @@ from typing import TypeAlias
 import numpy as np
 
 from graphkiln.errors import GraphkilnError, UnsupportedError
+from graphkiln.frontends.common.interface import some_names
 from graphkiln.frontends.tensorflow.graph.attributes import Array
 from graphkiln.ir.tensor import Tensor, constant
 from graphkiln.ops.control.lists import TensorList
@@ -58,14 +59,12 @@ class UnsupportedNodesError(UnsupportedError):
         self.names: dict[tuple[str, str], list[str]] = {}
         for fault in faults:
             self.names.setdefault((fault.what, fault.reason), []).append(fault.name)
-        lines = [f"  {what} {_some(x)}: {reason}" for (what, reason), x in self.names.items()]
+        lines = [
+            f"  {what} {some_names(names, _MOST_NAMED)}: {reason}"
+            for (what, reason), names in self.names.items()
+        ]
         advice = "Export the model without these, or cut them off with `inputs` and `outputs`"
         super().__init__("\n".join(["the model cannot be compiled:", *lines, advice]))
-
-
-def _some(names: list[str]) -> str:
-    more = f" and {len(names) - _MOST_NAMED} more" if len(names) > _MOST_NAMED else ""
-    return ", ".join(f"'{name}'" for name in names[:_MOST_NAMED]) + more
 
 
 Value: TypeAlias = Tensor | Complex | TensorList | Refused

@@ -137,7 +137,7 @@ def bincount(x: Tensor, weights: Tensor | None, least: Size, *, dtype: DType) ->
 def searchsorted(
     ordered: Tensor,
     values: Operand,
-    _narrow: bool,
+    _out_int32: bool,
     right: bool,
     side: str | None = None,
     sorter: Tensor | None = None,
@@ -145,14 +145,12 @@ def searchsorted(
     dtype = promoted(ordered, values)
     ordered = ordered if sorter is None else _gather_elements(ordered, sorter, -1)
     after_equals = right or side == "right"
-    return subscripts.insertion_points(
-        ordered.astype(dtype), as_tensor(values, dtype), after_equals
-    )
+    return subscripts.search_sorted(ordered.astype(dtype), as_tensor(values, dtype), after_equals)
 
 
 @converts("bucketize", "Tensor Scalar")
-def bucketize(values: Operand, boundaries: Tensor, narrow: bool, right: bool) -> Tensor:
-    return searchsorted(boundaries, values, narrow, right)
+def bucketize(values: Operand, boundaries: Tensor, out_int32: bool, right: bool) -> Tensor:
+    return searchsorted(boundaries, values, out_int32, right)
 
 
 @converts("_embedding_bag _embedding_bag_forward_only")

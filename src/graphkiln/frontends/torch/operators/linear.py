@@ -103,7 +103,7 @@ def attention(
     if not isinstance(scale, int | float | None):
         q, scale = widened(q) * as_tensor(scale, widened(q).dtype), 1.0
     if mask is not None and mask.dtype == BOOL:
-        # Adding is cheaper than choosing, and the numbers are computed once for all layers.
+        # An additive mask is cheaper than a select, and is computed once for all layers.
         mask = ops.where(mask, ops.full((), 0, widened(query).dtype), -math.inf)
     seen = Visibility(mask and _in_four_axes(mask, batch, rank), ahead=0 if causal else None)
     result = ops.attend(q, k, v, Scoring(scale, visibility=seen if mask or causal else None))

@@ -85,7 +85,7 @@ def batch_norm_outside_training(
 def batch_norm_by_batch(
     x: Tensor, scale: Tensor | None, bias: Tensor | None, _: bool, momentum: float, epsilon: float
 ) -> list[Tensor]:
-    """With no running statistics, the batch's own count. Instance norms come down to this."""
+    """Uses the batch's own statistics. PyTorch decomposes instance norms into this."""
     axes = [0, *range(2, x.rank)]
     if x.shape[0] == 1 and x.rank > 2:
         result = ops.instance_norm(x, *_affine(x, scale, bias), epsilon)

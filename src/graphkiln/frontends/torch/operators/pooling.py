@@ -100,7 +100,7 @@ for _rank in (2, 3):
 
 
 @converts("col2im")
-def columns_to_image(
+def col2im(
     x: Tensor,
     image: Sequence[Size],
     taps: Sequence[int],
@@ -109,6 +109,4 @@ def columns_to_image(
     strides: Sequence[int],
 ) -> Tensor:
     both_ends = [(n, n) for n in padding]
-    return _batched(
-        1, x, lambda y: [ops.columns_to_image(y, image, taps, strides, dilations, both_ends)]
-    )[0]
+    return _batched(1, x, lambda y: [ops.col2im(y, image, taps, strides, dilations, both_ends)])[0]

@@ -41,14 +41,14 @@ def refuse_training(module: Any, root: str = "") -> None:
             )
 
 
-def is_draw(node: Any) -> bool:
+def is_random(node: Any) -> bool:
     """Dropout and attention draw only in training."""
     is_seeded = torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())
     return is_seeded and {"train", "dropout_p"}.isdisjoint(nodes.arguments_of(node))
 
 
 def draws(module: Any) -> bool:
-    return any(map(is_draw, nodes.nested(module.graph.nodes)))
+    return any(map(is_random, nodes.nested(module.graph.nodes)))
 
 
 converts("native_dropout")(lambda x: [x, ops.full(x.shape, True, BOOL)])
@@ -96,6 +96,6 @@ def multinomial(weights: Tensor, count: Size, with_replacement: bool) -> Tensor:
         rows = ops.flatten(logits, -1)
         drawn = randomness.multinomial(randomness.random_key(None), rows, count)
         return drawn.reshape((*weights.shape[:-1], count))
-    # The largest sums with Gumbel noise are a draw without replacement.
+    # The Gumbel top-k trick samples without replacement.
     noise = -apply("log", -apply("log", _uniform(weights.shape, FLOAT64, math.ulp(0), 1)))
     return ops.top_k(logits + noise, count)[1]

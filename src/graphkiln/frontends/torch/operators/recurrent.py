@@ -10,7 +10,7 @@ from graphkiln import ops
 from graphkiln.frontends.torch.operators.linear import linear
 from graphkiln.frontends.torch.registry import converts
 from graphkiln.ir.tensor import Tensor
-from graphkiln.ops.nn.recurrent import Cell, GruCell, LstmCell, LstmGates, PlainCell, sigmoid, tanh
+from graphkiln.ops.nn.recurrent import Cell, GruCell, LstmCell, LstmGates, RnnCell, sigmoid, tanh
 from graphkiln.ops.precision import widened
 
 # For each gate of our cells, its place among PyTorch's.
@@ -36,7 +36,7 @@ def _one_way(
         projection = ops.transpose(widened(given[-1])) if len(given) % 2 else None
         cell = LstmCell(recurrence, LstmGates(), projection)
     else:
-        cell = PlainCell(recurrence, tanh if kind == "rnn_tanh" else ops.relu)
+        cell = RnnCell(recurrence, tanh if kind == "rnn_tanh" else ops.relu)
     bias = reordered(biases[0]) if kind == "gru" else reordered(biases[0]) + reordered(biases[1])
     return ops.recur(cell, linear(x, reordered(given[0]), bias), start, backwards=back)
 
@@ -93,7 +93,7 @@ def _shapes(_: str, x: Any, initial: Sequence[Any], *settings: Any) -> list[Any]
 torch.library.register_fake("graphkiln::recur", _shapes)
 
 
-class WholeRecurrences(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
+class RecurrentLayersAsOps(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
     """While it is entered, the recurrent layers are traced as one operator of ours."""
 
     def __torch_function__(self, function: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:

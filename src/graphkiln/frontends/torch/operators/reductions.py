@@ -124,7 +124,7 @@ def pair_distances(x: Tensor, order: float) -> Tensor:
 def _position_of(which: Extreme, x: Tensor, axis: int | None, keep: bool) -> Tensor:
     if axis is not None:
         return ops.arg_extreme(which, with_axis(x), axis, keep)
-    return ops.arg_extreme(which, x.reshape([x.size]), 0).reshape([1] * x.rank * keep)
+    return ops.arg_extreme(which, x.reshape([x.size]), 0).reshape([1] * x.rank if keep else [])
 
 
 def _extreme(which: Extreme, x: Tensor, axis: int, keep: bool) -> list[Tensor]:

@@ -18,10 +18,8 @@ from torch.export.pt2_archive import PT2ArchiveReader, _package, constants
 from graphkiln.errors import FormatError, GraphkilnError, UnsupportedError
 from graphkiln.frontends.torch.pytrees import keys_of
 
-_FORMULA_NODES = (
-    *(ast.Expression, ast.Call, ast.keyword, ast.Name, ast.Load, ast.Constant, ast.Tuple),
-    *(ast.UnaryOp, ast.unaryop, ast.BinOp, ast.operator, ast.Compare, ast.cmpop),
-)
+_TERMS = (ast.Expression, ast.Call, ast.keyword, ast.Name, ast.Load, ast.Constant, ast.Tuple)
+_ARITHMETIC = (ast.UnaryOp, ast.unaryop, ast.BinOp, ast.operator, ast.Compare, ast.cmpop)
 _TAKE_TEXT = ("Symbol", "Float")
 
 
@@ -123,7 +121,7 @@ def _is_formula(text: str) -> bool:
     labels = {x.args[0] for x in calls if x.args and ast.unparse(x.func) in _TAKE_TEXT}
     strings = {x for x in nodes if isinstance(x, ast.Constant) and isinstance(x.value, str | bytes)}
     plain = all(set(ast.unparse(x)[1:-1]).isdisjoint("()[]'\"\\") for x in strings)
-    return plain and strings <= labels and all(isinstance(x, _FORMULA_NODES) for x in nodes)
+    return plain and strings <= labels and all(isinstance(x, _TERMS + _ARITHMETIC) for x in nodes)
 
 
 def _builtin_containers(spec: dict[str, Any], namedtuples: dict[str, Any]) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""From a module to a `Program`, with further traces wherever one might not tell the whole story."""
+"""From a module to a `Program`, tracing again for sizes of 0 or 1 and for changed state."""
 
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import replace
@@ -9,14 +9,14 @@ import torch
 
 from graphkiln.errors import InputError, UnsupportedError
 from graphkiln.frontends.torch import nodes
-from graphkiln.frontends.torch.operators.randomness import is_draw
+from graphkiln.frontends.torch.operators.randomness import is_random
 from graphkiln.frontends.torch.program import Program, SmallSizeTrace
 from graphkiln.frontends.torch.tensors import dtype_of
 from graphkiln.frontends.torch.tracing import stateful_modules
 from graphkiln.frontends.torch.tracing.lowering import as_program, lower
-from graphkiln.frontends.torch.tracing.size_comparisons import Small
+from graphkiln.frontends.torch.tracing.size_comparisons import SmallSizes
 from graphkiln.frontends.torch.tracing.tracer import ROOT, Trace, Tracer
-from graphkiln.frontends.torch.tracing.value_numbering import Numbering, effects
+from graphkiln.frontends.torch.tracing.value_numbering import ValueNumbering, effects
 from graphkiln.frontends.torch.translation.model import import_program
 
 # Three open sizes that are all asked about need seven.
@@ -28,14 +28,14 @@ def program_of(tracer: Tracer) -> Program:
     program = _lowered(tracer, trace.exported)
     if trace.changes is not None:
         _refuse_state(tracer, trace.changes)
-    return replace(program, cases=_Cases(tracer, trace, program).all())
+    return replace(program, small_size_traces=_SmallSizeRetracer(tracer, trace, program).all())
 
 
 def _lowered(tracer: Tracer, exported: Any) -> Program:
     return lower(exported, tracer.names, ROOT)
 
 
-def _refuse_state(tracer: Tracer, changes: Sequence[str], small: Small = frozenset()) -> None:
+def _refuse_state(tracer: Tracer, changes: Sequence[str], small: SmallSizes = frozenset()) -> None:
     try:
         calls = tracer.trace_calls(small)
     except UnsupportedError as error:
@@ -57,7 +57,7 @@ def _refuse_state(tracer: Tracer, changes: Sequence[str], small: Small = frozens
 
 def _calls_agree(tracer: Tracer, exported: Any) -> bool:
     """Whether each call's results are one function of that call's own inputs."""
-    count, numbering = len(tracer.names), Numbering()
+    count, numbering = len(tracer.names), ValueNumbering()
     program = lower(exported, tracer.names * 3, ROOT)
     graph, inputs = program.module.graph, list(program.inputs.values())
     calls: dict[str, list[Any]] = {}
@@ -67,38 +67,37 @@ def _calls_agree(tracer: Tracer, exported: Any) -> bool:
     for call, ends in enumerate(calls.values()):
         own = {x: k - call * count for k, x in enumerate(inputs)}
         numbers.add(numbering.of(graph, ends, {**program.weights, **own}, {}))
-        draws += filter(is_draw, nodes.needed(graph, ends))
+        draws += filter(is_random, nodes.needed(graph, ends))
     return len(numbers) == 1 and len(draws) == len(set(draws))
 
 
-class _Cases:
+class _SmallSizeRetracer:
     """Traces the module again at each small size that is in doubt, and compares."""
 
     def __init__(self, tracer: Tracer, trace: Trace, program: Program) -> None:
         self._tracer, self._trace, self._program = tracer, trace, program
-        self._numbering = Numbering()
-        self._found: dict[Small, SmallSizeTrace] = {}
+        self._numbering = ValueNumbering()
+        self._found: dict[SmallSizes, SmallSizeTrace] = {}
         self._retraces = 0
 
     def all(self) -> list[SmallSizeTrace]:
         self._explore(frozenset(), self._trace)
         return [self._found[x] for x in sorted(self._found, key=len, reverse=True)]
 
-    def _explore(self, small: Small, trace: Trace) -> None:
+    def _explore(self, small: SmallSizes, trace: Trace) -> None:
         # Sizes of 1 come first, since they matter more should the traces run out.
-        for doubt in sorted(trace.doubts, key=lambda x: sorted((-n, str(k)) for k, n in x)):
+        for doubt in sorted(trace.doubtful_sizes, key=lambda x: sorted((-n, str(k)) for k, n in x)):
             if (sizes := small | doubt) in self._found:
                 continue
-            # `n > 1` is no question about empty inputs, which are not worth a trace for it.
-            is_idle = (
-                ones := frozenset((k, 1) for k, _ in doubt)
-            ) != doubt and ones in trace.doubts
-            if is_idle or self._retraces == _MOST_RETRACES:
-                self._found[sizes] = self._case(sizes, obstacle="may take another path")
+            # `n > 1` flips at both 1 and 0. Only 1 is worth a trace, so 0 is refused.
+            ones = frozenset((k, 1) for k, _ in doubt)
+            is_not_worth_tracing = ones != doubt and ones in trace.doubtful_sizes
+            if is_not_worth_tracing or self._retraces == _MOST_RETRACES:
+                self._found[sizes] = self._case(sizes, refusal="may take another path")
             else:
                 self._retrace(sizes)
 
-    def _retrace(self, small: Small) -> None:
+    def _retrace(self, small: SmallSizes) -> None:
         self._retraces += 1
         try:
             trace = self._tracer.trace(small)
@@ -107,11 +106,11 @@ class _Cases:
             self._found[small] = self._compared(small, trace.exported)
         except (InputError, UnsupportedError) as error:
             reason = str(error).splitlines()[0]
-            self._found[small] = self._case(small, obstacle=f"does not compile ({reason})")
+            self._found[small] = self._case(small, refusal=f"does not compile ({reason})")
         else:
             self._explore(small, trace)
 
-    def _compared(self, small: Small, exported: Any) -> SmallSizeTrace:
+    def _compared(self, small: SmallSizes, exported: Any) -> SmallSizeTrace:
         names = self._tracer.names
         raw = [as_program(x, names) for x in (self._trace.exported, exported)]
         if self._agree(small, *raw):
@@ -120,18 +119,18 @@ class _Cases:
         if self._agree(small, self._program, program):
             return self._case(small, guards=program.guards)
         if _interface(program) != _interface(self._program):
-            return self._case(small, obstacle="gives other outputs, ranks or types")
+            return self._case(small, refusal="gives other outputs, ranks or types")
         # What cannot be translated must refuse these sizes alone, and not the whole module.
         import_program(program, {}, None, None)
         return self._case(small, program=program)
 
-    def _case(self, small: Small, **fields: Any) -> SmallSizeTrace:
+    def _case(self, small: SmallSizes, **fields: Any) -> SmallSizeTrace:
         fixed, axes = dict(small), self._tracer.open_axes
         return SmallSizeTrace(
             {x: fixed[size] for x, size in axes.items() if size in fixed}, **fields
         )
 
-    def _agree(self, small: Small, *programs: Program) -> bool:
+    def _agree(self, small: SmallSizes, *programs: Program) -> bool:
         return len({self._number(x, dict(small)) for x in programs}) == 1
 
     def _number(self, program: Program, fixed: Mapping[Hashable, int]) -> Hashable:

@@ -1,7 +1,7 @@
 """Find the sizes of 0 and 1 at which a module may leave the path that was traced.
 
-PyTorch takes an open size to be at least 2, and answers `x.shape[0] == 1` or `x.squeeze()` from
-that without recording a guard. So such questions are noted here, as the module asks them.
+PyTorch's 0/1 specialisation takes an open size to be at least 2, and decides `x.shape[0] == 1` or
+`x.squeeze()` from that without a guard. So such comparisons are recorded here, during tracing.
 """
 
 import itertools
@@ -18,7 +18,7 @@ import torch
 from graphkiln.frontends.torch.tensors import SYMBOLIC
 
 # Some open sizes, by their names, each with 0 or 1.
-Small: TypeAlias = frozenset[tuple[Hashable, int]]
+SmallSizes: TypeAlias = frozenset[tuple[Hashable, int]]
 
 _COMPARISONS = {
     "__bool__": sympy.Eq,
@@ -31,10 +31,10 @@ _COMPARISONS = {
 }
 
 
-class Doubts(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
+class SizeComparisons(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
     def __init__(self) -> None:
         super().__init__()
-        self._questions: set[tuple[Any, Any, Any]] = set()
+        self._comparisons: set[tuple[Any, Any, Any]] = set()
         self._names: dict[Any, Hashable] = {}
 
     @contextmanager
@@ -51,7 +51,7 @@ class Doubts(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
 
     def _noting(self, method: Callable[..., Any], relation: Any) -> Callable[..., Any]:
         def noted(size: Any, *other: Any) -> Any:
-            if _is_the_modules(sys._getframe(1)):
+            if _is_module_code(sys._getframe(1)):
                 self._note(relation, size, other[0] if other else 0)
             return method(size, *other)
 
@@ -60,7 +60,7 @@ class Doubts(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
     def _note(self, relation: Any, *sides: Any) -> None:
         if all(isinstance(x, (*SYMBOLIC, int, float)) for x in sides):
             a, b = (x.node.expr if isinstance(x, SYMBOLIC) else sympy.sympify(x + 0) for x in sides)
-            self._questions.add((relation, a, b))
+            self._comparisons.add((relation, a, b))
 
     def __torch_function__(self, function: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, keywords = getattr(function, "__name__", "").partition(".")[0], kwargs or {}
@@ -80,18 +80,18 @@ class Doubts(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
                 self._note(sympy.Lt, size, abs(bound))
         return function(*args, **keywords)
 
-    def small_sizes(self) -> set[Small]:
-        """Each least set of sizes at which a question that seemed settled has another answer."""
-        found: set[Small] = set()
-        for relation, a, b in self._questions:
+    def small_sizes(self) -> set[SmallSizes]:
+        """Each minimal set of small sizes at which some recorded comparison has another result."""
+        found: set[SmallSizes] = set()
+        for relation, a, b in self._comparisons:
             symbols = a.free_symbols | b.free_symbols
             if symbols and symbols <= self._names.keys():
-                found |= _exceptions(relation, a, b, {x: self._names[x] for x in symbols})
+                found |= _sizes_that_flip(relation, a, b, {x: self._names[x] for x in symbols})
         return found
 
 
-def _is_the_modules(frame: FrameType) -> bool:
-    """PyTorch's own questions choose between ways to one result, except those of its layers."""
+def _is_module_code(frame: FrameType) -> bool:
+    """Outside `torch.nn`, PyTorch's own comparisons only choose between equivalent kernels."""
     package = f"{frame.f_globals.get('__name__')}."
     return package.startswith("torch.nn.") or not package.startswith("torch.")
 
@@ -109,7 +109,9 @@ def _slice_bounds(shape: Any, subscript: Any) -> Iterator[tuple[Any, int]]:
             yield from ((size, x) for x in (entry.start, entry.stop) if isinstance(x, int))
 
 
-def _exceptions(relation: Any, a: Any, b: Any, names: Mapping[Any, Hashable]) -> set[Small]:
+def _sizes_that_flip(
+    relation: Any, a: Any, b: Any, names: Mapping[Any, Hashable]
+) -> set[SmallSizes]:
     def answer(small: Iterable[tuple[Hashable, int]], other: int) -> bool | None:
         chosen = dict(small)
         values = {x: sympy.Integer(chosen.get(name, other)) for x, name in names.items()}
@@ -119,10 +121,10 @@ def _exceptions(relation: Any, a: Any, b: Any, names: Mapping[Any, Hashable]) ->
         except (ZeroDivisionError, AssertionError, TypeError):
             return None
 
-    # A question that is open among larger sizes has a guard.
+    # PyTorch itself guards a comparison whose result varies among larger sizes.
     if (usual := answer((), 2)) != answer((), 3):
         return set()
-    found: set[Small] = set()
+    found: set[SmallSizes] = set()
     distinct = set(names.values())
     for count in range(1, len(distinct) + 1):
         for group in itertools.combinations(distinct, count):

@@ -34,7 +34,7 @@ class Place:
 
 
 class Snapshot:
-    """Takes in the attributes, and the variables of classes, closures and files that are named."""
+    """Records a module's attributes, and the class, closure and global variables it can name."""
 
     def __init__(self, module: Any) -> None:
         self.places: dict[str, Place] = {}
@@ -53,7 +53,7 @@ class Snapshot:
             undo()
 
     def changed_since(self, earlier: "Snapshot") -> list[str]:
-        """The outermost places that differ. One tensor is as good as another of its kind."""
+        """The outermost places that differ. Tensors are compared by shape and type."""
         absent = Place(None, object(), None)
         changed = [
             name

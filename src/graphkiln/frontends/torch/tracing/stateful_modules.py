@@ -54,10 +54,12 @@ def settled_results(module: Any, calls: Sequence[Callable[[], Any]]) -> list[Any
     read: dict[str, None] = {}
     for name in unsettled:
         place = second.places.get(name)
-        spy = None if place is None else _spy(place.value, lambda x=name: read.setdefault(x))
-        if place is None or place.put is None or spy is None:
+        tracker = (
+            None if place is None else _read_tracker(place.value, lambda x=name: read.setdefault(x))
+        )
+        if place is None or place.put is None or tracker is None:
             raise refusal([name])
-        place.put(spy)
+        place.put(tracker)
     if unsettled:
         results.append(calls[2]())
     if read:
@@ -65,8 +67,8 @@ def settled_results(module: Any, calls: Sequence[Callable[[], Any]]) -> list[Any
     return results
 
 
-def _spy(value: Any, tell: Callable[..., None]) -> Any:
-    """An equal number or container that tells when it is read. Adding to it is no reading."""
+def _read_tracker(value: Any, on_read: Callable[..., None]) -> Any:
+    """An equal number or container that calls `on_read` when read, but not when added to."""
     kind: Any = type(value)
     is_number = kind in (int, float)
     if not (is_number or isinstance(value, list | dict | set | deque)):
@@ -74,7 +76,7 @@ def _spy(value: Any, tell: Callable[..., None]) -> Any:
 
     def reading(name: str) -> Callable[..., Any]:
         def method(self: Any, *others: Any) -> Any:
-            tell()
+            on_read()
             return getattr(kind, name)(self, *others)
 
         return method
@@ -83,14 +85,14 @@ def _spy(value: Any, tell: Callable[..., None]) -> Any:
         def method(self: Any, other: Any) -> Any:
             start = float(kind.__pos__(self)) if isinstance(other, float) else kind.__pos__(self)
             total = getattr(start, name)(other)
-            return total if total is NotImplemented else _spy(total, tell)
+            return total if total is NotImplemented else _read_tracker(total, on_read)
 
         return method
 
     reads = [f"__{x}__" for x in _NUMBER_READS.split()] if is_number else _CONTAINER_READS.split()
     methods = {name: reading(name) for name in reads if hasattr(kind, name)}
     methods |= {name: adding(name) for name in _SUMS if is_number}
-    spy = type(kind.__name__, (kind,), methods)
+    tracker = type(kind.__name__, (kind,), methods)
     if isinstance(value, defaultdict):
-        return spy(value.default_factory, value)
-    return spy(value, value.maxlen) if isinstance(value, deque) else spy(value)
+        return tracker(value.default_factory, value)
+    return tracker(value, value.maxlen) if isinstance(value, deque) else tracker(value)

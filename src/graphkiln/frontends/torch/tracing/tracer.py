@@ -18,11 +18,11 @@ from graphkiln.errors import GraphkilnError, InputError, InternalError, Unsuppor
 from graphkiln.frontends.common import interface
 from graphkiln.frontends.common.interface import Shapes, unique_names
 from graphkiln.frontends.torch import pytrees
-from graphkiln.frontends.torch.operators.recurrent import WholeRecurrences
+from graphkiln.frontends.torch.operators.recurrent import RecurrentLayersAsOps
 from graphkiln.frontends.torch.tensors import from_array
 from graphkiln.frontends.torch.tracing import stateful_modules
 from graphkiln.frontends.torch.tracing.assertions import keeping_assertions
-from graphkiln.frontends.torch.tracing.size_comparisons import Doubts, Small
+from graphkiln.frontends.torch.tracing.size_comparisons import SizeComparisons, SmallSizes
 from graphkiln.frontends.torch.tracing.state_snapshots import Snapshot, restoring
 from graphkiln.frontends.torch.tracing.transformer_encoder import zeroing_padding
 
@@ -69,22 +69,22 @@ def _first_lines(error: Exception, count: int) -> str:
     return "\n".join(str(error).strip().splitlines()[:count])
 
 
-class _Flat(torch.nn.Module):  # type: ignore[misc]
+class _FlatWrapper(torch.nn.Module):  # type: ignore[misc]
     """Takes only tensors, by position, which spares `torch.export` any signature and any class."""
 
-    def __init__(self, module: Any, script: Callable[[Sequence[Any]], Any]) -> None:
+    def __init__(self, module: Any, run: Callable[[Sequence[Any]], Any]) -> None:
         super().__init__()
         self.add_module(ROOT, module)
-        self.script = script
+        self.run = run
 
     def forward(self, *flat_args: Any) -> Any:
-        return self.script(flat_args)
+        return self.run(flat_args)
 
 
 @dataclass(frozen=True)
 class Trace:
     exported: Any
-    doubts: set[Small]
+    doubtful_sizes: set[SmallSizes]
     """The further small sizes at which it may not hold."""
     changes: list[str] | None
     """Of the module's state, as `stateful_modules.changes` gives them."""
@@ -130,35 +130,35 @@ class Tracer:
         }
         """The name of the size of each, by input and axis."""
 
-    def trace(self, small: Small = frozenset()) -> Trace:
-        fixed, doubts, changes = dict(small), Doubts(), []
+    def trace(self, small: SmallSizes = frozenset()) -> Trace:
+        fixed, comparisons, changes = dict(small), SizeComparisons(), []
         places = {place: size for place, size in self.open_axes.items() if size not in fixed}
 
-        def script(inputs: Sequence[Any]) -> Any:
+        def run(inputs: Sequence[Any]) -> Any:
             by_name = dict(zip(self.names, inputs, strict=True))
             with restoring(self._module) as before:
-                with doubts.watching((n, by_name[x].shape[k]) for (x, k), n in places.items()):
+                with comparisons.watching((n, by_name[x].shape[k]) for (x, k), n in places.items()):
                     result = self._call(inputs)
                 changes.append(stateful_modules.changes(before, Snapshot(self._module)))
             return result
 
         dynamic = [{k: torch.export.Dim.AUTO for x, k in places if x == y} for y in self.names]
-        exported = self._export(script, self._stand_ins(fixed), dynamic)
-        return Trace(exported, doubts.small_sizes(), changes[0])
+        exported = self._export(run, self._stand_ins(fixed), dynamic)
+        return Trace(exported, comparisons.small_sizes(), changes[0])
 
-    def trace_calls(self, small: Small = frozenset()) -> Any:
+    def trace_calls(self, small: SmallSizes = frozenset()) -> Any:
         """A program that takes three sets of inputs, and gives the results of successive calls."""
 
-        def script(inputs: Sequence[Any]) -> Any:
+        def run(inputs: Sequence[Any]) -> Any:
             with restoring(self._module):
                 return stateful_modules.settled_results(self._module, self._calls(inputs))
 
-        return self._export(script, [x for _ in range(3) for x in self._stand_ins(dict(small))])
+        return self._export(run, [x for _ in range(3) for x in self._stand_ins(dict(small))])
 
     def trace_after_shorter(self) -> Any:
         """As `trace_calls`, but the second result follows only a call with smaller open sizes."""
 
-        def script(inputs: Sequence[Any]) -> Any:
+        def run(inputs: Sequence[Any]) -> Any:
             first, second, shorter = self._calls(inputs)
             with restoring(self._module):
                 fresh = first()
@@ -167,7 +167,7 @@ class Tracer:
                 return [fresh, second()]
 
         halves = {size: n // 2 for size, n in self._example_sizes().items()}
-        return self._export(script, [x for y in ({}, {}, halves) for x in self._stand_ins(y)])
+        return self._export(run, [x for y in ({}, {}, halves) for x in self._stand_ins(y)])
 
     def _calls(self, inputs: Sequence[Any]) -> list[Callable[[], Any]]:
         count = len(self.names)
@@ -176,16 +176,16 @@ class Tracer:
     def _call(self, inputs: Sequence[Any]) -> Any:
         values = self._given | dict(zip(self.names, inputs, strict=True))
         positional, keywords = pytree.tree_unflatten(list(values.values()), self._structure)
-        with WholeRecurrences(), keeping_assertions():
+        with RecurrentLayersAsOps(), keeping_assertions():
             return pytrees.plain(self._module(*positional, **keywords))
 
     def _export(
         self,
-        script: Callable[[Sequence[Any]], Any],
+        run: Callable[[Sequence[Any]], Any],
         inputs: Sequence[Any],
         dynamic: Sequence[Any] = (),
     ) -> Any:
-        flat, task = _Flat(self._module, script), "export the module with these inputs"
+        flat, task = _FlatWrapper(self._module, run), "export the module with these inputs"
         shapes = (tuple(dynamic),) if any(dynamic) else None
         # `torch.export` leaves copies in place of the module's lists and dicts.
         with (

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from graphkiln.frontends.torch import nodes
-from graphkiln.frontends.torch.operators.randomness import is_draw
+from graphkiln.frontends.torch.operators.randomness import is_random
 from graphkiln.frontends.torch.tensors import SYMBOLIC, to_array
 
 _RESHAPES = ("view", "reshape", "_unsafe_view", "unsqueeze", "flatten", "unflatten")
@@ -18,7 +18,7 @@ _COPIES = ("clone", "_to_copy")
 
 
 @dataclass
-class Numbering:
+class ValueNumbering:
     """Gives equal numbers to results that are equal for all inputs, in any number of graphs."""
 
     _numbers: dict[Hashable, int] = field(default_factory=dict)
@@ -68,7 +68,7 @@ def _source(value: Any) -> Hashable:
 
 @dataclass
 class _Walk:
-    numbering: Numbering
+    numbering: ValueNumbering
     sizes: Mapping[Any, Any]
     writes: int = 0
     draws: int = 0
@@ -101,7 +101,7 @@ class _Walk:
         return str(formula) if formula.free_symbols else repr(kind(formula))
 
     def _key(self, node: Any, keys: Mapping[Any, Any], sources: Mapping[Any, Hashable]) -> Any:
-        """A tensor's is its elements in row-major order, its shape and its type."""
+        """A tensor's key is (a number for its elements in row-major order, shape, type)."""
         traced = node.meta.get("val")
         if isinstance(traced, (*SYMBOLIC, int, float)) and (size := self._size(traced)):
             return size
@@ -126,11 +126,10 @@ class _Walk:
         if "is_causal" in given and "key" in given and keys[given["key"]][1][-2] == "1":
             del given["is_causal"]
         self.writes += _writes(node)
-        self.draws += is_draw(node)
+        self.draws += is_random(node)
         spelled = (tuple(given), self._spelled(list(given.values()), keys))
-        return self.numbering.number(
-            (node.target, spelled, self.writes, is_draw(node) * self.draws)
-        )
+        draw = self.draws if is_random(node) else 0
+        return self.numbering.number((node.target, spelled, self.writes, draw))
 
     def _attribute(self, value: Any) -> Hashable:
         if not isinstance(value, torch.fx.GraphModule):

@@ -65,7 +65,7 @@ def import_program(
 
         sources = _guard_sources(program, given)
         results = small_size_dispatch.dispatch(
-            program.cases, given, sources, general, special if whole else None
+            program.small_size_traces, given, sources, general, special if whole else None
         )
         for name, tensor in zip(ends, results, strict=True):
             built.outputs.append(tensor.transpose(program.orders.get(name, range(tensor.rank))))

@@ -23,7 +23,7 @@ from graphkiln.ops.special import floor_divide
 _WIDEST = 2**62
 
 
-def _settled(value: Expr) -> Scalar:
+def _simplified(value: Expr) -> Scalar:
     if isinstance(value, Const):
         return value.value
     size = expr.as_size(value)
@@ -33,7 +33,7 @@ def _settled(value: Expr) -> Scalar:
 def item(x: Tensor) -> Scalar:
     """A tensor's only element, as a size if it is known to be one."""
     (element,) = known.known_elements(x) or [x[[0] * x.rank]]
-    return _settled(element)
+    return _simplified(element)
 
 
 def as_size(value: Scalar) -> Size:
@@ -64,7 +64,7 @@ class _Function:
         if found is not None:
             return found
         dtype = FLOAT64 if self.real or any(map(is_real, operands)) else INT64
-        return _settled(self.general(*(as_expr(x, dtype) for x in operands)))
+        return _simplified(self.general(*(as_expr(x, dtype) for x in operands)))
 
 
 def _below(a: Size, b: Size) -> Size:

@@ -25,7 +25,7 @@ def dispatch(
     general: Branch,
     special: Special | None,
 ) -> list[Tensor]:
-    """`special` translates a case's own program. A graph that has been cut has no such thing."""
+    """`special` translates a case's own program. It is None if the user has cut the graph."""
     branch, earlier = general, list[Size]()
     for case in cases:
         if not (fixed := {given[x].shape[k]: n for (x, k), n in case.sizes.items() if x in given}):
@@ -39,16 +39,16 @@ def dispatch(
         if case.program is not None and special is not None:
             own = functools.partial(_at_sizes, special, case, given)
             branch = functools.partial(_either, passed, branch, own, fixed)
-        elif case.program is not None or case.obstacle:
-            scalars.require(passed, _refusal(case))
+        elif case.program is not None or case.refusal:
+            scalars.require(passed, _refusal_message(case))
     return branch()
 
 
-def _refusal(case: SmallSizeTrace) -> str:
+def _refusal_message(case: SmallSizeTrace) -> str:
     where = " and ".join(f"{name}.shape[{k}] == {n}" for (name, k), n in case.sizes.items())
-    obstacle = case.obstacle or "takes another path, which `inputs` and `outputs` cannot cut"
+    reason = case.refusal or "takes another path, which `inputs` and `outputs` cannot cut"
     return (
-        f"where {where}, the module {obstacle}. "
+        f"where {where}, the module {reason}. "
         "Compile it apart for that size, by fixing it in `shapes`"
     )
 

@@ -8,6 +8,7 @@ import torch
 from torch.utils import _pytree as pytree
 
 from graphkiln.errors import GraphkilnError, InternalError, UnsupportedError
+from graphkiln.frontends.common.interface import some_names
 from graphkiln.frontends.torch import nodes
 from graphkiln.frontends.torch.operators.control import Body
 from graphkiln.frontends.torch.program import Program
@@ -30,11 +31,7 @@ Constants: TypeAlias = dict[Any, Tensor | Complex]
 class UnsupportedOperatorsError(UnsupportedError):
     def __init__(self, places: Mapping[str, Sequence[str]]) -> None:
         """`places` has the nodes of each operator."""
-        lines = [
-            f"  {kind}: {', '.join(map(repr, names[:_MOST_NAMED]))}"
-            + f" and {len(names) - _MOST_NAMED} more" * (len(names) > _MOST_NAMED)
-            for kind, names in places.items()
-        ]
+        lines = [f"  {kind}: {some_names(names, _MOST_NAMED)}" for kind, names in places.items()]
         advice = "Write the model without them, or cut them off with `inputs` and `outputs`"
         super().__init__("\n".join(("these operators are not supported:", *lines, advice)))
         self.places = places
@@ -54,7 +51,9 @@ def require_supported(needed: Iterable[Any], root: str) -> None:
     places: dict[str, list[str]] = {}
     for node in nodes.nested(needed):
         if node.op == "call_function" and _converter(node) is None:
-            kind = nodes.operator_of(node) + " on complex numbers" * (node.target in CONVERTERS)
+            kind = nodes.operator_of(node)
+            if node.target in CONVERTERS:
+                kind += " on complex numbers"
             places.setdefault(kind, []).append(nodes.name_of(node, root))
     if places:
         raise UnsupportedOperatorsError(places)
@@ -78,7 +77,7 @@ class Translator:
         calls = node.op == "call_function"
         where = f"node '{name}' ({nodes.operator_of(node)})" if calls else f"the weight '{name}'"
         try:
-            with scope.origin(*[name] * calls):
+            with scope.origin(name) if calls else scope.origin():
                 return self._call(node, values) if calls else self._source(node)
         except GraphkilnError as error:
             error.args = (f"{where}: {error}",)

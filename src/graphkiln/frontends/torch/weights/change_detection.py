@@ -15,7 +15,7 @@ from xxhash import xxh3_128_digest
 _PIECE_BYTES = 2**21
 
 
-class Versions:
+class VersionCounters:
     """Trusts PyTorch's version counters, which miss fused optimisers, `.data` and raw memory."""
 
     def __init__(self, weights: Sequence[Any]) -> None:
@@ -36,7 +36,7 @@ class _Memory:
     size: int
 
 
-class Digests:
+class ContentHashes:
     """Hashes every byte of each weight, wherever that now lies in the host's memory."""
 
     def __init__(self, threads: int) -> None:

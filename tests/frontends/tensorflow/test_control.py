@@ -10,6 +10,8 @@ from tensorflow.python.ops import list_ops
 from graphkiln.frontends import import_model
 from graphkiln.ir.eval.evaluator import evaluate
 from graphkiln.ir.primitives import Constant, If, Loop, Matmul, Seed
+from graphkiln.passes.simplify.constants import fold_constants
+from graphkiln.passes.simplify.sink_constants import sink_constants
 from tests.frontends.tensorflow.graphs import (
     assert_close,
     build,
@@ -169,6 +171,8 @@ def test_a_loop_carries_only_its_state():
     (loop,) = ops_of(model.graph, Loop)
     assert len(loop.carried) == 1
     assert loop.body.outputs[0].value
+    sink_constants(model.graph)
+    fold_constants(loop.body)
     (recurrence,) = ops_of(loop.body, Matmul)
     assert isinstance(recurrence.right.op, Constant)
     assert model.graph.outputs[0].shape == model.graph.inputs[0].shape

@@ -319,6 +319,16 @@ def test_complex_numbers_inside():
     assert_agrees(evaluator(module, floats(64)), module, floats(64), tolerance=1e-4)
 
 
+def test_complex_arithmetic():
+    def forward(x):
+        a, b = torch.complex(x, x.flip(0)), torch.polar(x.abs() + 1, x[:1])
+        results = (a * b, a / b, b / 2, a.exp(), a.conj() + b)
+        return a.abs(), a.angle(), *map(torch.view_as_real, results)
+
+    module, x = module_of(forward), floats(3, 4)
+    assert_agrees(evaluator(module, (x,)), module, x)
+
+
 def test_a_program_that_is_already_core_aten():
     module, example = Language().eval(), tokens(2, 5)
     exported = torch.export.export(module, example).run_decompositions()

@@ -112,14 +112,14 @@ def _without_repeats(array: Array) -> Array:
 
 def _worth_folding(graph: Graph, order: list[Tensor]) -> dict[Tensor, bool]:
     """The last tensors that can be folded, readers first, and whether each is needed in full."""
-    support = _support(order)
+    support = foldable(order)
     needed, weights = set(graph.roots()), set[Tensor]()
     chosen: dict[Tensor, bool] = {}
     for tensor in reversed(order):
         op = tensor.op
         if tensor not in needed or isinstance(op, p.Constant):
             continue
-        if tensor in support and (tensor in weights or _fits(tensor, support[tensor])):
+        if tensor in support and (tensor in weights or is_compact(tensor, support[tensor])):
             chosen[tensor] = tensor in weights
             continue
         needed.update(graph.dependencies(tensor))
@@ -130,7 +130,7 @@ def _worth_folding(graph: Graph, order: list[Tensor]) -> dict[Tensor, bool]:
     return chosen
 
 
-def _support(order: list[Tensor]) -> dict[Tensor, int]:
+def foldable(order: list[Tensor]) -> dict[Tensor, int]:
     """For each tensor that could be computed now, how many stored bytes it comes from."""
     support: dict[Tensor, int] = {}
     allowance = Allowance(order)
@@ -147,7 +147,8 @@ def _support(order: list[Tensor]) -> dict[Tensor, int]:
     return support
 
 
-def _fits(tensor: Tensor, support: int) -> bool:
+def is_compact(tensor: Tensor, support: int) -> bool:
+    """Whether a result is small enough to store, given the bytes that it is computed from."""
     count = math.prod(_varying_extents(tensor))
     return count <= _SMALL or count * tensor.dtype.itemsize <= _GROWTH * support
 

@@ -12,8 +12,7 @@ from graphkiln.ir.graph import Graph, symbols_used
 from graphkiln.ir.primitives import Conv, If, Loop, Matmul, Unique
 from graphkiln.ir.rewrite import Rewriter
 from graphkiln.ir.tensor import Tensor
-from graphkiln.passes.simplify.constants import _fits as is_compact
-from graphkiln.passes.simplify.constants import _support as foldable
+from graphkiln.passes.simplify.constants import foldable, is_compact
 
 
 def sink_constants(graph: Graph) -> None:

@@ -17,6 +17,7 @@ from graphkiln.passes.lower.fusion import fuse
 from graphkiln.passes.lower.half_precision import widen_halves
 from graphkiln.passes.lower.layout import assign_layouts
 from graphkiln.passes.lower.limits import refuse_vast_tensors
+from graphkiln.passes.lower.long_sums import widen_long_sums
 from graphkiln.passes.lower.split_reductions import split_reductions
 from graphkiln.passes.quantize.keep_quantized import keep_quantized
 from graphkiln.passes.recognise.attention import recognise_attention
@@ -99,6 +100,7 @@ def run_passes(
 
     estimate = Estimate.of(graph)
     passes: list[Pass] = [
+        ("long_sums", widen_long_sums),
         *rewrites(decisions, optimize),
         ("layout", partial(assign_layouts, estimate=estimate, decisions=decisions)),
         ("split_reductions", partial(split_reductions, estimate=estimate)),

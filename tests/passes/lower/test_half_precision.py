@@ -132,3 +132,15 @@ def test_what_only_moves_stays_in_16_bits():
     summary = graphkiln.compile(source).summary()
     assert summary["weight_bytes"] == table.nbytes
     assert summary["arena_bytes"] <= 500 * 64 * 2 + 1024
+
+
+@each_build
+@pytest.mark.parametrize(
+    "test",
+    [node("IsInf", "s", "over"), node("GreaterOrEqual", "s,inf", "over")],
+    ids=["isinf", "ge"],
+)
+def test_a_guard_sees_the_overflow_that_an_output_would_have(optimize, test):
+    nodes = [node("Mul", "x,x", "s"), test, node("Where", "over,x,s", "y")]
+    found = run(nodes, F16([300, 4]), {"inf": F16(np.inf)}, optimize=optimize)
+    np.testing.assert_array_equal(found, [300, 16])

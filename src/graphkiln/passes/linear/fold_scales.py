@@ -14,7 +14,14 @@ from graphkiln.ir.primitives import Conv, Map
 from graphkiln.ir.rewrite import Rewriter, bind, substitute
 from graphkiln.ir.sizes import Size
 from graphkiln.ir.tensor import Tensor, tabulate
-from graphkiln.passes.linear.layers import Layer, layer_at, owns_weights, per_channel, shifted
+from graphkiln.passes.linear.layers import (
+    Layer,
+    is_in_range,
+    layer_at,
+    owns_weights,
+    per_channel,
+    shifted,
+)
 from graphkiln.passes.matching import Uses, arguments, definition, replaced
 from graphkiln.passes.provenance import crediting
 from graphkiln.passes.simplify.views import as_tensor
@@ -35,7 +42,7 @@ def _rescaled(layer: Layer, scale: Array, uses: Uses) -> Tensor | None:
         return None
     with np.errstate(all="ignore"):
         weights = layer.weights * scale.astype(layer.product.dtype)
-    return layer.with_weights(weights) if np.isfinite(weights).all() else None
+    return layer.with_weights(weights) if is_in_range(weights) else None
 
 
 def _fold_after(layer: Layer, uses: Uses) -> None:

@@ -15,6 +15,9 @@ from graphkiln.ir.sizes import Index, Size
 from graphkiln.ir.tensor import Tensor, constant
 from graphkiln.passes.matching import Uses
 
+# Beside this, a denormal float32 is lost to rounding anyway.
+_LEAST_WEIGHT = 2.0**-102
+
 
 @dataclass(frozen=True, eq=False)
 class Layer:
@@ -57,6 +60,12 @@ def owns_weights(layer: Layer, uses: Uses) -> bool:
     """Changing weights that something else reads too would store them twice."""
     weights = _weights_of(layer.product)
     return weights is not None and uses.sole_user(weights) is not None
+
+
+def is_in_range(weights: Array) -> bool:
+    """Whether new weights are finite, and not so small that a product would flush them all."""
+    largest = max(weights.max(), -weights.min())
+    return bool(_LEAST_WEIGHT <= largest < np.inf)
 
 
 def shifted(product: Tensor, shift: Array) -> Tensor:

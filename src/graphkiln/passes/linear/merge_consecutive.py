@@ -9,7 +9,14 @@ from graphkiln.ir.graph import Graph
 from graphkiln.ir.primitives import Conv, Map, Matmul
 from graphkiln.ir.rewrite import Rewriter, bind
 from graphkiln.ir.tensor import Tensor
-from graphkiln.passes.linear.layers import Layer, describe, layer_at, owns_weights, shifted
+from graphkiln.passes.linear.layers import (
+    Layer,
+    describe,
+    is_in_range,
+    layer_at,
+    owns_weights,
+    shifted,
+)
 from graphkiln.passes.matching import Uses
 from graphkiln.passes.provenance import crediting
 
@@ -74,7 +81,7 @@ def _merged(first: Layer, second: Layer) -> Layer | None:
         matrix = second.weights.reshape(second.weights.shape[-2:]) * second.scale
         weights = (first.weights @ (matrix * first.scale[:, None])).astype(dtype)
         shift = first.shift @ matrix + second.shift
-        if not (np.isfinite(weights).all() and np.isfinite(shift.astype(dtype)).all()):
+        if not (is_in_range(weights) and np.isfinite(shift.astype(dtype)).all()):
             return None
     product = first.with_weights(weights)
     between = bind(first.end.indices[:-1], second.read.indices[:-1])

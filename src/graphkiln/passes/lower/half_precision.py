@@ -1,15 +1,16 @@
 """Keeps what is computed from float16 and bfloat16 in float32, so that it cannot overflow midway.
 
-A value is rounded where it leaves the model, and where the model casts it. A tensor that only moves
-values about, such as a cache or rows of a table, loses nothing in 16 bits and stays there.
+A value is rounded where it leaves the model, and where the model casts it or tests it for infinity.
+A tensor that only moves values about, such as a KV cache, loses nothing in 16 bits and stays there.
 """
 
+import math
 from dataclasses import replace
 
 from graphkiln.ir import expr
 from graphkiln.ir import primitives as p
 from graphkiln.ir.dtypes import BFLOAT16, FLOAT16, FLOAT32
-from graphkiln.ir.expr import Call, Cast, Expr, Fold, Guarded, Load
+from graphkiln.ir.expr import Call, Cast, Const, Expr, Fold, Guarded, Load
 from graphkiln.ir.graph import Graph
 from graphkiln.ir.rewrite import Rewriter
 from graphkiln.ir.tensor import Tensor
@@ -34,6 +35,14 @@ def _in_float32(node: Expr) -> Expr:
     if node.dtype not in _HALVES:
         return node
     return node.children[0] if _is_unrounded(node) else expr.cast(node, FLOAT32)
+
+
+def _tests_for_infinity(node: Expr) -> bool:
+    """A guard against overflow, as in `nan_to_num`, must see the value that would be stored."""
+    if not isinstance(node, Call) or node.name not in ("isinf", "eq", "ne", "lt", "le"):
+        return False
+    limits = (x.value for x in node.arguments if isinstance(x, Const))
+    return node.name == "isinf" or any(map(math.isinf, limits))
 
 
 class _Widening:
@@ -126,6 +135,8 @@ class _Widening:
     def _visit_expression(self, node: Expr) -> Expr:
         if isinstance(node, Load) and node.tensor in self.twins:
             return expr.cast(self.twins[node.tensor][node.indices], node.dtype)
+        if _tests_for_infinity(node):
+            return node
         operands, is_exact = list(map(_in_float32, node.children)), True
         if isinstance(node, Cast) and node.dtype in _HALVES:
             is_exact = node.value.dtype.itemsize == 1

@@ -113,6 +113,15 @@ def test_a_denormal_bias_is_added():
     np.testing.assert_array_equal(model(np.zeros((3, 8), F32))[1], constants["b"])
 
 
+@pytest.mark.parametrize("is_before", [False, True])
+def test_a_tiny_scale_is_not_folded_into_weights(is_before):
+    order = [("Mul", "s"), ("MatMul", "w")] if is_before else [("MatMul", "w"), ("Mul", "s")]
+    nodes = [node(order[0][0], ["x", order[0][1]], "a"), node(order[1][0], ["a", order[1][1]], "y")]
+    x, constants = np.full((2, 16), 1e30, F32), {"w": random(16, 8) / F32(1e10), "s": F32(1e-30)}
+    found = graphkiln.compile(make_model(nodes, {"x": x}, ["y"], constants))(x)
+    assert_same([found], [np.ones_like(x) @ constants["w"]], atol=0)
+
+
 def test_a_plain_product_flushes_even_after_a_kernel_that_does_not():
     nodes = [node("Abs", "x", "a"), node("MatMul", "a,w", "y")]
     x = np.full((4, 8), -1e-40, F32)

@@ -41,7 +41,7 @@ def main(
     ] = ",".join(("graphkiln", *PEERS)),
     threads: Annotated[int | None, typer.Option(min=1, show_default="the usable cores")] = None,
     batch: Annotated[int, typer.Option(min=1)] = 1,
-    rounds: Annotated[int, typer.Option(min=1, help="More narrow the intervals.")] = 7,
+    rounds: Annotated[int, typer.Option(min=1, help="More give tighter intervals.")] = 7,
     round_seconds: Annotated[float, typer.Option(min=0, help="An engine's turn, at least.")] = 0.25,
     open_axes: Annotated[
         bool, typer.Option(help="Compile MiniLM and DistilBERT with batch and length open.")

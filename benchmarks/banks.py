@@ -15,7 +15,7 @@ from graphkiln.banks import lookup
 from graphkiln.banks.built_in import BUILT_IN, BuiltInBank
 from graphkiln.banks.records import Record
 from graphkiln.frontends import import_model
-from graphkiln.tuning.budget import Budget, seconds_of
+from graphkiln.measurement.budget import Budget, seconds_of
 
 
 def tune_blocks(blocks: Sequence[Block], seconds: float, threads: int | None) -> list[Record]:
@@ -33,7 +33,7 @@ def tune_blocks(blocks: Sequence[Block], seconds: float, threads: int | None) ->
         tuning = graphkiln.tune(model, job="operator", budget=seconds, threads=threads)
         tuning.model.close()
         resolved = options.resolve("compile", options.parse(None, {"threads": threads}))
-        banks = lookup.Knowledge(lookup.search_order(resolved), target.name, resolved.threads)
+        banks = lookup.BankAdviser(lookup.search_order(resolved), target.name, resolved.threads)
     _, decided = compiler.build(import_model(model), {}, resolved, {target: [banks]})
     found = ((x, banks.find(x)) for decisions in decided for x in decisions.applied)
     wins = [hit[1] for question, hit in found if hit and hit[1].choice != question.candidates[0]]

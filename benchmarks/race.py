@@ -11,6 +11,7 @@ import time
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any, Self
 
@@ -20,6 +21,7 @@ import graphkiln
 from benchmarks.engines import BASELINE, FLOAT32, PEERS
 from benchmarks.results import CaseResult, Measurement, Setup
 from benchmarks.suite import Workload, prepare
+from graphkiln.measurement.timing import interleave
 
 _ROOT = Path(__file__).parent.parent
 # Besides the start of the process that is then raced.
@@ -100,13 +102,8 @@ def alternate(
     contestants: Mapping[str, Contestant], count: int, seconds: float
 ) -> dict[str, list[float]]:
     """The median call of each round. Each round starts with another contestant."""
-    names = list(contestants)
-    rounds: dict[str, list[float]] = {name: [] for name in names}
-    for index in range(count):
-        first = index % len(names)
-        for name in (*names[first:], *names[:first]):
-            rounds[name].append(contestants[name].ask("time", seconds))
-    return rounds
+    timers = {name: partial(each.ask, "time", seconds) for name, each in contestants.items()}
+    return interleave(timers, count)
 
 
 def _prepare_files(workload: Workload, setup: Setup, scratch: Path) -> float | None:

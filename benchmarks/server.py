@@ -2,7 +2,6 @@
 
 import os
 import random
-import statistics
 import subprocess
 import sys
 import tempfile
@@ -18,6 +17,7 @@ import typer
 import graphkiln
 from benchmarks.sources import Feeds
 from benchmarks.suite import prepare
+from graphkiln.measurement.timing import interleave, time_call
 
 _CALLERS = 8
 _SIZES = 60
@@ -68,13 +68,11 @@ def soak(choices: Sequence[Request], seconds: float) -> tuple[int, int, list[int
 def _ratio(first: Callable[[], object], second: Callable[[], object]) -> float:
     """Of the mean times, since beside a busy process the few slow calls are what matters."""
 
-    def seconds(call: Callable[[], object]) -> float:
-        start = time.perf_counter()
-        for _ in range(10):
-            call()
-        return time.perf_counter() - start
+    def timer(call: Callable[[], object]) -> Callable[[], float]:
+        return lambda: sum(time_call(call) for _ in range(10))
 
-    return statistics.median(seconds(first) / seconds(second) for _ in range(_ROUNDS))
+    times = interleave({"first": timer(first), "second": timer(second)}, _ROUNDS)
+    return float(np.median(np.divide(times["first"], times["second"])))
 
 
 def _idle_share(request: Request) -> float:

@@ -6,7 +6,6 @@ import shutil
 import statistics
 import subprocess
 import sys
-import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -17,6 +16,7 @@ from torch import Tensor, nn
 
 import graphkiln
 from benchmarks.gpu.results import COMPILED, Result
+from graphkiln.measurement.timing import interleave, time_call
 
 Call = Callable[[], object]
 
@@ -54,11 +54,11 @@ class Trial:
         torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = False
         torch.backends.cudnn.benchmark = True
         source = self.export(self.module, self.tensors("cpu"), self.folder / "float32.onnx")
-        wide, narrow = (
+        float32, float16 = (
             graphkiln.compile(source, target="cuda", precision=precision, use_banks=False)
             for precision in ("original", "float16")
         )
-        is_clean = self.is_clean([wide, narrow]) if batch == 1 else None
+        is_clean = self.is_clean([float32, float16]) if batch == 1 else None
         full, halves = self.tensors(self.device), self.tensors(self.device, torch.float16)
         reference = copy.deepcopy(self.module).to(self.device)
         expected = reference(*full.values())
@@ -69,12 +69,12 @@ class Trial:
             return float((torch.from_dlpack(found) - expected).abs().max() / expected.abs().max())
 
         errors = {
-            "float32": error(wide(*full.values())),
-            "float16": error(narrow(*full.values())),
+            "float32": error(float32(*full.values())),
+            "float16": error(float16(*full.values())),
             "pytorch float16": error(half(*halves.values())),
         }
         calls: dict[str, Call] = {
-            "graphkiln": lambda: narrow(*full.values()),
+            "graphkiln": lambda: float16(*full.values()),
             "eager": lambda: half(*halves.values()),
             **peers,
         }
@@ -119,20 +119,15 @@ class Trial:
         wait = getattr(torch, self.device).synchronize
 
         def seconds(call: Call) -> float:
-            start = time.perf_counter()
-            call()
-            wait()
-            return time.perf_counter() - start
+            return time_call(lambda: (call(), wait()))
 
-        counts = {}
-        for name, call in calls.items():
+        def timer(call: Call) -> Callable[[], float]:
             # The first calls compile, choose algorithms and record graphs.
             least = min(seconds(call) for _ in range(5))
-            counts[name] = max(int(self.seconds_in_a_round / least), 3)
-        medians: dict[str, list[float]] = {name: [] for name in calls}
-        for _ in range(self.rounds):
-            for name, call in calls.items():
-                medians[name].append(statistics.median(seconds(call) for _ in range(counts[name])))
+            count = max(int(self.seconds_in_a_round / least), 3)
+            return lambda: statistics.median(seconds(call) for _ in range(count))
+
+        medians = interleave({name: timer(call) for name, call in calls.items()}, self.rounds)
         return {name: statistics.median(times) for name, times in medians.items()}
 
 

@@ -182,10 +182,10 @@ class Session:
             budget: About how long to take: seconds, or text such as "5m".
             feeds: Inputs to repeat along the batch. Those not given are generated.
         """
-        from graphkiln.profiling.batches.adviser import Adviser
-        from graphkiln.profiling.batches.subject import Recipe
+        from graphkiln.profiling.batches.adviser import BatchAdviser
+        from graphkiln.profiling.batches.inputs import Recipe
 
-        adviser = Adviser(max_latency, max_batch, batch_axis, budget)
+        adviser = BatchAdviser(max_latency, max_batch, batch_axis, budget)
         settings = parse(options, keyword_options)
         if _is_kiln(source):
             source, settings = self.load(source, options=settings), {}

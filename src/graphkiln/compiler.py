@@ -9,7 +9,7 @@ from graphkiln import targets
 from graphkiln.backends.common.backend import Backend, Bucket
 from graphkiln.backends.cpu.build import CpuBackend
 from graphkiln.backends.cuda.build import GpuBackend, gpus_named
-from graphkiln.banks.lookup import Knowledge, search_order
+from graphkiln.banks.lookup import BankAdviser, search_order
 from graphkiln.decisions import DEFAULT, Adviser, Decisions
 from graphkiln.frontends import ImportedModel, import_model
 from graphkiln.frontends.common.signature import input_specs, open_size_names, output_specs
@@ -46,7 +46,7 @@ def compile_model(
     """`advisers` are asked before the banks."""
     report = progress or (lambda *_: None)
     chosen, banks = chosen_targets(options), search_order(options)
-    advice = {x: [*advisers, Knowledge(banks, x.name, options.threads)] for x in chosen}
+    advice = {x: [*advisers, BankAdviser(banks, x.name, options.threads)] for x in chosen}
     report("Reading", 0, 1)
     model = import_model(source, example_inputs, shapes=shapes, inputs=inputs, outputs=outputs)
     file, _ = build(model, buckets or {}, options, advice, report)

@@ -10,7 +10,7 @@ import pytest
 from graphkiln.banks.folder import Bank
 from graphkiln.banks.merge import merge
 from graphkiln.errors import FormatError, InputError, OptionError
-from graphkiln.tuning.worker import Worker
+from graphkiln.workers import ForkedWorker
 from tests.banks.stocks import contents, files, record, stock
 
 pytestmark = pytest.mark.filterwarnings("error")
@@ -196,7 +196,10 @@ def test_two_writers_lose_no_record(tmp_path):
         for number in range(25):
             stock(tmp_path, record(f"{name} {number}"), record(f"both {number}", name))
 
-    with Worker(lambda: write("a"), 300) as first, Worker(lambda: write("b"), 300) as second:
+    with (
+        ForkedWorker(lambda: write("a"), 300) as first,
+        ForkedWorker(lambda: write("b"), 300) as second,
+    ):
         first.result(), second.result()
     keys = sorted(x["key"] for x in contents(tmp_path))
     assert keys == sorted(f"{name} {k}" for name in ("a", "b", "both") for k in range(25))
@@ -213,7 +216,7 @@ def test_a_writer_killed_at_any_moment_leaves_every_earlier_record(tmp_path):
                 stock(tmp_path, record(f"shared {number % 4}", str(number)), record(f"{turn}"))
 
         # Leaving the block sends SIGKILL.
-        with Worker(write, 300):
+        with ForkedWorker(write, 300):
             time.sleep(draw.uniform(0.002, 0.04))
         assert earlier.keys() <= Bank.at(tmp_path).records().keys()
     stock(tmp_path, RECORD)

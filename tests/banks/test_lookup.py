@@ -245,7 +245,7 @@ def test_each_target_reads_its_own_records_even_one_that_cannot_run_here(tmp_pat
 def test_the_fingerprint_follows_the_answers_alone(tmp_path, asked):
     def fingerprint():
         order = lookup.search_order(Options(op_bank_path=tmp_path))
-        return lookup.Knowledge(order, TARGET.name, THREADS).fingerprint()
+        return lookup.BankAdviser(order, TARGET.name, THREADS).fingerprint()
 
     seen = [fingerprint()]
     first, second = (answering(asked["operator"], position) for position in (0, 1))
@@ -263,7 +263,7 @@ def for_threads(question, threads, position=0):
 def test_a_record_serves_other_thread_counts_unless_it_splits_the_work(tmp_path):
     asked, options = questions(network()), Options(op_bank_path=tmp_path)
     stock(tmp_path, *(for_threads(x, 4) for x in asked if x.level == "operator"))
-    knowledge = lookup.Knowledge(lookup.search_order(options), TARGET.name, THREADS)
+    knowledge = lookup.BankAdviser(lookup.search_order(options), TARGET.name, THREADS)
     served = {x.topic.kind for x in asked if knowledge.answer(x)}
     assert {"vectors", "prefetch"} <= served
     assert served.isdisjoint({"rows", "panels", "split", "chain"})
@@ -275,7 +275,7 @@ def test_the_exact_thread_count_wins_and_then_the_nearest(tmp_path):
 
     def choice():
         order = lookup.search_order(Options(op_bank_path=folder))
-        return lookup.Knowledge(order, TARGET.name, THREADS).answer(question).candidate
+        return lookup.BankAdviser(order, TARGET.name, THREADS).answer(question).candidate
 
     stock(folder, for_threads(question, 8, 1), for_threads(question, 4, 2))
     assert choice() == question.candidates[2]

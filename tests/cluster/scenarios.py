@@ -16,7 +16,7 @@ from ray.cluster_utils import Cluster
 import graphkiln
 from graphkiln.ray import Predictor, ship
 from graphkiln.tuning import tuner
-from graphkiln.tuning.cluster import ClusterBench
+from graphkiln.tuning.cluster import ClusterMeasurer
 from tests.banks import stocks
 from tests.onnx_models import make_model, node, random, reference
 
@@ -119,7 +119,7 @@ def _assert_tuned(model, source, bank):
 
 def tuning(folder, seconds):
     """A whole node is lost while it races. However slow the machine, `seconds` are left then."""
-    source, bank, used, races = stocks.network(2), folder / "bank", [], ClusterBench.races
+    source, bank, used, races = stocks.network(2), folder / "bank", [], ClusterMeasurer.races
     with two_nodes() as (cluster, second):
         with pytest.raises(graphkiln.TargetError, match=r"has 1 CPU\(s\), but `threads` is 2"):
             graphkiln.tune(source, ray=cluster.address, threads=2, use_banks=False)
@@ -140,7 +140,7 @@ def tuning(folder, seconds):
                     )
             return races(bench, old, builds, *terms)
 
-        ClusterBench.races = races_then_loses
+        ClusterMeasurer.races = races_then_loses
         budget = tuner.Budget(600)
         tuner.Budget = lambda _: budget
         banks = {"op_bank_path": bank, "mdl_bank_path": bank}

@@ -6,8 +6,8 @@ import pytest
 import graphkiln
 from graphkiln.profiling.batches import advice, sweep
 from graphkiln.profiling.batches.adviser import latency_seconds
+from graphkiln.profiling.batches.inputs import Inputs
 from graphkiln.profiling.batches.steps import explain_step
-from graphkiln.profiling.batches.subject import Inputs
 from graphkiln.profiling.runs import Run
 from graphkiln.runtime import Model
 from graphkiln.runtime.format.formulas import evaluate
@@ -61,7 +61,7 @@ def test_a_staircase_favours_powers_of_two_and_falls_after_them():
 
 def explained(model, before, after):
     """As if the first kernel had become slow at the larger size."""
-    runs = [Run(file_of(model), engine_of(model), models.rows(n), 0, 1) for n in (before, after)]
+    runs = [Run(engine_of(model), models.rows(n), 0, 1) for n in (before, after)]
     runs[1].timings.seconds[0] += 1
     return explain_step(*runs, "batch")
 

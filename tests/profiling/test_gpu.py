@@ -49,7 +49,9 @@ def test_events_give_the_times_and_probes_the_roofline(machine):
     assert programs == pytest.approx(round(programs))
     assert "on 132 multiprocessors" in str(profile)
     assert "one at a time" in str(profile)
-    assert {x["pid"] for x in tables.chrome_trace(profile)["traceEvents"] if x["ph"] == "X"} == {1}
+    assert {
+        x["pid"] for x in tables.chrome_trace(profile.launches)["traceEvents"] if x["ph"] == "X"
+    } == {1}
 
 
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16", "int8"])
@@ -147,7 +149,7 @@ def test_steps_are_explained_by_multiprocessors(machine):
     machine.multiprocessors, machine.runs_kernels = 4, False
     inputs = {"x": (np.float32, ("batch", 4096))}
     model = on_gpu(make_model([node("Softmax", "x", "y")], inputs, ["y"]))
-    runs = [Run(file_of(model), engine_of(model), {"x": random(n, 4096)}, 0, 1) for n in (4, 5)]
+    runs = [Run(engine_of(model), {"x": random(n, 4096)}, 0, 1) for n in (4, 5)]
     runs[1].timings.seconds[0] += 1
     text = explain_step(*runs, "batch")
     assert "5 tiles for 4 multiprocessors, and had 4 at 4" in text

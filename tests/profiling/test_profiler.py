@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import graphkiln
-from graphkiln.profiling import crowding, tables
+from graphkiln.profiling import contention, tables
 from graphkiln.profiling.roofline import Bandwidth, Roofline, measure_roofline
 from graphkiln.profiling.runs import Trace
 from graphkiln.profiling.work import Counts, buffers_of
@@ -96,7 +96,7 @@ def test_the_trace_has_every_tile_in_order():
     assert [launch.position for launch in profile.launches] == [0, 1, 2]
     for before, after in zip(profile.launches, profile.launches[1:], strict=False):
         assert before.start + before.duration <= after.start + 1e-12
-    events = [x for x in tables.chrome_trace(profile)["traceEvents"] if x["ph"] == "X"]
+    events = [x for x in tables.chrome_trace(profile.launches)["traceEvents"] if x["ph"] == "X"]
     tiles = [sum(x["args"]["tiles"] for x in events if x["pid"] == pid) for pid in (1, 2)]
     assert tiles[0] == tiles[1] > 3
     assert events[0]["dur"] == pytest.approx(profile.launches[0].duration * 1e6, abs=1e-3)
@@ -138,7 +138,13 @@ def test_names_stay_text_in_a_terminal_and_in_a_spreadsheet():
     for asked in ({}, {"trace": True}, {"metrics": "flop_count_sp"}):
         profile = graphkiln.profile(model, runs=1, **asked)
         assert str(profile).replace("\n", "").isprintable()
-        cells = [x for row in csv.reader(io.StringIO(tables.profile_csv(profile))) for x in row]
+        cells = [
+            x
+            for row in csv.reader(
+                io.StringIO(tables.profile_csv(profile.kernels, profile.launches, profile.metrics))
+            )
+            for x in row
+        ]
         assert any(cell.startswith("'=1+1") for cell in cells)
         assert all(x.isprintable() and not x.lstrip().startswith(("=", "@")) for x in cells)
 
@@ -146,11 +152,11 @@ def test_names_stay_text_in_a_terminal_and_in_a_spreadsheet():
 def test_threads_that_waited_for_a_core_are_reported(monkeypatch, tmp_path):
     (tmp_path / "1").mkdir()
     (tmp_path / "1/schedstat").write_text("7 2500000000 3\n")
-    monkeypatch.setattr(crowding, "_TASKS", tmp_path)
-    assert crowding._seconds_waited() == 2.5
+    monkeypatch.setattr(contention, "_TASKS", tmp_path)
+    assert contention._seconds_waited() == 2.5
     assert graphkiln.profile(models.copy(), runs=1).notes == ()
 
-    monkeypatch.setattr(crowding, "_seconds_waited", time.monotonic)
+    monkeypatch.setattr(contention, "_seconds_waited", time.monotonic)
     assert "waited for a core" in str(graphkiln.profile(models.copy(), runs=1))
     advice = graphkiln.advise_batch(models.copy(), max_batch=2, budget=1)
     assert "waited for a core" in str(advice)

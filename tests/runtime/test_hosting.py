@@ -16,7 +16,7 @@ import pytest
 import graphkiln
 from benchmarks import server
 from graphkiln.runtime.format.container import KilnFile
-from graphkiln.tuning.worker import Worker
+from graphkiln.workers import ForkedWorker
 from tests import onnx_models, tools
 from tests.banks.stocks import network
 from tests.onnx_models import assert_same, reference
@@ -169,7 +169,7 @@ def test_a_killed_compile_leaves_the_old_file_or_the_new_and_a_cache_that_works(
     for size in range(40 + kills, 40 + 2 * kills):
         old, start = size_in(path), time.monotonic()
         compile_to(tmp_path / "other.kiln", size + 100)
-        with Worker(partial(compile_to, path, size), 600):
+        with ForkedWorker(partial(compile_to, path, size), 600):
             time.sleep(draw.uniform(0, 1.3) * (time.monotonic() - start))
         assert size_in(path) in (old, size)
         compile_to(tmp_path / "other.kiln", size)
@@ -179,7 +179,7 @@ def test_a_killed_compile_leaves_the_old_file_or_the_new_and_a_cache_that_works(
 def test_two_compiles_at_once_leave_one_whole_file(tmp_path):
     path = tmp_path / "model.kiln"
     for sizes in ((31, 31), (33, 35)):
-        first, second = (Worker(partial(compile_to, path, size), 600) for size in sizes)
+        first, second = (ForkedWorker(partial(compile_to, path, size), 600) for size in sizes)
         with first, second:
             first.result(), second.result()
         assert size_in(path) in sizes

@@ -21,7 +21,7 @@ from graphkiln.runtime.format.container import Library
 from graphkiln.runtime.format.manifest import KernelInfo, Work, runtime_key
 from graphkiln.runtime.format.writer import KilnWriter
 from graphkiln.targets import LEVELS
-from graphkiln.tuning.worker import Worker
+from graphkiln.workers import ForkedWorker
 from tests.runtime import models
 from tests.runtime.models import TABLE, lookup_feeds
 
@@ -303,7 +303,7 @@ def test_a_library_without_an_entry_point_is_refused():
     with pytest.raises(FormatError, match="no entry point"):
         Model(file)
     # That library was a runtime, whose handler for forks must outlive the refusal.
-    with Worker(os.getppid, 60) as child:
+    with ForkedWorker(os.getppid, 60) as child:
         assert child.result() == os.getpid()
 
 

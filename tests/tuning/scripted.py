@@ -5,8 +5,8 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 import pytest
 
-from graphkiln.tuning.bench import Bench
-from graphkiln.tuning.ledger import Ledger
+from graphkiln.tuning.cost_model import CostModel
+from graphkiln.tuning.measurer import Measurer
 from graphkiln.tuning.race import Times
 
 
@@ -21,7 +21,7 @@ class Script:
     topics: dict = field(default_factory=dict)
     races: int = 0
 
-    def narrowed(self, sites):
+    def restricted(self, sites):
         for topic in sorted(sites):
             if topic.key.startswith(("chain", "vectors")):
                 self.topics.setdefault(topic.level, topic)
@@ -29,7 +29,7 @@ class Script:
         return {x: replace(sites[x], candidates=sites[x].candidates[:2]) for x in chosen}
 
     def times(self, build, measured, factor):
-        sites = self.narrowed(build.sites).values()
+        sites = self.restricted(build.sites).values()
         changed = [x.nodes for x in sites if x.taken == x.candidates[1]]
         costs = [
             sum(1e-3 * factor ** sum(node in nodes for nodes in changed) for node in kernel.nodes)
@@ -41,22 +41,27 @@ class Script:
 
 @pytest.fixture
 def script(monkeypatch, tmp_path):
-    script, race, calibrate, untried = Script(), Bench._race, Bench.calibrate, Ledger.untried
+    script, race, calibrate, untried = (
+        Script(),
+        Measurer._race,
+        Measurer.calibrate,
+        CostModel.untried,
+    )
 
-    def scripted_race(bench, old, new, rounds, seconds, unobserved):
-        measured = race(bench, old, new, 1, 0, unobserved)
+    def scripted_race(measurer, old, new, rounds, seconds, end_to_end):
+        measured = race(measurer, old, new, 1, 0, end_to_end)
         script.races += 1
         if script.after_race:
             script.after_race()
-        factor = (unobserved and script.last_factor) or script.factor
+        factor = (end_to_end and script.last_factor) or script.factor
         return [script.times(*pair, factor) for pair in zip((old, new), measured, strict=True)]
 
-    def scripted_calibrate(bench, build, workloads):
-        return script.times(build, calibrate(bench, build, workloads), script.factor)
+    def scripted_calibrate(measurer, build, workloads):
+        return script.times(build, calibrate(measurer, build, workloads), script.factor)
 
-    monkeypatch.setattr(Bench, "_race", scripted_race)
-    monkeypatch.setattr(Bench, "calibrate", scripted_calibrate)
-    monkeypatch.setattr(Ledger, "untried", lambda x, sites: untried(x, script.narrowed(sites)))
+    monkeypatch.setattr(Measurer, "_race", scripted_race)
+    monkeypatch.setattr(Measurer, "calibrate", scripted_calibrate)
+    monkeypatch.setattr(CostModel, "untried", lambda x, sites: untried(x, script.restricted(sites)))
     monkeypatch.setenv("XDG_DATA_HOME", str(tmp_path / "data"))
     monkeypatch.setenv("GRAPHKILN_THREADS", "1")
     return script

@@ -1,4 +1,4 @@
-"""The search, on a bench whose kernels have known costs and whose builds take no time."""
+"""The search, on a measurer whose kernels have known costs and whose builds take no time."""
 
 import math
 from types import SimpleNamespace
@@ -7,13 +7,13 @@ import numpy as np
 import pytest
 
 from graphkiln.decisions import LEVELS, Topic
+from graphkiln.measurement.regions import effects
 from graphkiln.runtime.format.manifest import KernelInfo
-from graphkiln.tuning.bench import Build, Site
-from graphkiln.tuning.ledger import Ledger
+from graphkiln.tuning.cost_model import CostModel
+from graphkiln.tuning.measurer import Build, Site
 from graphkiln.tuning.race import Times
-from graphkiln.tuning.regions import effects
 from graphkiln.tuning.search import Change, Search
-from graphkiln.tuning.worker import WorkerError
+from graphkiln.workers import WorkerError
 
 CANDIDATES = tuple(f"tile={x} rows={y}" for x in "ab" for y in range(3))
 
@@ -29,7 +29,7 @@ def kernel(nodes, config=""):
 class Simulated:
     """A row of layers. With `chains`, a layer may take the next one into its kernel."""
 
-    build_seconds = width = 1
+    build_seconds = parallel_races = 1
 
     def __init__(self, cost, layers=8, noise=0.01, chains=False, fails=lambda configs, step: False):
         self.cost, self.layers, self.noise, self.chains, self.fails = (
@@ -72,7 +72,7 @@ class Simulated:
         drift = np.exp(self.draw.normal(0, 0.2, (rounds, 1, 1)))
         return self.times(old, drift), self.times(new, drift)
 
-    def races(self, old, builds, rounds, seconds, unobserved):
+    def races(self, old, builds, rounds, seconds, end_to_end):
         for new in builds:
             try:
                 yield self.race(old, new, rounds, seconds)
@@ -88,9 +88,11 @@ class Simulated:
         return Times(seconds, seconds.sum(axis=2))
 
 
-def searched(bench, steps=100, ledger=None, levels=LEVELS):
-    (start,) = bench.build([{}])
-    search = Search(bench, ledger or Ledger(), start, bench.times(start, np.ones((1, 1, 1))))
+def searched(measurer, steps=100, cost_model=None, levels=LEVELS):
+    (start,) = measurer.build([{}])
+    search = Search(
+        measurer, cost_model or CostModel(), start, measurer.times(start, np.ones((1, 1, 1)))
+    )
     for _ in range(steps):
         if not search.step(levels, math.inf):
             break
@@ -111,37 +113,39 @@ BEST = [CANDIDATES[k % len(CANDIDATES)] for k in range(8)]
 
 
 def test_each_layer_finds_its_best_in_far_fewer_builds_than_candidates():
-    bench = Simulated(one_best_each)
-    search = searched(bench)
+    measurer = Simulated(one_best_each)
+    search = searched(measurer)
     assert configs(search) == BEST
-    assert len(search.tried) == 8 * 5 > 3 * len(bench.builds)
+    assert len(search.tried) == 8 * 5 > 3 * len(measurer.builds)
     assert search.speedup == pytest.approx(7.6 / 6.4, rel=0.15)
 
 
 def test_the_first_trial_follows_the_estimate_and_spares_what_takes_no_time():
-    bench = Simulated(lambda x, _: 1 if x.nodes < ("2",) else 1e-4)
-    searched(bench, steps=1)
-    assert bench.builds[1] == {topic(0): CANDIDATES[1], topic(1): CANDIDATES[1]}
+    measurer = Simulated(lambda x, _: 1 if x.nodes < ("2",) else 1e-4)
+    searched(measurer, steps=1)
+    assert measurer.builds[1] == {topic(0): CANDIDATES[1], topic(1): CANDIDATES[1]}
 
 
 def test_noise_does_not_displace_a_better_incumbent():
-    bench = Simulated(lambda x, _: 1 if x.config == CANDIDATES[0] else 1.03, layers=30, noise=0.05)
-    assert set(configs(searched(bench))) == {CANDIDATES[0]}
+    measurer = Simulated(
+        lambda x, _: 1 if x.config == CANDIDATES[0] else 1.03, layers=30, noise=0.05
+    )
+    assert set(configs(searched(measurer))) == {CANDIDATES[0]}
 
 
 @pytest.mark.parametrize("failing", ["build", "race"])
 def test_a_failure_costs_that_candidate_only(failing):
     bad = CANDIDATES[2]
-    bench = Simulated(one_best_each, fails=lambda x, step: step == failing and x[5] == bad)
-    search = searched(bench)
+    measurer = Simulated(one_best_each, fails=lambda x, step: step == failing and x[5] == bad)
+    search = searched(measurer)
     assert list(search.failures) == [Change(topic(5), bad)]
-    assert search.ledger.seconds[topic(5)][bad] is None
+    assert search.cost_model.seconds[topic(5)][bad] is None
     assert configs(search) == BEST
 
 
 def test_wins_that_fail_together_are_not_both_taken():
-    bench = Simulated(one_best_each, fails=lambda x, _: (x[1], x[4]) == (BEST[1], BEST[4]))
-    found = configs(searched(bench))
+    measurer = Simulated(one_best_each, fails=lambda x, _: (x[1], x[4]) == (BEST[1], BEST[4]))
+    found = configs(searched(measurer))
     assert sum(x != y for x, y in zip(found, BEST, strict=True)) == 1
 
 
@@ -165,39 +169,43 @@ def test_chains_that_overlap_are_judged_apart():
     assert {x.topic.level for x in search.tried} == {"subgraph"}
 
 
-def test_what_the_ledger_holds_is_not_tried_again():
+def test_what_the_cost_model_holds_is_not_tried_again():
     first = searched(Simulated(lambda *_: 1, noise=0), steps=1)
-    second = searched(Simulated(lambda *_: 1, noise=0), ledger=first.ledger)
+    second = searched(Simulated(lambda *_: 1, noise=0), cost_model=first.cost_model)
     assert first.tried.isdisjoint(second.tried)
     assert len(first.tried | second.tried) == 8 * 5 > len(second.tried) > 0
 
 
 def test_a_word_that_wins_elsewhere_is_tried_sooner():
     sites = {topic(k): Site(CANDIDATES, CANDIDATES[0], frozenset()) for k in range(4)}
-    ledger = Ledger()
-    assert [name for _, name in ledger.untried(sites)[topic(3)]] == list(CANDIDATES[1:])
+    cost_model = CostModel()
+    assert [name for _, name in cost_model.untried(sites)[topic(3)]] == list(CANDIDATES[1:])
     for layer in range(3):
-        ledger.enter(topic(layer), CANDIDATES[0], 1, "tile=b rows=0", -0.2)
-    assert ledger.untried(sites)[topic(3)][0][1] == "tile=b rows=0"
+        cost_model.enter(topic(layer), CANDIDATES[0], 1, "tile=b rows=0", -0.2)
+    assert cost_model.untried(sites)[topic(3)][0][1] == "tile=b rows=0"
 
 
 def test_a_kind_of_choice_that_moves_the_time_keeps_its_spread():
-    ledger = Ledger()
+    cost_model = CostModel()
     for layer in range(20):
-        ledger.enter(Topic("operator", f"idle {layer}"), "a", 1, "b", 0.002)
-        ledger.enter(Topic("operator", f"lively {layer}"), "a", 1, "b", 0.1 * (-1) ** layer)
-    spreads = ledger.spreads()
+        cost_model.enter(Topic("operator", f"idle {layer}"), "a", 1, "b", 0.002)
+        cost_model.enter(Topic("operator", f"lively {layer}"), "a", 1, "b", 0.1 * (-1) ** layer)
+    spreads = cost_model.spreads()
     assert spreads["idle"] < spreads["unknown"] < spreads["lively"]
 
 
 def test_no_round_starts_that_cannot_end():
-    bench = Simulated(one_best_each)
-    assert not searched(bench, steps=0).step(LEVELS, bench.build_seconds)
-    assert bench.builds == [{}]
+    measurer = Simulated(one_best_each)
+    assert not searched(measurer, steps=0).step(LEVELS, measurer.build_seconds)
+    assert measurer.builds == [{}]
 
 
 def test_a_change_answers_for_what_it_alters_downstream_but_not_for_other_buckets():
     old = [kernel("a"), kernel("b"), kernel("c"), kernel("d"), kernel("a", "bucket")]
     new = [kernel("a", "x"), kernel("b", "follows"), *old[2:]]
     (effect,) = effects(old, new, {"change": frozenset("a")}).values()
-    assert (effect.own.old, effect.wake.old, effect.is_shared) == ((0, 1), (0, 1, 2, 4), False)
+    assert (effect.own.old, effect.with_consumers.old, effect.is_shared) == (
+        (0, 1),
+        (0, 1, 2, 4),
+        False,
+    )

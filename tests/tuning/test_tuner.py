@@ -14,8 +14,8 @@ import graphkiln
 from graphkiln import targets
 from graphkiln.backends.cpu import build as cpu_build
 from graphkiln.banks.folder import Bank
-from graphkiln.tuning import bench, tuner
-from graphkiln.tuning.worker import Worker
+from graphkiln.tuning import measurer, tuner
+from graphkiln.workers import ForkedWorker
 from tests.banks.stocks import TARGET, contents, files, network, questions, sources
 from tests.onnx_models import assert_same, make_model, node, reference
 from tests.onnx_models import random as noise
@@ -112,7 +112,7 @@ def test_ctrl_c_keeps_what_was_found_and_the_next_run_goes_on(script, tmp_path):
     ],
 )
 def test_faulty_code_costs_its_candidate(script, tmp_path, monkeypatch, fault):
-    compile_one, build_library = bench.Bench._compile, cpu_build.build_library
+    compile_one, build_library = measurer.Measurer._compile, cpu_build.build_library
     start = "char *const scratch = work->scratch;"
 
     def sabotaged(sources, *rest):
@@ -126,9 +126,9 @@ def test_faulty_code_costs_its_candidate(script, tmp_path, monkeypatch, fault):
         return compile_one(self, answers, *rest)
 
     best_guess = {x.topic: x.candidates[0] for x in questions(network())}
-    monkeypatch.setattr(bench.Bench, "_compile", in_the_worker)
+    monkeypatch.setattr(measurer.Measurer, "_compile", in_the_worker)
     if "forever" in fault:
-        monkeypatch.setattr(bench, "_GRACE_SECONDS", 3)
+        monkeypatch.setattr(measurer, "_GRACE_SECONDS", 3)
     tuning = tune(tmp_path, job="operator")
     assert (tuning.tried, tuning.failed, tuning.after) == (1, 1, tuning.before)
     (record,) = contents(tmp_path)
@@ -218,7 +218,7 @@ def test_a_tuner_killed_at_any_moment_leaves_every_earlier_record(script, tmp_pa
         assert earlier
         script.topics.clear()
         # Leaving the block sends SIGKILL.
-        with Worker(lambda size=size: tune(tmp_path, network(size=size + 1)), AMPLE):
+        with ForkedWorker(lambda size=size: tune(tmp_path, network(size=size + 1)), AMPLE):
             time.sleep(draw.uniform(0, 2 * length))
         assert earlier.keys() <= bank.records().keys()
         size += len(bank.records()) > len(earlier)

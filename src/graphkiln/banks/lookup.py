@@ -105,7 +105,7 @@ def destinations(options: Options, levels: Iterable[Level], target: str) -> dict
     return chosen
 
 
-class Knowledge:
+class BankAdviser:
     """What some banks hold for one processor. It advises a compile for `threads` threads."""
 
     def __init__(self, order: Order, target: str, threads: int) -> None:

@@ -38,12 +38,12 @@ def command(
     as_json: flags.Json = False,
 ) -> None:
     """Measure latency, throughput and memory over batch sizes, and recommend one."""
-    from graphkiln.profiling.batches.adviser import Adviser
-    from graphkiln.profiling.batches.subject import Recipe
+    from graphkiln.profiling.batches.adviser import BatchAdviser
+    from graphkiln.profiling.batches.inputs import Recipe
     from graphkiln.profiling.pages import advice_page
 
     try:
-        adviser = Adviser(max_latency, max_batch, batch_axis, budget)
+        adviser = BatchAdviser(max_latency, max_batch, batch_axis, budget)
     except OptionError as error:
         raise typer.BadParameter(str(error)) from None
     request.require_safe_outputs(input_files, html)

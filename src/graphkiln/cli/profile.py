@@ -87,13 +87,13 @@ def command(
         if html:
             files.write(html, pages.profile_page(whole, loaded, model.absolute().name).encode())
     if chrome_trace:
-        files.write(chrome_trace, json.dumps(tables.chrome_trace(whole)).encode())
+        files.write(chrome_trace, json.dumps(tables.chrome_trace(whole.launches)).encode())
 
     shown = whole if trace else replace(whole, launches=())
     if as_json:
         print_json(asdict(shown))
     elif as_csv:
-        print_report(tables.profile_csv(shown))
+        print_report(tables.profile_csv(shown.kernels, shown.launches, shown.metrics))
         for line in (*tables.obstacles(shown.metrics), *shown.notes):
             complain("warning", line)
     else:

@@ -11,7 +11,7 @@ from graphkiln.cli import files, flags
 from graphkiln.cli.display import countdown_bar, print_json, print_table, say, time_text
 from graphkiln.cli.models import ModelRequest, with_model_flags
 from graphkiln.errors import OptionError
-from graphkiln.tuning.budget import seconds_of
+from graphkiln.measurement.budget import seconds_of
 
 _MOST_ROWS = 25
 

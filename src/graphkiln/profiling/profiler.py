@@ -9,11 +9,13 @@ import numpy as np
 
 from graphkiln.checking.generate import missing_inputs
 from graphkiln.errors import OptionError, TargetError
+from graphkiln.measurement.workloads import checked_feeds
 from graphkiln.profiling.counters.device import Device, metric_names
 from graphkiln.profiling.counters.simulator import variant_to_simulate
 from graphkiln.profiling.counters.source import Basis
-from graphkiln.profiling.result import KernelProfile, Launch, Profile, Span, Statistics
+from graphkiln.profiling.result import Profile
 from graphkiln.profiling.roofline import Roofline, measure_roofline
+from graphkiln.profiling.rows import KernelProfile, Launch, Span, Statistics
 from graphkiln.profiling.runs import Figures, Run, Trace
 from graphkiln.profiling.text import plural
 from graphkiln.profiling.work import working_set
@@ -21,7 +23,6 @@ from graphkiln.runtime import Model
 from graphkiln.runtime.cpu.engine import CpuEngine
 from graphkiln.runtime.cuda.engine import GpuEngine
 from graphkiln.runtime.model import engine_of, file_of
-from graphkiln.tuning.workloads import checked_feeds
 
 _SIMULATED_BY_DEFAULT = (
     "gld_transactions",
@@ -60,7 +61,7 @@ def profile_model(
     given = checked_feeds(feeds, model.inputs)
     generated = missing_inputs(model.inputs, given, shapes, whole_number("seed", seed, 0))
     repeats = None if runs is None else whole_number("runs", runs, 1)
-    run = Run(file, engine, given | generated, seed, repeats)
+    run = Run(engine, given | generated, seed, repeats)
 
     offers = tuple(map(device.offer, names))
     values = device.measure(run, offers)
@@ -68,8 +69,19 @@ def profile_model(
     kernels = [_counted(run, launches, values) for launches in groups]
     basis: dict[str, Basis] = {"flops": "computed", "bytes": "computed"}
     result = Profile(
-        *(run.variant.target, run.workers, run.sizes, tuple(generated), seed, 1, None, None),
-        *(tuple(kernels), (), offers, basis, tuple(_notes(run, model.target, simulate))),
+        target=run.variant.target,
+        threads=run.workers,
+        sizes=run.sizes,
+        generated=tuple(generated),
+        seed=seed,
+        runs=1,
+        seconds=None,
+        roofline=None,
+        kernels=tuple(kernels),
+        launches=(),
+        metrics=offers,
+        basis=basis,
+        notes=tuple(_notes(run, model.target, simulate)),
     )
     if simulate:
         return result
@@ -89,7 +101,7 @@ def profile_model(
 
 
 def _roofline(run: Run) -> tuple[Roofline | None, tuple[str, ...]]:
-    """Or else why there is none: a GPU's probes need Triton, and running a model does not."""
+    """The roofline, or why there is none: a GPU's probes need Triton, which may be absent."""
     counts = [x for x in run.counts.values() if x]
     dtypes = {dtype for x in counts for dtype in x.operations}
     if not isinstance(run.engine, GpuEngine):

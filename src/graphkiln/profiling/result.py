@@ -1,73 +1,14 @@
 """What `profile` returns. Times are seconds, and None is a figure that is not known."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
-from graphkiln.profiling.counters.device import Offer
+from graphkiln.profiling import tables
+from graphkiln.profiling.counters.device import MetricInfo
 from graphkiln.profiling.counters.source import Basis
 from graphkiln.profiling.roofline import Roofline
-
-
-@dataclass(frozen=True)
-class Statistics:
-    """Over the launches of a kernel."""
-
-    min: float
-    max: float
-    avg: float
-
-
-@dataclass(frozen=True)
-class KernelProfile:
-    """Equal kernels together. `calls`, `seconds`, `flops` and `bytes` are those of one run.
-
-    `positions` are their places among the summary's kernels. `roofline` is the least time that the
-    machine could take over the time taken, and `bound` is what sets that: "arithmetic" or "memory".
-    """
-
-    name: str
-    nodes: tuple[str, ...]
-    positions: tuple[int, ...]
-    unfused: tuple[str, ...]
-    calls: int
-    flops: int | None
-    bytes: int | None
-    metrics: Mapping[str, Statistics | None]
-    seconds: float | None = None
-    share: float | None = None
-    launch_seconds: Statistics | None = None
-    flops_per_second: float | None = None
-    bytes_per_second: float | None = None
-    roofline: float | None = None
-    bound: str | None = None
-
-
-@dataclass(frozen=True)
-class Span:
-    """Some tiles that one thread ran without a pause. Thread 0 is the caller."""
-
-    thread: int
-    tiles: int
-    start: float
-    duration: float
-
-
-@dataclass(frozen=True)
-class Launch:
-    """On a GPU there are no `spans`, and `tiles` are blocks of threads."""
-
-    name: str
-    nodes: tuple[str, ...]
-    position: int
-    stream: int
-    start: float
-    duration: float
-    tiles: int | None
-    spans: tuple[Span, ...]
-
-    @property
-    def threads(self) -> list[int]:
-        return sorted({span.thread for span in self.spans})
+from graphkiln.profiling.rows import KernelProfile, Launch
+from graphkiln.profiling.text import duration, listed
 
 
 @dataclass(frozen=True)
@@ -88,11 +29,34 @@ class Profile:
     roofline: Roofline | None
     kernels: tuple[KernelProfile, ...]
     launches: tuple[Launch, ...]
-    metrics: tuple[Offer, ...]
+    metrics: tuple[MetricInfo, ...]
     basis: Mapping[str, Basis]
     notes: tuple[str, ...]
 
     def __str__(self) -> str:
-        from graphkiln.profiling.tables import profile_text
+        parts = [tables.setting(self.target, self.threads, self.sizes, self.generated, self.seed)]
+        if self.launches:
+            parts.append(tables.trace_table(self.launches))
+        if self.seconds is not None:
+            parts += [tables.summary_table(self.kernels), "\n".join(totals(self))]
+        if any(metric.source for metric in self.metrics):
+            parts.append(tables.metrics_table(self.kernels, self.metrics))
+        parts.append("\n".join([*tables.obstacles(self.metrics), *self.notes]))
+        return "\n\n".join(filter(None, parts))
 
-        return profile_text(self)
+
+def totals(profile: Profile) -> Iterator[str]:
+    if profile.seconds is None:
+        return
+    together = sum(kernel.seconds or 0 for kernel in profile.kernels)
+    yield (
+        f"Time and Calls are those of one run, of {profile.runs} observed. The kernels add up to "
+        f"{duration(together)}, and a run without the profiler takes {duration(profile.seconds)}."
+    )
+    if roofline := profile.roofline:
+        peaks = (f"{x / 1e9:.0f} GFLOP/s in {dtype}" for dtype, x in roofline.peaks.items())
+        levels = (
+            f"{x.bytes_per_second / 1e9:.0f} GB/s from {x.level}" for x in roofline.bandwidths
+        )
+        yield f"The roofline is {listed([*peaks, *levels])}."
+    yield tables.BASIS_NOTE

@@ -1,21 +1,21 @@
 """One model on one set of inputs, and the launches that its runs consist of."""
 
-import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from graphkiln import targets
 from graphkiln.errors import InputError
-from graphkiln.profiling.crowding import Crowding
+from graphkiln.measurement.timing import interleave, time_call
+from graphkiln.profiling.contention import CpuContention
 from graphkiln.profiling.work import Counts, counts_of
 from graphkiln.runtime.cpu.engine import CpuEngine
 from graphkiln.runtime.cuda.engine import GpuEngine
 from graphkiln.runtime.feeds import Array, bind_sizes
-from graphkiln.runtime.format.container import KilnFile
 from graphkiln.runtime.format.formulas import evaluate
 from graphkiln.runtime.model import Engine
 
@@ -88,18 +88,13 @@ class Run:
     """Runs the model once at the start. With one seed, every later run has the same launches."""
 
     def __init__(
-        self,
-        file: KilnFile,
-        engine: Engine,
-        feeds: Mapping[str, Array],
-        seed: int,
-        repeats: int | None = None,
+        self, engine: Engine, feeds: Mapping[str, Array], seed: int, repeats: int | None = None
     ) -> None:
-        self.file, self.engine, self.variant = file, engine, engine.variant
+        self.file, self.engine, self.variant = engine.file, engine, engine.variant
         self.seed, self.repeats = seed, repeats
-        self.values = [feeds[spec.name] for spec in file.manifest.inputs]
-        bound = bind_sizes(file.manifest, [x.shape for x in self.values])
-        self.sizes = dict(zip(file.manifest.symbols, bound, strict=True))
+        self.values = [feeds[spec.name] for spec in self.file.manifest.inputs]
+        bound = bind_sizes(self.file.manifest, [x.shape for x in self.values])
+        self.sizes = dict(zip(self.file.manifest.symbols, bound, strict=True))
         self.is_on_gpu, self.workers = isinstance(engine, GpuEngine), engine.workers
         self._record: Callable[[Sequence[Array], int], Integers]
         if isinstance(engine, GpuEngine):
@@ -137,22 +132,23 @@ class Run:
     @cached_property
     def timings(self) -> Timings:
         """Plain and observed runs take turns, with no pause in which the threads could sleep."""
-        plain: list[float] = []
-        events: list[Integers] = []
-        deadline, crowding = time.perf_counter() + _SECONDS, Crowding(self.engine)
+        contention = CpuContention(self.engine)
         self.engine.run(self.values, seed=self.seed)
-        while len(plain) < (self.repeats or _MOST_RUNS):
-            start = time.perf_counter()
-            if start > deadline and len(plain) >= (self.repeats or _LEAST_RUNS):
-                break
-            self.engine.run(self.values, seed=self.seed)
-            plain.append(time.perf_counter() - start)
-            events.append(self._record(self.values, self.seed))
-        notes = crowding.notes()
-        traces = sorted(map(Trace.of, events), key=lambda trace: trace.seconds.sum())
+        timers: dict[str, Callable[[], Any]] = {
+            "plain": partial(time_call, self.engine.run, self.values, seed=self.seed),
+            "observed": partial(self._record, self.values, self.seed),
+        }
+        runs = interleave(
+            timers,
+            self.repeats or _LEAST_RUNS,
+            seconds=_SECONDS,
+            is_enough=lambda done: done >= (self.repeats or _MOST_RUNS),
+        )
+        notes = contention.notes()
+        traces = sorted(map(Trace.of, runs["observed"]), key=lambda trace: trace.seconds.sum())
         for trace in traces:
             self.require_same(trace.keys)
-        return Timings(tuple(traces), float(np.median(plain)), notes)
+        return Timings(tuple(traces), float(np.median(runs["plain"])), notes)
 
     def require_same(self, keys: Integers) -> None:
         if not np.array_equal(keys, self.first.keys):

@@ -1,18 +1,17 @@
-"""A profile as nvprof's tables, for a terminal or as CSV, and as a trace for Perfetto."""
+"""The rows of a profile as nvprof's tables."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
-from graphkiln.profiling.counters.device import Offer
-from graphkiln.profiling.result import KernelProfile, Profile, Statistics
+from graphkiln.profiling.counters.device import MetricInfo
+from graphkiln.profiling.rows import KernelProfile, Launch, Statistics
 from graphkiln.profiling.text import (
     Cell,
     amount,
     csv_table,
     duration,
     figure,
-    listed,
     plural,
     printable,
     table,
@@ -25,23 +24,11 @@ _TRACE = ("Start", "Duration", "Stream", "Thread", "Tiles", "Name", "Nodes")
 _METRICS = ("Invocations", "Metric Name", "Metric Description", "Min", "Max", "Avg", "Source")
 _TEXT = {"Name", "Bound", "Nodes", "Metric Name", "Metric Description", "Source", "Formula"}
 _TEXT |= {"Counter", "Made of"}
-_BASIS = "Times and the roofline are measured. Operations and bytes are computed from the graph."
+BASIS_NOTE = (
+    "Times and the roofline are measured. Operations and bytes are computed from the graph."
+)
 # Perfetto takes track 0 for the idle task, and equal numbers in two processes for one thread.
 _FIRST_THREAD = 10_000
-
-
-def profile_text(profile: Profile) -> str:
-    parts = [
-        setting(profile.target, profile.threads, profile.sizes, profile.generated, profile.seed)
-    ]
-    if profile.launches:
-        parts.append(_trace_table(profile))
-    if profile.seconds is not None:
-        parts += [_summary_table(profile), "\n".join(totals(profile))]
-    if any(offer.source for offer in profile.metrics):
-        parts.append(table(_METRICS, _metric_rows(profile), _TEXT))
-    parts.append("\n".join([*obstacles(profile.metrics), *profile.notes]))
-    return "\n\n".join(filter(None, parts))
 
 
 def setting(
@@ -52,24 +39,7 @@ def setting(
     return printable(f"For {target} on {plural(threads, worker_noun(target))}{at}.{inputs}")
 
 
-def totals(profile: Profile) -> Iterator[str]:
-    if profile.seconds is None:
-        return
-    together = sum(kernel.seconds or 0 for kernel in profile.kernels)
-    yield (
-        f"Time and Calls are those of one run, of {profile.runs} observed. The kernels add up to "
-        f"{duration(together)}, and a run without the profiler takes {duration(profile.seconds)}."
-    )
-    if roofline := profile.roofline:
-        peaks = (f"{x / 1e9:.0f} GFLOP/s in {dtype}" for dtype, x in roofline.peaks.items())
-        levels = (
-            f"{x.bytes_per_second / 1e9:.0f} GB/s from {x.level}" for x in roofline.bandwidths
-        )
-        yield f"The roofline is {listed([*peaks, *levels])}."
-    yield _BASIS
-
-
-def obstacles(offers: Iterable[Offer]) -> list[str]:
+def obstacles(offers: Iterable[MetricInfo]) -> list[str]:
     """A line for each reason why some metrics have no figures."""
     names = defaultdict(list)
     for offer in offers:
@@ -78,20 +48,20 @@ def obstacles(offers: Iterable[Offer]) -> list[str]:
     return [f"{', '.join(metrics)}: {reason}" for reason, metrics in names.items()]
 
 
-def offers_text(offers: Sequence[Offer]) -> str:
+def offers_text(offers: Sequence[MetricInfo]) -> str:
     offered = [x for x in offers if x.source]
     rows = ([x.name, x.description, f"{x.basis}: {x.source}", x.formula or ""] for x in offered)
     counters = {x: text for offer in offered for x, text in offer.counters.items() if text != x}
+    header = ("Metric Name", "Metric Description", "Source", "Formula")
     parts = [
-        table(("Metric Name", "Metric Description", "Source", "Formula"), rows, _TEXT)
-        * bool(offered),
-        table(("Counter", "Made of"), counters.items(), _TEXT) * bool(counters),
+        table(header, rows, _TEXT) if offered else "",
+        table(("Counter", "Made of"), counters.items(), _TEXT) if counters else "",
         "\n".join(obstacles(offers)),
     ]
     return "\n\n".join(filter(None, parts))
 
 
-def offers_csv(offers: Sequence[Offer]) -> str:
+def offers_csv(offers: Sequence[MetricInfo]) -> str:
     rows = ([x.name, x.description, x.basis, x.source, x.formula, x.obstacle] for x in offers)
     header = ("Metric Name", "Metric Description", "Basis", "Source", "Formula", "Obstacle")
     return csv_table(header, rows)
@@ -109,37 +79,32 @@ def _summary(kernel: KernelProfile) -> list[Any]:
 
     each = kernel.launch_seconds
     assert each is not None
-    return [
-        *(scaled(kernel.share, 100), kernel.seconds, kernel.calls, each.avg, each.min, each.max),
-        *(
-            kernel.name,
-            scaled(kernel.flops_per_second, 1e-9),
-            scaled(kernel.bytes_per_second, 1e-9),
-        ),
-        *(scaled(kernel.roofline, 100), kernel.bound, kernel.nodes),
-    ]
+    times = [kernel.seconds, kernel.calls, each.avg, each.min, each.max]
+    rates = [scaled(kernel.flops_per_second, 1e-9), scaled(kernel.bytes_per_second, 1e-9)]
+    roofline = [scaled(kernel.roofline, 100), kernel.bound]
+    return [scaled(kernel.share, 100), *times, kernel.name, *rates, *roofline, kernel.nodes]
 
 
-def _summary_table(profile: Profile) -> str:
+def summary_table(kernels: Sequence[KernelProfile]) -> str:
     formats: list[Any] = ["{:.2f}%".format, duration, str, duration, duration, duration, str]
     formats += ["{:.1f}".format, "{:.1f}".format, "{:.0f}%".format, str, _nodes]
     rows = (
         ["n/a" if x is None else text(x) for text, x in zip(formats, _summary(kernel), strict=True)]
-        for kernel in profile.kernels
+        for kernel in kernels
     )
     return table(_SUMMARY, rows, _TEXT)
 
 
-def _trace(profile: Profile) -> Iterator[list[Any]]:
-    for x in profile.launches:
+def _trace(launches: Sequence[Launch]) -> Iterator[list[Any]]:
+    for x in launches:
         threads = " ".join(map(str, x.threads)) or None
         yield [x.start, x.duration, x.stream, threads, x.tiles, x.name, x.nodes]
 
 
-def _trace_table(profile: Profile) -> str:
+def trace_table(launches: Sequence[Launch]) -> str:
     rows = (
         [*map(duration, x[:2]), *("n/a" if y is None else str(y) for y in x[2:6]), _nodes(x[6])]
-        for x in _trace(profile)
+        for x in _trace(launches)
     )
     return table(_TRACE, rows, _TEXT)
 
@@ -156,39 +121,36 @@ def _metric_text(value: float | None, unit: str) -> str:
     return str(int(value)) if value.is_integer() else figure(value)
 
 
-def _metric_rows(profile: Profile) -> Iterator[Sequence[str] | str]:
-    for kernel in profile.kernels:
-        yield f"  Kernel: {kernel.name} ({_nodes(kernel.nodes)})"
-        for x in profile.metrics:
+def metrics_table(kernels: Sequence[KernelProfile], metrics: Sequence[MetricInfo]) -> str:
+    rows: list[Sequence[str] | str] = []
+    for kernel in kernels:
+        rows.append(f"  Kernel: {kernel.name} ({_nodes(kernel.nodes)})")
+        for x in metrics:
             if x.basis:
                 figures = (_metric_text(y, x.unit) for y in _figures(kernel.metrics[x.name]))
-                yield [str(kernel.calls), x.name, x.description, *figures, x.basis]
+                rows.append([str(kernel.calls), x.name, x.description, *figures, x.basis])
+    return table(_METRICS, rows, _TEXT)
 
 
-def profile_csv(profile: Profile) -> str:
+def profile_csv(
+    kernels: Sequence[KernelProfile], launches: Sequence[Launch], metrics: Sequence[MetricInfo]
+) -> str:
     """One table: the metrics if there are any, else the trace if there is one, else the summary."""
-    if profile.metrics:
-        rows: Iterable[list[Cell]] = (
-            [
-                *(kernel.name, kernel.calls, x.name, x.description),
-                *(
-                    *_figures(kernel.metrics.get(x.name)),
-                    x.basis or x.obstacle,
-                    x.unit,
-                    kernel.nodes,
-                ),
-            ]
-            for kernel in profile.kernels
-            for x in profile.metrics
-        )
+
+    def metric_row(kernel: KernelProfile, x: MetricInfo) -> list[Cell]:
+        figures, source = _figures(kernel.metrics.get(x.name)), x.basis or x.obstacle
+        return [kernel.name, kernel.calls, x.name, x.description, *figures, source, x.unit]
+
+    if metrics:
+        rows = ([*metric_row(kernel, x), kernel.nodes] for kernel in kernels for x in metrics)
         return csv_table(("Kernel", *_METRICS, "Unit", "Nodes"), rows)
-    if profile.launches:
-        return csv_table((*_TRACE, "Source"), ([*x, "measured"] for x in _trace(profile)))
-    return csv_table((*_SUMMARY, "Source"), ([*_summary(x), _BASIS] for x in profile.kernels))
+    if launches:
+        return csv_table((*_TRACE, "Source"), ([*x, "measured"] for x in _trace(launches)))
+    return csv_table((*_SUMMARY, "Source"), ([*_summary(x), BASIS_NOTE] for x in kernels))
 
 
-def chrome_trace(profile: Profile) -> dict[str, Any]:
-    """A track for each stream with its launches, and one for each thread with its tiles."""
+def chrome_trace(launches: Sequence[Launch]) -> dict[str, Any]:
+    """For Perfetto: a track for each stream's launches, and one for each thread's tiles."""
     streams, threads = 1, 2
     events: list[dict[str, Any]] = []
 
@@ -198,7 +160,7 @@ def chrome_trace(profile: Profile) -> dict[str, Any]:
             {"ph": "X", "pid": process, "tid": track, "name": name, **times, "args": args}
         )
 
-    for x in profile.launches:
+    for x in launches:
         add(streams, x.stream + 1, x.name, x.start, x.duration, nodes=x.nodes, tiles=x.tiles)
         for span in x.spans:
             add(

@@ -8,7 +8,7 @@ from graphkiln.targets import is_gpu
 
 Cell = str | int | float | tuple[str, ...] | None
 
-# A longer cell pushes the rest of its row to the next line, so that the columns stay narrow.
+# A longer cell pushes the rest of its row to the next line, so that the table stays compact.
 _WIDEST = 48
 _FORMULA_STARTS = ("=", "+", "-", "@")
 
@@ -37,7 +37,7 @@ def amount(count: float, unit: str) -> str:
 
 
 def plural(count: int, noun: str) -> str:
-    return f"{count} {noun}{'s' * (count != 1)}"
+    return f"1 {noun}" if count == 1 else f"{count} {noun}s"
 
 
 def worker_noun(target: str) -> str:
@@ -71,7 +71,7 @@ def csv_table(header: Sequence[str], rows: Iterable[Sequence[Cell]]) -> str:
 
     def guarded(name: str) -> str:
         text = printable(name)
-        return "'" * text.lstrip().startswith(_FORMULA_STARTS) + text
+        return f"'{text}" if text.lstrip().startswith(_FORMULA_STARTS) else text
 
     def written(cell: Cell) -> str | int | float | None:
         if isinstance(cell, str | tuple):

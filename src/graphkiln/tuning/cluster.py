@@ -1,4 +1,4 @@
-"""A bench that spreads its builds and races over the machines of a Ray cluster."""
+"""A measurer that spreads its builds and races over the machines of a Ray cluster."""
 
 import time
 import warnings
@@ -15,19 +15,19 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 from graphkiln import targets
 from graphkiln.errors import GraphkilnError, OptionError, TargetError
 from graphkiln.ir import pickling
-from graphkiln.tuning.bench import Answers, Bench, Build, Raced
+from graphkiln.measurement.workloads import Workload
+from graphkiln.tuning.measurer import Answers, Build, Measurer, Raced
+from graphkiln.tuning.node_actor import Machine, NodeActor
 from graphkiln.tuning.race import Times
-from graphkiln.tuning.station import Machine, Station
-from graphkiln.tuning.worker import WorkerError
-from graphkiln.tuning.workloads import Workload
+from graphkiln.workers import WorkerError
 
 _TICK_SECONDS = 0.5
 _JOINING_SECONDS = 120
 
 
 @contextmanager
-def stations(address: str, target: targets.Target, threads: int) -> Iterator[list[Any]]:
-    """Connect, and give the nodes that can tune for a target. A Ray that is in use stays so."""
+def connect(address: str, target: targets.Target, threads: int) -> Iterator[list[Any]]:
+    """Connect, and yield the nodes that can tune for a target. An open connection is kept."""
     with ExitStack() as stack:
         if not ray.is_initialized():
             own = {"include_dashboard": False} if address == "local" else {}
@@ -79,44 +79,44 @@ def _flaw(machine: Machine, target: targets.Target) -> str | None:
 
 @dataclass(frozen=True)
 class _Job:
-    """`home` has the builds that the job needs. If it is lost, any other station makes them."""
+    """`home` is the actor that has the job's builds. If it is lost, another compiles them again."""
 
     submit: Callable[[Any], Any]
     home: Any = None
 
 
 @dataclass
-class ClusterBench(Bench):
-    """Its builds hold no code. A station takes all of its node's CPUs, and one job at a time."""
+class ClusterMeasurer(Measurer):
+    """Compiled code stays on the nodes. An actor has all its node's CPUs, for one job at a time."""
 
-    _stations: list[Any] = field(default_factory=list)
+    _actors: list[Any] = field(default_factory=list)
     _joining: dict[Any, Any] = field(default_factory=dict)
     _homes: dict[int, Any] = field(default_factory=dict)
     _shared_workloads: Any = None
 
     @staticmethod
     @contextmanager
-    def of(local: Bench, nodes: Sequence[Any]) -> Iterator["ClusterBench"]:
-        bench = ClusterBench(**{x.name: getattr(local, x.name) for x in fields(Bench)})
-        shipped, actor = ray.put(pickling.packed(local.unattended())), ray.remote(Station)
-        started = [actor.options(**_on(x, x["Resources"]["CPU"])).remote(shipped) for x in nodes]
-        bench._joining = {station.ready.remote(): station for station in started}
+    def of(local: Measurer, nodes: Sequence[Any]) -> Iterator["ClusterMeasurer"]:
+        measurer = ClusterMeasurer(**{x.name: getattr(local, x.name) for x in fields(Measurer)})
+        shipped, remote = ray.put(pickling.packed(local.without_progress())), ray.remote(NodeActor)
+        started = [remote.options(**_on(x, x["Resources"]["CPU"])).remote(shipped) for x in nodes]
+        measurer._joining = {actor.ready.remote(): actor for actor in started}
         try:
-            yield bench
+            yield measurer
         finally:
-            for station in started:
-                ray.kill(station)
+            for actor in started:
+                ray.kill(actor)
 
     @property
-    def width(self) -> int:
-        return max(len(self._stations), 1)
+    def parallel_races(self) -> int:
+        return max(len(self._actors), 1)
 
     def build(self, trials: Sequence[Answers]) -> list[Build | WorkerError]:
         start = time.monotonic()
         done = self._run([_Job(lambda x, y=each: x.build.remote(y)) for each in trials])  # type: ignore[misc]
-        self._homes = {id(build): station for build, station in done}
+        self._homes = {id(build): actor for build, actor in done}
         if trials:
-            self.build_seconds = (time.monotonic() - start) / -(-len(trials) // self.width)
+            self.build_seconds = (time.monotonic() - start) / -(-len(trials) // self.parallel_races)
         return [build for build, _ in done]
 
     def calibrate(self, build: Build, workloads: Sequence[Workload]) -> Times:
@@ -130,9 +130,9 @@ class ClusterBench(Bench):
         return times
 
     def races(
-        self, old: Build, builds: Sequence[Build], rounds: int, seconds: float, unobserved: bool
+        self, old: Build, builds: Sequence[Build], rounds: int, seconds: float, end_to_end: bool
     ) -> list[Raced]:
-        terms = self._shared_workloads, rounds, seconds, unobserved
+        terms = self._shared_workloads, rounds, seconds, end_to_end
 
         def job(new: Build) -> _Job:
             home = self._homes.get(id(new))
@@ -141,38 +141,38 @@ class ClusterBench(Bench):
         return [outcome for outcome, _ in self._run(list(map(job, builds)))]
 
     def _run(self, jobs: Sequence[_Job]) -> list[tuple[Any, Any]]:
-        """Each job's outcome, and the station that gave it."""
+        """Each job's outcome, and the actor that gave it."""
         waiting, results = list(range(len(jobs))), dict[int, tuple[Any, Any]]()
         running: dict[Any, tuple[int, Any]] = {}
         deadline = time.monotonic() + _JOINING_SECONDS
         while len(results) < len(jobs):
-            busy = [station for _, station in running.values()]
-            for station in (x for x in self._stations if x not in busy):
-                others = [x for x in self._stations if x is not station]
+            busy = [actor for _, actor in running.values()]
+            for actor in (x for x in self._actors if x not in busy):
+                others = [x for x in self._actors if x is not actor]
                 if mine := [k for k in waiting if jobs[k].home not in others][:1]:
                     waiting.remove(mine[0])
-                    running[jobs[mine[0]].submit(station)] = mine[0], station
-            if not self._stations and (not self._joining or time.monotonic() > deadline):
+                    running[jobs[mine[0]].submit(actor)] = mine[0], actor
+            if not self._actors and (not self._joining or time.monotonic() > deadline):
                 cause = "came free in two minutes" if self._joining else "is left"
                 raise TargetError(f"no node of the Ray cluster that can tune this model {cause}.")
             for reply in ray.wait([*running, *self._joining], timeout=_TICK_SECONDS)[0]:
-                position, station = running.pop(reply, None) or (None, self._joining.pop(reply))
+                position, actor = running.pop(reply, None) or (None, self._joining.pop(reply))
                 try:
                     outcome = ray.get(reply)
                 except RayError as error:
-                    self._lose(station, error)
+                    self._lose(actor, error)
                     waiting += [] if position is None else [position]
                     continue
                 if isinstance(outcome, GraphkilnError):
                     raise outcome
                 if position is None:
-                    self._stations.append(station)
+                    self._actors.append(actor)
                 else:
-                    results[position] = outcome, station
+                    results[position] = outcome, actor
             self.tick()
         return [results[position] for position in range(len(jobs))]
 
-    def _lose(self, station: Any, error: Exception) -> None:
-        self._stations = [x for x in self._stations if x is not station]
+    def _lose(self, actor: Any, error: Exception) -> None:
+        self._actors = [x for x in self._actors if x is not actor]
         reason = str(error).strip().splitlines()[-1]
         warnings.warn(f"a worker is lost, and others take over its work: {reason}", stacklevel=2)

@@ -1,24 +1,19 @@
-"""Times models against each other, in turns, and says what the times show."""
+"""A race: builds of one model are timed in alternation, kernel by kernel."""
 
-import math
-import time
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
-from numpy.typing import NDArray
 
+from graphkiln.measurement.timing import Ratio, Seconds, interleave, time_call
+from graphkiln.measurement.workloads import Workload
 from graphkiln.runtime import Model
 from graphkiln.runtime.timing import Event, trace
-from graphkiln.tuning.workloads import Workload
-
-Seconds = NDArray[np.float64]
 
 # A shorter run would find the caches as the other model left them, and not as a model in use does.
 _WARMED_BELOW_SECONDS = 0.03
 _MOST_ROUNDS = 400
-# The standard error of a median is this many median absolute deviations, over the root of n.
-_SPREAD_TO_ERROR = 1.86
 
 
 @dataclass(frozen=True)
@@ -48,67 +43,47 @@ class Times:
         return any(ratio.log > 2 * ratio.error for ratio in ratios)
 
 
-@dataclass(frozen=True)
-class Ratio:
-    """The logarithm of a new time over an old one, and its standard error."""
-
-    log: float
-    error: float
-
-    @staticmethod
-    def of(new: Seconds, old: Seconds) -> "Ratio":
-        """Round by round, so that the machine's drift cancels; by medians, so that its fits do."""
-        logs = np.log(np.maximum(new, 1e-9) / np.maximum(old, 1e-9))
-        middle = float(np.median(logs))
-        spread = float(np.median(np.abs(logs - middle)))
-        return Ratio(middle, _SPREAD_TO_ERROR * spread / math.sqrt(len(logs)))
-
-    def is_faster(self, errors: float, margin: float = 0) -> bool:
-        return self.log < -max(errors * self.error, margin)
-
-
 def race(
     models: Sequence[Model],
     workloads: Sequence[Workload],
     rounds: int,
     seconds: float,
     *,
-    unobserved: bool = False,
+    end_to_end: bool = False,
 ) -> list[Times]:
     """Run at least `rounds` rounds, and more until `seconds` have passed.
 
-    A run's time is the sum of its kernels' or, if `unobserved`, that of a plain call besides.
+    A run's time is the sum of its kernels' or, if `end_to_end`, that of an extra, unprofiled call.
     """
-    end = time.monotonic() + seconds
     counts = [len(model.summary()["kernels"]) for model in models]
-    kernels: list[list[Seconds]] = [[] for _ in models]
-    runs: list[list[float]] = [[] for _ in models]
-    is_short = [_call(models[0], x) < _WARMED_BELOW_SECONDS for x in workloads]
-    done = 0
-    while done < rounds or (done < _MOST_ROUNDS and time.monotonic() < end):
-        for workload, warms in zip(workloads, is_short, strict=True):
-            for k in range(len(models))[:: -1 if done % 2 else 1]:
-                if warms:
-                    _call(models[k], workload)
-                plain = _call(models[k], workload) if unobserved else None
-                kernels[k].append(shares(trace(models[k], workload.feeds), counts[k]))
-                runs[k].append(plain or float(kernels[k][-1].sum()))
-        done += 1
-    shape = (done, len(workloads))
-    return [
-        Times(np.reshape(by_kernel, (*shape, count)), np.reshape(whole, shape))
-        for by_kernel, whole, count in zip(kernels, runs, counts, strict=True)
-    ]
+    is_short = [time_call(models[0].run, x.feeds) < _WARMED_BELOW_SECONDS for x in workloads]
+
+    def measure(workload: int, model: int) -> list[float]:
+        """The run's time, and then each kernel's."""
+        run, feeds = models[model].run, workloads[workload].feeds
+        if is_short[workload]:
+            run(feeds)
+        whole = time_call(run, feeds) if end_to_end else None
+        kernels = kernel_seconds(trace(models[model], feeds), counts[model])
+        return [whole or float(kernels.sum()), *kernels]
+
+    results = interleave(
+        {pair: partial(measure, *pair) for pair in np.ndindex(len(workloads), len(models))},
+        rounds,
+        seconds=seconds,
+        is_enough=lambda done: done >= _MOST_ROUNDS,
+        # Unlike a rotation, this keeps the models' runs on one workload next to each other.
+        order=lambda pairs, done: reversed(pairs) if done % 2 else pairs,
+    )
+    by_model = (
+        np.stack([results[workload, model] for workload in range(len(workloads))], axis=1)
+        for model in range(len(models))
+    )
+    return [Times(kernels=x[:, :, 1:], runs=x[:, :, 0]) for x in by_model]
 
 
-def _call(model: Model, workload: Workload) -> float:
-    start = time.perf_counter()
-    model.run(workload.feeds)
-    return time.perf_counter() - start
-
-
-def shares(events: Sequence[Event], kernels: int) -> Seconds:
-    """Deal out all of a run's time, so that the sum over any part is what that part costs.
+def kernel_seconds(events: Sequence[Event], kernels: int) -> Seconds:
+    """Attribute all of a run's time to its kernels, so that their sum is the run's.
 
     Kernels that overlap share their time equally, and the wait for a kernel to start is its own.
     """
@@ -123,7 +98,9 @@ def shares(events: Sequence[Event], kernels: int) -> Seconds:
     moments = np.concatenate([starts, ends])
     order = np.argsort(moments, kind="stable")
     active = np.cumsum(np.where(order < len(spans), 1, -1))[:-1]
-    dealt = np.empty(len(moments))
-    dealt[order] = np.append(0, np.cumsum(np.diff(moments[order]) / np.maximum(active, 1)))
+    attributed = np.empty(len(moments))
+    attributed[order] = np.append(0, np.cumsum(np.diff(moments[order]) / np.maximum(active, 1)))
     owners = [kernel for kernel, _ in spans]
-    return np.bincount(owners, dealt[len(spans) :] - dealt[: len(spans)], kernels).astype(float)
+    return np.bincount(owners, attributed[len(spans) :] - attributed[: len(spans)], kernels).astype(
+        float
+    )

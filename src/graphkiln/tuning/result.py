@@ -6,11 +6,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from graphkiln.measurement.regions import match
+from graphkiln.measurement.workloads import Workload
 from graphkiln.runtime import Model
 from graphkiln.runtime.format.manifest import KernelInfo
 from graphkiln.tuning.race import Times
-from graphkiln.tuning.regions import match
-from graphkiln.tuning.workloads import Workload
 
 
 @dataclass(frozen=True)

@@ -11,25 +11,26 @@ from typing import Any
 
 from graphkiln import host, targets
 from graphkiln.backends.cuda.build import gpus_named
-from graphkiln.banks.lookup import Knowledge, destinations, search_order
+from graphkiln.banks.lookup import BankAdviser, destinations, search_order
 from graphkiln.banks.records import Record, Subject
 from graphkiln.decisions import LEVELS, Level, Question
 from graphkiln.errors import GraphkilnError, InputError, OptionError, TargetError, UnsupportedError
 from graphkiln.frontends import ImportedModel
 from graphkiln.frontends.common.signature import input_specs, open_size_names
+from graphkiln.measurement.budget import Budget, seconds_of
+from graphkiln.measurement.timing import Ratio
+from graphkiln.measurement.workloads import Workload, checked_feeds, workloads
 from graphkiln.options import Options
 from graphkiln.passes.buckets import bucket_sizes
 from graphkiln.runtime.model import file_of
 from graphkiln.tuning import result
-from graphkiln.tuning.bench import Answers, Bench, Build
-from graphkiln.tuning.budget import Budget, seconds_of
-from graphkiln.tuning.ledger import Ledger
-from graphkiln.tuning.race import Ratio, Times
+from graphkiln.tuning.cost_model import CostModel
+from graphkiln.tuning.measurer import Answers, Build, Measurer
+from graphkiln.tuning.race import Times
 from graphkiln.tuning.search import MARGIN, Search
-from graphkiln.tuning.worker import WorkerError
-from graphkiln.tuning.workloads import Workload, checked_feeds, workloads
+from graphkiln.workers import WorkerError
 
-# Hears the stage, the budget, and the speed-up so far.
+# Called with the stage, the budget, and the speed-up so far.
 Progress = Callable[[str, Budget, float], None]
 
 JOBS: Mapping[str, tuple[Level, ...]] = {"all": LEVELS, **{level: (level,) for level in LEVELS}}
@@ -56,7 +57,7 @@ class _Kept:
 
 
 class Tuner:
-    """Making one checks all that can be checked before time is spent, and starts the clock."""
+    """The constructor validates the settings, before the model is read, and starts the clock."""
 
     def __init__(
         self,
@@ -71,7 +72,7 @@ class Tuner:
         if ray and importlib.util.find_spec("ray") is None:
             raise OptionError("tuning on a cluster needs Ray. Run: pip install 'graphkiln[ray]'")
         self._banks = destinations(options, self._levels, self._target.name)
-        self._knowledge = Knowledge(search_order(options), self._target.name, options.threads)
+        self._adviser = BankAdviser(search_order(options), self._target.name, options.threads)
         self._progress = progress or (lambda *_: None)
         self._stage, self._deadline = "Reading", math.inf
         self._search: Search | None = None
@@ -95,24 +96,24 @@ class Tuner:
         specs = input_specs(model)
         given, sizes = checked_feeds(feeds, specs), bucket_sizes(buckets, open_size_names(specs))
         sources = {level: bank.name for level, bank in self._banks.items()}
-        local = Bench(
-            model, buckets, self._options, self._target, self._knowledge, sources, self._tick
+        local = Measurer(
+            model, buckets, self._options, self._target, self._adviser, sources, self._tick
         )
-        with self._spread(local) as bench:
-            self._bench, self._stage = bench, "Compiling"
-            self._start = start = _built(bench.build([{}])[0])
-            loads = workloads(specs, given, start.variant.sizes_assumed, sizes, seed)
-            times = self._calibrate(loads)
+        with self._distributed(local) as measurer:
+            self._measurer, self._stage = measurer, "Compiling"
+            self._start = start = _built(measurer.build([{}])[0])
+            cases = workloads(specs, given, start.variant.sizes_assumed, sizes, seed)
+            times = self._calibrate(cases)
             self._kept = _Kept(start, (times, times))
-            self._search = search = Search(bench, Ledger(), start, times)
+            self._search = search = Search(measurer, CostModel(), start, times)
             answers = self._searched(search)
         self._stage = "Compiling the result"
         kernels = start.variant.kernels, self._kept.build.variant.kernels
-        tuned = bench.load(_built(bench.build_result(answers)))
+        tuned = measurer.load(_built(measurer.build_result(answers)))
         file_of(tuned).sources = model.files
         return result.Tuning(
             tuned,
-            result.cases(bench.workloads, kernels, self._kept.times),
+            result.cases(measurer.workloads, kernels, self._kept.times),
             len(search.tried),
             len(search.failures),
             {str(level): folder for level, folder in sources.items()},
@@ -124,7 +125,7 @@ class Tuner:
             raise _OutOfTimeError
 
     @contextlib.contextmanager
-    def _spread(self, local: Bench) -> Iterator[Bench]:
+    def _distributed(self, local: Measurer) -> Iterator[Measurer]:
         if self._ray is None:
             yield local
             return
@@ -133,83 +134,83 @@ class Tuner:
         assert isinstance(self._target, targets.Target)
         self._stage = "Joining the cluster"
         with (
-            cluster.stations(self._ray, self._target, self._options.threads) as nodes,
-            cluster.ClusterBench.of(local, nodes) as bench,
+            cluster.connect(self._ray, self._target, self._options.threads) as nodes,
+            cluster.ClusterMeasurer.of(local, nodes) as measurer,
         ):
-            yield bench
+            yield measurer
 
     def _searched(self, search: Search) -> Answers:
         try:
             with contextlib.suppress(_OutOfTimeError):
                 self._explore(search)
-            return self._settle(search, self._last_race_seconds)
+            return self._checkpoint(search, self._last_race_seconds)
         except KeyboardInterrupt:
             self.interrupted = True
-            return self._settle(search, min(self._last_race_seconds, 2))
+            return self._checkpoint(search, min(self._last_race_seconds, 2))
 
-    def _calibrate(self, loads: Sequence[Workload]) -> Times:
+    def _calibrate(self, cases: Sequence[Workload]) -> Times:
         # The general code's sizes are only a guess, which a model with buckets may refuse.
-        if len(loads) > 1:
+        if len(cases) > 1:
             with contextlib.suppress(WorkerError):
-                return self._bench.calibrate(self._start, loads)
+                return self._measurer.calibrate(self._start, cases)
         try:
-            return self._bench.calibrate(self._start, loads[:-1] or loads)
+            return self._measurer.calibrate(self._start, cases[:-1] or cases)
         except WorkerError as error:
-            raise _unmeasurable(error, any(x.generated for x in loads)) from None
+            raise _unmeasurable(error, any(x.generated for x in cases)) from None
 
     @property
     def _last_race_seconds(self) -> float:
         return min(_LAST_RACE_SHARE * self._budget.seconds, _LAST_RACE_SECONDS)
 
     def _explore(self, search: Search) -> None:
-        bench, budget, saved = self._bench, self._budget, 0.0
-        first_alone = len(self._levels) > 1
+        measurer, budget, saved = self._measurer, self._budget, 0.0
+        subgraphs_only = len(self._levels) > 1
         while True:
             # The last race runs each model twice a round, with and without the profiling hook.
-            closing = max(self._last_race_seconds, bench.race_seconds(2 * _LAST_ROUNDS))
-            self._deadline = budget.seconds - closing - bench.build_seconds
+            closing = max(self._last_race_seconds, measurer.race_seconds(2 * _LAST_ROUNDS))
+            self._deadline = budget.seconds - closing - measurer.build_seconds
             left = self._deadline - budget.spent
-            first_alone = first_alone and budget.spent < _SUBGRAPH_SHARE * budget.seconds
-            self._stage = f"Tuning {'subgraph' if first_alone else self._levels[-1]}s"
+            subgraphs_only = subgraphs_only and budget.spent < _SUBGRAPH_SHARE * budget.seconds
+            self._stage = f"Tuning {'subgraph' if subgraphs_only else self._levels[-1]}s"
             self._resume(search)
             self._tick()
-            if first_alone:
+            if subgraphs_only:
                 share = _SUBGRAPH_SHARE * budget.seconds - budget.spent
-                first_alone = search.step(self._levels[:1], min(left, share), _SUBGRAPH_WORST)
+                subgraphs_only = search.step(self._levels[:1], min(left, share), _SUBGRAPH_WORST)
             elif not search.step(self._levels, left):
                 return
             if budget.spent > saved + _SAVE_EVERY_SECONDS and left > _SAVE_EVERY_SECONDS / 2:
-                self._settle(search, self._last_race_seconds / 2)
+                self._checkpoint(search, self._last_race_seconds / 2)
                 saved = budget.spent
 
     def _resume(self, search: Search) -> None:
         """Go on from an earlier run's records. Other banks' were measured on other machines."""
         for topic, site in search.incumbent.sites.items():
             question = Question(topic.level, topic.key, site.candidates, topic.version)
-            if topic not in search.ledger.seconds and (found := self._knowledge.find(question)):
+            if topic not in search.cost_model.seconds and (found := self._adviser.find(question)):
                 bank, record = found
                 if bank == self._banks.get(topic.level) and record.seconds.get(record.choice):
-                    search.ledger.seconds[topic] = dict(record.seconds)
+                    search.cost_model.seconds[topic] = dict(record.seconds)
 
-    def _settle(self, search: Search, seconds: float) -> Answers:
+    def _checkpoint(self, search: Search, seconds: float) -> Answers:
         """Race the whole model against the first build, and write what is kept to the banks."""
         self._stage, self._deadline = "Racing the whole model", math.inf
         if (build := search.incumbent) is not self._kept.build:
             with contextlib.suppress(WorkerError):
-                old, new = self._bench.race(
-                    self._start, build, _LAST_ROUNDS, seconds, unobserved=True
+                old, new = self._measurer.race(
+                    self._start, build, _LAST_ROUNDS, seconds, end_to_end=True
                 )
                 whole = Ratio.of(new.totals, old.totals)
                 if whole.is_faster(1) and not new.is_ever_slower(old):
                     self._kept = _Kept(build, (old, new))
-        records = self._records(search.ledger, self._kept.build)
+        records = self._records(search.cost_model, self._kept.build)
         for level, bank in self._banks.items():
             bank.store(x for x in records if x.subject.topic.level == level)
         return {x.subject.topic: x.choice for x in records}
 
-    def _records(self, ledger: Ledger, build: Build) -> list[Record]:
+    def _records(self, cost_model: CostModel, build: Build) -> list[Record]:
         records, date = [], datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
-        for topic, measured in ledger.seconds.items():
+        for topic, measured in cost_model.seconds.items():
             if (choice := build.settled(topic)) is None:
                 continue
             # A win that was not confirmed, or not kept, is left for the next run to try again.

@@ -10,7 +10,7 @@ from dataclasses import asdict, replace
 from pathlib import Path
 
 from graphkiln import runtime, targets
-from graphkiln.banks.lookup import Knowledge, search_order
+from graphkiln.banks.lookup import BankAdviser, search_order
 from graphkiln.cache import Cache, key_of
 from graphkiln.errors import FormatError, OptionError
 from graphkiln.options import Options
@@ -89,13 +89,13 @@ def options_digest(options: Options) -> str:
         from graphkiln.backends.cuda.toolchain.compiler import triton_version
 
         for gpu in gpus_named(options.target):
-            parts += [repr(gpu), Knowledge(banks, gpu.name, options.threads).fingerprint()]
+            parts += [repr(gpu), BankAdviser(banks, gpu.name, options.threads).fingerprint()]
         return key_of(*parts, triton_version())
     for target in targets.resolve_all(options.target):
         sets = {"features": sorted(target.features), "extensions": sorted(target.extensions)}
         described = asdict(target) | sets
         compiler = find_compiler(target.arch)
         parts += [repr(described), compiler.identity]
-        parts.append(Knowledge(banks, target.name, options.threads).fingerprint())
+        parts.append(BankAdviser(banks, target.name, options.threads).fingerprint())
         parts += () if compiler.bundled else compiler.compile
     return key_of(*parts)

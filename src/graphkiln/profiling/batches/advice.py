@@ -7,11 +7,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from graphkiln.measurement.timing import Ratio
 from graphkiln.profiling.batches.sweep import Samples
 from graphkiln.profiling.runs import Figures
 from graphkiln.profiling.tables import setting
 from graphkiln.profiling.text import amount, duration, figure, listed, printable, table
-from graphkiln.tuning.race import Ratio
 
 NEAR_BEST = 0.05
 # A difference counts if it is this many standard errors, and this large. Few rounds can make the
@@ -91,14 +91,13 @@ class Advice:
 
         def row(x: Measurement) -> list[str]:
             halves = round(2 * _BAR_WIDTH * x.throughput / best)
-            mark = " advised" * (x.batch == self.batch) + " too slow" * (
-                not x.meets(self.max_latency)
-            )
-            return [
-                *(str(x.batch), duration(x.median), duration(x.p99), figure(x.throughput)),
-                *(f"{x.error:.1%}", amount(x.memory_bytes, "B"), str(x.runs)),
-                "█" * (halves // 2) + "▌" * (halves % 2) + mark,
-            ]
+            bar = "█" * (halves // 2) + "▌" * (halves % 2)
+            if x.batch == self.batch:
+                bar += " advised"
+            if not x.meets(self.max_latency):
+                bar += " too slow"
+            speed = [duration(x.median), duration(x.p99), figure(x.throughput), f"{x.error:.1%}"]
+            return [str(x.batch), *speed, amount(x.memory_bytes, "B"), str(x.runs), bar]
 
         header = ("Batch", "Median", "p99", "Items/s", "Error", "Memory", "Runs", "Throughput")
         return "\n\n".join(

@@ -3,13 +3,15 @@
 import math
 import re
 import shlex
-import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from datetime import timedelta
 from numbers import Real
 from typing import Any
 
 from graphkiln.errors import GraphkilnError, InputError, OptionError
+from graphkiln.measurement.budget import Budget, seconds_of
+from graphkiln.measurement.timing import time_call
+from graphkiln.measurement.workloads import checked_feeds
 from graphkiln.profiling.batches import sweep
 from graphkiln.profiling.batches.advice import (
     NEAR_BEST,
@@ -20,20 +22,18 @@ from graphkiln.profiling.batches.advice import (
     powers_of_two,
     recommend,
 )
+from graphkiln.profiling.batches.inputs import Inputs, Recipe, Shapes, batch_axis_of, shape_flags
 from graphkiln.profiling.batches.steps import explain_step
-from graphkiln.profiling.batches.subject import Inputs, Recipe, Shapes, batch_axis_of, shape_flags
-from graphkiln.profiling.crowding import Crowding
+from graphkiln.profiling.contention import CpuContention
 from graphkiln.profiling.profiler import whole_number
 from graphkiln.profiling.runs import Run
 from graphkiln.profiling.text import duration, figure
 from graphkiln.runtime import Model
 from graphkiln.runtime.cpu.engine import MemoryRefusedError
 from graphkiln.runtime.cuda.driver import DeviceMemoryError
-from graphkiln.runtime.model import engine_of, file_of
-from graphkiln.tuning.budget import Budget, seconds_of
-from graphkiln.tuning.workloads import checked_feeds
+from graphkiln.runtime.model import engine_of
 
-# Hears the phase, the seconds spent of so many, and a remark.
+# Called with the phase, the seconds spent of so many, and a remark.
 Progress = Callable[[str, float, float, str], None]
 
 # Unless the user sets a limit, sizes end at the first of these.
@@ -64,7 +64,7 @@ def latency_seconds(latency: object) -> float:
     return seconds
 
 
-class Adviser:
+class BatchAdviser:
     def __init__(
         self, max_latency: object, max_batch: object, batch_axis: str | None, budget: object
     ) -> None:
@@ -111,15 +111,15 @@ class Adviser:
         else:
             notes.append("The model was measured as it is. A source gets a bucket for each size.")
         memory = {size: sweep.memory_of_a_run(model, x, seed) for size, x in batches.items()}
-        deadline = time.monotonic() + max(budget.left, budget.seconds / 3)
-        crowding = Crowding(engine_of(model))
-        samples = sweep.take_turns(
-            model, batches, seed, deadline, lambda k, size: show(f"Round {k}", f"batch {size}")
+        seconds = max(budget.left, budget.seconds / 3)
+        contention = CpuContention(engine_of(model))
+        samples = sweep.time_sizes(
+            model, batches, seed, seconds, lambda k, size: show(f"Round {k}", f"batch {size}")
         )
-        notes += crowding.notes()
+        notes += contention.notes()
 
         def observed(size: int) -> Run:
-            return Run(file_of(model), engine_of(model), batches[size], seed, _RUNS_OF_A_STEP)
+            return Run(engine_of(model), batches[size], seed, _RUNS_OF_A_STEP)
 
         measurements = [Measurement.of(size, x, memory[size]) for size, x in samples.items()]
         steps = [
@@ -163,7 +163,7 @@ class Adviser:
             show("Trying sizes", f"batch {size}")
             try:
                 feeds = inputs.at(size)
-                runs = (sweep.seconds_of_a_run(model, feeds, inputs.seed) for _ in range(2))
+                runs = (time_call(model.run, feeds, seed=inputs.seed) for _ in range(2))
                 is_slow = all(seconds > longest for seconds in runs)
             except (InputError, DeviceMemoryError) as error:
                 refusals.append((size, error))
@@ -171,7 +171,7 @@ class Adviser:
                     break
                 continue
             batches[size] = feeds
-            # A power of two is not left without the neighbours that it is judged by.
+            # Never stop at or just below a power of two, which is compared with both neighbours.
             is_last = size.bit_count() > 1 and (size + 1).bit_count() > 1
             if is_slow and is_last and size != sizes[-1]:
                 notes.append(f"Sizes end at {size}, where a run takes over {duration(longest)}.")

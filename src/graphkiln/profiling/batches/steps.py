@@ -8,9 +8,9 @@ import numpy as np
 from graphkiln.backends.cpu.gemm.micro_kernel import micro_kernel_for
 from graphkiln.backends.cpu.gemm.tiles import tallest
 from graphkiln.ir.dtypes import FLOAT32
+from graphkiln.measurement.regions import Region, match
 from graphkiln.profiling.runs import Run
 from graphkiln.profiling.text import amount, plural, worker_noun
-from graphkiln.tuning.regions import Region, match
 
 # A cause is named if it makes a kernel at least this much less efficient.
 _NOTICEABLE = 0.02

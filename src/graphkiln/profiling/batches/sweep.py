@@ -3,13 +3,15 @@
 import bisect
 import copy
 import random
-import time
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 
 from graphkiln.errors import InputError
+from graphkiln.measurement.timing import interleave, time_call
 from graphkiln.profiling.runs import Figures
 from graphkiln.runtime import Model
 from graphkiln.runtime.cpu.engine import CpuEngine, MemoryRefusedError
@@ -36,12 +38,6 @@ def sizes_to_try(most: int) -> Iterator[int]:
     halfway = (3 * x for x in powers if 3 * x <= _LAST_HALFWAY)
     near = {most, *halfway, *(x + step for x in powers for step in (-1, 0, 1))}
     return (size for size in sorted(near) if 1 <= size <= most)
-
-
-def seconds_of_a_run(model: Model, feeds: Feeds, seed: int) -> float:
-    start = time.perf_counter()
-    model.run(feeds, seed=seed)
-    return time.perf_counter() - start
 
 
 def memory_of_a_run(model: Model, feeds: Feeds, seed: int) -> int:
@@ -89,39 +85,44 @@ class Samples:
     rounds: Figures
 
 
-def take_turns(
+def time_sizes(
     model: Model,
     feeds: Mapping[int, Feeds],
     seed: int,
-    deadline: float,
+    seconds: float,
     tick: Callable[[int, int], None],
 ) -> dict[int, Samples]:
-    """Every round has every size, in a new order, so that the machine's drift hits all alike.
+    """Every round has every size, in a new random order. `tick` gets each round and size."""
+    shuffler, run_counts, rounds_begun = random.Random(seed), Counter[int](), 0
+    guesses = {x: time_call(model.run, feeds[x], seed=seed) for x in sorted(feeds, reverse=True)}
 
-    `deadline` is by `time.monotonic`, and `tick` hears each round and size.
-    """
-    shuffler, sizes = random.Random(seed), sorted(feeds, reverse=True)
-    guesses = {size: seconds_of_a_run(model, feeds[size], seed) for size in sizes}
-    rounds: list[dict[int, list[float]]] = []
+    def take_turn(size: int, turn: int) -> list[float]:
+        # The advice mostly depends on the small sizes, so only those take several turns a round.
+        if turn >= max(int(_ROUND_SECONDS / guesses[size]), 1):
+            return []
+        tick(rounds_begun, size)
+        count = min(int(_TURN_SECONDS / guesses[size]), _MOST_RUNS_IN_A_TURN)
+        times = [time_call(model.run, feeds[size], seed=seed) for _ in range(count + 1)]
+        guesses[size] = min(times)
+        run_counts[size] += max(count, 1)
+        return times[-max(count, 1) :]
 
-    def is_enough() -> bool:
-        fewest = min(sum(len(each[size]) for each in rounds) for size in sizes)
-        return len(rounds) >= _ENOUGH_ROUNDS and fewest >= _ENOUGH_RUNS
+    def shuffled(turns: Sequence[tuple[int, int]], done: int) -> list[tuple[int, int]]:
+        nonlocal rounds_begun
+        rounds_begun = done + 1
+        return shuffler.sample(turns, len(turns))
 
-    while len(rounds) < _LEAST_ROUNDS or not (time.monotonic() > deadline or is_enough()):
-        rounds.append({size: [] for size in sizes})
-        # The advice mostly turns on the small sizes, so those take several turns, far apart.
-        turns = {x: min(max(int(_ROUND_SECONDS / guesses[x]), 1), _MOST_TURNS) for x in sizes}
-        order = [size for size in sizes for _ in range(turns[size])]
-        shuffler.shuffle(order)
-        for size in order:
-            tick(len(rounds), size)
-            count = min(int(_TURN_SECONDS / guesses[size]), _MOST_RUNS_IN_A_TURN)
-            times = [seconds_of_a_run(model, feeds[size], seed) for _ in range(count + 1)]
-            rounds[-1][size] += times[-max(count, 1) :]
-            guesses[size] = min(times)
-    by_size = {size: [each[size] for each in rounds] for size in feeds}
-    return {
-        size: Samples(np.concatenate(each), np.array([np.median(x) for x in each]))
-        for size, each in by_size.items()
-    }
+    results = interleave(
+        {(size, k): partial(take_turn, size, k) for size in feeds for k in range(_MOST_TURNS)},
+        _LEAST_ROUNDS,
+        seconds=seconds,
+        is_enough=lambda done: done >= _ENOUGH_ROUNDS and min(run_counts.values()) >= _ENOUGH_RUNS,
+        order=shuffled,
+    )
+
+    def samples(size: int) -> Samples:
+        turns = (results[size, k] for k in range(_MOST_TURNS))
+        rounds = [np.concatenate(each) for each in zip(*turns, strict=True)]
+        return Samples(np.concatenate(rounds), np.array([np.median(x) for x in rounds]))
+
+    return {size: samples(size) for size in feeds}

@@ -9,16 +9,16 @@ import numpy as np
 
 from graphkiln.errors import InputError, TargetError
 from graphkiln.profiling.counters.ncu import ncu_source
-from graphkiln.profiling.counters.own import CLOCK, GRAPH
 from graphkiln.profiling.counters.perf import perf_source
 from graphkiln.profiling.counters.simulator import AVX2_FLAG, beyond_valgrind, simulator_source
+from graphkiln.profiling.counters.software import CLOCK, GRAPH
 from graphkiln.profiling.counters.source import Basis, CounterSource
 from graphkiln.profiling.counters.table import COUNTER, METRICS, counters_in
 from graphkiln.profiling.runs import Figures, Run
 
 
 @dataclass(frozen=True)
-class Offer:
+class MetricInfo:
     """A metric as one device has it. With an `obstacle` it gives no figures.
 
     `counters` says what each name in the `formula` is made of.
@@ -75,23 +75,23 @@ class Device:
             )
         return Device("cuda", (ncu_source(),))
 
-    def offer(self, name: str) -> Offer:
+    def offer(self, name: str) -> MetricInfo:
         metric = METRICS[name]
         head = name, metric.description, metric.unit
         if (formula := metric.cpu if self.kind == "cpu" else metric.cuda) is None:
             device = "a CPU" if self.kind == "cpu" else "this GPU"
             obstacle = f"no counterpart on {device}. The nearest is {metric.nearest}."
-            return Offer(*head, None, {}, obstacle=obstacle, nearest=metric.nearest)
+            return MetricInfo(*head, None, {}, obstacle=obstacle, nearest=metric.nearest)
         needed = counters_in(formula)
         obstacles = (x.obstacles[y] for y in needed for x in self.sources if y in x.obstacles)
         if reason := next(obstacles, None):
-            return Offer(*head, formula, {}, obstacle=reason)
+            return MetricInfo(*head, formula, {}, obstacle=reason)
         sources = [x for x in self.sources if not x.counters.keys().isdisjoint(needed)]
         [basis] = {source.basis for source in sources}
         made_of = {y: x.counters[y] for y in needed for x in sources if y in x.counters}
-        return Offer(*head, formula, made_of, " and ".join(x.name for x in sources), basis)
+        return MetricInfo(*head, formula, made_of, " and ".join(x.name for x in sources), basis)
 
-    def measure(self, run: Run, offers: Sequence[Offer]) -> dict[str, Figures]:
+    def measure(self, run: Run, offers: Sequence[MetricInfo]) -> dict[str, Figures]:
         """Each metric's value for each launch, with NaN where it has none."""
         needed = dict.fromkeys(name for offer in offers for name in offer.counters)
         counters: dict[str, Figures] = {}

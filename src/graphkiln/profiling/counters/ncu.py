@@ -78,11 +78,9 @@ def _column(rows: Sequence[dict[str, str]], name: str) -> Figures:
 
 def _report(run: Run, ordinal: int, names: Sequence[str]) -> list[dict[str, str]]:
     """A row for each launch."""
-    command = [
-        *("ncu", "--config-file", "off", "--graph-profiling", "node", "--clock-control", "none"),
-        *("--csv", "--page", "raw", "--print-units", "base", "--metrics", ",".join(names)),
-        *(sys.executable, "-P", "-c", _REPLAY),
-    ]
+    flags = "--config-file off --graph-profiling node --clock-control none --csv --page raw"
+    command = ["ncu", *flags.split(), "--print-units", "base", "--metrics", ",".join(names)]
+    command += [sys.executable, "-P", "-c", _REPLAY]
     visible = os.environ.get("CUDA_VISIBLE_DEVICES")
     environment = os.environ | {
         "CUDA_VISIBLE_DEVICES": visible.split(",")[ordinal] if visible else str(ordinal),

@@ -83,13 +83,13 @@ def _geometry(byte_count: int) -> str:
 
 def _count(run: Run, names: Sequence[str]) -> dict[str, Figures]:
     first, second = run.target.l1_bytes, run.target.l2_bytes
-    command = [
-        *("valgrind", "--command-line-only=yes", "--quiet", "--vgdb=no", "--tool=callgrind"),
-        *("--instr-atstart=no", "--cache-sim=yes", "--dump-line=no", "--combine-dumps=yes"),
-        *(f"--I1={_geometry(32 << 10)}", f"--D1={_geometry(first)}", f"--LL={_geometry(second)}"),
-        "--callgrind-out-file=costs",
-        *(sys.executable, "-I", "-S", str(Path(__file__).with_name("replay.py"))),
-    ]
+    flags = (
+        "--command-line-only=yes --quiet --vgdb=no --tool=callgrind --instr-atstart=no "
+        "--cache-sim=yes --dump-line=no --combine-dumps=yes --callgrind-out-file=costs "
+        f"--I1={_geometry(32 << 10)} --D1={_geometry(first)} --LL={_geometry(second)}"
+    )
+    replay = [sys.executable, "-I", "-S", str(Path(__file__).with_name("replay.py"))]
+    command = ["valgrind", *flags.split(), *replay]
     with Cache.default().workspace() as folder:
         _write_job(run, folder, working_set(run.counts.values()) < _COLD_FROM * second)
         execute(command, "simulate the model", folder)

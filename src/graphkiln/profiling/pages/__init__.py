@@ -11,8 +11,8 @@ from typing import Any
 
 from graphkiln.profiling import gpu
 from graphkiln.profiling.batches.advice import NEAR_BEST, Advice, findings
-from graphkiln.profiling.result import Profile
-from graphkiln.profiling.tables import obstacles, setting, totals
+from graphkiln.profiling.result import Profile, totals
+from graphkiln.profiling.tables import obstacles, setting
 from graphkiln.profiling.text import printable
 from graphkiln.profiling.work import buffers_of
 from graphkiln.runtime import Model

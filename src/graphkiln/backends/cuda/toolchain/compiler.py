@@ -7,13 +7,14 @@ import importlib.metadata
 import json
 import os
 import re
-import subprocess
-import sys
+import tempfile
+import traceback
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from pathlib import Path
 from queue import Empty, SimpleQueue
+from typing import IO
 
 from graphkiln.backends.cuda.template import refusal
 from graphkiln.cache import Cache, key_of
@@ -22,9 +23,11 @@ from graphkiln.host import unbind_thread, usable_cpus
 from graphkiln.runtime.cuda.program import Function
 from graphkiln.targets import Gpu
 from graphkiln.toolchain.compilers import execute
+from graphkiln.workers import SpawnedWorker, WorkerError
 
 # They shape every cubin, so their text is part of the cache's key.
 _TOOLS = (Path(__file__).parents[1] / "library.py", Path(__file__).with_name("worker.py"))
+_COMPILE = f"{__package__}.worker:compile_kernel"
 # How a cubin is launched is Triton's private matter. Each CUDA build of PyTorch pins one version.
 _TRITONS = ("3.6", "3.7", "3.8", "3.9")
 # Starting a worker takes about as long as compiling this many small kernels.
@@ -85,9 +88,13 @@ def build_cubins(
         waiting.put(source)
 
     def serve(folder: Path) -> None:
-        with _Worker(folder, gpu) as worker:
+        environment = _variables(_SYSTEM_PREFIXES + _SETTING_PREFIXES) | {"TMPDIR": str(folder)}
+        with (
+            tempfile.TemporaryFile("w+", dir=folder, errors="replace") as log,
+            SpawnedWorker(environment, log=log) as worker,
+        ):
             while source := _next(waiting):
-                built[source] = worker.compile(source)
+                built[source] = _compile(source, gpu, worker, folder, log)
                 cache.put(keys[source], built[source])
                 progress(len(built), len(keys))
 
@@ -142,39 +149,15 @@ def _described(source: TritonSource, entry: bytes, gpu: Gpu) -> tuple[Function, 
     return function, cubin
 
 
-class _Worker:
-    def __init__(self, folder: Path, gpu: Gpu) -> None:
-        self._folder, self._gpu = folder, gpu
-
-    def __enter__(self) -> "_Worker":
-        environment = _variables(_SYSTEM_PREFIXES + _SETTING_PREFIXES)
-        environment |= {"PYTHONPATH": os.pathsep.join(sys.path), "TMPDIR": str(self._folder)}
-        self._process = subprocess.Popen(
-            [sys.executable, "-P", "-m", f"{__package__}.worker", str(self._folder)],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.STDOUT,
-            env=environment,
-            text=True,
-            errors="replace",
-        )
-        return self
-
-    def __exit__(self, *details: object) -> None:
-        self._process.kill()
-        self._process.communicate()
-
-    def compile(self, source: TritonSource) -> bytes:
-        """A line of facts in JSON, and then the cubin."""
-        process, path = self._process, self._folder / f"{source.name}.py"
-        assert process.stdout is not None
-        path.write_text(source.text)
-        limits = self._gpu.capability, self._gpu.shared_bytes
-        job = [source.name, source.types, source.warps, source.stages, *limits]
-        print(json.dumps(job), file=process.stdin, flush=True)
-        report = []
-        for line in process.stdout:
-            if line.strip() == source.name:
-                return path.with_suffix(".built").read_bytes()
-            report.append(line)
-        raise refusal(source.nodes, f"Triton cannot compile it.\n{''.join(report[-30:])}")
+def _compile(
+    source: TritonSource, gpu: Gpu, worker: SpawnedWorker, folder: Path, log: IO[str]
+) -> bytes:
+    """Returns a line of facts in JSON, and then the cubin."""
+    (folder / f"{source.name}.py").write_text(source.text)
+    kernel = source.name, source.types, source.warps, source.stages
+    try:
+        return bytes(worker.call(_COMPILE, folder, *kernel, gpu.capability, gpu.shared_bytes))
+    except WorkerError as error:
+        log.seek(0)
+        report = [*log, *traceback.format_exception_only(error)]
+        raise refusal(source.nodes, f"Triton cannot compile it.\n{''.join(report[-30:])}") from None

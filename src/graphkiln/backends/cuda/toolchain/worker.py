@@ -1,6 +1,7 @@
-"""A process that compiles kernels: for each job on a line of its input, it prints the name."""
+"""Compiles a kernel with Triton. Only worker processes import this."""
 
 import contextlib
+import functools
 import importlib
 import io
 import json
@@ -20,9 +21,17 @@ _REGISTERS_OF_A_BLOCK, _REGISTERS_OF_A_THREAD = 65536, 255
 
 
 def compile_kernel(
-    name: str, types: Sequence[str], warps: int, stages: int, capability: int, shared_bytes: int
+    folder: Path,
+    name: str,
+    types: Sequence[str],
+    warps: int,
+    stages: int,
+    capability: int,
+    shared_bytes: int,
 ) -> bytes:
     """The pipeline has fewer than `stages` only if so many would not fit in `shared_bytes`."""
+    _configure(folder)
+    importlib.invalidate_caches()
     kernel = getattr(importlib.import_module(name), name)
     # Pointers are multiples of 16, which is what lets Triton load vectors.
     aligned = {(k,): [["tt.divisibility", 16]] for k, x in enumerate(types) if x.startswith("*")}
@@ -81,19 +90,11 @@ def _most(pattern: str, report: str) -> int:
     return max(map(int, re.findall(pattern, report)))
 
 
-def main(folder: Path) -> None:
+@functools.cache
+def _configure(folder: Path) -> None:
     sys.path.append(str(folder))
     sys.dont_write_bytecode = True
     triton.knobs.cache.dir = str(folder)
     triton.knobs.nvidia.dump_ptxas_log = True
     # Line numbers would put the folder's name in the cubin.
     triton.knobs.compilation.disable_line_info = True
-    for line in sys.stdin:
-        name, *settings = json.loads(line)
-        importlib.invalidate_caches()
-        (folder / f"{name}.built").write_bytes(compile_kernel(name, *settings))
-        print(f"\n{name}", flush=True)
-
-
-if __name__ == "__main__":
-    main(Path(sys.argv[1]))

@@ -1,7 +1,7 @@
-"""One machine's part in tuning on a cluster: a bench of its own, asked by answers.
+"""The Ray actor on each node of a cluster, which builds and races with a measurer of its own.
 
-A build is large, and quick to make again. So it never travels, and any station can take up
-another's work.
+A build is large but quick to make again, so requests name it by its answers and it is never sent.
+Any actor can thus take over another's work.
 """
 
 from collections.abc import Callable, Sequence
@@ -12,10 +12,10 @@ from typing import TypeAlias, TypeVar
 from graphkiln import targets
 from graphkiln.errors import GraphkilnError
 from graphkiln.ir import pickling
-from graphkiln.tuning.bench import Answers, Bench, Build
+from graphkiln.measurement.workloads import Workload
+from graphkiln.tuning.measurer import Answers, Build, Measurer
 from graphkiln.tuning.race import Times
-from graphkiln.tuning.worker import WorkerError
-from graphkiln.tuning.workloads import Workload
+from graphkiln.workers import WorkerError
 
 T = TypeVar("T")
 Outcome: TypeAlias = T | WorkerError | GraphkilnError
@@ -34,19 +34,19 @@ class Machine:
         return Machine(metadata.version("graphkiln"), targets.resolve("native"))
 
 
-class Station:
-    def __init__(self, bench: bytes) -> None:
-        self._bench: Bench = pickling.unpacked(bench)
+class NodeActor:
+    def __init__(self, measurer: bytes) -> None:
+        self._measurer: Measurer = pickling.unpacked(measurer)
         self._builds: dict[frozenset[object], Build] = {}
 
     def ready(self) -> None:
-        """Answers once the station has a machine."""
+        """Returns once Ray has scheduled the actor."""
 
     def build(self, answers: Answers) -> Outcome[Build]:
         return _outcome(lambda: replace(self._built(answers), storage=None))
 
     def calibrate(self, answers: Answers, workloads: Sequence[Workload]) -> Outcome[Times]:
-        return _outcome(lambda: self._bench.calibrate(self._built(answers), workloads))
+        return _outcome(lambda: self._measurer.calibrate(self._built(answers), workloads))
 
     def race(
         self,
@@ -55,19 +55,19 @@ class Station:
         workloads: Sequence[Workload],
         rounds: int,
         seconds: float,
-        unobserved: bool,
+        end_to_end: bool,
     ) -> Outcome[tuple[Times, Times]]:
         def work() -> tuple[Times, Times]:
-            if not self._bench.workloads:
-                self._bench.calibrate(self._built({}), workloads)
+            if not self._measurer.workloads:
+                self._measurer.calibrate(self._built({}), workloads)
             builds = self._built(old), self._built(new)
-            return self._bench.race(*builds, rounds, seconds, unobserved=unobserved)
+            return self._measurer.race(*builds, rounds, seconds, end_to_end=end_to_end)
 
         return _outcome(work)
 
     def _built(self, answers: Answers) -> Build:
         key = frozenset[object](answers.items())
-        build = self._builds.pop(key, None) or self._bench.build([answers])[0]
+        build = self._builds.pop(key, None) or self._measurer.build([answers])[0]
         if isinstance(build, WorkerError):
             raise build
         self._builds = dict([*self._builds.items(), (key, build)][-_MOST_KEPT:])

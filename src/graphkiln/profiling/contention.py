@@ -20,8 +20,8 @@ def _seconds_waited() -> float:
     return nanoseconds / 1e9
 
 
-class Crowding:
-    """It watches from its creation."""
+class CpuContention:
+    """Measures run-queue delay from its creation on."""
 
     def __init__(self, engine: Engine) -> None:
         self._threads = engine.workers if isinstance(engine, CpuEngine) else 1

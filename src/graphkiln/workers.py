@@ -1,25 +1,22 @@
-"""Runs a function in a child process, so that a crash or a hang costs only that call.
-
-The child is a fork. It thus has the imported model whatever that came from, and passes may use up
-its copy of the graph.
-"""
+"""Worker processes, in which a crash or a hang costs only one call."""
 
 import contextlib
 import ctypes
 import faulthandler
 import gc
 import os
-import pickle
+import pkgutil
 import resource
 import signal
 import subprocess
 import sys
 import time
+import traceback
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from multiprocessing import Pipe
 from multiprocessing.connection import Connection
-from typing import Any, Generic, NoReturn, Self, TypeVar
+from typing import IO, Any, Generic, NoReturn, Self, TypeVar
 
 from graphkiln.errors import GraphkilnError
 from graphkiln.host import unbind_thread
@@ -38,16 +35,16 @@ class WorkerError(Exception):
         self.refusal = refusal
 
 
-class Worker(Generic[T]):
-    """Starts at once. Leaving its `with` block ends it, and any compiler that it started.
+class ForkedWorker(Generic[T]):
+    """Starts one function at once, in a fork, which has a private copy of the caller's objects.
 
-    It also ends if the tuner is killed.
+    Leaving the `with` block ends it and its own children. It also ends if the caller is killed.
     """
 
-    def __init__(self, function: Callable[[], T], most_seconds: float) -> None:
+    def __init__(self, function: Callable[[], T], timeout: float) -> None:
         self._pipe, sending = Pipe(duplex=False)
-        self._deadline = time.monotonic() + most_seconds
-        # Ctrl-C is meant for the tuner. In the child it would unwind into the tuner's own code.
+        self._deadline = time.monotonic() + timeout
+        # Ctrl-C is meant for the caller. In the child it would unwind into the caller's own code.
         parent, mask = os.getpid(), signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
         try:
             # Python warns of other threads' locks, but the child takes only those that forks reset.
@@ -67,15 +64,7 @@ class Worker(Generic[T]):
             tick()
             if time.monotonic() > self._deadline:
                 raise WorkerError("hung")
-        try:
-            outcome: T | WorkerError = self._pipe.recv()
-        except (EOFError, OSError):
-            number = -self._end()
-            cause = f" ({signal.strsignal(number)})" if number > 0 else ""
-            raise WorkerError(f"crashed{cause}") from None
-        if isinstance(outcome, WorkerError):
-            raise outcome
-        return outcome
+        return _receive(self._pipe, self._end)  # type: ignore[no-any-return]
 
     def __enter__(self) -> Self:
         return self
@@ -92,6 +81,71 @@ class Worker(Generic[T]):
                 os.killpg(pid, signal.SIGKILL)
                 return os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
         return 0
+
+
+class SpawnedWorker:
+    """A new interpreter that serves calls until its `with` block is left, or its caller is killed.
+
+    It inherits `descriptors`, and prints to `log` if there is one.
+    """
+
+    def __init__(
+        self,
+        environment: Mapping[str, str] = os.environ,
+        descriptors: Sequence[int] = (),
+        log: IO[str] | None = None,
+    ) -> None:
+        self._pipe, theirs = Pipe()
+        program = f"from {__name__} import _serve_calls; _serve_calls({theirs.fileno()})"
+        with theirs:
+            self._process = subprocess.Popen(
+                [sys.executable, "-P", "-u", "-c", program],
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=log,
+                pass_fds=[theirs.fileno(), *descriptors],
+                env={**environment, "PYTHONPATH": os.pathsep.join(sys.path)},
+            )
+
+    def call(self, function: Callable[..., Any] | str, *arguments: object) -> Any:
+        """All is pickled. A function named as "module:name" is imported in the worker alone."""
+        with contextlib.suppress(ConnectionError):  # it has crashed, as `_receive` will say
+            self._pipe.send((function, arguments))
+        return _receive(self._pipe, self._process.wait)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._process.kill()
+        self._process.wait()
+        self._pipe.close()
+
+
+def _receive(pipe: Connection, wait_for_exit: Callable[[], int]) -> Any:
+    try:
+        outcome = pipe.recv()
+    except (EOFError, OSError):
+        number = -wait_for_exit()
+        cause = f" ({signal.strsignal(number)})" if number > 0 else ""
+        raise WorkerError(f"crashed{cause}") from None
+    if isinstance(outcome, WorkerError):
+        raise outcome
+    return outcome
+
+
+def _serve_calls(descriptor: int) -> NoReturn:
+    _end_with_parent()
+    pipe = Connection(descriptor)
+
+    def next_call() -> Any:
+        function, arguments = pipe.recv()
+        if isinstance(function, str):
+            function = pkgutil.resolve_name(function)
+        return function(*arguments)
+
+    while True:
+        pipe.send(_outcome(next_call))
 
 
 def _serve(function: Callable[[], Any], pipe: Connection, parent: int) -> NoReturn:
@@ -122,29 +176,6 @@ def _outcome(function: Callable[[], T]) -> T | WorkerError:
         return error
     except Exception as error:
         refusal = error if isinstance(error, GraphkilnError) else None
-        return WorkerError(f"failed ({type(error).__name__}: {error})", refusal)
-
-
-def afresh(function: Callable[[], T], descriptors: Sequence[int]) -> T:
-    """Run a function that can be pickled in a new interpreter, which inherits these files.
-
-    A fork cannot use a GPU if its parent has.
-    """
-    child = subprocess.run(
-        [sys.executable, "-P", "-c", f"import {__name__} as worker; worker._serve_afresh()"],
-        input=pickle.dumps(function),
-        stdout=subprocess.PIPE,
-        pass_fds=descriptors,
-        env={**os.environ, "PYTHONPATH": os.pathsep.join(sys.path)},
-    )
-    if child.returncode:
-        raise WorkerError("crashed")
-    outcome: T | WorkerError = pickle.loads(child.stdout)
-    if isinstance(outcome, WorkerError):
-        raise outcome
-    return outcome
-
-
-def _serve_afresh() -> None:
-    _end_with_parent()
-    pickle.dump(_outcome(pickle.load(sys.stdin.buffer)), sys.stdout.buffer)
+        failure = WorkerError(f"failed ({type(error).__name__}: {error})", refusal)
+        failure.add_note(traceback.format_exc())
+        return failure

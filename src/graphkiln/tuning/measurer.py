@@ -1,4 +1,4 @@
-"""Builds a model under given answers, and races two builds. All of it happens in workers."""
+"""Builds candidate models and times them against each other, all in worker processes."""
 
 import math
 import os
@@ -21,6 +21,7 @@ from graphkiln.decisions import Adviser, Answer, Level, Question, Topic
 from graphkiln.errors import OptionError
 from graphkiln.frontends import ImportedModel
 from graphkiln.host import usable_cpus, usable_memory
+from graphkiln.measurement.workloads import Workload
 from graphkiln.options import Options
 from graphkiln.runtime import Model
 from graphkiln.runtime.feeds import Array
@@ -28,19 +29,18 @@ from graphkiln.runtime.format.manifest import Variant
 from graphkiln.runtime.memfd import memfd_create
 from graphkiln.targets import Gpu, Target
 from graphkiln.tuning.race import Times
-from graphkiln.tuning.referee import Referee, load
-from graphkiln.tuning.worker import Worker, WorkerError, afresh
-from graphkiln.tuning.workloads import Workload
+from graphkiln.tuning.runner import Runner, load
+from graphkiln.workers import ForkedWorker, SpawnedWorker, WorkerError
 
 T = TypeVar("T")
 Answers = Mapping[Topic, str]
 Raced = tuple[Times, Times] | WorkerError
 
-# A worker has hung when it takes this many times what is expected, and this much longer still.
-_PATIENCE = 10
+# A worker times out after this many times its expected duration, plus the grace period.
+_TIMEOUT_FACTOR = 10
 _GRACE_SECONDS = 10.0
 # A build holds its weights several times over: rescaled, packed, written and handed over.
-_MEMORY_FOR_A_FILE_BYTE = 6
+_PEAK_MEMORY_PER_FILE_BYTE = 6
 
 
 @dataclass(frozen=True)
@@ -58,14 +58,14 @@ class _Overlay:
 
 @dataclass(frozen=True)
 class Site:
-    """Where the answer on a topic shapes a build: what is on offer there, and what was taken."""
+    """Where a choice applies in a build: its candidates, the one taken, and the nodes affected."""
 
     candidates: tuple[str, ...]
     taken: str
     nodes: frozenset[str]
 
 
-class _Storage:
+class _AnonymousFile:
     """A file with no name, so that a tuner that is killed leaves nothing behind."""
 
     def __init__(self) -> None:
@@ -75,13 +75,13 @@ class _Storage:
 
 @dataclass(frozen=True, eq=False)
 class Build:
-    """`taken` has every answer that was given on each topic, also where it shaped nothing."""
+    """A compiled model. `taken` has all answers on each topic, even dropped templates'."""
 
     answers: Answers
     variant: Variant
     sites: Mapping[Topic, Site]
     taken: Mapping[Topic, frozenset[str]]
-    storage: _Storage | None = None
+    storage: _AnonymousFile | None = None
 
     @property
     def descriptor(self) -> int:
@@ -92,7 +92,7 @@ class Build:
         return self.sites[topic].nodes if topic in self.sites else frozenset()
 
     def settled(self, topic: Topic) -> str | None:
-        """The record that would make this build again, if any: defaults may differ by place."""
+        """The one answer that reproduces this build. None if its kernels took different defaults."""
         taken = self.taken.get(topic, frozenset())
         if self.answers.get(topic) in taken:
             return self.answers[topic]
@@ -100,7 +100,7 @@ class Build:
 
 
 @dataclass
-class Bench:
+class Measurer:
     """`tick` is called while a worker is waited for, and may raise."""
 
     model: ImportedModel
@@ -116,21 +116,21 @@ class Bench:
     run_seconds: float = 0
     _expected: list[dict[str, Array]] = field(default_factory=list)
     _longest_build: float = 0
-    _at_once: int = 1
+    _parallel_builds: int = 1
 
     @property
-    def width(self) -> int:
+    def parallel_races(self) -> int:
         """How many races can run at once."""
         return 1
 
-    def unattended(self) -> "Bench":
-        """A copy for a process with nobody to report to."""
+    def without_progress(self) -> "Measurer":
+        """A copy to send to another machine."""
         return replace(self, tick=_idle)
 
     def build(self, trials: Sequence[Answers]) -> list[Build | WorkerError]:
         built: list[Build | WorkerError] = []
-        for first in range(0, len(trials), at_once := self._at_once):
-            built += self._build_together(trials[first : first + at_once], dump=False)
+        for first in range(0, len(trials), count := self._parallel_builds):
+            built += self._build_together(trials[first : first + count], dump=False)
         return built
 
     def build_result(self, answers: Answers) -> Build | WorkerError:
@@ -141,81 +141,89 @@ class Bench:
         return load(build.descriptor, self.options)
 
     def calibrate(self, build: Build, workloads: Sequence[Workload]) -> Times:
-        """Take a build's outputs for the right ones, and time it."""
-        work = self._on_files(Referee(self.options, workloads).calibrate, build)
-        with Worker(work, math.inf) as worker:
+        """Time a build, and keep its outputs as the reference that later builds must match."""
+        work = self._on_files(Runner(self.options, workloads).calibrate, build)
+        with ForkedWorker(work, math.inf) as worker:
             self._expected, times = worker.result(self.tick)
         self.workloads, self.run_seconds = workloads, float(np.median(times.runs.sum(axis=1)))
         return times
 
     def race(
-        self, old: Build, new: Build, rounds: int, seconds: float, *, unobserved: bool = False
+        self, old: Build, new: Build, rounds: int, seconds: float, *, end_to_end: bool = False
     ) -> tuple[Times, Times]:
         """Raises WorkerError if the new build crashes, hangs or gives a wrong answer."""
-        (raced,) = self.races(old, [new], rounds, seconds, unobserved)
+        (raced,) = self.races(old, [new], rounds, seconds, end_to_end)
         if isinstance(raced, WorkerError):
             raise raced
         return raced
 
     def races(
-        self, old: Build, builds: Sequence[Build], rounds: int, seconds: float, unobserved: bool
+        self, old: Build, builds: Sequence[Build], rounds: int, seconds: float, end_to_end: bool
     ) -> Iterable[Raced]:
         for new in builds:
             try:
-                yield self._race(old, new, rounds, seconds, unobserved)
+                yield self._race(old, new, rounds, seconds, end_to_end)
             except WorkerError as error:
                 yield error
 
     def _race(
-        self, old: Build, new: Build, rounds: int, seconds: float, unobserved: bool
+        self, old: Build, new: Build, rounds: int, seconds: float, end_to_end: bool
     ) -> tuple[Times, Times]:
-        referee = Referee(self.options, self.workloads, self._expected, self._tolerance)
-        race = partial(referee.race, rounds=rounds, seconds=seconds, unobserved=unobserved)
+        runner = Runner(self.options, self.workloads, self._expected, self._tolerance)
+        race = partial(runner.race, rounds=rounds, seconds=seconds, end_to_end=end_to_end)
         work = self._on_files(race, old, new)
-        limit = seconds + _PATIENCE * self.race_seconds(rounds) + _GRACE_SECONDS
-        with Worker(work, limit) as worker:
+        limit = seconds + _TIMEOUT_FACTOR * self.race_seconds(rounds) + _GRACE_SECONDS
+        with ForkedWorker(work, limit) as worker:
             before, after = worker.result(self.tick)
         return before, after
 
     def race_seconds(self, rounds: int) -> float:
-        """About the least that so many rounds take, with the checks and the first touch."""
+        """About the least that so many rounds take, with the output checks and the warm-up."""
         return (2 * rounds + 6) * self.run_seconds
 
     def _on_files(self, function: Callable[..., T], *builds: Build) -> Callable[[], T]:
         descriptors = [build.descriptor for build in builds]
         work = partial(function, *descriptors)
-        return partial(afresh, work, descriptors) if isinstance(self.target, Gpu) else work
+        return (
+            partial(_in_new_interpreter, work, descriptors)
+            if isinstance(self.target, Gpu)
+            else work
+        )
 
     def _build_together(self, trials: Sequence[Answers], dump: bool) -> list[Build | WorkerError]:
         start, built = time.monotonic(), list[Build | WorkerError]()
         known = self._longest_build
-        limit = _PATIENCE * (known + _GRACE_SECONDS) if known else math.inf
+        limit = _TIMEOUT_FACTOR * (known + _GRACE_SECONDS) if known else math.inf
         with ExitStack() as stack:
-            places = [_Storage() for _ in trials]
+            files = [_AnonymousFile() for _ in trials]
             workers = [
-                stack.enter_context(Worker(partial(self._compile, answers, place, dump), limit))
-                for answers, place in zip(trials, places, strict=True)
+                stack.enter_context(
+                    ForkedWorker(partial(self._compile, answers, storage, dump), limit)
+                )
+                for answers, storage in zip(trials, files, strict=True)
             ]
-            for worker, place in zip(workers, places, strict=True):
+            for worker, storage in zip(workers, files, strict=True):
                 try:
-                    built.append(replace(worker.result(self.tick), storage=place))
+                    built.append(replace(worker.result(self.tick), storage=storage))
                 except WorkerError as error:
                     # Such as a full cache folder, for which no candidate is to blame.
                     if isinstance(error.refusal, OptionError):
                         raise error.refusal from None
                     built.append(error)
-        if size := max(os.fstat(place.descriptor).st_size for place in places):
+        if size := max(os.fstat(storage.descriptor).st_size for storage in files):
             self.build_seconds = (time.monotonic() - start) / len(trials)
             self._longest_build = max(known, self.build_seconds * len(trials))
-            room = min(_available_bytes(), usable_memory() // 2) // (_MEMORY_FOR_A_FILE_BYTE * size)
-            self._at_once = max(min(usable_cpus(), room), 1)
+            room = min(_available_bytes(), usable_memory() // 2) // (
+                _PEAK_MEMORY_PER_FILE_BYTE * size
+            )
+            self._parallel_builds = max(min(usable_cpus(), room), 1)
         return built
 
-    def _compile(self, answers: Answers, place: _Storage, dump: bool) -> Build:
+    def _compile(self, answers: Answers, storage: _AnonymousFile, dump: bool) -> Build:
         options = self.options if dump else replace(self.options, dump_dir=None)
         advice = {self.target: [_Overlay(answers, self.sources), self.banks]}
         file, decided = compiler.build(self.model, self.buckets, options, advice)
-        with os.fdopen(place.descriptor, "wb") as stream:
+        with os.fdopen(storage.descriptor, "wb") as stream:
             stream.write(file.data)
         taken: dict[Topic, frozenset[str]] = defaultdict(frozenset)
         sites: dict[Topic, Site] = {}
@@ -232,6 +240,13 @@ class Bench:
     def _tolerance(self) -> float:
         tensors = (x for graph in self.model.graph.nested() for x in graph.tensors())
         return default_tolerance((x.dtype for x in tensors), self.options.precision)
+
+
+def _in_new_interpreter(work: Callable[[], T], descriptors: Sequence[int]) -> T:
+    """A fork cannot use a GPU if its parent has."""
+    with SpawnedWorker(descriptors=descriptors) as worker:
+        result: T = worker.call(work)
+    return result
 
 
 def _idle() -> None:

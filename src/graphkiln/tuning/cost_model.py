@@ -1,4 +1,4 @@
-"""What has been measured on each topic, and what that suggests of the candidates not yet tried."""
+"""The tuner's learned cost model: the times measured so far, and predictions for the rest."""
 
 import math
 from collections import defaultdict
@@ -6,26 +6,26 @@ from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, field
 
 from graphkiln.decisions import Topic
-from graphkiln.tuning.bench import Site
+from graphkiln.tuning.measurer import Site
 
 # Each doubling of a candidate's rank by the estimate is taken to cost this share of the time.
 _RANK_COST = 0.015
-# Beyond this a loss says only that the candidate is bad, and nothing more about its words.
+# Log ratios are clipped to this, so that one very bad candidate does not dominate the fit.
 _CLIP = 0.25
-# How many measurements it takes before a word's own effect outweighs the estimate.
-_DOUBT_WITHIN_TOPIC = 1.5
-_DOUBT_ACROSS_TOPICS = 3.0
-_SWEEPS = 6
+# Ridge penalties: how many measurements it takes for a feature to outweigh the static estimate.
+_RIDGE_WITHIN_TOPIC = 1.5
+_RIDGE_ACROSS_TOPICS = 3.0
+_COORDINATE_DESCENT_SWEEPS = 6
 # How far a kind of choice is taken to move the time, until some of that kind have been measured.
-_USUAL_SPREAD = 0.04
+_PRIOR_SPREAD = 0.04
 
 
 @dataclass
-class Ledger:
+class CostModel:
     """The seconds of each candidate that was tried, or None where it failed.
 
-    A candidate is timed beside the incumbent, and entered as that one's time by their ratio, so
-    the machine's drift does not enter.
+    A candidate is timed beside the incumbent, and stored as their ratio times the incumbent's first
+    time, which cancels the machine's drift.
     """
 
     seconds: dict[Topic, dict[str, float | None]] = field(default_factory=dict)
@@ -39,12 +39,12 @@ class Ledger:
 
     def untried(self, sites: Mapping[Topic, Site]) -> dict[Topic, list[tuple[float, str]]]:
         """Each with the logarithm of its expected time over the incumbent's, best first."""
-        effects = self._word_effects(sites)
+        weights = self._fit(sites)
         ranked = {}
         for topic, site in sites.items():
             tried, ranks = self.seconds.get(topic, {}), _rank_costs(site)
             ranked[topic] = sorted(
-                (cost + sum(effects[x] * sign for x, sign in _words(topic, site, name)), name)
+                (cost + sum(weights[x] * sign for x, sign in _features(topic, site, name)), name)
                 for name, cost in ranks.items()
                 if name != site.taken and name not in tried
             )
@@ -58,36 +58,40 @@ class Ledger:
             squares[topic.kind] += (
                 min(abs(math.log(x / times[0])), _CLIP / 2) ** 2 for x in times[1:]
             )
-        prior = _DOUBT_ACROSS_TOPICS * _USUAL_SPREAD**2
+        prior = _RIDGE_ACROSS_TOPICS * _PRIOR_SPREAD**2
         measured = {
-            kind: math.sqrt((prior + sum(x)) / (_DOUBT_ACROSS_TOPICS + len(x)))
+            kind: math.sqrt((prior + sum(x)) / (_RIDGE_ACROSS_TOPICS + len(x)))
             for kind, x in squares.items()
         }
-        return defaultdict(lambda: _USUAL_SPREAD, measured)
+        return defaultdict(lambda: _PRIOR_SPREAD, measured)
 
-    def _word_effects(self, sites: Mapping[Topic, Site]) -> dict[Hashable, float]:
-        """Fit, by ridge regression, what each word does to the time beyond the estimate's rank."""
+    def _fit(self, sites: Mapping[Topic, Site]) -> dict[Hashable, float]:
+        """Fit, by ridge regression, each feature's effect on the time beyond its estimate."""
         residuals: list[float] = []
-        mentions: dict[tuple[Hashable, str], list[tuple[int, int]]] = defaultdict(list)
+        columns: dict[tuple[Hashable, str], list[tuple[int, int]]] = defaultdict(list)
         for topic, site in sites.items():
             tried, ranks = self.seconds.get(topic, {}), _rank_costs(site)
             for name, seconds in tried.items():
                 if seconds and (base := tried.get(site.taken)) and name in ranks:
-                    for word, sign in _words(topic, site, name):
-                        mentions[word].append((len(residuals), sign))
+                    for feature, sign in _features(topic, site, name):
+                        columns[feature].append((len(residuals), sign))
                     residuals.append(
                         min(max(math.log(seconds / base), -_CLIP), _CLIP) - ranks[name]
                     )
-        effects: dict[Hashable, float] = defaultdict(float)
-        for _ in range(_SWEEPS):
-            for word, rows in mentions.items():
-                doubt = _DOUBT_WITHIN_TOPIC if isinstance(word[0], Topic) else _DOUBT_ACROSS_TOPICS
-                pull = sum(residuals[row] * sign for row, sign in rows) - doubt * effects[word]
-                step = pull / (len(rows) + doubt)
-                effects[word] += step
+        weights: dict[Hashable, float] = defaultdict(float)
+        for _ in range(_COORDINATE_DESCENT_SWEEPS):
+            for feature, rows in columns.items():
+                penalty = (
+                    _RIDGE_WITHIN_TOPIC if isinstance(feature[0], Topic) else _RIDGE_ACROSS_TOPICS
+                )
+                gradient = (
+                    sum(residuals[row] * sign for row, sign in rows) - penalty * weights[feature]
+                )
+                step = gradient / (len(rows) + penalty)
+                weights[feature] += step
                 for row, sign in rows:
                     residuals[row] -= step * sign
-        return effects
+        return weights
 
 
 def _rank_costs(site: Site) -> dict[str, float]:
@@ -95,8 +99,8 @@ def _rank_costs(site: Site) -> dict[str, float]:
     return {name: _RANK_COST * math.log2(rank) for rank, name in ranked}
 
 
-def _words(topic: Topic, site: Site, candidate: str) -> list[tuple[tuple[Hashable, str], int]]:
-    """The words that a candidate adds and drops, each for this topic and for all of its kind."""
+def _features(topic: Topic, site: Site, candidate: str) -> list[tuple[tuple[Hashable, str], int]]:
+    """The `name=value` words that a candidate adds (+1) or drops (-1), by topic and by kind."""
     new, old = set(candidate.split()), set(site.taken.split())
     signed = [*((x, 1) for x in sorted(new - old)), *((x, -1) for x in sorted(old - new))]
-    return [((scope, word), sign) for word, sign in signed for scope in (topic, topic.kind)]
+    return [((scope, feature), sign) for feature, sign in signed for scope in (topic, topic.kind)]

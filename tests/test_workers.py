@@ -7,11 +7,11 @@ from pathlib import Path
 import pytest
 
 from graphkiln.errors import InputError
-from graphkiln.tuning.worker import Worker, WorkerError
+from graphkiln.workers import ForkedWorker, SpawnedWorker, WorkerError
 
 
 def outcome(function, seconds=300):
-    with Worker(function, seconds) as worker:
+    with ForkedWorker(function, seconds) as worker:
         return worker.result()
 
 
@@ -65,4 +65,15 @@ def test_leaving_ends_the_workers_own_children():
 
 
 def test_a_worker_does_not_outlive_its_parent():
-    wait_for_the_end_of(outcome(lambda: Worker(ctypes.CDLL(None).pause, 300)._pid))
+    wait_for_the_end_of(outcome(lambda: ForkedWorker(ctypes.CDLL(None).pause, 300)._pid))
+
+
+def test_a_spawned_worker_serves_calls_until_it_crashes():
+    with SpawnedWorker({**os.environ, "GREETING": "hello"}) as worker:
+        assert worker.call("os:getenv", "GREETING") == "hello"
+        with pytest.raises(WorkerError, match="ModuleNotFoundError"):
+            worker.call("no_such_module:function")
+        assert worker.call(divmod, 7, 2) == (3, 1)
+        for _ in range(2):
+            with pytest.raises(WorkerError, match=r"crashed \(Killed\)"):
+                worker.call("signal:raise_signal", 9)

@@ -1,4 +1,4 @@
-"""Matches the kernels of two builds, and finds those on which each change between them tells."""
+"""Matches the kernels of two builds, and finds those that each change between them affects."""
 
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Mapping, Sequence
@@ -30,13 +30,13 @@ class Region:
 
 @dataclass(frozen=True)
 class Effect:
-    """`own` are the kernels that a change altered. `wake` adds those that read what they wrote.
+    """`own` are the kernels that a change altered. `with_consumers` adds the kernels after them.
 
     An effect that `is_shared` with another change says nothing about either.
     """
 
     own: Region
-    wake: Region
+    with_consumers: Region
     is_shared: bool
 
 
@@ -60,19 +60,21 @@ def effects(
     altered = [_altered(region, old, new) for region in regions]
     claims = [[x for x, nodes in changes.items() if nodes & region.nodes] for region in regions]
     own: dict[K, list[Region]] = defaultdict(list)
-    wake: dict[K, list[Region]] = defaultdict(list)
+    with_consumers: dict[K, list[Region]] = defaultdict(list)
     shared = {change for claim in claims if len(claim) > 1 for change in claim}
     leaders: list[K] = []
     for region, part, claim in zip(regions, altered, claims, strict=True):
         # A kernel's defaults may follow the one before it, so that one's change alters it too.
         differs = bool(part.old or part.new)
         for change in claim or leaders:
-            wake[change].append(region)
+            with_consumers[change].append(region)
             if claim or differs:
                 # A pass may alter a kernel's code and leave its description as it was.
                 own[change].append(part if differs else region)
         leaders = claim or (leaders if differs else [])
-    return {x: Effect(Region.union(own[x]), Region.union(wake[x]), x in shared) for x in own}
+    return {
+        x: Effect(Region.union(own[x]), Region.union(with_consumers[x]), x in shared) for x in own
+    }
 
 
 def _altered(region: Region, old: Sequence[KernelInfo], new: Sequence[KernelInfo]) -> Region:

@@ -6,13 +6,13 @@ from dataclasses import dataclass
 import numpy as np
 
 from graphkiln.checking.difference import compare
+from graphkiln.measurement.workloads import Workload
 from graphkiln.options import Options
 from graphkiln.runtime import Model
 from graphkiln.runtime.feeds import Array
 from graphkiln.runtime.format.container import KilnFile
 from graphkiln.tuning.race import Times, race
-from graphkiln.tuning.worker import WorkerError
-from graphkiln.tuning.workloads import Workload
+from graphkiln.workers import WorkerError
 
 
 def load(descriptor: int, options: Options) -> Model:
@@ -21,7 +21,7 @@ def load(descriptor: int, options: Options) -> Model:
 
 
 @dataclass(frozen=True)
-class Referee:
+class Runner:
     """It can be pickled for another process, and takes a model as the descriptor of its file."""
 
     options: Options
@@ -32,14 +32,14 @@ class Referee:
     def calibrate(self, descriptor: int) -> tuple[list[dict[str, Array]], Times]:
         model = load(descriptor, self.options)
         outputs = [model.run(workload.feeds, seed=0) for workload in self.workloads]
-        return outputs, race([model], self.workloads, 3, 0.3, unobserved=True)[0]
+        return outputs, race([model], self.workloads, 3, 0.3, end_to_end=True)[0]
 
     def race(
-        self, old: int, new: int, *, rounds: int, seconds: float, unobserved: bool
+        self, old: int, new: int, *, rounds: int, seconds: float, end_to_end: bool
     ) -> list[Times]:
         models = [load(old, self.options), load(new, self.options)]
         self._check(models[1])
-        times = race(models, self.workloads, rounds, seconds, unobserved=unobserved)
+        times = race(models, self.workloads, rounds, seconds, end_to_end=end_to_end)
         # A fault may show only in memory that earlier runs have used.
         self._check(models[1])
         return times

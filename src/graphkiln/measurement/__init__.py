@@ -1,0 +1,1 @@
+"""What tuning and profiling share: interleaved timing, time budgets, inputs, matching kernels."""

@@ -109,8 +109,8 @@ class BankAdviser:
     """What some banks hold for one processor. It advises a compile for `threads` threads."""
 
     def __init__(self, order: Order, target: str, threads: int) -> None:
-        banks = {bank.folder: bank for level in LEVELS for bank in order[level]}
-        held = {folder: bank.records(target).values() for folder, bank in banks.items()}
+        banks = dict.fromkeys(bank for level in LEVELS for bank in order[level])
+        held = {bank: bank.records(target).values() for bank in banks}
 
         def distance(record: Record) -> int:
             return abs(record.subject.threads - threads)
@@ -120,7 +120,7 @@ class BankAdviser:
         self._other_threads: dict[Topic, list[tuple[Bank, Record]]] = defaultdict(list)
         for level in LEVELS:
             for bank in order[level]:
-                records = (x for x in held[bank.folder] if x.subject.topic.level == level)
+                records = (x for x in held[bank] if x.subject.topic.level == level)
                 for record in sorted(records, key=distance):
                     topic = record.subject.topic
                     if record.subject.threads == threads:

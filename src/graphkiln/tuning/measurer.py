@@ -75,7 +75,7 @@ class _AnonymousFile:
 
 @dataclass(frozen=True, eq=False)
 class Build:
-    """A compiled model. `taken` has all answers on each topic, even dropped templates'."""
+    """A compiled model. `taken` has all answers on each topic, even unused ones."""
 
     answers: Answers
     variant: Variant

@@ -92,7 +92,7 @@ class Build:
         return self.sites[topic].nodes if topic in self.sites else frozenset()
 
     def settled(self, topic: Topic) -> str | None:
-        """The one answer that reproduces this build. None if its kernels took different defaults."""
+        """The one answer that reproduces this build. None if its kernels' defaults differ."""
         taken = self.taken.get(topic, frozenset())
         if self.answers.get(topic) in taken:
             return self.answers[topic]

@@ -12,7 +12,7 @@ import numpy as np
 from graphkiln import targets
 from graphkiln.backends.cpu import build
 from graphkiln.backends.cpu.context import Context
-from graphkiln.backends.cpu.gemm import product
+from graphkiln.backends.cpu.gemm import schedule
 from graphkiln.compiler import compile_model
 from graphkiln.decisions import Answer
 from graphkiln.options import Options
@@ -51,7 +51,7 @@ def compile_variously(model, seed, prefer=(), **options):
     with (
         mock.patch.object(targets, "resolve_all", return_value=(target,)),
         mock.patch.object(build, "Context", lambda **given: Context(**given | layout)),
-        mock.patch.object(product, "_LEAST_IN_STRIPS", draw.choice([1, 1, 2**14])),
+        mock.patch.object(schedule, "_LEAST_IN_STRIPS", draw.choice([1, 1, 2**14])),
     ):
         model = compile_model(model, options=settings, advisers=[Arbitrary(seed, prefer)])
     return model if target.arch == NATIVE.arch else Emulated(model, target.name)

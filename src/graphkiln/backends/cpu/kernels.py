@@ -11,11 +11,11 @@ from graphkiln.backends.cpu.chains.chain import Chain
 from graphkiln.backends.cpu.codegen.unit import KERNEL_NAME, Argument, Function, Unit
 from graphkiln.backends.cpu.context import Context
 from graphkiln.backends.cpu.costs import TILE_CYCLES
-from graphkiln.backends.cpu.gemm.product import Product
+from graphkiln.backends.cpu.gemm.template import Gemm
 from graphkiln.backends.cpu.template import Region, Template
-from graphkiln.backends.cpu.templates.attention import Attention
 from graphkiln.backends.cpu.templates.convolution import Convolution
 from graphkiln.backends.cpu.templates.depthwise import Depthwise, is_depthwise
+from graphkiln.backends.cpu.templates.flash_attention import FlashAttention
 from graphkiln.backends.cpu.templates.loops import Loops
 from graphkiln.backends.cpu.templates.matmul import Matmul
 from graphkiln.backends.cpu.templates.sequential import Scan, Scatter, Sort
@@ -35,7 +35,7 @@ _TEMPLATES: dict[type[primitives.Op], type[Template]] = {
     primitives.Map: Loops,
     primitives.Matmul: Matmul,
     primitives.WeightOnlyMatmul: Matmul,
-    primitives.Attention: Attention,
+    primitives.Attention: FlashAttention,
     primitives.Scan: Scan,
     primitives.Sort: Sort,
     primitives.Scatter: Scatter,
@@ -198,7 +198,7 @@ def _describe(
         choices=itertools.chain(*own, *(link.outer_choices for link in links)),
         tiles=tiles,
         unfused=reason,
-        int8_gemm=any(isinstance(x, Product) and UINT8 in x.operations for x in links),
+        int8_gemm=any(isinstance(x, Gemm) and UINT8 in x.operations for x in links),
     )
 
 

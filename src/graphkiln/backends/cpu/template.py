@@ -129,12 +129,6 @@ class Template(BaseTemplate[Context], ABC):
         late = group.result.op.operands if group.result is not group.anchor else ()
         return sum(x is self.stream.source for x in direct) <= 1 and self.stream.source not in late
 
-    def rows_for_any_size(self, chosen: int, typical: int, typical_bytes: int) -> int:
-        """If all rows of a typical size make one block, more do too, while the cache holds them."""
-        if isinstance(self.rows, int) or chosen < typical:
-            return chosen
-        return max(chosen, self.context.target.l2_bytes // 2 * typical // max(typical_bytes, 1))
-
     @property
     def weights_key(self) -> tuple[object, ...] | None:
         """What names this template's constant weights in every bucket."""

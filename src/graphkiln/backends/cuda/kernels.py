@@ -8,8 +8,8 @@ from graphkiln.backends.cuda.codegen.code import KERNEL_NAME, Code
 from graphkiln.backends.cuda.codegen.map_reduce import Loops
 from graphkiln.backends.cuda.context import Context, Fault, Memory, Weights
 from graphkiln.backends.cuda.template import Pass, Template
-from graphkiln.backends.cuda.templates.attention import Attention
 from graphkiln.backends.cuda.templates.convolution import Convolution
+from graphkiln.backends.cuda.templates.flash_attention import FlashAttention
 from graphkiln.backends.cuda.templates.matmul import Matmul
 from graphkiln.backends.cuda.templates.sequential import Scan, Scatter, Sort
 from graphkiln.backends.cuda.toolchain.compiler import TritonSource
@@ -25,7 +25,7 @@ _TEMPLATES: dict[type[primitives.Op], type[Template]] = {
     primitives.Matmul: Matmul,
     primitives.WeightOnlyMatmul: Matmul,
     primitives.Conv: Convolution,
-    primitives.Attention: Attention,
+    primitives.Attention: FlashAttention,
     primitives.Scan: Scan,
     primitives.Sort: Sort,
     primitives.Scatter: Scatter,

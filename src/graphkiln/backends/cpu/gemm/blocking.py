@@ -10,8 +10,10 @@ from functools import cache
 
 from graphkiln.backends.cpu.costs import FAR_BYTES_PER_CYCLE, elapsed, evicted, units_per_tile
 from graphkiln.backends.cpu.gemm.micro_kernel import MicroKernel
+from graphkiln.backends.cpu.gemm.panels import Panels
 from graphkiln.backends.cpu.gemm.tiles import MOST_VECTORS, rows_cycles, tallest
 from graphkiln.backends.cpu.template import Template
+from graphkiln.ir.sizes import Size
 from graphkiln.targets import Target
 
 _MOST_HEIGHTS = 8
@@ -76,25 +78,37 @@ class _Split:
         return f"panels={self.panels} order={self.order}"
 
 
-def choose_blocking(template: Template, problem: Problem) -> Blocking:
-    """Choose the register tile, then the rows of a block, then how threads share the blocks.
+class BlockedTemplate(Template):
+    """A kernel around a GEMM. Threads take blocks of its rows by some of its panels."""
 
-    The cycles are those of the best guess, so that no answer reorders later candidates.
-    """
-    context, key = template.context, template.weights_key
-    ranked = _blockings(problem, context.target, context.threads, context.packings.get(key))
-    if problem.is_open and problem.rows * problem.row_height < _MANY_ROWS:
-        ranked = _fit_for_many_rows(problem, context.target, ranked)
-    near = (x.vectors for x in ranked if x.cycles <= _WORTH_OFFERING * ranked[0].cycles)
-    template.packing[key] = vectors = template.setting("vectors", near)
-    by_rows = {x.rows: x for x in ranked if x.vectors == vectors}
-    heights = list(by_rows)[:_MOST_HEIGHTS]
-    blocking = by_rows[template.setting(f"rows for {vectors} vectors", heights, tiling=True)]
-    splits = _splits(problem, blocking, context.target, context.threads)
-    aspect = f"panels for {vectors} vectors and {blocking.rows} rows"
-    split = template.choose(aspect, splits, tiling=True)
-    template.runs_down = split.order == "down"
-    return replace(blocking, panels=split.panels, cycles=ranked[0].cycles)
+    def block(self, problem: Problem, columns: Size, groups: Size = 1) -> None:
+        """Choose the register tile, then the rows of a block, then how threads share the blocks."""
+        context, target, key = self.context, self.context.target, self.weights_key
+        ranked = _blockings(problem, target, context.threads, context.packings.get(key))
+        if problem.is_open and problem.rows * problem.row_height < _MANY_ROWS:
+            ranked = _fit_for_many_rows(problem, target, ranked)
+        near = (x.vectors for x in ranked if x.cycles <= _WORTH_OFFERING * ranked[0].cycles)
+        self.packing[key] = vectors = self.setting("vectors", near)
+        by_rows = {x.rows: x for x in ranked if x.vectors == vectors}
+        heights = list(by_rows)[:_MOST_HEIGHTS]
+        blocking = by_rows[self.setting(f"rows for {vectors} vectors", heights, tiling=True)]
+        splits = _splits(problem, blocking, target, context.threads)
+        aspect = f"panels for {vectors} vectors and {blocking.rows} rows"
+        split = self.choose(aspect, splits, tiling=True)
+
+        self.problem, self.panels = problem, Panels(columns, vectors, context.lanes)
+        self.columns, self.runs_down = groups * self.panels.count, split.order == "down"
+        self.tile_rows, self.tile_columns = blocking.rows, split.panels
+        if not isinstance(self.rows, int) and blocking.rows >= problem.rows:
+            # A typical run is one block. A larger one is too, for as long as the cache holds it.
+            cached_rows = target.l2_bytes // 2 * problem.rows // max(problem.left_bytes, 1)
+            self.tile_rows = max(blocking.rows, cached_rows)
+        # The best guess's cycles, whatever was chosen, so that no answer reorders later candidates.
+        self.cycles = ranked[0].cycles * context.threads
+
+    def arithmetic(self, rows: int) -> float:
+        band = block_cycles(self.problem, self.context.target, self.panels.vectors, rows)
+        return band * (self.problem.rows / rows) + self.problem.staging_cycles
 
 
 def _fit_for_many_rows(problem: Problem, target: Target, ranked: list[Blocking]) -> list[Blocking]:
@@ -145,11 +159,6 @@ def block_cycles(problem: Problem, target: Target, vectors: int, rows: int) -> f
     per_term += rows_cycles(target, tallest(target, micro_kernel, rest), height) if rest else 0
     products = problem.groups * problem.repeats * per_term * (problem.depth + _TILE_TERMS)
     return products * micro_kernel.cost + problem.finishing_cycles * share + problem.packing_cycles
-
-
-def banded_cycles(problem: Problem, target: Target, vectors: int, rows: int) -> float:
-    bands = problem.rows / rows
-    return block_cycles(problem, target, vectors, rows) * bands + problem.staging_cycles
 
 
 def _estimate(problem: Problem, target: Target, threads: int, vectors: int, rows: int) -> Blocking:

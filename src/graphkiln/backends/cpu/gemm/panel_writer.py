@@ -1,57 +1,31 @@
-"""The loops of a product over a region's rows, for one panel."""
+"""A GEMM's macro-kernel: the register tiles that take a region's rows through one panel."""
 
 import math
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 from graphkiln.backends.cpu.codegen.unit import Function, element_type, vector_type
 from graphkiln.backends.cpu.codegen.values import Values
 from graphkiln.backends.cpu.gemm import tiles
 from graphkiln.backends.cpu.gemm.panels import Slice
+from graphkiln.backends.cpu.gemm.schedule import GemmSchedule
 from graphkiln.backends.cpu.gemm.tiles import Terms, Tile
 from graphkiln.backends.cpu.template import Region
 from graphkiln.ir import expr, sizes
 from graphkiln.ir.addressing import affine
 from graphkiln.ir.dtypes import short_name
 from graphkiln.ir.sizes import Size
-from graphkiln.plan.homes import byte_count
-
-if TYPE_CHECKING:
-    from graphkiln.backends.cpu.gemm.product import Product
 
 _FEW_ROWS = 4
 _MOST_STREAMS = 12
 _PAGE = 4096
-_SHORT_SUM = 384
 _RANGE_OF_SIZES = 8
 _NEAR_PREFETCH_BYTES = 8192
-
-
-@dataclass(frozen=True)
-class Prefetches:
-    """`weights` is how far ahead: off, near, two slices, or by the rows that a region has."""
-
-    weights: str
-    results: bool
-
-
-def choose_prefetches(product: "Product") -> Prefetches:
-    """A short sum cannot hide the wait for a large result, or for a skip connection."""
-    context, weights, results = product.context, "off", False
-    if not isinstance(product.operands.right, expr.Expr):
-        weights = product.setting("prefetch", ("auto", "off", "near", "far"))
-    if len(product.loops) == 1 and sizes.at_most(product.depth, _SHORT_SUM):
-        own_bytes = context.estimate(byte_count(product.group.result)) / context.threads
-        is_large = own_bytes >= context.target.l2_bytes / 2
-        results = product.setting("prefetch_results", (is_large, not is_large))
-    return Prefetches(weights, results)
 
 
 class PanelWriter:
     def __init__(
         self,
-        product: "Product",
+        gemm: GemmSchedule,
         code: Function,
         region: Region,
         left: Callable[[], str],
@@ -59,29 +33,29 @@ class PanelWriter:
         start: Size,
         stop: Size,
     ) -> None:
-        self.product, self.code, self.region, self.left = product, code, region, left
-        self.values, self.dtype, self.lanes = Values(code), product.dtype, code.context.lanes
-        self.tile = tiles.tallest(code.context.target, product.micro_kernel, vectors)
+        self.gemm, self.code, self.region, self.left = gemm, code, region, left
+        self.values, self.dtype, self.lanes = Values(code), gemm.dtype, code.context.lanes
+        self.tile = tiles.tallest(code.context.target, gemm.micro_kernel, vectors)
         self.width, self.start, self.stop = vectors * self.lanes, start, stop
-        self.rows = (region.rows[0] * product.row_height, region.rows[1] * product.row_height)
+        self.rows = (region.rows[0] * gemm.row_height, region.rows[1] * gemm.row_height)
         # What to add to a tile's row to count it from the region's first.
         self.rows_before = -self.rows[0]
 
     def emit(self, panel: Callable[[Size, Size], Slice], partial_sums: str) -> None:
         """`panel` makes so many turns of the outermost loop ready, from a first one on."""
-        code, product, c_type = self.code, self.product, element_type(self.dtype)
-        if not product.slice:
+        code, gemm, c_type = self.code, self.gemm, element_type(self.dtype)
+        if not gemm.slice:
             spilled = code.fresh("spilled")
-            if not product.in_registers:
+            if not gemm.in_registers:
                 code.line(f"_Alignas(64) {c_type} {spilled}[{self.tile.height * self.width}];")
-            whole = panel(0, product.loops[0].extent)
-            self._rows(product.loops, whole, 0, lambda row: spilled, "", "")
+            whole = panel(0, gemm.loops[0].extent)
+            self._rows(gemm.loops, whole, 0, lambda row: spilled, "", "")
             return
-        first, *inner = product.loops
+        first, *inner = gemm.loops
         partial = code.declare(f"{c_type} *", "partial", f"({c_type} *)({partial_sums})")
         # An empty sum still has its zeros to store.
-        with code.loop("slice", 0, sizes.maximum(first.extent, 1), product.slice) as done:
-            count = code.let("terms", sizes.minimum(first.extent - done, product.slice))
+        with code.loop("slice", 0, sizes.maximum(first.extent, 1), gemm.slice) as done:
+            count = code.let("terms", sizes.minimum(first.extent - done, gemm.slice))
             self._rows(
                 [Terms(count, first.stride), *inner],
                 panel(done, count),
@@ -100,20 +74,20 @@ class PanelWriter:
         resumed: str,
         when_complete: str,
     ) -> None:
-        code, product, name = self.code, self.product, short_name(self.dtype)
-        prefetch = self._prefetch(panel, sizes.product(loop.extent for loop in loops))
+        code, gemm, name = self.code, self.gemm, short_name(self.dtype)
+        prefetch = self._prefetch(panel, sizes.gemm(loop.extent for loop in loops))
         divisor = None
-        if product.slice and len(loops) == 1 and isinstance(product.loops[0].extent, int):
-            divisor = math.gcd(product.slice, product.loops[0].extent)
+        if gemm.slice and len(loops) == 1 and isinstance(gemm.loops[0].extent, int):
+            divisor = math.gcd(gemm.slice, gemm.loops[0].extent)
 
         def tile_at(row: Size, height: int) -> None:
             def left(r: Size) -> str:
-                code.define(product.operands.row, "left_row", row + r)
+                code.define(gemm.operands.row, "left_row", row + r)
                 return f"{self.left()} + {code.size(offset)}"
 
             def start(r: Size, v: Size) -> str:
-                first = f"splat_{name}(0)" if product.bias is None else f"{biases}[{v}]"
-                goes_on = resumed and not product.is_long
+                first = f"splat_{name}(0)" if gemm.bias is None else f"{biases}[{v}]"
+                goes_on = resumed and not gemm.is_long
                 return f"{resumed} ? {so_far(r, v)} : {first}" if goes_on else first
 
             def so_far(r: Size, v: Size) -> str:
@@ -121,24 +95,24 @@ class PanelWriter:
                 return f"load_{name}({spilled(row)} + {offset})"
 
             tile, biases = Tile(height, self.tile.vectors), code.fresh("biases")
-            if product.bias is not None:
+            if gemm.bias is not None:
                 code.line(f"{vector_type(self.dtype)} {biases}[{tile.vectors}];")
                 for vector in self._each_vector():
-                    code.line(f"{biases}[{vector}] = {self.values.value(product.bias)};")
+                    code.line(f"{biases}[{vector}] = {self.values.value(gemm.bias)};")
             streams = self._streams(loops, panel, divisor, height)
             prefetches = [*prefetch, *self._prefetch_results(row + height)] if streams == 1 else []
             sums = tiles.multiply(
-                *(code, product.micro_kernel, tile, left, loops, panel.address),
+                *(code, gemm.micro_kernel, tile, left, loops, panel.address),
                 unroll_within=divisor,
                 start=start,
                 prefetches=prefetches,
                 streams=streams,
                 strips=panel.strips,
             )
-            if resumed and product.is_long:
+            if resumed and gemm.is_long:
                 with code.block(f"if ({resumed})"), tiles.each_sum(code, tile) as (r, v):
                     code.line(f"{sums}[{r}][{v}] += {so_far(r, v)};")
-            if product.in_registers:
+            if gemm.in_registers:
                 self._finish_in_registers(row, tile, sums)
             else:
                 tiles.spill(code, self.dtype, tile, sums, spilled(row), self.width)
@@ -147,14 +121,14 @@ class PanelWriter:
             with code.block(when_complete):
                 self._finish_from_memory(row, height, spilled(row))
 
-        counts, scale = self.region.row_counts, product.row_height
-        then = None if product.in_registers else finish
-        if product.operands.line is None:
+        counts, scale = self.region.row_counts, gemm.row_height
+        then = None if gemm.in_registers else finish
+        if gemm.operands.line is None:
             known = [x * scale for x in counts] if counts and isinstance(scale, int) else None
             tiles.over_rows(code, self.rows, known, self.tile.height, tile_at, then)
             return
         with code.loop("line", *self.region.rows) as line:
-            code.define(product.operands.line, "at", line)
+            code.define(gemm.operands.line, "at", line)
             self.rows_before = (line - self.region.rows[0]) * scale
             known = [scale] if isinstance(scale, int) else None
             tiles.over_rows(code, (0, scale), known, self.tile.height, tile_at, then)
@@ -164,9 +138,9 @@ class PanelWriter:
     ) -> int:
         """A few rows wait for their weights. The processor's own prefetcher follows each page
         apart, so it draws more from several at once, and costs nothing if they are in the cache."""
-        product, terms = self.product, divisor or loops[0].extent
-        few = height <= _FEW_ROWS and product.operands.line is None and not self.region.shifts
-        if isinstance(rows := product.rows * product.row_height, int):
+        gemm, terms = self.gemm, divisor or loops[0].extent
+        few = height <= _FEW_ROWS and gemm.operands.line is None and not self.region.shifts
+        if isinstance(rows := gemm.rows * gemm.row_height, int):
             few = rows <= self.tile.height
         if not few or panel.stored != panel.address or loops[1:] or not isinstance(terms, int):
             return 1
@@ -175,18 +149,18 @@ class PanelWriter:
         return math.gcd(terms, next((count for count in (8, 4, 2) if count <= most), 1))
 
     def _prefetch(self, panel: Slice, terms: Size) -> list[tiles.Prefetch]:
-        product, context = self.product, self.code.context
-        problem = product.problem
+        gemm, context = self.gemm, self.code.context
+        problem = gemm.problem
         rows = min(context.estimate(self.region.most_rows), max(problem.rows, 1))
         stay_cached = problem.weight_bytes < context.target.l2_bytes / 4
-        reach = product.prefetches.weights
+        reach = gemm.prefetch_weights
         needless = reach == "auto" and stay_cached and problem.rows > 8 * rows
         if panel.stored is None or reach == "off" or needless:
             return []
         passes = tiles.tile_count(self.rows[1] - self.rows[0], self.tile)
-        if not isinstance(product.rows, int):
+        if not isinstance(gemm.rows, int):
             # Prefetches matter most at the small end of an open size, and cost little at the other.
-            rows = min(rows, max(problem.rows // _RANGE_OF_SIZES, context.least(product.rows)))
+            rows = min(rows, max(problem.rows // _RANGE_OF_SIZES, context.least(gemm.rows)))
         typical = max(-(-rows * problem.row_height // self.tile.height), 1)
         distance = terms * panel.step_bytes * (2 if reach == "far" else 1)
         count = panel.strips.count if panel.strips else 1
@@ -195,9 +169,9 @@ class PanelWriter:
             distance = _NEAR_PREFETCH_BYTES // count
         following, step_bytes = f"(const char *)({panel.stored})", panel.step_bytes
         offsets: list[Size] = [0]
-        if panel.strips and (is_near or product.slice):
+        if panel.strips and (is_near or gemm.slice):
             offsets = [
-                k * panel.strips.apart * product.micro_kernel.panel.itemsize for k in range(count)
+                k * panel.strips.apart * gemm.micro_kernel.panel.itemsize for k in range(count)
             ]
             if not is_near:
                 # After a strip's last slice comes not its neighbour, but the next panel's strip.
@@ -208,9 +182,9 @@ class PanelWriter:
         return [tiles.prefetch_panel(self.code, following, step_bytes, passes, typical, offsets)]
 
     def _prefetch_results(self, row: Size) -> list[tiles.Prefetch]:
-        code, product = self.code, self.product
-        operands, epilogue = product.operands, product.epilogue
-        if not product.prefetches.results:
+        code, gemm = self.code, self.gemm
+        operands, epilogue = gemm.operands, gemm.epilogue
+        if not gemm.prefetch_results:
             return []
         places = []
         for load in (epilogue.place, *expr.loads(epilogue.body)):
@@ -223,7 +197,7 @@ class PanelWriter:
 
     def _each_vector(self) -> Iterator[int]:
         """The caller's loop body is written within a block for each vector of the panel."""
-        column = self.product.operands.column
+        column = self.gemm.operands.column
         for vector in range(self.tile.vectors):
             first = self.start + vector * self.lanes
             valid = self.stop - first
@@ -233,7 +207,7 @@ class PanelWriter:
                 yield vector
 
     def _finish_in_registers(self, row: Size, tile: Tile, sums: str) -> None:
-        code, operands, epilogue = self.code, self.product.operands, self.product.epilogue
+        code, operands, epilogue = self.code, self.gemm.operands, self.gemm.epilogue
         for vector in self._each_vector():
             self.values.hoist(epilogue.body, [operands.row])
             with code.loop("r", 0, tile.height, unroll=True) as r:
@@ -241,13 +215,13 @@ class PanelWriter:
                 epilogue.finish(self.values, f"{sums}[{r}][{vector}]")
 
     def _finish_from_memory(self, row: Size, height: Size, spilled: str) -> None:
-        code, operands = self.code, self.product.operands
+        code, operands = self.code, self.gemm.operands
         with code.loop("r", 0, height, unroll=False) as r:
             code.define(operands.row, "result_row", row + r)
 
             def finish() -> None:
                 column = operands.column - self.start if operands.column != 0 else 0
                 at = f"{spilled} + {code.size(r * self.width + column)}"
-                self.product.epilogue.finish(self.values, f"load_{short_name(self.dtype)}({at})")
+                self.gemm.epilogue.finish(self.values, f"load_{short_name(self.dtype)}({at})")
 
             self.values.sweep(operands.column, "column", self.start, self.stop, finish)

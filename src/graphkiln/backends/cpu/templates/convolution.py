@@ -13,7 +13,8 @@ import numpy as np
 from graphkiln.backends.cpu.codegen.unit import Function
 from graphkiln.backends.cpu.codegen.values import Values
 from graphkiln.backends.cpu.context import Context
-from graphkiln.backends.cpu.gemm.product import Operands, Product
+from graphkiln.backends.cpu.gemm.schedule import Operands
+from graphkiln.backends.cpu.gemm.template import Gemm
 from graphkiln.backends.cpu.template import Region, Stream
 from graphkiln.backends.cpu.templates.lines import Lines
 from graphkiln.ir import expr, primitives, sizes
@@ -25,7 +26,7 @@ from graphkiln.plan.groups import Group
 _LONG_LINE = 24
 
 
-class Convolution(Product):
+class Convolution(Gemm):
     name = "conv"
 
     def __init__(self, group: Group, context: Context) -> None:

@@ -3,22 +3,16 @@
 One query would leave all but one lane empty, so the features run across the lanes instead.
 """
 
-from __future__ import annotations
-
-from typing import TYPE_CHECKING
-
 import numpy as np
 
 from graphkiln.backends.common.causal_mask import visible_keys
 from graphkiln.backends.cpu.codegen.unit import Function
 from graphkiln.backends.cpu.codegen.values import TERMS_IN_A_BLOCK, Values
 from graphkiln.backends.cpu.context import Buffer
+from graphkiln.backends.cpu.templates.attention import Attention
 from graphkiln.ir import expr, primitives, sizes
 from graphkiln.ir.expr import Expr, Load
 from graphkiln.ir.sizes import Size
-
-if TYPE_CHECKING:
-    from graphkiln.backends.cpu.templates.attention import Attention
 
 
 def decode_attention(template: Attention, code: Function, weights: Buffer, sums: Buffer) -> None:

@@ -8,7 +8,8 @@ import numpy as np
 from graphkiln.backends.cpu.codegen.unit import Function
 from graphkiln.backends.cpu.codegen.values import Values
 from graphkiln.backends.cpu.context import Context
-from graphkiln.backends.cpu.gemm.product import Operands, Product
+from graphkiln.backends.cpu.gemm.schedule import Operands
+from graphkiln.backends.cpu.gemm.template import Gemm
 from graphkiln.backends.cpu.template import Region, Stream
 from graphkiln.ir import primitives, sizes
 from graphkiln.ir.addressing import unflatten
@@ -18,7 +19,7 @@ from graphkiln.ir.sizes import Size
 from graphkiln.plan.groups import Group
 
 
-class Matmul(Product):
+class Matmul(Gemm):
     """The left operand is read where it lies, unless it is bytes that the tile cannot take so."""
 
     name = "matmul"

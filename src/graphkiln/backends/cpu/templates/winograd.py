@@ -17,7 +17,7 @@ from graphkiln.backends.cpu.codegen.unit import Function
 from graphkiln.backends.cpu.codegen.values import Values
 from graphkiln.backends.cpu.context import Context
 from graphkiln.backends.cpu.gemm import tiles
-from graphkiln.backends.cpu.gemm.blocking import Problem, banded_cycles, choose_blocking
+from graphkiln.backends.cpu.gemm.blocking import BlockedTemplate, Problem
 from graphkiln.backends.cpu.gemm.micro_kernel import micro_kernel_for
 from graphkiln.backends.cpu.gemm.panels import STRIP, Panels
 from graphkiln.backends.cpu.template import Epilogue, Region, Stream, Template, aligned
@@ -59,7 +59,7 @@ def suits_winograd(group: Group, template: Template) -> bool:
     )
 
 
-class Winograd(Template):
+class Winograd(BlockedTemplate):
     """A row is one line of tiles, and a column is one panel."""
 
     def __init__(self, group: Group, context: Context, tile: int) -> None:
@@ -79,7 +79,7 @@ class Winograd(Template):
         self.point_stride = padded + 16 * (padded % 128 == 0)
 
         points = estimate(self.rows * self.across) * self.points
-        self.problem = problem = Problem(
+        problem = Problem(
             micro_kernel_for(FLOAT32, context.target),
             rows=estimate(self.rows),
             row_height=estimate(self.across),
@@ -92,12 +92,8 @@ class Winograd(Template):
             repeats=self.points,
             staging_cycles=points * padded / lanes * _INPUT_CYCLES,
         )
-        blocking = choose_blocking(self, problem)
+        self.block(problem, filters)
         self.points_ahead = self.setting("points_ahead", (1, 2, 0))
-        self.panels = Panels(filters, blocking.vectors, lanes)
-        self.columns, self.tile_columns = self.panels.count, blocking.panels
-        self.tile_rows = self.rows_for_any_size(blocking.rows, problem.rows, problem.left_bytes)
-        self.cycles = blocking.cycles * context.threads
         products = self.rows * self.across * self.points * self.channels * filters
         self.operations = {FLOAT32: 2 * products}
         self.title = self.titled(self.channels, filters, at=(self.height, self.width))
@@ -106,9 +102,6 @@ class Winograd(Template):
             source = self.strided(op.image)[0] if self.is_dense(op.image) else None
             length = tile * self.width * filters if even else None
             self.stream = Stream(length, source, problem.weight_bytes)
-
-    def arithmetic(self, rows: int) -> float:
-        return banded_cycles(self.problem, self.context.target, self.panels.vectors, rows)
 
     def bytes_read(self, operand: Tensor) -> Size:
         is_weights = operand is self.op.weights

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from graphkiln.backends.cuda.context import Context
-from graphkiln.backends.cuda.gemm.product import Array, Product
+from graphkiln.backends.cuda.gemm.template import Array, Gemm
 from graphkiln.ir import expr, primitives, sizes
 from graphkiln.ir.addressing import unflatten
 from graphkiln.ir.expr import Expr
@@ -11,7 +11,7 @@ from graphkiln.ir.sizes import Shape, Size
 from graphkiln.plan.groups import Group
 
 
-class Convolution(Product):
+class Convolution(Gemm):
     def __init__(self, group: Group, context: Context) -> None:
         super().__init__(group, context)
         op, shape = group.anchor.op, group.anchor.shape

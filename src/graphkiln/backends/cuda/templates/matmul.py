@@ -1,7 +1,7 @@
 """Matmul, with weights that are plain or coded, or with none."""
 
 from graphkiln.backends.cuda.context import Context
-from graphkiln.backends.cuda.gemm.product import Array, Product
+from graphkiln.backends.cuda.gemm.template import Array, Gemm
 from graphkiln.ir import primitives, sizes
 from graphkiln.ir.addressing import unflatten
 from graphkiln.ir.expr import Expr
@@ -10,7 +10,7 @@ from graphkiln.ir.sizes import Shape, Size
 from graphkiln.plan.groups import Group
 
 
-class Matmul(Product):
+class Matmul(Gemm):
     name = "matmul"
 
     def __init__(self, group: Group, context: Context) -> None:

@@ -50,7 +50,7 @@ def _without_scale(score: Expr) -> tuple[Expr, float]:
     return score, 1.0
 
 
-class Attention(Template):
+class FlashAttention(Template):
     name = "attention"
 
     def __init__(self, group: Group, context: Context) -> None:

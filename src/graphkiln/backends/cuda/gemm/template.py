@@ -35,7 +35,7 @@ _FEWEST_COLUMNS = 8
 _SHORT_EPILOGUE = 8
 
 
-class Product(Template):
+class Gemm(Template):
     """`groups` products of [rows, depth] by [depth, columns].
 
     Floats up to float32, and bytes, go through `tl.dot`. The rest, and convolutions with narrow
@@ -167,7 +167,7 @@ class _Packed:
 
 @dataclass(frozen=True)
 class _Tiles:
-    product: Product
+    product: Gemm
     tile: Tile
     packed: _Packed | None
     parts: Buffer | None

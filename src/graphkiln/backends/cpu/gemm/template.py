@@ -1,0 +1,122 @@
+"""The GEMM behind matmul and convolution: packs the right operand, and loops over its panels."""
+
+from abc import abstractmethod
+from collections.abc import Callable
+from contextlib import ExitStack
+from functools import partial
+
+import numpy as np
+
+from graphkiln.backends.common.indices import extent_of
+from graphkiln.backends.cpu.codegen.transposes import Span, rearrange
+from graphkiln.backends.cpu.codegen.unit import Function
+from graphkiln.backends.cpu.codegen.values import Values
+from graphkiln.backends.cpu.gemm.panel_writer import PanelWriter
+from graphkiln.backends.cpu.gemm.panels import STRIP, Panels, Slice, Strips
+from graphkiln.backends.cpu.gemm.schedule import GemmSchedule
+from graphkiln.backends.cpu.template import Region, aligned
+from graphkiln.ir import sizes
+from graphkiln.ir.addressing import flatten
+from graphkiln.ir.expr import Expr
+from graphkiln.ir.sizes import Size
+
+
+class Gemm(GemmSchedule):
+    @abstractmethod
+    def left_rows(self, code: Function, region: Region, scratch: str) -> Callable[[], str]:
+        """Make the left operand ready. The result gives the address of the current row."""
+
+    def staging_bytes(self, most_rows: Size) -> Size:
+        return 0
+
+    def _scratch_parts(self, most_rows: Size) -> list[Size]:
+        row_bytes = self.panels.width * self.dtype.itemsize
+        made = self.depth if isinstance(self.operands.right, Expr) else 0
+        if self.dequantizer:
+            made = (
+                self.slice or sizes.ceildiv(self.depth, self.dequantizer.run) * self.dequantizer.run
+            )
+        return [
+            aligned(made * row_bytes),
+            aligned(most_rows * self.row_height * row_bytes) if self.slice else 0,
+            # The last step of a row may reach beyond it, where it meets weights of 0.
+            aligned(self.staging_bytes(most_rows) + 4 * (self.micro_kernel.terms > 1)),
+        ]
+
+    def scratch_bytes(self, most_rows: Size) -> Size:
+        return sizes.total(self._scratch_parts(most_rows))
+
+    def emit(self, code: Function, region: Region) -> None:
+        operands, panels = self.operands, self.panels
+        packing, sums, _ = self._scratch_parts(region.most_rows)
+        left = self.left_rows(code, region, f"scratch + {code.size(packing + sums)}")
+        source = self._source(code)
+        with code.loop("panel", *region.columns) as position:
+            group, panel = 0, position  # type: Size, Size
+            if operands.group != 0:
+                group, panel = position // panels.count, code.let("part", position % panels.count)
+                code.define(operands.group, "group", group)
+            start = code.let("first_column", panel * panels.width)
+            for header, kind in zip(panels.headers(code.size(panel)), panels.kinds, strict=True):
+                with code.block(header):
+                    vectors, count = kind
+                    stop = start + count
+                    if not isinstance(count, int):
+                        stop = code.let("stop", sizes.minimum(start + panels.width, count))
+                    writer = PanelWriter(self, code, region, left, vectors, start, stop)
+                    slices = partial(source, Span(operands.column, start, stop), vectors)
+                    writer.emit(slices, f"scratch + {code.size(packing)}")
+
+    def _source(self, code: Function) -> Callable[[Span, int, Size, Size], Slice]:
+        """Gives a panel's slice, by its columns and vectors and turns of the outermost loop."""
+        if self.dequantizer:
+            return self.dequantizer.source(code, self.panels)
+        if isinstance(self.operands.right, Expr):
+            return partial(self._rearranged, code, self.operands.right)
+        weights = self.operands.right
+        assert isinstance(weights, np.ndarray)
+        if self.micro_kernel.terms > 1:
+            extents = [self.context.estimate(x.extent) for x in self.terms]
+            weights = self.micro_kernel.grouped(weights.reshape(-1, *extents, weights.shape[-1]))
+        layout = Panels(self.panels.columns, 1, STRIP) if self.in_strips else self.panels
+        steps = self.context.estimate(self.stored_steps)
+        packed = layout.pack(weights, steps, flush_denormals=self.keeps_denormals)
+        return partial(self._stored, code, code.packed(packed), layout)
+
+    def _before(self, width: int, turn: Size) -> Size:
+        return turn * sizes.product(x.extent for x in self.loops[1:]) * width
+
+    def _stored(
+        self,
+        code: Function,
+        weights: str,
+        layout: Panels,
+        columns: Span,
+        vectors: int,
+        first: Size,
+        count: Size,
+    ) -> Slice:
+        width, strips = vectors * self.context.lanes, None
+        if self.in_strips:
+            ends = f"{code.size(first + count)} == {code.size(self.loops[0].extent)}"
+            width, strips = STRIP, Strips(-(-width // STRIP), STRIP * self.stored_steps, ends)
+        panel = (self.operands.group * layout.padded_columns + columns.start) * self.stored_steps
+        address = f"{weights} + {code.size(panel + self._before(width, first))}"
+        return Slice(address, address, width * self.micro_kernel.panel.itemsize, strips)
+
+    def _rearranged(
+        self, code: Function, right: Expr, columns: Span, vectors: int, first: Size, count: Size
+    ) -> Slice:
+        """The whole panel is packed along with its first slice."""
+        values, terms = Values(code), self.operands.terms
+        packed = code.local_buffer("packed", self.dtype, "scratch")
+        row = flatten(terms, [extent_of(term) for term in terms])
+        offset = columns.variable - columns.start if columns.variable != 0 else 0
+        place = packed.at(row * vectors * self.context.lanes + offset)
+        with code.block(f"if ({code.size(first)} == 0)" * (first != 0)), ExitStack() as nest:
+            for term in terms[:-1]:
+                nest.enter_context(code.over(term, "term"))
+            inner = Span.whole(terms[-1])
+            rearrange(values, right, inner, columns, lambda x: values.store(place, x))
+        skipped = self._before(vectors * self.context.lanes, first)
+        return Slice(f"{code.pointer(packed)} + {code.size(skipped)}")

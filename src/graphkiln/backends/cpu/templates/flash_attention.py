@@ -1,0 +1,327 @@
+"""Attention that never stores its score matrix.
+
+Queries run across the lanes. Keys and values are then the left operands of both products, so they
+need no transposing, and a row's maximum and sum are plain vector operations. Keys come a block at a
+time, and what has been summed is rescaled whenever a maximum grows. Each block is summed from zero,
+so that a long row keeps its digits.
+"""
+
+import itertools
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+from graphkiln.backends.common.causal_mask import visible_keys
+from graphkiln.backends.cpu.codegen.transposes import Span, rearrange
+from graphkiln.backends.cpu.codegen.unit import Function, element_type, vector_type
+from graphkiln.backends.cpu.codegen.values import Values, literal
+from graphkiln.backends.cpu.context import Buffer, Context
+from graphkiln.backends.cpu.costs import units_per_tile
+from graphkiln.backends.cpu.gemm import tiles
+from graphkiln.backends.cpu.gemm.micro_kernel import micro_kernel_for
+from graphkiln.backends.cpu.gemm.tiles import Terms, Tile
+from graphkiln.backends.cpu.template import ALIGNMENT, Region, aligned
+from graphkiln.backends.cpu.templates.attention import Attention
+from graphkiln.backends.cpu.templates.decode_attention import decode_attention
+from graphkiln.ir import expr, primitives, sizes
+from graphkiln.ir.addressing import unflatten
+from graphkiln.ir.dtypes import FLOAT32, short_name
+from graphkiln.ir.sizes import Size
+from graphkiln.ir.tensor import Tensor
+from graphkiln.plan.groups import Group
+
+_SOFTMAX_CYCLES = 10
+# The softmax keeps a maximum and a sum in registers for each.
+_MOST_VECTORS = 4
+_MANY_QUERIES = 128
+
+
+@dataclass(frozen=True)
+class _Blocking:
+    vectors: int
+    keys: int
+
+    def __str__(self) -> str:
+        return f"vectors={self.vectors} keys={self.keys}"
+
+
+class FlashAttention(Attention):
+    """A row is one head, and a column is one panel of its queries."""
+
+    def __init__(self, group: Group, context: Context) -> None:
+        super().__init__(group, context)
+        op, estimate = self.op, context.estimate
+        self.micro_kernel = micro_kernel_for(self.dtype, context.target)
+        batch, heads = op.score_shape[:2]
+        queries = estimate(self.queries)
+        # An open number of queries gets narrower panels too, so the widest must suit many.
+        many = self.queries if isinstance(self.queries, int) else max(queries, _MANY_QUERIES)
+        widths = sorted(range(_MOST_VECTORS, 0, -1), key=lambda x: self._cycles(x, many))
+        candidates = [_Blocking(x, self._block(x, share)) for x in widths for share in (2, 1, 4)]
+        self.blocking = self.choose("blocks", candidates)
+        self.width = self.blocking.vectors * context.lanes
+        self.rows, self.columns = batch * heads, sizes.ceildiv(self.queries, self.width)
+        head_cycles = self._cycles(self.blocking.vectors, queries)
+        self.cycles = self._cycles(widths[0], queries) * estimate(self.rows)
+        panels = max(estimate(self.columns), 1)
+        self.tile_rows = units_per_tile(estimate(self.rows), head_cycles, context.threads)
+        self.tile_columns = units_per_tile(panels, head_cycles / panels, 1)
+        self.value_stride = sizes.ceildiv(self.value_depth, context.lanes) * context.lanes
+        terms = sizes.product(op.score_shape) * (self.depth + self.value_depth)
+        self.operations = {self.dtype: 2 * terms}
+        self.title = self.titled(heads, self.queries, self.keys, self.depth)
+
+    def tile(self, vectors: int) -> Tile:
+        return tiles.tallest(self.context.target, self.micro_kernel, vectors)
+
+    def _cycles(self, vectors: int, queries: int) -> float:
+        """Of one head."""
+        target, estimate = self.context.target, self.context.estimate
+
+        def panel(count: int) -> float:
+            tile, keys = self.tile(count), estimate(self.keys)
+            padded = -(-keys // tile.height) * tile.height
+            scores = tiles.rows_cycles(target, tile, padded) * estimate(self.depth)
+            values = tiles.rows_cycles(target, tile, estimate(self.value_depth)) * keys
+            return scores + values + count * keys * _SOFTMAX_CYCLES
+
+        whole, rest = divmod(-(-queries // self.context.lanes), vectors)
+        return whole * panel(vectors) + (panel(rest) if rest else 0) + vectors
+
+    def _block(self, vectors: int, share_of_l1: int) -> int:
+        target, height = self.context.target, self.tile(vectors).height
+        most = target.l1_bytes // share_of_l1 // (vectors * target.vector_bytes)
+        keys = self.keys if isinstance(self.keys, int) and self.keys > 0 else most
+        granule = math.lcm(height, 2)
+        return -(-keys // (-(-keys // most) * granule)) * granule
+
+    def scratch_parts(self) -> dict[str, Size]:
+        """In bytes. `values` is a head's, side by side, and `copied` counts how many are there."""
+        counts = {
+            "queries": self.depth * self.width,
+            "scores": self.blocking.keys * self.width,
+            "sums": self.value_depth * self.width,
+            "factors": self.width,
+            "values": self.keys * self.value_stride,
+        }
+        return {"copied": ALIGNMENT} | {x: n * self.dtype.itemsize for x, n in counts.items()}
+
+    def scratch_bytes(self, most_rows: Size) -> Size:
+        return aligned(sizes.total(self.scratch_parts().values()))
+
+    def _kinds(self) -> list[int]:
+        """The widths of panel that get code, in vectors, widest first."""
+        most, lanes = self.blocking.vectors, self.context.lanes
+        if not isinstance(self.queries, int):
+            return sorted({most, -(-most // 2), 1}, reverse=True)
+        whole, rest = divmod(-(-self.queries // lanes), most)
+        return [most] * (whole > 0) + [rest] * (rest > 0)
+
+    def emit(self, code: Function, region: Region) -> None:
+        with code.loop("row", *region.rows) as row:
+            image, head = unflatten(row, self.op.score_shape[:2])
+            code.define(self.at[0], "batch", image)
+            code.define(self.at[1], "head", head)
+            if self._may_be_alone():
+                with code.block(f"if ({code.size(self.queries)} == 1)"):
+                    buffers = self.buffers(code)
+                    decode_attention(self, code, buffers["values"], buffers["sums"])
+                    code.line("continue;")
+                if self.queries == 1:
+                    return
+            code.line("int64_t *copied = (int64_t *)scratch;")
+            code.line(
+                f"if (!staged || {code.size(region.rows[1] - region.rows[0])} > 1) *copied = 0;"
+            )
+            with code.loop("panel", *region.columns) as panel:
+                start = code.let("first_query", panel * self.width)
+                stop = code.let("stop", sizes.minimum(start + self.width, self.queries))
+                _PanelWriter(self, code, Span(self.at[2], start, stop)).emit(self._kinds())
+
+    def _may_be_alone(self) -> bool:
+        """Whether to write the code for one query, which needs the features side by side."""
+        steps = [self.strided(x)[1].strides[3] for x in (self.op.key, self.op.value)]
+        # Where every key is a query too, one query is no work either way.
+        return steps == [1, 1] and self.queries != self.keys and not sizes.at_most(2, self.queries)
+
+    def buffers(self, code: Function) -> dict[str, Buffer]:
+        parts = self.scratch_parts()
+        return {
+            hint: code.local_buffer(hint, self.dtype, f"scratch + {code.size(offset)}")
+            for hint, offset in zip(
+                list(parts)[1:], itertools.accumulate(parts.values()), strict=False
+            )
+        }
+
+
+class _PanelWriter:
+    def __init__(self, template: FlashAttention, code: Function, queries: Span) -> None:
+        self.template, self.code, self.queries = template, code, queries
+        self.values, self.dtype, self.lanes = Values(code), template.dtype, code.context.lanes
+        self.name, self.micro_kernel = short_name(self.dtype), template.micro_kernel
+        buffers = template.buffers(code).values()
+        self.turned, self.scores, self.sums, self.factors, self.copy = buffers
+
+    def emit(self, kinds: list[int]) -> None:
+        code, template, values, queries = self.code, self.template, self.values, self.queries
+        count = queries.stop - queries.start
+        width = code.let("width", self._width(count, kinds))
+        lane = queries.variable - queries.start if queries.variable != 0 else 0
+        query = template.operand(template.op.query, (*template.at[:3], template.term))
+        place = self.turned.at(template.term * width + lane)
+        rearrange(
+            values, query, Span.whole(template.term), queries, lambda x: values.store(place, x)
+        )
+        for position, vectors in enumerate(kinds):
+            test = "" if vectors == kinds[-1] else f"if ({width} == {vectors * self.lanes})"
+            with code.block(f"else {test}".strip() if position else test):
+                self._attend(vectors)
+        factor = self.factors.at(lane)
+        result = self.sums.at(template.feature * width + lane) * factor
+        if template.op.zeroed_rows != "none" or not sizes.at_most(1, template.keys):
+            result = expr.where(expr.call("eq", factor, 0), 0, result)
+        features = Span.whole(template.feature)
+        rearrange(values, result, queries, features, lambda x: template.epilogue.finish(values, x))
+
+    def _width(self, count: Size, kinds: list[int]) -> Size | str:
+        widths = [vectors * self.lanes for vectors in kinds]
+        tests = (f"{self.code.size(count)} > {b} ? {a} : " for a, b in itertools.pairwise(widths))
+        return "".join(tests) + str(widths[-1]) if len(widths) > 1 else widths[0]
+
+    def _attend(self, vectors: int) -> None:
+        code, template, name = self.code, self.template, self.name
+        width, sums = vectors * self.lanes, code.pointer(self.sums)
+        # Not minus infinity, so that a hidden score gives exp(-inf) and never exp(inf - inf).
+        lowest = literal(float(np.finfo(self.dtype).min), self.dtype)
+        code.line(f"{vector_type(self.dtype)} peak[{vectors}], total[{vectors}], decay[{vectors}];")
+        with code.loop("v", 0, vectors, unroll=True) as v:
+            code.line(f"peak[{v}] = splat_{name}({lowest}), total[{v}] = splat_{name}(0);")
+        with code.loop("k", 0, template.value_depth * width, self.lanes) as k:
+            code.line(f"store_{name}({sums} + {k}, splat_{name}(0));")
+        batch, head = template.at[:2]
+        visible = code.let("visible", visible_keys(template.op, batch, head, self.queries.stop - 1))
+        with code.loop("first_key", 0, visible, template.blocking.keys) as first:
+            count = code.let("keys", sizes.minimum(visible - first, template.blocking.keys), 1)
+            self._multiply_keys(template.tile(vectors), first, count)
+            self._softmax(vectors, first, count)
+            self._copy_values(first + count)
+            self._multiply_values(template.tile(vectors), first, count)
+        with code.loop("v", 0, vectors, unroll=True) as v:
+            factor, zero = f"splat_{name}(1) / total[{v}]", f"splat_{name}(0)"
+            if template.op.zeroed_rows != "none":
+                kept = f"{template.keeps_row}_{name}({zero}, total[{v}])"
+                factor = f"where_{name}({kept}, {factor}, {zero})"
+            elif not sizes.at_most(1, template.keys):
+                factor = f"{code.size(template.keys)} ? {factor} : {zero}"
+            code.line(f"store_{name}({code.pointer(self.factors)} + {v} * GK_LANES, {factor});")
+
+    def _row(self, operand: Tensor, key: Size) -> str:
+        source, layout = self.template.strided(operand)
+        pointer = self.code.pointer(self.code.context.buffer(source))
+        return f"{pointer} + {self.code.size(layout.at((*self.template.at[:2], key, 0)))}"
+
+    def _multiply_keys(self, tile: Tile, first: Size, count: Size) -> None:
+        code, template, width = self.code, self.template, tile.vectors * self.lanes
+        op, strides = template.op, template.strided(template.op.key)[1].strides
+        with code.loop("key", 0, count, tile.height) as row:
+
+            def left(r: Size) -> str:
+                # The last tile repeats its last key, rather than needing code of its own.
+                return self._row(op.key, first + sizes.minimum(row + r, count - 1))
+
+            # A head's rows lie too far apart for the processor to see where they go on.
+            wanted = [(self._row(op.key, first + row + tile.height), strides[2])] * (
+                strides[3] == 1
+            )
+            if (steps := template.strided(op.value)[1].strides)[3] == 1:
+                fresh = f"*copied <= {code.size(first)}"
+                address = (
+                    f"{fresh} ? {self._row(op.value, first + row)} : {code.pointer(self.sums)}"
+                )
+                start = code.declare(f"const {element_type(self.dtype)} *", "coming", address)
+                wanted.append((start, code.let("step", f"{fresh} ? {code.size(steps[2])} : 0")))
+            sums = tiles.multiply(
+                *(code, self.micro_kernel, tile, left, [Terms(template.depth, strides[3])]),
+                code.pointer(self.turned),
+                prefetches=[tiles.prefetch_rows(code, wanted, self.dtype)],
+            )
+            to = f"{code.pointer(self.scores)} + {code.size(row * width)}"
+            tiles.spill(code, self.dtype, tile, sums, to, width)
+
+    def _softmax(self, vectors: int, first: Size, count: Size) -> None:
+        code, template, name, values = self.code, self.template, self.name, self.values
+        exp, larger = ("exp_nonpositive", "at_least") if self.dtype == FLOAT32 else ("exp", "max")
+        code.line(f"{vector_type(self.dtype)} before[{vectors}], added[{vectors}];")
+        with code.loop("v", 0, vectors, unroll=True) as v:
+            code.line(f"before[{v}] = peak[{v}];")
+
+        def at(row: Size, v: Size) -> str:
+            return f"{code.pointer(self.scores)} + {code.size((row * vectors + v) * self.lanes)}"
+
+        with code.loop("key", 0, count, unroll=False) as row:
+            code.define(template.at[3], "at", first + row)
+            with code.loop("v", 0, vectors, unroll=True) as v:
+                query = self.queries.start + v * self.lanes
+                code.define(self.queries.variable, "query", query)
+                mask = f"first_lanes({code.size(self.queries.stop - query)})"
+                whole = isinstance(template.queries, int) and template.queries % self.lanes == 0
+                with values.across(self.queries.variable, None if whole else mask):
+                    code.names[primitives.raw_score(self.dtype)] = f"load_{name}({at(row, v)})"
+                    score = code.declare(
+                        vector_type(self.dtype), "score", values.value(template.score)
+                    )
+                code.line(f"store_{name}({at(row, v)}, {score});")
+                code.line(f"peak[{v}] = {larger}_{name}(peak[{v}], {score});")
+        with code.loop("v", 0, vectors, unroll=True) as v:
+            code.line(f"decay[{v}] = {exp}_{name}(before[{v}] - peak[{v}]);")
+            code.line(f"added[{v}] = splat_{name}(0);")
+        with (
+            code.loop("key", 0, count, unroll=False) as row,
+            code.loop("v", 0, vectors, unroll=True) as v,
+        ):
+            weight = f"{exp}_{name}(load_{name}({at(row, v)}) - peak[{v}])"
+            weight = code.declare(vector_type(self.dtype), "weight", weight)
+            code.line(f"store_{name}({at(row, v)}, {weight}), added[{v}] += {weight};")
+        with code.loop("v", 0, vectors, unroll=True) as v:
+            code.line(f"total[{v}] = fma_{name}(total[{v}], decay[{v}], added[{v}]);")
+
+    def _copy_values(self, stop: Size) -> None:
+        """Where they lie, one feature of all the keys would crowd a few sets of the cache."""
+        code, template, values = self.code, self.template, self.values
+        key, feature = template.at[3], Span.whole(template.feature)
+        value = template.operand(template.op.value, (*template.at[:2], key, feature.variable))
+        place = self.copy.at(key * template.value_stride + feature.variable)
+        with code.loop("key", code.let("done", "*copied"), stop) as position:
+            code.define(key, "at", position)
+            values.sweep(
+                feature.variable,
+                "feature",
+                0,
+                feature.stop,
+                lambda: values.store(place, values.value(value)),
+            )
+        code.line(f"*copied = gk_max(*copied, {code.size(stop)});")
+
+    def _multiply_values(self, most: Tile, first: Size, count: Size) -> None:
+        code, template, width = self.code, self.template, most.vectors * self.lanes
+
+        def tile_at(row: Size, height: int) -> None:
+            tile = Tile(height, most.vectors)
+            place = f"{code.pointer(self.sums)} + {code.size(row * width)}"
+
+            def left(r: Size) -> str:
+                offset = first * template.value_stride + row + r
+                return f"{code.pointer(self.copy)} + {code.size(offset)}"
+
+            terms, scores = [Terms(count, template.value_stride)], code.pointer(self.scores)
+            sums = tiles.multiply(code, self.micro_kernel, tile, left, terms, scores)
+            with tiles.each_sum(code, tile) as (r, v):
+                at = f"{place} + {code.size(r * width + v * self.lanes)}"
+                total = f"fma_{self.name}(load_{self.name}({at}), decay[{v}], {sums}[{r}][{v}])"
+                code.line(f"store_{self.name}({at}, {total});")
+
+        depth = template.value_depth
+        tiles.over_rows(
+            code, (0, depth), [depth] if isinstance(depth, int) else None, most.height, tile_at
+        )

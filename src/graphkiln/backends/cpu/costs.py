@@ -4,7 +4,7 @@ from graphkiln.targets import Target
 
 # Short enough that threads finish together, and long enough that taking a tile costs nothing.
 TILE_CYCLES = 10_000
-# What one core draws from beyond its own caches.
+# One core's bandwidth from L3 and memory.
 FAR_BYTES_PER_CYCLE = 4
 
 
@@ -22,7 +22,7 @@ def evicted(footprint: float, target: Target) -> float:
 
 
 def elapsed(arithmetic: float, far_bytes: float, fetching: float = 1) -> float:
-    """Prefetching hides most of the shorter behind the longer.
+    """Cycles for arithmetic and memory traffic together. Prefetching overlaps most of the two.
 
     `fetching` is the share of the arithmetic during which the bytes are read.
     """

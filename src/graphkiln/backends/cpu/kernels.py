@@ -40,7 +40,7 @@ _TEMPLATES: dict[type[primitives.Op], type[Template]] = {
     primitives.Sort: Sort,
     primitives.Scatter: Scatter,
 }
-# A kernel that gives each thread this many tiles' worth of work gains nothing from company.
+# A kernel that gives each thread this many tiles of work gains nothing by overlapping others.
 _TILES_THAT_FILL = 24
 _KERNELS_IN_A_KEY = 6
 
@@ -60,7 +60,7 @@ class CpuKernel(Kernel):
 
 
 def templates_for(groups: Sequence[Group], context: Context, options: Options) -> list[Template]:
-    """A small kernel among other branches is left to its share of the threads."""
+    """A small kernel that can overlap other branches is planned for its share of the threads."""
     templates = []
     for group in groups:
         templates.append(template := _template(group, context, options.optimize))
@@ -83,7 +83,11 @@ def _share_threads(
 ) -> list[Template]:
     """Of some kernels that could overlap, decide which do: the small ones, none, or all."""
     large = [_is_large(x.cycles, context) for x in shares]
-    ways = ["small", *["none"] * (not all(large)), *["all"] * any(large)]
+    ways = ["small"]
+    if not all(large):
+        ways.append("none")
+    if any(large):
+        ways.append("all")
     outlines = " ".join(x.outline for x in itertools.islice(shares, _KERNELS_IN_A_KEY))
     key = f"streams for {len(shares)} from {outlines}"
     choice = context.decisions.choose("subgraph", key, [f"overlap={way}" for way in ways])

@@ -1,14 +1,14 @@
-"""What all kernels share: each writes the code for one region of its result.
+"""The base of the CPU's templates. Each writes the C for one region of its result.
 
 A result is a grid of `rows` by `columns`, in units that the template chooses. Threads take tiles
-of that grid, and a chain of kernels takes bands of rows.
+of that grid, and a depth-first chain of kernels takes bands of rows.
 """
 
 from abc import ABC, abstractmethod
 from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, TypeVar
+from typing import Any, Protocol, TypeVar
 
 from graphkiln.backends.common.epilogue import lower_epilogue
 from graphkiln.backends.common.template import BaseTemplate
@@ -49,13 +49,35 @@ class Region:
     columns: tuple[Size, Size]
     most_rows: Size
     row_counts: frozenset[int] | None
-    # Whether the rows depend on which thread ran the tile before. No sum's order may then depend
-    # on a row's place among them.
+    # Whether the first row depends on which thread ran the tile before. If so, a row's order of
+    # summation must not depend on its place in the region, or results would vary from run to run.
     shifts: bool = False
 
 
+class SourceBounds(Protocol):
+    """Bounds inference for a chain: which elements of its source a template's rows read."""
+
+    def source_range(self, begin: Size, end: Size) -> tuple[Size, Size]: ...
+
+    def source_span(self, rows: Size) -> Size:
+        """The most elements in the `source_range` of so many rows."""
+
+
 @dataclass(frozen=True)
-class Stream:
+class DenseRows:
+    """Each row reads its own `length` adjacent elements."""
+
+    length: Size
+
+    def source_range(self, begin: Size, end: Size) -> tuple[Size, Size]:
+        return begin * self.length, end * self.length
+
+    def source_span(self, rows: Size) -> Size:
+        return rows * self.length
+
+
+@dataclass(frozen=True)
+class Chaining:
     """How a template can be a link in a chain: row k is `row_length` adjacent result elements.
 
     A template whose rows differ in length can only end a chain. `source` is the operand that rows
@@ -64,7 +86,8 @@ class Stream:
 
     row_length: Size | None
     source: Tensor | None
-    weight_bytes: int
+    bounds: SourceBounds | None
+    weight_bytes: int = 0
 
 
 class Template(BaseTemplate[Context], ABC):
@@ -73,16 +96,16 @@ class Template(BaseTemplate[Context], ABC):
     # The most rows and columns in one tile.
     tile_rows: Size = 1
     tile_columns: Size = 1
-    # Whether a thread's tiles run down the rows, and so share their columns instead.
+    # Whether a thread's consecutive tiles have the same columns, rather than the same rows.
     runs_down = False
-    # Whether it stays on the first stream, where that is not left to its size.
+    # Whether it takes all the threads, and so stays on the first stream. None: its size decides.
     fills_pool: bool | None = None
     # Whether it could have gone on as a chain with the kernel that reads it.
     ends_chain = False
-    # Of all threads together, waiting for weights and for each other included.
+    # The estimated cost, summed over the threads, with their waits for memory and each other.
     cycles: float
-    stream: Stream | None = None
-    # Of a product.
+    chaining: Chaining | None = None
+    # Only GEMMs, convolutions and attention have one.
     epilogue: "Epilogue"
 
     def __init__(self, group: Group, context: Context) -> None:
@@ -109,29 +132,23 @@ class Template(BaseTemplate[Context], ABC):
     def scratch_bytes(self, most_rows: Size) -> Size:
         return 0
 
-    def source_range(self, begin: Size, end: Size) -> tuple[Size, Size]:
-        """The elements of `stream.source` that these rows read."""
-        raise NotImplementedError
-
-    def source_span(self, rows: Size) -> Size:
-        """The most elements in the `source_range` of so many rows."""
-        raise NotImplementedError
-
     def arithmetic(self, rows: int) -> float:
-        """The cycles of the whole result in bands of so many rows, were all of it in the cache."""
+        """The cycles for the whole result in bands of so many rows, without cache misses."""
         return self.cycles
 
     def reads_only_as_source(self) -> bool:
-        """Whether `source_range` covers every reading of the stream's source."""
-        assert self.stream is not None
+        """Whether `source_range` covers every read of the chain's source."""
+        assert self.chaining is not None
         group = self.group
         direct = [self.strided(x)[0] for x in group.anchor.op.direct_operands]
         late = group.result.op.operands if group.result is not group.anchor else ()
-        return sum(x is self.stream.source for x in direct) <= 1 and self.stream.source not in late
+        return (
+            sum(x is self.chaining.source for x in direct) <= 1 and self.chaining.source not in late
+        )
 
     @property
     def weights_key(self) -> tuple[object, ...] | None:
-        """What names this template's constant weights in every bucket."""
+        """Identifies this template's constant weights across buckets."""
         anchor = self.group.anchor
         if isinstance(anchor.op, WeightOnlyMatmul):
             return self.name, anchor.nodes[-1:], anchor.op.right.shape
@@ -159,7 +176,7 @@ class Template(BaseTemplate[Context], ABC):
 
     @property
     def outline(self) -> str:
-        """The title with what it leaves out, for the key of a choice across kernels."""
+        """The title with the result's type and shape, for keys of choices across kernels."""
         result = self.group.result
         return f"{self.title}:{short_name(result.dtype)}[{sizes_text(result.shape)}]"
 
@@ -194,7 +211,7 @@ class Epilogue:
         self._estimate = context.estimate
 
     def take_bias(self, column: Size) -> Expr:
-        """Give what the sums can start from, so that the epilogue need not add it."""
+        """Remove a bias per column from the epilogue and return it, to initialise the sums."""
         readers = [node for node in expr.walk(self.body) if self.raw in node.children]
         if len(readers) == 1 and isinstance(added := readers[0], Call) and added.name == "add":
             bias = added.arguments[added.arguments[0] is self.raw]

@@ -5,11 +5,11 @@ from dataclasses import dataclass
 
 from graphkiln.backends.common.kernel_info import describe_kernel
 from graphkiln.backends.cuda.codegen.code import KERNEL_NAME, Code
-from graphkiln.backends.cuda.codegen.map_reduce import Loops
 from graphkiln.backends.cuda.context import Context, Fault, Memory, Weights
-from graphkiln.backends.cuda.template import Pass, Template
+from graphkiln.backends.cuda.template import Launch, Template
 from graphkiln.backends.cuda.templates.convolution import Convolution
 from graphkiln.backends.cuda.templates.flash_attention import FlashAttention
+from graphkiln.backends.cuda.templates.loops import Loops
 from graphkiln.backends.cuda.templates.matmul import Matmul
 from graphkiln.backends.cuda.templates.sequential import Scan, Scatter, Sort
 from graphkiln.backends.cuda.toolchain.compiler import TritonSource
@@ -30,7 +30,7 @@ _TEMPLATES: dict[type[primitives.Op], type[Template]] = {
     primitives.Sort: Sort,
     primitives.Scatter: Scatter,
 }
-# With this many programs for each multiprocessor, a kernel gains nothing from company.
+# With this many programs per multiprocessor, a kernel gains nothing by overlapping others.
 _PROGRAMS_THAT_FILL = 8
 # More would push other data out of L2.
 _PREFETCHED_BYTES = range(16, 2**24)
@@ -66,13 +66,13 @@ def write_kernel(group: Group, context: Context, reason: str) -> GpuKernel:
     result, estimate = group.result, context.estimate
     template = _TEMPLATES[type(group.anchor.op)](group, context)
     is_filled = sizes.product(sizes.minimum(extent, 1) for extent in result.shape)
-    passes = template.passes() if is_filled != 0 else ()
-    calls = tuple(_call(template, x, is_filled) for x in passes)
+    launches = template.launches() if is_filled != 0 else ()
+    calls = tuple(_call(template, x, is_filled) for x in launches)
     for choice in template.choices:
         context.decisions.apply(choice, group.nodes)
     owners = [context.homes[x].owner for x in group.reads]
-    # Several threads may hold one element, and only one of them stores. A late one must not take
-    # that result for an index.
+    # Several threads may load one index from data. If the result replaced it, a late thread would
+    # check the result instead, and report a false fault.
     may_replace = not any(isinstance(x, Fault) for call in calls for x in call.pointers)
     overwritable = tuple(
         x
@@ -98,10 +98,10 @@ def write_kernel(group: Group, context: Context, reason: str) -> GpuKernel:
     )
 
 
-def _call(template: Template, launch: Pass, is_filled: Size) -> Call:
-    programs = launch.write(code := Code(is_wide=False))
+def _call(template: Template, launch: Launch, is_filled: Size) -> Call:
+    programs = launch.write(code := Code(int64_indices=False))
     if code.overflows:
-        programs = launch.write(code := Code(is_wide=True))
+        programs = launch.write(code := Code(int64_indices=True))
     pointers, symbols = code.pointers.values(), tuple(x for _, x in code.symbols.values())
     types = (*(f"*{_type_code(dtype)}" for _, _, dtype in pointers), *["i64"] * len(symbols))
     text = code.source(_early_start(code) if template.context.gpu.starts_kernels_early else ())
@@ -113,7 +113,7 @@ def _call(template: Template, launch: Pass, is_filled: Size) -> Call:
 
 
 def _early_start(code: Code) -> list[str]:
-    """While the kernel before still runs, this one may touch only weights."""
+    """Programmatic dependent launch: until the kernel before ends, only weights may be read."""
     prefetches = [
         f"gk.prefetch({name}, {memory.byte_count})"
         for name, memory, _ in code.pointers.values()

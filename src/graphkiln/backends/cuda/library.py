@@ -160,7 +160,7 @@ def softplus(x: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _gated(x: tl.tensor, gate: tl.tensor) -> tl.tensor:
-    """A shut gate gives 0 even for an infinite `x`."""
+    """A gate of 0 gives 0 even for an infinite `x`."""
     return tl.where(gate == 0, 0, x * gate)
 
 

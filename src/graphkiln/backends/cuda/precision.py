@@ -1,4 +1,4 @@
-"""In which type each product multiplies, and which float32 tensors are stored in 16 bits.
+"""Mixed precision: each GEMM's operand type, and the float32 tensors stored in 16 bits.
 
 The graph keeps its types. All other arithmetic is float32 in registers, and so are all sums.
 """
@@ -33,7 +33,7 @@ def _is_sum(tensor: Tensor) -> bool:
 
 
 def _needs_float32(tensor: Tensor) -> bool:
-    """Whether its operator takes a float32 operand too, or multiplies a sum of its own making."""
+    """Whether its operator also has a float32 input, or multiplies an intermediate sum."""
     wide = [x for x in tensor.op.operands if x.dtype == FLOAT32 and x.value is None]
     if any(x.nodes != tensor.nodes for x in wide):
         return True
@@ -70,25 +70,27 @@ class Precision:
 
     def skip_widening(self, graph: Graph) -> None:
         """A pass: a 16-bit product takes its operands as they were before it widened them."""
-        narrow: dict[Tensor, Tensor] = {}
+        originals: dict[Tensor, Tensor] = {}
 
-        def narrowed(operand: Tensor) -> Tensor:
-            if operand not in narrow:
+        def before_widening(operand: Tensor) -> Tensor:
+            if operand not in originals:
                 load = viewed(operand)
                 cast = _widened(load.tensor if load else operand)
-                narrow[operand] = operand
+                originals[operand] = operand
                 if cast is not None:
                     opened = element(load.tensor, load.indices) if load else cast
                     # Anything but a view is computed once, in its own layout, and viewed there.
                     if isinstance(opened, Cast) and isinstance(opened.value, Load):
                         view = Tensor(p.Map(opened.value), operand.shape, opened.value.dtype)
                         view.nodes = operand.nodes
-                        narrow[operand] = view if strided_view(view) else operand
-            return narrow[operand]
+                        originals[operand] = view if strided_view(view) else operand
+            return originals[operand]
 
         for tensor in graph.tensors():
             if isinstance(op := tensor.op, p.HEAVY) and self.of_product(tensor) in HALVES:
-                changes = {k: narrowed(x) for k, x in vars(op).items() if isinstance(x, Tensor)}
+                changes = {
+                    k: before_widening(x) for k, x in vars(op).items() if isinstance(x, Tensor)
+                }
                 tensor.op = replace(tensor.op, **changes)
 
     def half_buffers(

@@ -1,4 +1,4 @@
-"""What all kernels share. A template makes one kernel group's result in one or more passes."""
+"""The base of the GPU's templates. Each makes a kernel group's result in one or more launches."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
@@ -20,8 +20,8 @@ from graphkiln.ir.sizes import Size
 T = TypeVar("T")
 
 
-class Pass(Protocol):
-    """One launch. `write` gives the number of programs, and may be called more than once."""
+class Launch(Protocol):
+    """`write` gives the number of programs, and may be called more than once."""
 
     @property
     def warps(self) -> int: ...
@@ -41,7 +41,7 @@ class Template(BaseTemplate[Context], ABC):
     scratch_bytes: Size = 0
 
     @abstractmethod
-    def passes(self) -> Sequence[Pass]: ...
+    def launches(self) -> Sequence[Launch]: ...
 
     @cached_property
     def structure(self) -> str:

@@ -1,7 +1,7 @@
 /* The best that one core can do: multiply-adds in registers, and reading memory. Each probe gives
  * its own count of steps or bytes. BYTE_STEP is the machine's instruction for 8-bit products. */
 #include "kernel.h"
-#include "dots.h"
+#include "int8_matmul.h"
 
 #define PROBE __attribute__((visibility("default"))) int64_t
 

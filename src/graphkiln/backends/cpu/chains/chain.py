@@ -10,7 +10,7 @@ import itertools
 from collections.abc import Sequence
 
 from graphkiln.backends.cpu.codegen.unit import KERNEL_NAME, Function, Unit, element_type
-from graphkiln.backends.cpu.template import Region, Template, aligned
+from graphkiln.backends.cpu.template import Region, SourceBounds, Template, aligned
 from graphkiln.ir import sizes
 from graphkiln.ir.sizes import Size
 
@@ -19,9 +19,15 @@ _ANY_ROW = sizes.Symbol("row", serial=-1)
 
 
 def row_length(link: Template) -> Size:
-    assert link.stream is not None
-    assert link.stream.row_length is not None
-    return link.stream.row_length
+    assert link.chaining is not None
+    assert link.chaining.row_length is not None
+    return link.chaining.row_length
+
+
+def bounds(link: Template) -> SourceBounds:
+    assert link.chaining is not None
+    assert link.chaining.bounds is not None
+    return link.chaining.bounds
 
 
 class Chain:
@@ -30,13 +36,13 @@ class Chain:
         self.bands = sizes.ceildiv(links[-1].rows, band)
         self.most_rows: list[Size] = [band]
         for link, reader in reversed(list(itertools.pairwise(links))):
-            span, length = reader.source_span(self.most_rows[0]), row_length(link)
-            start = reader.source_range(_ANY_ROW, _ANY_ROW + 1)[0]
-            straddles = sizes.mod(start, length) != 0
-            self.most_rows.insert(0, sizes.ceildiv(span, length) + straddles)
+            span, length = bounds(reader).source_span(self.most_rows[0]), row_length(link)
+            start = bounds(reader).source_range(_ANY_ROW, _ANY_ROW + 1)[0]
+            partial_row = 0 if sizes.mod(start, length) == 0 else 1
+            self.most_rows.insert(0, sizes.ceildiv(span, length) + partial_row)
 
     def kept_bytes(self) -> list[Size]:
-        """Of each link but the last."""
+        """The scratch memory for the rows of each link but the last."""
         return [
             aligned(rows * row_length(link) * link.group.result.dtype.itemsize)
             for link, rows in zip(self.links[:-1], self.most_rows, strict=False)
@@ -57,7 +63,7 @@ class Chain:
         rows = self.links[-1].rows
         result = [named(band * self.band, sizes.minimum((band + 1) * self.band, rows))]
         for link, reader in reversed(list(itertools.pairwise(self.links))):
-            begin, end = reader.source_range(*result[0])
+            begin, end = bounds(reader).source_range(*result[0])
             length = row_length(link)
             result.insert(0, named(begin // length, sizes.ceildiv(end, length)))
         return result

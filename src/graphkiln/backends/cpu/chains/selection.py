@@ -1,4 +1,4 @@
-"""Decides which kernels run as a chain, and in what bands."""
+"""Decides which kernels run as a depth-first chain, and in what bands of rows."""
 
 from collections import Counter
 from collections.abc import Hashable, Sequence
@@ -20,8 +20,7 @@ _LAUNCH_CYCLES = 3000
 _CALL_CYCLES = 300
 # The share of a stored result that ends up in, or replaces lines of, another core's cache.
 _HANDED_OVER = 0.4
-# In a cycle, within the core's own cache.
-_MOVED_BYTES = 12
+_COPIED_BYTES_PER_CYCLE = 12
 
 
 @dataclass(frozen=True)
@@ -36,7 +35,7 @@ class _Cut:
 
 
 def link(graph: Graph, templates: Sequence[Template], context: Context) -> list[Template | Chain]:
-    """Each chain stands where its last link stood."""
+    """The templates in order, with each chain in the place of its last link."""
     placed: dict[Template, Template | Chain] = {}
     known: dict[Hashable, dict[int, float]] = {}
     for run in _runs(graph, templates, context):
@@ -63,21 +62,22 @@ def _runs(graph: Graph, templates: Sequence[Template], context: Context) -> list
     open_runs: dict[Tensor | None, list[Template]] = {}
     runs: list[list[Template]] = []
     for template in templates:
-        stream, result = template.stream, template.group.result
-        joins = stream is not None and template.reads_only_as_source()
-        run = open_runs.pop(stream.source, None) if stream and joins else None
+        chaining, result = template.chaining, template.group.result
+        joins = chaining is not None and template.reads_only_as_source()
+        run = open_runs.pop(chaining.source, None) if chaining and joins else None
         if run is None:
             runs.append(run := [])
         run.append(template)
         dense = context.homes[result].layout == Affine(0, dense_strides(result.shape))
         alone = readers[result] == 1 and result not in elsewhere
-        if stream and stream.row_length and dense and alone and not sizes.at_most(result.size, 0):
+        is_empty = sizes.at_most(result.size, 0)
+        if chaining and chaining.row_length and dense and alone and not is_empty:
             open_runs[result] = run
     return runs
 
 
 def _options(run: Sequence[Template], known: dict[Hashable, dict[int, float]]) -> list[list[_Cut]]:
-    """For each position, the ways to go on from there, by the cycles up to the run's end."""
+    """For each position, the chains that can start there, by the cycles up to the run's end."""
     remaining = [0.0] * (len(run) + 1)
     options: list[list[_Cut]] = [[] for _ in run]
     for position in reversed(range(len(run))):
@@ -116,20 +116,22 @@ def _extra_cycles(chain: Chain, context: Context) -> float:
     own_bands = -(-bands // threads)
     share = min(own_bands * chain.band / max(estimate(links[-1].rows), 1), 1)
     apart = sum(link.cycles / threads + _LAUNCH_CYCLES for link in links)
-    arithmetic = _LAUNCH_CYCLES + apart / own_bands / 8 * (threads > 1)
+    arithmetic = _LAUNCH_CYCLES + (apart / own_bands / 8 if threads > 1 else 0)
     for link, most in zip(links, chain.most_rows, strict=True):
         rows = max(estimate(link.rows), 1)
         # A thread's first band computes again the rows that it shares with its neighbour.
         halo = max(min(estimate(most), rows) - rows / bands, 0) / rows
         cycles = link.arithmetic(max(round(rows / bands), 1))
         arithmetic += cycles * (share + halo * (threads - 1) / threads) + own_bands * _CALL_CYCLES
-        arithmetic += halo * own_bands * estimate(byte_count(link.group.result)) / _MOVED_BYTES
-    weights = sum(link.stream.weight_bytes for link in links if link.stream)
+        arithmetic += (
+            halo * own_bands * estimate(byte_count(link.group.result)) / _COPIED_BYTES_PER_CYCLE
+        )
+    weights = sum(link.chaining.weight_bytes for link in links if link.chaining)
     footprint = estimate(chain.scratch_bytes())
     passes = 1 + (own_bands - 1) * evicted(weights + footprint, target)
     for link in links[:-1]:
         stored = estimate(byte_count(link.group.result)) / threads
-        far = max(evicted(2 * stored, target), _HANDED_OVER * (threads > 1))
+        far = max(evicted(2 * stored, target), _HANDED_OVER if threads > 1 else 0)
         apart += stored * far / FAR_BYTES_PER_CYCLE
         arithmetic += stored * evicted(footprint, target) / FAR_BYTES_PER_CYCLE
     return elapsed(arithmetic, weights * passes, passes / own_bands) - apart

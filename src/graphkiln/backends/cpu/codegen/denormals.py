@@ -1,7 +1,7 @@
-"""Which kernels may flush denormals to zero: those that are a product and little else.
+"""Which kernels may flush denormals to zero: GEMMs with little else fused in.
 
 Element-wise arithmetic keeps them, as `log(x + 1e-40)` shows that it must. Switching modes for each
-register tile would cost too much, so a product with such an epilogue keeps them throughout.
+register tile would cost too much, so a GEMM with such an epilogue keeps them throughout.
 """
 
 from typing import Any
@@ -31,7 +31,7 @@ def may_flush(epilogue: Expr, raw: Expr) -> bool:
 
 
 def flush(weights: np.ndarray[Any, Any]) -> None:
-    """In place. Pruned channels often hold denormals, which slow a product that keeps them."""
+    """In place. Pruned channels often hold denormals, which slow a GEMM that keeps them."""
     weights[_is_denormal(weights)] = 0
 
 

@@ -1,4 +1,4 @@
-"""Moving values whose loads want one variable across the lanes, and whose stores want another."""
+"""Transposes in registers, where loads and stores are contiguous along different variables."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -29,13 +29,13 @@ def rearrange(
 ) -> None:
     """Call `write` with the body's values, `written` across the lanes, over both spans."""
     code, estimate = values.code, values.code.context.estimate
-    plain, turned = (scattered_accesses(body, x.variable, estimate) for x in (written, other))
-    if body.dtype == FLOAT32 and isinstance(other.variable, Index) and turned < plain:
+    plain, transposed = (scattered_accesses(body, x.variable, estimate) for x in (written, other))
+    if body.dtype == FLOAT32 and isinstance(other.variable, Index) and transposed < plain:
         _by_squares(values, body, other, written, write)
         return
     with code.loop("line", other.start, other.stop) as line:
         code.define(other.variable, "at", line)
-        values.sweep(
+        values.vector_loop(
             written.variable,
             "column",
             written.start,
@@ -66,6 +66,6 @@ def _by_squares(
                 with values.across(written.variable, mask):
                     write(f"{name}[{k}]")
 
-        values.sweep(read.variable, "line", read.start, read.stop, square)
+        values.vector_loop(read.variable, "line", read.start, read.stop, square)
 
-    values.sweep(written.variable, "column", written.start, written.stop, strip)
+    values.vector_loop(written.variable, "column", written.start, written.stop, strip)

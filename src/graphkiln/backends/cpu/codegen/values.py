@@ -16,7 +16,7 @@ from graphkiln.ir.dtypes import FLOAT32, FLOAT64, INT64, DType, short_name
 from graphkiln.ir.expr import Call, Cast, Const, Expr, Fold, Guarded, Load, Lookup, SizeValue
 from graphkiln.ir.sizes import Atom, Index, Size
 
-# A sum waits for the one before it, so a long reduction keeps several going.
+# Independent accumulators hide the latency of each addition in a long reduction.
 _PARTIAL_SUMS = 4
 # A float32 sum of more terms than this loses digits, so it is taken a block at a time.
 TERMS_IN_A_BLOCK = 256
@@ -27,11 +27,13 @@ def literal(value: expr.Number, dtype: DType) -> str:
         return integer(int(value))
     if math.isfinite(value):
         return repr(float(value)) + ("" if dtype == FLOAT64 else "f")
-    return '__builtin_nanf("")' if math.isnan(value) else "-" * (value < 0) + "__builtin_inff()"
+    if math.isnan(value):
+        return '__builtin_nanf("")'
+    return "-__builtin_inff()" if value < 0 else "__builtin_inff()"
 
 
 def scattered_accesses(body: Expr, variable: Size, repeats: Callable[[Size], int]) -> int:
-    """How many loads would go lane by lane if `variable` ran across the lanes."""
+    """How many loads would be gathers if `variable` ran across the lanes."""
     nodes = list(expr.walk(body))
     inner = {v for node in nodes if isinstance(node, Fold) for v in node.variables} - {variable}
     return sum(
@@ -56,7 +58,7 @@ class Values:
         yield
         self.lane, self.mask = outer
 
-    def sweep(
+    def vector_loop(
         self, variable: Size, hint: str, start: Size, stop: Size, body: Callable[[], None]
     ) -> None:
         """Run `body` over a range, a vector at a time. `start` is a multiple of the lanes."""
@@ -79,8 +81,13 @@ class Values:
                 with self.across(variable, mask):
                     body()
 
+    def store_along(
+        self, variable: Size, hint: str, stop: Size, place: Load, body: Expr, start: Size = 0
+    ) -> None:
+        self.vector_loop(variable, hint, start, stop, lambda: self.store(place, self.value(body)))
+
     def hoist(self, body: Expr, variables: Iterable[Size]) -> None:
-        """Compute now whatever will not change while these variables do."""
+        """Loop-invariant code motion: compute now whatever does not depend on the variables."""
         stack, seen = [(body, frozenset(variables))], set()
         while stack:
             node, changing = stack.pop()
@@ -347,7 +354,7 @@ class Values:
                         self._accumulate(node, f"{totals}[{part}]")
                     self._count_term(blocks, *parts)
             if bulk != variable.extent:
-                self.sweep(variable, "term", bulk, variable.extent, add_rest)
+                self.vector_loop(variable, "term", bulk, variable.extent, add_rest)
         while len(parts) > 1:
             parts = [*parts[2:], f"{node.combine}_{name}({parts[0]}, {parts[1]})"]
         total = f"gk_sum_total(&{blocks}, {parts[0]})" if blocks else parts[0]

@@ -1,6 +1,6 @@
-"""The search space of a matrix product, and the cost estimate that ranks it.
+"""Cache blocking for a GEMM: the search space, and the cost estimate that ranks it.
 
-A product runs panel by panel over a block of rows. With one block, threads share out the panels and
+A GEMM runs panel by panel over a block of rows. With one block, threads share out the panels and
 each reads its own weights. With many, threads share out the rows and each reads all the weights.
 """
 
@@ -20,7 +20,7 @@ _MOST_HEIGHTS = 8
 # A register tile is on offer if the estimate has it take at most this many times the best's time.
 _WORTH_OFFERING = 1.5
 _TILE_OVERHEAD = 200
-# Filling and emptying a register tile takes as long as this many terms.
+# Initialising and storing a register tile takes as long as this many terms.
 _TILE_TERMS = 4
 _MANY_ROWS = 48
 _LOSS_ON_MANY_ROWS = 1.2
@@ -30,7 +30,7 @@ _LOSS_ON_MANY_ROWS = 1.2
 class Problem:
     """`groups` times `repeats` products. Each of `rows` stands for `row_height` of a matrix's rows.
 
-    `depth` counts the micro_kernel's steps. The cycles are those of a whole problem besides its
+    `depth` counts the micro-kernel's steps. The cycles are those of a whole problem besides its
     products: `staging` is spent on the left operand by each thread that needs it, and `packing` on
     the right one for each block of rows.
     """
@@ -151,7 +151,7 @@ def _blockings(
 
 
 def block_cycles(problem: Problem, target: Target, vectors: int, rows: int) -> float:
-    """Of all panels over one block of rows, without the staging."""
+    """The cycles of one block of rows through all panels, without packing the left operand."""
     height, share = rows * problem.row_height, rows / max(problem.rows, 1)
     micro_kernel = problem.micro_kernel
     whole, rest = divmod(max(-(-problem.columns * 4 // target.vector_bytes), 1), vectors)

@@ -1,4 +1,4 @@
-"""Weights that stay coded in the file, and become a slice of a panel just before it is used."""
+"""Weight-only quantisation: weights are dequantised a slice of a panel at a time, into L1."""
 
 import math
 from collections.abc import Callable
@@ -25,7 +25,7 @@ _PREFETCH_BYTES = 4096
 class Dequantizer:
     """Each load of the matrix's formula becomes a table of its own, cut into the same panels.
 
-    Terms are decoded in runs, within which a block's scale is loaded once.
+    Terms are dequantised in runs, within which a block's scale is loaded once.
     """
 
     def __init__(self, matrix: QuantizedMatrix, context: Context) -> None:
@@ -43,13 +43,13 @@ class Dequantizer:
             table = np.pad(table, ((0, self._rows(load) - len(table)), (0, 0)))
             pointer = code.packed(panels.pack(table[np.newaxis]))
             tables[load] = code.local_buffer("table", load.dtype, pointer)
-        return partial(self._decode, code, tables)
+        return partial(self._dequantize, code, tables)
 
     def _rows(self, load: Load) -> int:
         terms = -(-self.matrix.shape[0] // self.run) * self.run
         return -(-terms // self.matrix.periods[load])
 
-    def _decode(
+    def _dequantize(
         self,
         code: Function,
         tables: dict[Load, Buffer],

@@ -1,4 +1,4 @@
-"""The instruction at the heart of a register tile, and the operands that it takes."""
+"""The GEMM micro-kernel's instruction and operand types: FMA, or a dot product for int8 matmul."""
 
 from dataclasses import dataclass, replace
 from typing import Any
@@ -37,7 +37,7 @@ class MicroKernel:
     shift: int = 0
     # In units of an FMA.
     cost: float = 1
-    # Those that hold a product before it is added.
+    # Registers that hold a product before it is added.
     spare_registers: int = 0
     extension: str | None = None
 
@@ -57,8 +57,8 @@ class MicroKernel:
             element = expr.call("xor", element, self.shift)
         return expr.cast(element, self.left)
 
-    def grouped(self, weights: np.ndarray[Any, Any]) -> np.ndarray[Any, Any]:
-        """From [..., terms, columns] to [..., steps, columns]. Zeros fill up the last step."""
+    def interleaved(self, weights: np.ndarray[Any, Any]) -> np.ndarray[Any, Any]:
+        """From [..., terms, columns] to [..., steps, columns]. Zeros pad the last step."""
         *outer, count, columns = weights.shape
         steps = -(-count // self.terms)
         result = np.zeros((*outer, steps, columns, self.terms), weights.dtype)
@@ -68,18 +68,18 @@ class MicroKernel:
         return result.view(self.panel)[..., 0]
 
 
-_VNNI = MicroKernel("vnni", UINT8, UINT32, INT32, 4, extension="avx512_vnni")
-_AVX_VNNI = MicroKernel("avx_vnni", UINT8, UINT32, INT32, 4, extension="avx_vnni")
+_VNNI = MicroKernel("vnni", UINT8, UINT32, INT32, terms=4, extension="avx512_vnni")
+_AVX_VNNI = MicroKernel("avx_vnni", UINT8, UINT32, INT32, terms=4, extension="avx_vnni")
 # Both of its operands are signed.
-_ARM_DOT = MicroKernel("sdot", INT8, UINT32, INT32, 4, shift=128, extension="asimddp")
-# x86's older product of bytes saturates at 16 bits, so bytes are widened first.
-_PAIRS = MicroKernel("pairs", INT16, UINT16, INT32, 2, cost=1.5, spare_registers=1)
-# Without AVX2, each vector of integers is taken apart.
+_ARM_DOT = MicroKernel("sdot", INT8, UINT32, INT32, terms=4, shift=128, extension="asimddp")
+# x86's `pmaddubsw` would be quicker but saturates at 16 bits, so bytes are widened first.
+_PAIRS = MicroKernel("pairs", INT16, UINT16, INT32, terms=2, cost=1.5, spare_registers=1)
+# Without AVX2, integer instructions take half a vector each.
 _PAIRS_IN_HALVES = replace(_PAIRS, cost=3, spare_registers=6)
 
 
 def micro_kernel_for(left: DType, target: Target) -> MicroKernel:
-    """For a product whose left operand has this type."""
+    """For a GEMM whose left operand has this type."""
     if left != UINT8:
         name = "unfused" if left == FLOAT32 and not target.has_fma else short_name(left)
         return MicroKernel(name, left, left, left, spare_registers=int(not target.has_fma))

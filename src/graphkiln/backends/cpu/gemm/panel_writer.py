@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Iterator, Sequence
 
+from graphkiln.backends.cpu.codegen.transposes import Span
 from graphkiln.backends.cpu.codegen.unit import Function, element_type, vector_type
 from graphkiln.backends.cpu.codegen.values import Values
 from graphkiln.backends.cpu.gemm import tiles
@@ -28,28 +29,28 @@ class PanelWriter:
         gemm: GemmSchedule,
         code: Function,
         region: Region,
+        *,
         left: Callable[[], str],
         vectors: int,
-        start: Size,
-        stop: Size,
+        columns: Span,
     ) -> None:
         self.gemm, self.code, self.region, self.left = gemm, code, region, left
         self.values, self.dtype, self.lanes = Values(code), gemm.dtype, code.context.lanes
         self.tile = tiles.tallest(code.context.target, gemm.micro_kernel, vectors)
-        self.width, self.start, self.stop = vectors * self.lanes, start, stop
+        self.width, self.start, self.stop = vectors * self.lanes, columns.start, columns.stop
         self.rows = (region.rows[0] * gemm.row_height, region.rows[1] * gemm.row_height)
         # What to add to a tile's row to count it from the region's first.
         self.rows_before = -self.rows[0]
 
     def emit(self, panel: Callable[[Size, Size], Slice], partial_sums: str) -> None:
-        """`panel` makes so many turns of the outermost loop ready, from a first one on."""
+        """`panel(first, count)` prepares the slice for those iterations of the outermost loop."""
         code, gemm, c_type = self.code, self.gemm, element_type(self.dtype)
         if not gemm.slice:
             spilled = code.fresh("spilled")
             if not gemm.in_registers:
                 code.line(f"_Alignas(64) {c_type} {spilled}[{self.tile.height * self.width}];")
             whole = panel(0, gemm.loops[0].extent)
-            self._rows(gemm.loops, whole, 0, lambda row: spilled, "", "")
+            self._rows(gemm.loops, whole, spilled=lambda row: spilled)
             return
         first, *inner = gemm.loops
         partial = code.declare(f"{c_type} *", "partial", f"({c_type} *)({partial_sums})")
@@ -59,23 +60,26 @@ class PanelWriter:
             self._rows(
                 [Terms(count, first.stride), *inner],
                 panel(done, count),
-                done * first.stride,
-                lambda row: f"{partial} + {code.size((row + self.rows_before) * self.width)}",
-                code.size(done),
-                f"if ({code.size(done + count)} == {code.size(first.extent)})",
+                offset=done * first.stride,
+                spilled=lambda row: (
+                    f"{partial} + {code.size((row + self.rows_before) * self.width)}"
+                ),
+                resumed=code.size(done),
+                when_complete=f"if ({code.size(done + count)} == {code.size(first.extent)})",
             )
 
     def _rows(
         self,
         loops: Sequence[Terms],
         panel: Slice,
-        offset: Size,
+        *,
         spilled: Callable[[Size], str],
-        resumed: str,
-        when_complete: str,
+        offset: Size = 0,
+        resumed: str = "",
+        when_complete: str = "",
     ) -> None:
         code, gemm, name = self.code, self.gemm, short_name(self.dtype)
-        prefetch = self._prefetch(panel, sizes.gemm(loop.extent for loop in loops))
+        prefetch = self._prefetch(panel, sizes.product(loop.extent for loop in loops))
         divisor = None
         if gemm.slice and len(loops) == 1 and isinstance(gemm.loops[0].extent, int):
             divisor = math.gcd(gemm.slice, gemm.loops[0].extent)
@@ -102,7 +106,12 @@ class PanelWriter:
             streams = self._streams(loops, panel, divisor, height)
             prefetches = [*prefetch, *self._prefetch_results(row + height)] if streams == 1 else []
             sums = tiles.multiply(
-                *(code, gemm.micro_kernel, tile, left, loops, panel.address),
+                code,
+                gemm.micro_kernel,
+                tile,
+                left=left,
+                loops=loops,
+                panel=panel.address,
                 unroll_within=divisor,
                 start=start,
                 prefetches=prefetches,
@@ -136,8 +145,8 @@ class PanelWriter:
     def _streams(
         self, loops: Sequence[Terms], panel: Slice, divisor: int | None, height: int
     ) -> int:
-        """A few rows wait for their weights. The processor's own prefetcher follows each page
-        apart, so it draws more from several at once, and costs nothing if they are in the cache."""
+        """With few rows a GEMM is memory-bound. The hardware prefetcher follows each page on its
+        own, so reading a panel as several streams gets more bandwidth."""
         gemm, terms = self.gemm, divisor or loops[0].extent
         few = height <= _FEW_ROWS and gemm.operands.line is None and not self.region.shifts
         if isinstance(rows := gemm.rows * gemm.row_height, int):
@@ -224,4 +233,4 @@ class PanelWriter:
                 at = f"{spilled} + {code.size(r * self.width + column)}"
                 self.gemm.epilogue.finish(self.values, f"load_{short_name(self.dtype)}({at})")
 
-            self.values.sweep(operands.column, "column", self.start, self.stop, finish)
+            self.values.vector_loop(operands.column, "column", self.start, self.stop, finish)

@@ -1,4 +1,4 @@
-"""The right operand of a product, cut into panels of columns that are each read front to back."""
+"""Packing: a GEMM's right operand, cut into panels of columns that are each contiguous."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -14,13 +14,13 @@ STRIP = 16
 
 
 def strip_steps(depth: Size) -> Size:
-    """With a gap after a long strip, lest its neighbours meet in the same sets of the caches."""
+    """A strip's stored length. Padding keeps long strips from aliasing in the cache's sets."""
     return depth + 5 if sizes.at_most(256, depth) and depth % 32 == 0 else depth
 
 
 @dataclass(frozen=True)
 class Strips:
-    """A panel in the layout that all targets share: `count` narrow ones, `apart` elements apart.
+    """A panel in the layout that all targets share: `count` strips, `apart` elements apart.
 
     `ends` is the C condition under which a slice is its panel's last.
     """
@@ -34,7 +34,7 @@ class Strips:
 class Slice:
     """Some steps of a panel, at an address in C.
 
-    If they are, or come from, weights, those lie at `stored`, with `step_bytes` for each step.
+    `stored` is the address of the weights behind them, if any, with `step_bytes` for each step.
     """
 
     address: str

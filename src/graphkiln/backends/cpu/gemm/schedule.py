@@ -37,28 +37,30 @@ _LEAST_SLICE_BYTES = 8192
 _LONG_SUM = 8192
 _LONG_SUM_SLICE = 1024
 _SHORT_SUM = 384
+# For each vector of a right operand that is packed at run time.
+_PACKING_CYCLES = 4
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Operands:
-    """A product in terms of a template's own variables.
+    """A GEMM in a template's own loop variables.
 
-    `terms` are the sum's variables, outermost first, and `strides` the left operand's steps along
-    them. `right` is one element by address or, if it is known at compile time, all of it: coded, or
-    as an array of [groups, *terms, columns]. If there is a `line`, it counts the template's rows,
-    and `row` counts within one; otherwise `row` counts through them all. `zero` is the left
-    operand's code for nothing.
+    `terms` are the reduction's variables, outermost first, and `strides` the left operand's strides
+    along them. `right` is one element by address or, for weights, all of them: quantised, or as an
+    array of [groups, *terms, columns]. If there is a `line`, it counts the template's rows, and
+    `row` counts within one; otherwise `row` counts through them all.
     """
 
     group: Size
-    line: Size | None
+    line: Size | None = None
     row: Size
     column: Size
     terms: Shape
     strides: Shape
     right: Expr | np.ndarray[Any, Any] | QuantizedMatrix
     result: Shape
-    zero: int = 0
+    # For int8 matmul: the left operand's zero point.
+    zero_point: int = 0
 
 
 class GemmSchedule(BlockedTemplate):
@@ -90,7 +92,8 @@ class GemmSchedule(BlockedTemplate):
         self.dequantizer = (
             Dequantizer(right, context) if isinstance(right, QuantizedMatrix) else None
         )
-        vector_cycles = self.dequantizer.cycles if self.dequantizer else 4 * isinstance(right, Expr)
+        packing = _PACKING_CYCLES if isinstance(right, Expr) else 0
+        vector_cycles = self.dequantizer.cycles if self.dequantizer else packing
         # Strips that are one vector wide rule out no tile, and memory serves them faster.
         self.in_strips = (
             (context.shares_weights or context.lanes == STRIP)
@@ -128,13 +131,13 @@ class GemmSchedule(BlockedTemplate):
         )
         self.bias: Expr | None = None
         if self.micro_kernel.terms > 1:
-            self.bias = self.epilogue.take_bias(operands.column) + self._correction()
+            self.bias = self.epilogue.take_bias(operands.column) + self._zero_point_compensation()
         elif self.in_registers:
             self.bias = self.epilogue.take_bias(operands.column)
 
-    def _correction(self) -> Expr:
-        """What a sum lacks because the tile's codes for nothing are not 0."""
-        operands, excess = self.operands, self.operands.zero - self.micro_kernel.shift
+    def _zero_point_compensation(self) -> Expr:
+        """For int8 matmul: minus the zero point times each column's sum of weights."""
+        operands, excess = self.operands, self.operands.zero_point - self.micro_kernel.shift
         if excess == 0:
             return expr.const(0, self.dtype)
         weights = operands.right

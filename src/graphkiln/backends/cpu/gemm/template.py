@@ -24,23 +24,24 @@ from graphkiln.ir.sizes import Size
 class Gemm(GemmSchedule):
     @abstractmethod
     def left_rows(self, code: Function, region: Region, scratch: str) -> Callable[[], str]:
-        """Make the left operand ready. The result gives the address of the current row."""
+        """Stage (pack) the left operand if need be. The result gives the current row's address."""
 
     def staging_bytes(self, most_rows: Size) -> Size:
         return 0
 
     def _scratch_parts(self, most_rows: Size) -> list[Size]:
         row_bytes = self.panels.width * self.dtype.itemsize
-        made = self.depth if isinstance(self.operands.right, Expr) else 0
+        packed_terms = self.depth if isinstance(self.operands.right, Expr) else 0
         if self.dequantizer:
-            made = (
+            packed_terms = (
                 self.slice or sizes.ceildiv(self.depth, self.dequantizer.run) * self.dequantizer.run
             )
+        # An int8 row's last step may read beyond the row, where it meets weights of 0.
+        overrun = 4 if self.micro_kernel.terms > 1 else 0
         return [
-            aligned(made * row_bytes),
+            aligned(packed_terms * row_bytes),
             aligned(most_rows * self.row_height * row_bytes) if self.slice else 0,
-            # The last step of a row may reach beyond it, where it meets weights of 0.
-            aligned(self.staging_bytes(most_rows) + 4 * (self.micro_kernel.terms > 1)),
+            aligned(self.staging_bytes(most_rows) + overrun),
         ]
 
     def scratch_bytes(self, most_rows: Size) -> Size:
@@ -63,30 +64,34 @@ class Gemm(GemmSchedule):
                     stop = start + count
                     if not isinstance(count, int):
                         stop = code.let("stop", sizes.minimum(start + panels.width, count))
-                    writer = PanelWriter(self, code, region, left, vectors, start, stop)
-                    slices = partial(source, Span(operands.column, start, stop), vectors)
-                    writer.emit(slices, f"scratch + {code.size(packing)}")
+                    span = Span(operands.column, start, stop)
+                    writer = PanelWriter(
+                        self, code, region, left=left, vectors=vectors, columns=span
+                    )
+                    writer.emit(partial(source, span, vectors), f"scratch + {code.size(packing)}")
 
     def _source(self, code: Function) -> Callable[[Span, int, Size, Size], Slice]:
-        """Gives a panel's slice, by its columns and vectors and turns of the outermost loop."""
+        """A function from a panel's columns and vectors, and a range of terms, to that slice."""
         if self.dequantizer:
             return self.dequantizer.source(code, self.panels)
         if isinstance(self.operands.right, Expr):
-            return partial(self._rearranged, code, self.operands.right)
+            return partial(self._packed_at_run_time, code, self.operands.right)
         weights = self.operands.right
         assert isinstance(weights, np.ndarray)
         if self.micro_kernel.terms > 1:
             extents = [self.context.estimate(x.extent) for x in self.terms]
-            weights = self.micro_kernel.grouped(weights.reshape(-1, *extents, weights.shape[-1]))
+            weights = self.micro_kernel.interleaved(
+                weights.reshape(-1, *extents, weights.shape[-1])
+            )
         layout = Panels(self.panels.columns, 1, STRIP) if self.in_strips else self.panels
         steps = self.context.estimate(self.stored_steps)
         packed = layout.pack(weights, steps, flush_denormals=self.keeps_denormals)
-        return partial(self._stored, code, code.packed(packed), layout)
+        return partial(self._prepacked, code, code.packed(packed), layout)
 
-    def _before(self, width: int, turn: Size) -> Size:
+    def _offset_in_panel(self, width: int, turn: Size) -> Size:
         return turn * sizes.product(x.extent for x in self.loops[1:]) * width
 
-    def _stored(
+    def _prepacked(
         self,
         code: Function,
         weights: str,
@@ -101,10 +106,10 @@ class Gemm(GemmSchedule):
             ends = f"{code.size(first + count)} == {code.size(self.loops[0].extent)}"
             width, strips = STRIP, Strips(-(-width // STRIP), STRIP * self.stored_steps, ends)
         panel = (self.operands.group * layout.padded_columns + columns.start) * self.stored_steps
-        address = f"{weights} + {code.size(panel + self._before(width, first))}"
+        address = f"{weights} + {code.size(panel + self._offset_in_panel(width, first))}"
         return Slice(address, address, width * self.micro_kernel.panel.itemsize, strips)
 
-    def _rearranged(
+    def _packed_at_run_time(
         self, code: Function, right: Expr, columns: Span, vectors: int, first: Size, count: Size
     ) -> Slice:
         """The whole panel is packed along with its first slice."""
@@ -113,10 +118,11 @@ class Gemm(GemmSchedule):
         row = flatten(terms, [extent_of(term) for term in terms])
         offset = columns.variable - columns.start if columns.variable != 0 else 0
         place = packed.at(row * vectors * self.context.lanes + offset)
-        with code.block(f"if ({code.size(first)} == 0)" * (first != 0)), ExitStack() as nest:
+        once = "" if first == 0 else f"if ({code.size(first)} == 0)"
+        with code.block(once), ExitStack() as nest:
             for term in terms[:-1]:
                 nest.enter_context(code.over(term, "term"))
             inner = Span.whole(terms[-1])
             rearrange(values, right, inner, columns, lambda x: values.store(place, x))
-        skipped = self._before(vectors * self.context.lanes, first)
+        skipped = self._offset_in_panel(vectors * self.context.lanes, first)
         return Slice(f"{code.pointer(packed)} + {code.size(skipped)}")

@@ -1,4 +1,4 @@
-"""The register tile: a few rows of a matrix product by a few vectors of its columns.
+"""The micro-kernel's loops over one register tile: a few rows by a few vectors of columns.
 
 The left operand is read where it lies, one broadcast element at a time. The right operand is a
 panel: for each term of the sum, the tile's columns side by side.
@@ -35,7 +35,7 @@ class Tile:
 
 @dataclass(frozen=True)
 class Terms:
-    """One loop of the sum, and the left operand's step in it."""
+    """One loop of the reduction, and the left operand's stride along it."""
 
     extent: Size
     stride: Size
@@ -46,7 +46,7 @@ Prefetch: TypeAlias = Callable[[Size, int], None]
 
 
 def tallest(target: Target, micro_kernel: MicroKernel, vectors: int) -> Tile:
-    """Besides the sums, registers hold a row of the panel, an element, and maybe a product."""
+    """The tile with the most rows whose sums fit in registers beside the operands."""
     registers = target.vector_registers * 4 // max(micro_kernel.sums.itemsize, 4)
     spare = vectors + 1 + micro_kernel.spare_registers
     return Tile(max(min((registers - spare) // vectors, _MOST_ROWS), 1), vectors)
@@ -87,7 +87,7 @@ def rows_cycles(target: Target, tile: Tile, rows: int) -> float:
 
 
 def merged(loops: Iterable[Terms]) -> list[Terms]:
-    """Make one loop of each run of loops that steps evenly."""
+    """Collapse adjacent loops whose strides make them one."""
     result: list[Terms] = []
     for loop in loops:
         if result and result[-1].stride == loop.extent * loop.stride:
@@ -137,7 +137,7 @@ def prefetch_panel(
     typical_passes: int,
     offsets: Sequence[Size] = (0,),
 ) -> Prefetch:
-    """Spread the fetching of a panel over all the `passes` that are made through the one before.
+    """Prefetch the next panel, a share in each of the `passes` through the current one.
 
     With several `offsets` in bytes, there is such a panel at each.
     """
@@ -187,10 +187,10 @@ def multiply(
     code: Function,
     micro_kernel: MicroKernel,
     tile: Tile,
+    *,
     left: Callable[[Size], str],
     loops: Sequence[Terms],
     panel: str,
-    *,
     unroll_within: Size | None = None,
     start: Callable[[Size, Size], str] | None = None,
     prefetches: Sequence[Prefetch] = (),
@@ -206,7 +206,7 @@ def multiply(
     dtype = micro_kernel.sums
     code.unit.dtypes.update((micro_kernel.left, micro_kernel.panel, dtype))
     if micro_kernel.terms > 1:
-        code.unit.include("dots.h")
+        code.unit.include("int8_matmul.h")
         code.unit.extensions.update(filter(None, [micro_kernel.extension]))
     name, vector, lanes = short_name(dtype), vector_type(dtype), code.context.lanes
     sums, rows = code.fresh("sums"), code.fresh("left")

@@ -34,7 +34,7 @@ GK_BINARY(pow, f64, GK_LANE_BY_LANE(vf64, __builtin_pow(a[lane], b[lane])))
 GK_UNARY(sigmoid, f64, 1 / (1 + exp_f64(-x)))
 GK_UNARY(softplus, f64, max_f64(x, splat_f64(0)) + log1p_f64(exp_f64(-abs_f64(x))))
 
-/* x * gate, where a shut gate gives 0 even for an infinite x. */
+/* x * gate, where a gate of 0 gives 0 even for an infinite x. */
 GK_INLINE vf64 gk_gated(vf64 x, vf64 gate) { return GK_BLEND(f64, gate == 0, gate, x * gate); }
 
 GK_UNARY(gelu, f64, gk_gated(x, (1 + erf_f64(x / __builtin_sqrt(2))) / 2))

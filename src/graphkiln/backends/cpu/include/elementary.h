@@ -250,7 +250,7 @@ GK_INLINE gk_angle gk_split_huge_angle(vf32 x) {
     return (gk_angle){(vi32)rounded, GK_CONVERT(rest * 0x1.921fb54442d18p0, vf32)};
 }
 
-/* Only the huge lanes take the long way's answer, so no result depends on its neighbours. */
+/* Only the huge lanes take the slow path's answer, so no result depends on its neighbours. */
 GK_INLINE gk_angle gk_split_angle(vf32 x) {
     vf32 rounded = fma_f32(x, splat_f32(0.636619747f), splat_f32(GK_ROUNDER));
     gk_angle near = {(vi32)rounded, gk_minus_quadrants(x, rounded - GK_ROUNDER)};

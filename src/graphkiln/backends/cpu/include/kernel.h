@@ -23,10 +23,10 @@
 
 #define GK_CLAMPED_INDEX(index, extent) gk_max(gk_min(index, (extent) - 1), 0)
 
-/* Asks for a cache line that will be read soon, but not at once: it goes to the second level. */
+/* Prefetches into L2 a cache line that will be read soon, but not at once. */
 #define GK_PREFETCH(address) __builtin_prefetch(address, 0, 2)
 
-/* Has a sum updated here and now. Left to itself, the compiler may issue all the loads of a tile
+/* Pins an accumulator's update here. Left to itself, the compiler may issue all the loads of a tile
  * first, and then spill the sums to make room for them. */
 #ifdef __aarch64__
 #define GK_SETTLE(sum) __asm__ volatile("" : "+w"(sum))

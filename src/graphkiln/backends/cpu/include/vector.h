@@ -1,4 +1,4 @@
-/* The vocabulary of generated kernels: every value is a vector of GK_LANES lanes.
+/* The SIMD layer of generated kernels: every value is a vector of GK_LANES lanes.
  *
  * Before including this, define GK_LANES as the target's float32 lanes (4, 8 or 16), and GK_USE_I64
  * and the like for each dtype in use other than bool, i32 and f32. Every kernel parses these

@@ -1,8 +1,8 @@
-"""Direct convolution of any rank, as a product whose rows are pixels.
+"""Direct convolution of any rank, as an implicit GEMM whose rows are pixels, with no im2col.
 
 An image that needs no padding is read where it lies. Otherwise the lines that a region needs are
-first copied, padded, into scratch memory, so that the register tile never meets an edge. So are
-bytes that the tile cannot take as they lie.
+first staged: copied, padded, into scratch memory, so that the register tile never meets an edge.
+So is an int8 image that the micro-kernel needs in another form.
 """
 
 from collections.abc import Callable
@@ -15,8 +15,8 @@ from graphkiln.backends.cpu.codegen.values import Values
 from graphkiln.backends.cpu.context import Context
 from graphkiln.backends.cpu.gemm.schedule import Operands
 from graphkiln.backends.cpu.gemm.template import Gemm
-from graphkiln.backends.cpu.template import Region, Stream
-from graphkiln.backends.cpu.templates.lines import Lines
+from graphkiln.backends.cpu.template import Chaining, DenseRows, Region
+from graphkiln.backends.cpu.templates.lines import ImageLines
 from graphkiln.ir import expr, primitives, sizes
 from graphkiln.ir.addressing import Affine, address, unflatten
 from graphkiln.ir.sizes import Size
@@ -33,7 +33,7 @@ class Convolution(Gemm):
         super().__init__(group, context)
         op, estimate = group.anchor.op, context.estimate
         assert isinstance(op, primitives.Conv)
-        self.op, self.lines = op, Lines.of(group.anchor)
+        self.op, self.lines = op, ImageLines.of(group.anchor)
         batch, *spatial, filters = group.anchor.shape
         *window, depth, _ = op.weights.shape
         axes = zip(spatial, window, op.strides, op.dilations, strict=True)
@@ -84,15 +84,17 @@ class Convolution(Gemm):
         if weights is not None:
             grouped = weights.reshape(*weights.shape[:-1], op.groups, estimate(width))
             weights = np.transpose(grouped, (len(terms), *order, len(terms) + 1))
+        channel = member * width + column
         operands = Operands(
-            *(member, line, row, column),
-            tuple(terms[k] for k in order),
-            tuple(steps[k] for k in order),
-            self.operand(op.weights, (*terms, member * width + column))
-            if weights is None
-            else weights,
-            (image, *at, member * width + column),
-            op.zero,
+            group=member,
+            line=line,
+            row=row,
+            column=column,
+            terms=tuple(terms[k] for k in order),
+            strides=tuple(steps[k] for k in order),
+            right=self.operand(op.weights, (*terms, channel)) if weights is None else weights,
+            result=(image, *at, channel),
+            zero_point=op.zero,
         )
         read = min(
             estimate(op.image.size), estimate(pixels * sizes.product(window) * depth) * op.groups
@@ -100,9 +102,12 @@ class Convolution(Gemm):
         staging = 3 * read / context.lanes if self.is_staged else 0
         self.configure(operands, row_height, read * micro_kernel.left.itemsize, staging)
         self.title = self.titled(*window, depth, filters, at=spatial)
-        if self.lines.can_stream:
+        if self.lines.can_chain:
             source = self.image if self.is_dense(op.image) else None
-            self.stream = Stream(row_height * filters, source, self.problem.weight_bytes)
+            bounds = DenseRows(self.padded[-1]) if self.is_pointwise else self.lines
+            self.chaining = Chaining(
+                row_height * filters, source, bounds, self.problem.weight_bytes
+            )
 
     def _staged_layout(self) -> Affine:
         strides: list[Size] = [0] * len(self.padded)
@@ -156,19 +161,5 @@ class Convolution(Gemm):
             code.define(line, "at", counter)
             for axis in outer:
                 nest.enter_context(code.over(at[axis], "at"))
-            values.sweep(
-                at[last],
-                "column",
-                0,
-                self.padded[last],
-                lambda: values.store(place, values.value(body)),
-            )
+            values.store_along(at[last], "column", self.padded[last], place, body)
         return code.pointer(band)
-
-    def source_range(self, begin: Size, end: Size) -> tuple[Size, Size]:
-        if self.is_pointwise:
-            return begin * self.padded[-1], end * self.padded[-1]
-        return self.lines.source_range(begin, end)
-
-    def source_span(self, rows: Size) -> Size:
-        return rows * self.padded[-1] if self.is_pointwise else self.lines.source_span(rows)

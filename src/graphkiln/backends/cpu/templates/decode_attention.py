@@ -1,4 +1,4 @@
-"""Attention for a single query, as in each step of decoding.
+"""Decode attention: a single query against a KV cache, as in each step of generating text.
 
 One query would leave all but one lane empty, so the features run across the lanes instead.
 """
@@ -22,7 +22,7 @@ def decode_attention(template: Attention, code: Function, weights: Buffer, sums:
     term, feature = template.term, template.feature
 
     def store_along(variable: Size, stop: Size, place: Load, body: Expr) -> None:
-        values.sweep(variable, "column", 0, stop, lambda: values.store(place, values.value(body)))
+        values.store_along(variable, "column", stop, place, body)
 
     def computed(hint: str, body: Expr) -> Expr:
         code.names[result := expr.Placeholder(hint, dtype)] = values.value(body)
@@ -61,7 +61,8 @@ def decode_attention(template: Attention, code: Function, weights: Buffer, sums:
     if op.zeroed_rows != "none":
         result = expr.where(expr.call(template.keeps_row, 0, total), result, 0)
     result = expr.guarded([template.keys - 1], result, 0)
-    values.sweep(
-        *(feature, "column", 0, template.value_depth),
-        lambda: template.epilogue.finish(values, values.value(result)),
-    )
+
+    def finish() -> None:
+        template.epilogue.finish(values, values.value(result))
+
+    values.vector_loop(feature, "column", 0, features, finish)

@@ -1,6 +1,7 @@
-"""Convolution with groups narrower than a vector: channels across the lanes, a few pixels at once.
+"""Depthwise convolution: channels across the lanes, a few pixels at once.
 
-Usually a group is one channel. Otherwise each of its channels in turn is spread over its lanes.
+It also takes groups of fewer channels than a vector has lanes. Each of a group's channels in turn
+is then broadcast over the group's lanes.
 """
 
 import itertools
@@ -10,8 +11,8 @@ from graphkiln.backends.cpu.codegen.unit import Function, vector_type
 from graphkiln.backends.cpu.codegen.values import Values
 from graphkiln.backends.cpu.context import Context
 from graphkiln.backends.cpu.costs import units_per_tile
-from graphkiln.backends.cpu.template import Epilogue, Region, Stream, Template
-from graphkiln.backends.cpu.templates.lines import Lines
+from graphkiln.backends.cpu.template import Chaining, Epilogue, Region, Template
+from graphkiln.backends.cpu.templates.lines import ImageLines
 from graphkiln.ir import expr, primitives, sizes
 from graphkiln.ir.addressing import unflatten
 from graphkiln.ir.dtypes import FLOAT32, UINT8, short_name
@@ -30,8 +31,8 @@ _MOST_FIXED_TILES = 4
 
 def is_depthwise(op: primitives.Conv, lanes: int) -> bool:
     depth, filters = op.weights.shape[-2:]
-    narrow = depth in range(1, lanes) and lanes % depth == 0
-    return op.groups > 1 and narrow and filters == depth * op.groups
+    divides_vector = depth in range(1, lanes) and lanes % depth == 0
+    return op.groups > 1 and divides_vector and filters == depth * op.groups
 
 
 class Depthwise(Template):
@@ -43,7 +44,7 @@ class Depthwise(Template):
         super().__init__(group, context)
         op, estimate = group.anchor.op, context.estimate
         assert isinstance(op, primitives.Conv)
-        self.op, self.dtype, self.lines = op, group.anchor.dtype, Lines.of(group.anchor)
+        self.op, self.dtype, self.lines = op, group.anchor.dtype, ImageLines.of(group.anchor)
         *outer, self.width, self.channels = group.anchor.shape
         self.rows = sizes.product(outer)
         self.row, self.pixel, self.channel = map(
@@ -73,15 +74,9 @@ class Depthwise(Template):
         else:
             self.tile_rows = rows
             self.tile_columns = units_per_tile(columns, self.cycles / columns, context.threads)
-        if len(outer) == 2 and self.lines.can_stream:
+        if len(outer) == 2 and self.lines.can_chain:
             source = self.strided(op.image)[0] if self.is_dense(op.image) else None
-            self.stream = Stream(self.width * self.channels, source, 0)
-
-    def source_range(self, begin: Size, end: Size) -> tuple[Size, Size]:
-        return self.lines.source_range(begin, end)
-
-    def source_span(self, rows: Size) -> Size:
-        return self.lines.source_span(rows)
+            self.chaining = Chaining(self.width * self.channels, source, self.lines)
 
     def emit(self, code: Function, region: Region) -> None:
         lanes = self.context.lanes
@@ -113,7 +108,7 @@ class Depthwise(Template):
         return position * op.strides[axis] + tap * op.dilations[axis] - op.padding[axis]
 
     def _interior(self, first: Size, count: int) -> list[Size]:
-        """What must not be negative for a tile to need no checks."""
+        """A tile needs no bounds checks if none of these is negative."""
         last = self._source(-1, first + count - 1, self.op.weights.shape[-3] - 1)
         inside = [self._source(-1, first, 0), self.op.image.shape[-2] - 1 - last]
         return [*inside, self.width - first - count]
@@ -153,7 +148,7 @@ class Depthwise(Template):
                     total = f"GK_CONVERT({total}, {vector_type(wanted)})"
                 self.epilogue.finish(values, total)
 
-        values.sweep(self.channel, "channel", *channels, vector)
+        values.vector_loop(self.channel, "channel", *channels, vector)
 
     def _accumulate(
         self, values: Values, sums: str, first: Size, count: int, checked: bool
@@ -176,7 +171,8 @@ class Depthwise(Template):
                     at = (*self.taps, member, self.channel)
                     weight = values.value(self._factor(op.weights, at))
                     x = self._source(-1, first + p, self.taps[-1])
-                    inner.enter_context(code.block(when_inside(x, op.image.shape[-2]) * checked))
+                    test = when_inside(x, op.image.shape[-2]) if checked else ""
+                    inner.enter_context(code.block(test))
                     at = (self.at[0], *source, x, self.channel)
                     element = values.value(self._factor(op.image, at) - op.zero)
                     if depth > 1:
@@ -188,7 +184,7 @@ class Depthwise(Template):
         return expr.cast(self.operand(operand, at), self.dtype)
 
     def _pixels_and_taps(self, code: Function, nest: ExitStack, count: int) -> Size:
-        """Pixel by pixel if the window is short, so that an element is soon done with."""
+        """Pixel by pixel if the window is short, so that few loaded elements are live at once."""
         short = sizes.at_most(self.op.weights.shape[-3], _MOST_UNROLLED_TAPS)
         if not short:
             nest.enter_context(code.over(self.taps[-1], "tap", unroll=False))

@@ -1,6 +1,6 @@
-"""Attention that never stores its score matrix.
+"""Flash attention: an online softmax over blocks of keys, which never stores the score matrix.
 
-Queries run across the lanes. Keys and values are then the left operands of both products, so they
+Queries run across the lanes. Keys and values are then the left operands of both GEMMs, so they
 need no transposing, and a row's maximum and sum are plain vector operations. Keys come a block at a
 time, and what has been summed is rescaled whenever a maximum grows. Each block is summed from zero,
 so that a long row keeps its digits.
@@ -32,7 +32,7 @@ from graphkiln.ir.tensor import Tensor
 from graphkiln.plan.groups import Group
 
 _SOFTMAX_CYCLES = 10
-# The softmax keeps a maximum and a sum in registers for each.
+# The softmax keeps a maximum and a sum in registers for each vector of queries.
 _MOST_VECTORS = 4
 _MANY_QUERIES = 128
 
@@ -55,7 +55,7 @@ class FlashAttention(Attention):
         self.micro_kernel = micro_kernel_for(self.dtype, context.target)
         batch, heads = op.score_shape[:2]
         queries = estimate(self.queries)
-        # An open number of queries gets narrower panels too, so the widest must suit many.
+        # An open number of queries gets smaller panels too, so the widest must suit many.
         many = self.queries if isinstance(self.queries, int) else max(queries, _MANY_QUERIES)
         widths = sorted(range(_MOST_VECTORS, 0, -1), key=lambda x: self._cycles(x, many))
         candidates = [_Blocking(x, self._block(x, share)) for x in widths for share in (2, 1, 4)]
@@ -76,7 +76,7 @@ class FlashAttention(Attention):
         return tiles.tallest(self.context.target, self.micro_kernel, vectors)
 
     def _cycles(self, vectors: int, queries: int) -> float:
-        """Of one head."""
+        """The cycles of one head."""
         target, estimate = self.context.target, self.context.estimate
 
         def panel(count: int) -> float:
@@ -116,14 +116,15 @@ class FlashAttention(Attention):
         if not isinstance(self.queries, int):
             return sorted({most, -(-most // 2), 1}, reverse=True)
         whole, rest = divmod(-(-self.queries // lanes), most)
-        return [most] * (whole > 0) + [rest] * (rest > 0)
+        kinds = [most] if whole else []
+        return [*kinds, rest] if rest else kinds
 
     def emit(self, code: Function, region: Region) -> None:
         with code.loop("row", *region.rows) as row:
             image, head = unflatten(row, self.op.score_shape[:2])
             code.define(self.at[0], "batch", image)
             code.define(self.at[1], "head", head)
-            if self._may_be_alone():
+            if self._may_decode():
                 with code.block(f"if ({code.size(self.queries)} == 1)"):
                     buffers = self.buffers(code)
                     decode_attention(self, code, buffers["values"], buffers["sums"])
@@ -139,8 +140,8 @@ class FlashAttention(Attention):
                 stop = code.let("stop", sizes.minimum(start + self.width, self.queries))
                 _PanelWriter(self, code, Span(self.at[2], start, stop)).emit(self._kinds())
 
-    def _may_be_alone(self) -> bool:
-        """Whether to write the code for one query, which needs the features side by side."""
+    def _may_decode(self) -> bool:
+        """Whether to write decode attention too, which needs contiguous features."""
         steps = [self.strided(x)[1].strides[3] for x in (self.op.key, self.op.value)]
         # Where every key is a query too, one query is no work either way.
         return steps == [1, 1] and self.queries != self.keys and not sizes.at_most(2, self.queries)
@@ -161,7 +162,7 @@ class _PanelWriter:
         self.values, self.dtype, self.lanes = Values(code), template.dtype, code.context.lanes
         self.name, self.micro_kernel = short_name(self.dtype), template.micro_kernel
         buffers = template.buffers(code).values()
-        self.turned, self.scores, self.sums, self.factors, self.copy = buffers
+        self.packed_queries, self.scores, self.sums, self.factors, self.copy = buffers
 
     def emit(self, kinds: list[int]) -> None:
         code, template, values, queries = self.code, self.template, self.values, self.queries
@@ -169,7 +170,7 @@ class _PanelWriter:
         width = code.let("width", self._width(count, kinds))
         lane = queries.variable - queries.start if queries.variable != 0 else 0
         query = template.operand(template.op.query, (*template.at[:3], template.term))
-        place = self.turned.at(template.term * width + lane)
+        place = self.packed_queries.at(template.term * width + lane)
         rearrange(
             values, query, Span.whole(template.term), queries, lambda x: values.store(place, x)
         )
@@ -230,10 +231,10 @@ class _PanelWriter:
                 # The last tile repeats its last key, rather than needing code of its own.
                 return self._row(op.key, first + sizes.minimum(row + r, count - 1))
 
-            # A head's rows lie too far apart for the processor to see where they go on.
-            wanted = [(self._row(op.key, first + row + tile.height), strides[2])] * (
-                strides[3] == 1
-            )
+            # A head's rows lie too far apart for the hardware prefetcher.
+            wanted = []
+            if strides[3] == 1:
+                wanted.append((self._row(op.key, first + row + tile.height), strides[2]))
             if (steps := template.strided(op.value)[1].strides)[3] == 1:
                 fresh = f"*copied <= {code.size(first)}"
                 address = (
@@ -242,8 +243,12 @@ class _PanelWriter:
                 start = code.declare(f"const {element_type(self.dtype)} *", "coming", address)
                 wanted.append((start, code.let("step", f"{fresh} ? {code.size(steps[2])} : 0")))
             sums = tiles.multiply(
-                *(code, self.micro_kernel, tile, left, [Terms(template.depth, strides[3])]),
-                code.pointer(self.turned),
+                code,
+                self.micro_kernel,
+                tile,
+                left=left,
+                loops=[Terms(template.depth, strides[3])],
+                panel=code.pointer(self.packed_queries),
                 prefetches=[tiles.prefetch_rows(code, wanted, self.dtype)],
             )
             to = f"{code.pointer(self.scores)} + {code.size(row * width)}"
@@ -287,20 +292,14 @@ class _PanelWriter:
             code.line(f"total[{v}] = fma_{name}(total[{v}], decay[{v}], added[{v}]);")
 
     def _copy_values(self, stop: Size) -> None:
-        """Where they lie, one feature of all the keys would crowd a few sets of the cache."""
+        """Pack the values: at their own stride, they would alias in a few sets of the cache."""
         code, template, values = self.code, self.template, self.values
         key, feature = template.at[3], Span.whole(template.feature)
         value = template.operand(template.op.value, (*template.at[:2], key, feature.variable))
         place = self.copy.at(key * template.value_stride + feature.variable)
         with code.loop("key", code.let("done", "*copied"), stop) as position:
             code.define(key, "at", position)
-            values.sweep(
-                feature.variable,
-                "feature",
-                0,
-                feature.stop,
-                lambda: values.store(place, values.value(value)),
-            )
+            values.store_along(feature.variable, "feature", feature.stop, place, value)
         code.line(f"*copied = gk_max(*copied, {code.size(stop)});")
 
     def _multiply_values(self, most: Tile, first: Size, count: Size) -> None:
@@ -315,7 +314,9 @@ class _PanelWriter:
                 return f"{code.pointer(self.copy)} + {code.size(offset)}"
 
             terms, scores = [Terms(count, template.value_stride)], code.pointer(self.scores)
-            sums = tiles.multiply(code, self.micro_kernel, tile, left, terms, scores)
+            sums = tiles.multiply(
+                code, self.micro_kernel, tile, left=left, loops=terms, panel=scores
+            )
             with tiles.each_sum(code, tile) as (r, v):
                 at = f"{place} + {code.size(r * width + v * self.lanes)}"
                 total = f"fma_{self.name}(load_{self.name}({at}), decay[{v}], {sums}[{r}][{v}])"

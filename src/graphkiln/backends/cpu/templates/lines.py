@@ -1,4 +1,4 @@
-"""Which lines of its image a windowed kernel reads. A line is a position on the first spatial axis.
+"""Which lines of its image a convolution reads. A line is a position on the first spatial axis.
 
 Lines are counted through the whole batch.
 """
@@ -12,7 +12,9 @@ from graphkiln.ir.tensor import Tensor
 
 
 @dataclass(frozen=True)
-class Lines:
+class ImageLines:
+    """An image has `read` lines of `length` elements, and a `written` line needs `reach`."""
+
     batch: Size
     read: Size
     written: Size
@@ -22,7 +24,7 @@ class Lines:
     length: Size
 
     @staticmethod
-    def of(result: Tensor, together: int = 1) -> "Lines":
+    def of(result: Tensor, together: int = 1) -> "ImageLines":
         """For a convolution that takes `together` lines of its result as one."""
         op = result.op
         assert isinstance(op, Conv)
@@ -30,10 +32,12 @@ class Lines:
         reach = (op.weights.shape[0] - 1) * op.dilations[0] + 1 + (together - 1) * op.strides[0]
         written = sizes.ceildiv(result.shape[1], together)
         stride = op.strides[0] * together
-        return Lines(batch, height, written, stride, reach, op.padding[0], sizes.product(inner))
+        return ImageLines(
+            batch, height, written, stride, reach, op.padding[0], sizes.product(inner)
+        )
 
     @property
-    def can_stream(self) -> bool:
+    def can_chain(self) -> bool:
         return sizes.at_most(0, self.padding) and sizes.at_most(self.padding + 1, self.reach)
 
     def split(self, line: Size) -> tuple[Size, Size]:
@@ -52,7 +56,7 @@ class Lines:
 
         return element(begin, 0), element(end - 1, self.reach)
 
-    def source_span(self, count: Size) -> Size:
+    def source_span(self, rows: Size) -> Size:
         skipped = sizes.maximum(self.read - self.written * self.stride, 0)
-        lines = (count - 1) * self.stride + self.reach + self.crossings(count) * skipped
+        lines = (rows - 1) * self.stride + self.reach + self.crossings(rows) * skipped
         return lines * self.length

@@ -1,4 +1,4 @@
-"""The generated kernel: any map, with whatever reductions its body holds."""
+"""Element-wise work, reductions and copies: any map, as a vectorised loop nest."""
 
 from collections.abc import Sequence
 from functools import partial
@@ -9,8 +9,8 @@ from graphkiln.backends.cpu.codegen.unit import Function
 from graphkiln.backends.cpu.codegen.values import Values, scattered_accesses
 from graphkiln.backends.cpu.context import Context
 from graphkiln.backends.cpu.costs import TILE_CYCLES, units_per_tile
-from graphkiln.backends.cpu.template import Region, Stream, Template
-from graphkiln.backends.cpu.templates.reach import Reach
+from graphkiln.backends.cpu.template import Chaining, Region, Template
+from graphkiln.backends.cpu.templates.footprint import Footprint
 from graphkiln.ir import expr, sizes
 from graphkiln.ir.addressing import unflatten
 from graphkiln.ir.dtypes import FLOAT32
@@ -34,9 +34,9 @@ def _divisions(*roots: Expr) -> int:
 def _collapse(
     variables: Sequence[Index], roots: Sequence[Expr], keep_last: bool = False
 ) -> tuple[list[Index], list[Expr]]:
-    """Make one loop of two wherever every address steps through both as through one."""
+    """Collapse two loops into one wherever that adds no division to an address."""
     loops, roots = list(variables), list(roots)
-    for k in reversed(range(len(loops) - 1 - keep_last)):
+    for k in reversed(range(len(loops) - (2 if keep_last else 1))):
         outer, inner = loops[k : k + 2]
         both = Index(inner.number, outer.extent * inner.extent)
         parts = unflatten(both, (outer.extent, inner.extent))
@@ -73,9 +73,9 @@ class Loops(Template):
         folds = [node for node in expr.walk(self.body) if isinstance(node, Fold)]
         self.inner: Size = self.outer.pop() if self.outer and self._runs_across(folds) else 0
         self.length = length = extent_of(self.inner)
-        self.turned = None if folds else self._turned()
+        self.transposed = None if folds else self._variable_to_transpose()
         self.extents = [
-            sizes.ceildiv(v.extent, context.lanes) if v == self.turned else v.extent
+            sizes.ceildiv(v.extent, context.lanes) if v == self.transposed else v.extent
             for v in self.outer
         ]
         self.rows = sizes.product(self.extents)
@@ -85,7 +85,7 @@ class Loops(Template):
         shared = [fold for fold in folds if self.inner not in fold.free]
         once = sum(map(estimate.work, shared))
         each = max(estimate.work(self.body) - once, 0) + 1
-        if self.turned is None:
+        if self.transposed is None:
             each += context.lanes * scattered_accesses(self.body, self.inner, estimate)
         else:
             each = (each + _TRANSPOSING_WORK) * context.lanes
@@ -100,30 +100,22 @@ class Loops(Template):
             self.columns = sizes.ceildiv(length, context.lanes)
             self.tile_columns = self._per_tile(self.columns, each / 2)
 
-        self.reach: Reach | None = None
-        if self.outer and self.turned is None:
+        if self.outer and self.transposed is None:
             stored = (x for x in group.reads if x.value is None)
             source = max(stored, key=lambda x: estimate(x.size), default=None)
+            bounds = None
             if source is not None:
-                self.reach = Reach.of(self.body, context.buffer(source), self.outer)
-            self.stream = Stream(length, source if self.reach else None, 0)
+                bounds = Footprint.of(self.body, context.buffer(source), self.outer)
+            self.chaining = Chaining(length, source if bounds else None, bounds)
 
     def bytes_read(self, operand: Tensor) -> Size:
-        """Of a table, only as much as is looked up."""
+        """A gather reads only the part of its table that it looks up."""
         loads = (x for x in self.group.result.op.loads if x.tensor is operand)
         counts = (sizes.product(v.extent for v in x.free if isinstance(v, Index)) for x in loads)
         return sizes.minimum(sizes.total(counts), operand.size) * operand.dtype.itemsize
 
-    def source_range(self, begin: Size, end: Size) -> tuple[Size, Size]:
-        assert self.reach is not None
-        return self.reach.range(begin, end)
-
-    def source_span(self, rows: Size) -> Size:
-        assert self.reach is not None
-        return self.reach.span(rows)
-
-    def _turned(self) -> Index | None:
-        """The outer variable along which the body is better read, if squares can be transposed."""
+    def _variable_to_transpose(self) -> Index | None:
+        """An outer variable along which loads are contiguous, if a transpose can use that."""
         estimate, enough = self.context.estimate, self.context.lanes // 2
         if self.body.dtype != FLOAT32 or estimate(self.length) < enough:
             return None
@@ -162,20 +154,14 @@ class Loops(Template):
         with code.loop("row", *region.rows) as row:
             at = dict(zip(self.outer, unflatten(row, self.extents), strict=True))
             for variable in self.outer:
-                if variable != self.turned:
+                if variable != self.transposed:
                     code.define(variable, "outer", at[variable])
-            if self.turned is not None:
-                first = code.let("first", at[self.turned] * lanes)
-                last = code.let("last", sizes.minimum(first + lanes, self.turned.extent))
-                spans = Span(self.turned, first, last), Span(self.inner, start, stop)
+            if self.transposed is not None:
+                first = code.let("first", at[self.transposed] * lanes)
+                last = code.let("last", sizes.minimum(first + lanes, self.transposed.extent))
+                spans = Span(self.transposed, first, last), Span(self.inner, start, stop)
                 rearrange(values, self.body, *spans, partial(values.store, self.place))
                 return
             if isinstance(self.inner, Atom):
                 values.hoist(self.body, [self.inner])
-            values.sweep(
-                self.inner,
-                "column",
-                start,
-                stop,
-                lambda: values.store(self.place, values.value(self.body)),
-            )
+            values.store_along(self.inner, "column", stop, self.place, self.body, start=start)

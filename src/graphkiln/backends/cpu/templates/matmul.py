@@ -1,4 +1,7 @@
-"""Matrix products. A batch shares one right operand as more rows, or has its own as groups."""
+"""Matmul in floats, in int8, or with weight-only quantisation.
+
+A batch that shares one right operand becomes more rows of the GEMM, and any other its groups.
+"""
 
 from collections.abc import Callable
 from typing import Any
@@ -10,7 +13,7 @@ from graphkiln.backends.cpu.codegen.values import Values
 from graphkiln.backends.cpu.context import Context
 from graphkiln.backends.cpu.gemm.schedule import Operands
 from graphkiln.backends.cpu.gemm.template import Gemm
-from graphkiln.backends.cpu.template import Region, Stream
+from graphkiln.backends.cpu.template import Chaining, DenseRows, Region
 from graphkiln.ir import primitives, sizes
 from graphkiln.ir.addressing import unflatten
 from graphkiln.ir.expr import Expr
@@ -20,7 +23,7 @@ from graphkiln.plan.groups import Group
 
 
 class Matmul(Gemm):
-    """The left operand is read where it lies, unless it is bytes that the tile cannot take so."""
+    """The left operand is read where it lies, unless int8 matmul needs it in another form."""
 
     name = "matmul"
 
@@ -52,12 +55,21 @@ class Matmul(Gemm):
             right = weights.reshape(context.estimate(sizes.product(batch)), *weights.shape[-2:])
         else:
             right = self.operand(op.right, (*in_batch, term, column))
-        operands = Operands(member, None, row, column, (term,), (stride,), right, (*at, column))
+        operands = Operands(
+            group=member,
+            row=row,
+            column=column,
+            terms=(term,),
+            strides=(stride,),
+            right=right,
+            result=(*at, column),
+        )
         staging = 0 if self.staged is None else context.estimate(op.left.size) / context.lanes
         self.configure(operands, 1, op.left.size * micro_kernel.left.itemsize, staging)
         self.title = self.titled(self.rows, self.length, shape[-1])
         if member == 0 and self.is_dense(op.left):
-            self.stream = Stream(shape[-1], self.left, self.problem.weight_bytes)
+            bounds = DenseRows(self.length)
+            self.chaining = Chaining(shape[-1], self.left, bounds, self.problem.weight_bytes)
 
     def staging_bytes(self, most_rows: Size) -> Size:
         return 0 if self.staged is None else most_rows * self.length * self.staged.dtype.itemsize
@@ -76,13 +88,5 @@ class Matmul(Gemm):
         place = rows.at(self.address + term)
         with code.block("if (!staged)"), code.loop("row", *region.rows) as row:
             code.define(self.operands.row, "at", row)
-            values.sweep(
-                term, "term", 0, self.length, lambda: values.store(place, values.value(element))
-            )
+            values.store_along(term, "term", self.length, place, element)
         return code.pointer(rows)
-
-    def source_range(self, begin: Size, end: Size) -> tuple[Size, Size]:
-        return begin * self.length, end * self.length
-
-    def source_span(self, rows: Size) -> Size:
-        return rows * self.length

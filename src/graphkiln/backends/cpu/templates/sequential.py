@@ -71,7 +71,7 @@ class Scan(_AlongAxis):
 
         with code.loop("row", *region.rows) as row:
             _define_all(code, self.outer, self.outer_extents, row)
-            values.sweep(self.lane, "column", 0, self.width, line)
+            values.vector_loop(self.lane, "column", 0, self.width, line)
 
 
 class Sort(_AlongAxis):
@@ -97,7 +97,8 @@ class Sort(_AlongAxis):
         with code.loop("row", *region.rows) as row:
             _define_all(code, self.outer, self.outer_extents, row)
             with code.over(self.along, "position"):
-                key = f"{'~' * op.descending}gk_{kind}_key({values.scalar(source)})"
+                key = f"gk_{kind}_key({values.scalar(source)})"
+                key = f"~{key}" if op.descending else key
                 position = code.size(self.along)
                 code.line(f"items[{position}] = (gk_keyed){{{key}, {position}}};")
             code.line(f"const gk_keyed *sorted = gk_sort(items, {code.size(self.length)});")
@@ -122,15 +123,11 @@ class Scatter(Template):
     def emit(self, code: Function, region: Region) -> None:
         values, op, result, lower = Values(code), self.op, self.group.result, self.context.lower
         at, shape = result.indices or (0,), result.shape or (1,)
-        base, place = (
-            self.operand(op.base, result.indices),
-            self.context.place(result, result.indices),
-        )
+        base = self.operand(op.base, result.indices)
+        place = self.context.place(result, result.indices)
         with code.loop("row", 0, sizes.product(shape[:-1])) as row:
             _define_all(code, at[:-1], shape[:-1], row)
-            values.sweep(
-                at[-1], "column", 0, shape[-1], lambda: values.store(place, values.value(base))
-            )
+            values.store_along(at[-1], "column", shape[-1], place, base)
         with code.loop("update", 0, sizes.product(op.extents)) as update:
             _define_all(code, indices_of(op.extents), op.extents, update)
             with code.block(f"if ({values.scalar(lower(op.when))})"):

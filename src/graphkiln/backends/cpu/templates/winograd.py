@@ -1,6 +1,6 @@
-"""Winograd's convolution for windows of 3 by 3: fewer products, paid for with larger weights.
+"""Winograd convolution, F(2,3) and F(4,3): fewer multiplications, paid for with larger weights.
 
-Each tile of the image is transformed into points. Every point is a matrix product of its own, over
+Each tile of the image is transformed into points. Every point is a GEMM of its own, over
 the channels, and the points of a tile are then transformed back into its pixels.
 
 The transforms mix a tile's pixels, so one that dwarfs its neighbours, such as a raster's mark for
@@ -20,8 +20,8 @@ from graphkiln.backends.cpu.gemm import tiles
 from graphkiln.backends.cpu.gemm.blocking import BlockedTemplate, Problem
 from graphkiln.backends.cpu.gemm.micro_kernel import micro_kernel_for
 from graphkiln.backends.cpu.gemm.panels import STRIP, Panels
-from graphkiln.backends.cpu.template import Epilogue, Region, Stream, Template, aligned
-from graphkiln.backends.cpu.templates.lines import Lines
+from graphkiln.backends.cpu.template import Chaining, Epilogue, Region, Template, aligned
+from graphkiln.backends.cpu.templates.lines import ImageLines
 from graphkiln.ir import primitives, sizes
 from graphkiln.ir.dtypes import FLOAT32
 from graphkiln.ir.sizes import Size
@@ -68,7 +68,7 @@ class Winograd(BlockedTemplate):
         assert isinstance(op, primitives.Conv)
         self.name = f"winograd{tile}"
         self.op, self.tile, self.points = op, tile, (tile + 2) ** 2
-        self.lines = Lines.of(group.anchor, tile)
+        self.lines = ImageLines.of(group.anchor, tile)
         batch, self.height, self.width, filters = group.anchor.shape
         self.channels = estimate(op.weights.shape[2])
         self.rows, self.across = batch * self.lines.written, sizes.ceildiv(self.width, tile)
@@ -76,7 +76,7 @@ class Winograd(BlockedTemplate):
         self.epilogue = Epilogue(group, context, self.at)
         # Points that lay a multiple of 512 bytes apart would crowd a few sets of the cache.
         padded = -(-self.channels // lanes) * lanes
-        self.point_stride = padded + 16 * (padded % 128 == 0)
+        self.point_stride = padded + 16 if padded % 128 == 0 else padded
 
         points = estimate(self.rows * self.across) * self.points
         problem = Problem(
@@ -97,21 +97,15 @@ class Winograd(BlockedTemplate):
         products = self.rows * self.across * self.points * self.channels * filters
         self.operations = {FLOAT32: 2 * products}
         self.title = self.titled(self.channels, filters, at=(self.height, self.width))
-        if self.lines.can_stream:
+        if self.lines.can_chain:
             even = batch == 1 or self.height % tile == 0
             source = self.strided(op.image)[0] if self.is_dense(op.image) else None
             length = tile * self.width * filters if even else None
-            self.stream = Stream(length, source, problem.weight_bytes)
+            self.chaining = Chaining(length, source, self.lines, problem.weight_bytes)
 
     def bytes_read(self, operand: Tensor) -> Size:
         is_weights = operand is self.op.weights
         return self.problem.weight_bytes if is_weights else super().bytes_read(operand)
-
-    def source_range(self, begin: Size, end: Size) -> tuple[Size, Size]:
-        return self.lines.source_range(begin, end)
-
-    def source_span(self, rows: Size) -> Size:
-        return self.lines.source_span(rows)
 
     def _input_bytes(self, most_rows: Size) -> Size:
         return aligned(most_rows * self.across * self.points * self.point_stride * 4)
@@ -223,9 +217,9 @@ class Winograd(BlockedTemplate):
                     code,
                     self.problem.micro_kernel,
                     tile,
-                    left,
-                    terms,
-                    weights,
+                    left=left,
+                    loops=terms,
+                    panel=weights,
                     prefetches=prefetches,
                 )
                 to = f"products + {code.size((row * self.points + point) * width)}"
@@ -290,4 +284,4 @@ class Winograd(BlockedTemplate):
             ):
                 self.epilogue.finish(values, f"results[{y} * {self.tile} + {x}]")
 
-        values.sweep(filters.variable, "filter", filters.start, filters.stop, vector)
+        values.vector_loop(filters.variable, "filter", filters.start, filters.stop, vector)

@@ -16,7 +16,7 @@ KERNEL_NAME = "KERNEL"
 Block = tuple[int, ...]
 
 # Lanes beyond an axis's end must not overflow before they are compared with it.
-_LARGEST_NARROW = 2**31 - 2**20
+_LARGEST_INT32_INDEX = 2**31 - 2**20
 
 
 def type_name(dtype: DType) -> str:
@@ -38,14 +38,15 @@ class Bound:
 
 
 class Code:
-    """Equal right-hand sides are written once. Indices have 32 bits, unless it `is_wide`."""
+    """Equal right-hand sides are written once. Indices have 32 bits where that is enough."""
 
-    def __init__(self, is_wide: bool) -> None:
-        self.is_wide, self.index_type = is_wide, INT64 if is_wide else INT32
+    def __init__(self, int64_indices: bool) -> None:
+        self.int64_indices = int64_indices
+        self.index_type = INT64 if int64_indices else INT32
         # Set when an index may not fit, so that the kernel must be written again.
         self.overflows = False
         self.pointers: dict[Hashable, tuple[str, Memory, DType]] = {}
-        # Memory of which only some is read, where data says.
+        # Memory that is gathered from, and so is not worth prefetching whole.
         self.tables: set[Memory] = set()
         self.symbols: dict[Hashable, tuple[str, Symbol]] = {}
         self.bound: ChainMap[Atom, Bound] = ChainMap()
@@ -108,11 +109,13 @@ class Code:
         return position
 
     def lanes(self, variable: Size, hint: str, start: str, block: Block) -> None:
-        """Bind an index to as many values from `start`, a multiple of that, as a block has."""
+        """Bind an index to a block of values from `start`, a multiple of the block's length."""
         if not isinstance(variable, Index):
             return
         count = max(block)
-        steps = f"tl.arange(0, {count})" + ".to(tl.int64)" * self.is_wide
+        steps = f"tl.arange(0, {count})"
+        if self.int64_indices:
+            steps += ".to(tl.int64)"
         steps += "" if len(block) == 1 else "[:, None]" if block[0] > 1 else "[None, :]"
         text = self.let(hint, steps if start == "0" else f"{start} + {steps}")
         mask = None
@@ -132,27 +135,28 @@ class Code:
     def size(self, size: Size) -> str:
         """A number, or a name."""
         if isinstance(size, int):
-            self.overflows |= abs(size) > _LARGEST_NARROW
+            self.overflows |= abs(size) > _LARGEST_INT32_INDEX
             return str(size)
         return self.let("index", self.terms(size))
 
     def terms(self, size: Size) -> str:
-        """Those that change least often come first, so that their sum can leave a loop."""
+        """A size as a sum. Loop-invariant terms come first, so that Triton can hoist them."""
         reach, parts = 0.0, []
         for monomial, coefficient in sizes.terms_of(size).items():
             reach += max(map(abs, sizes.interval(sizes.from_terms({monomial: coefficient}))))
             factors = [self._atom(atom) for atom in monomial]
-            factors += [str(abs(coefficient))] * (abs(coefficient) != 1 or not monomial)
+            if abs(coefficient) != 1 or not monomial:
+                factors.append(str(abs(coefficient)))
             used = (self.bound[x] for x in sizes.free_of(*monomial) if x in self.bound)
             rank = max(((x.depth, x.block) for x in used), default=(0, ()))
             parts.append((rank, coefficient < 0, " * ".join(factors)))
-        self.overflows |= reach > _LARGEST_NARROW
+        self.overflows |= reach > _LARGEST_INT32_INDEX
         parts.sort(key=lambda part: part[:2])
         text = "".join(f" {'-' if negative else '+'} {term}" for _, negative, term in parts)
         return text[3:] if text.startswith(" +") else "0" + text
 
     def holds(self, condition: Size) -> str:
-        """Whether a size is not negative, in the form in which Triton sees runs of equal lanes."""
+        """`condition >= 0`, written `a < b` so that Triton can still vectorise masked loads."""
         negative = {m: -c for m, c in sizes.terms_of(condition + 1).items() if c < 0}
         below = sizes.from_terms(negative)
         return self.let("holds", f"{self.terms(below)} < {self.terms(condition + 1 + below)}")
@@ -164,8 +168,8 @@ class Code:
             if atom.identity not in self.symbols:
                 self.symbols[atom.identity] = self.fresh("size"), atom
             name = self.symbols[atom.identity][0]
-            self.overflows |= max(map(abs, atom.interval)) > _LARGEST_NARROW
-            return name if self.is_wide else self.let("extent", self.as_index(name))
+            self.overflows |= max(map(abs, atom.interval)) > _LARGEST_INT32_INDEX
+            return name if self.int64_indices else self.let("extent", self.as_index(name))
         assert isinstance(atom, sizes.Binary), atom
         a, b = self.size(atom.a), self.size(atom.b)
         if isinstance(atom, sizes.Min | sizes.Max):

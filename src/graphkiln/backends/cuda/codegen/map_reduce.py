@@ -10,20 +10,20 @@ from dataclasses import dataclass
 
 from graphkiln.backends.cuda.codegen.code import Code
 from graphkiln.backends.cuda.codegen.values import Values
-from graphkiln.backends.cuda.context import Context, power_of_two
-from graphkiln.backends.cuda.template import Pass, Template
-from graphkiln.ir import expr, primitives, sizes
+from graphkiln.backends.cuda.context import power_of_two
+from graphkiln.backends.cuda.template import Template
+from graphkiln.ir import expr, sizes
 from graphkiln.ir.addressing import indices_of, unflatten
 from graphkiln.ir.expr import Expr, Fold, Load
 from graphkiln.ir.rewrite import bind, substitute
 from graphkiln.ir.sizes import Atom, Shape, Size
-from graphkiln.plan.facts import operations_in
-from graphkiln.plan.groups import Group
 
 _FEWEST_TERMS_ACROSS = 32
 # With this many results, each lane can have one to itself and the GPU is still full.
 _MANY_RESULTS = 2**16
 _WIDEST_ROW = 4096
+# The first word of the key under which banks hold the tile.
+_ASPECT = "sweep"
 _ELEMENTS_FOR_A_WARP = 256
 
 
@@ -37,13 +37,17 @@ class Tile:
         return f"tile={self.rows}x{self.columns} warps={self.warps}"
 
 
-class Sweep:
-    """Stores each value at its place. Both are by address, in the indices of `shape`."""
+class MapReduce:
+    """One launch, which stores each value at its place. Both use the indices of `shape`."""
 
     stages = 1
 
     def __init__(
-        self, owner: Template, aspect: str, shape: Shape, stores: Sequence[tuple[Load, Expr]]
+        self,
+        owner: Template,
+        shape: Shape,
+        stores: Sequence[tuple[Load, Expr]],
+        aspect: str = _ASPECT,
     ) -> None:
         self.shape, self.stores, self.context = shape, stores, owner.context
         self.at, self.estimate = indices_of(shape), owner.context.estimate
@@ -69,7 +73,7 @@ class Sweep:
         return isinstance(variable, Atom) and sizes.slope_of(load.indices[0], variable) == 1
 
     def _whole_rows(self) -> list[Tile]:
-        """Empty if each lane should do its reductions alone."""
+        """Tiles that reduce across the lanes. Empty if each lane should reduce on its own."""
         own = (x for x in self.folds if all(y in self.at for y in x.free if y.operands))
         longest = max(own, key=lambda x: self.estimate(sizes.product(x.sizes)), default=None)
         if longest is None:
@@ -93,13 +97,14 @@ class Sweep:
             filling = power_of_two(rows // self.context.gpu.multiprocessors + 1) // 2
             count = max(min(1024 // width, filling), 1)
             shapes = [(count, width), (2 * count, width), (max(count // 2, 1), width)]
-            shapes += [(1, 1024)] * (width > 1024)
+            if width > 1024:
+                shapes.append((1, 1024))
         return self._with_warps(shapes)
 
     def _tiles(self) -> list[Tile]:
         last = self.axes[-1:]
-        turned = self._turned_axis()
-        self._split(last if self.folds or turned is not None else self.axes, turned)
+        transposed = self._transposed_axis()
+        self._split(last if self.folds or transposed is not None else self.axes, transposed)
         rows, columns = self.estimate(self.rows), self.estimate(self.columns)
         # A lane that has a reduction to do is better off with fewer elements.
         counts = [1024, 512, 256, 128] if self.terms == 1 else [512, 256, 128]
@@ -109,15 +114,15 @@ class Sweep:
             if not self.row_axes:
                 shapes.append((1, count))
                 continue
-            width = min(power_of_two(columns), 64 if turned is None else 32)
+            width = min(power_of_two(columns), 64 if transposed is None else 32)
             # Lanes beyond the last column do nothing, so prefer a width that divides them.
             width = next((x for x in (width, 32, 16) if x <= width and columns % x == 0), width)
             height = min(power_of_two(rows), count // width)
             shapes.append((height, min(power_of_two(columns), count // height)))
         return self._with_warps(shapes)
 
-    def _turned_axis(self) -> int | None:
-        """One along which an operand's elements are adjacent, while the result's last is not."""
+    def _transposed_axis(self) -> int | None:
+        """An axis along which an operand is contiguous, if it is strided along the last one."""
         for load in self.loads if len(self.axes) > 1 else ():
             last = self.at[self.axes[-1]]
             assert isinstance(last, Atom)
@@ -159,25 +164,9 @@ class Sweep:
             for _, body in stores:
                 values.hoist(body, [column])
             width = min(max(power_of_two(int(sizes.interval(self.columns)[1])), 2), tile.columns)
-            with values.sweep(column, "column", (1, width)):
+            with values.block_loop(column, "column", (1, width)):
                 finish()
         else:
             code.lanes(column, "column", code.size(first_column * tile.columns), (1, tile.columns))
             finish()
         return down * across
-
-
-class Loops(Template):
-    def __init__(self, group: Group, context: Context) -> None:
-        super().__init__(group, context)
-        result = group.result
-        assert isinstance(result.op, primitives.Map)
-        body = context.lower(result.op.body)
-        self.name = "reduce" if any(isinstance(x, Fold) for x in expr.walk(body)) else "map"
-        self.title = self.titled(*result.shape)
-        self.operations = operations_in(body)
-        place = context.place(result, result.indices)
-        self.sweep = Sweep(self, "sweep", result.shape, [(place, body)])
-
-    def passes(self) -> Sequence[Pass]:
-        return [self.sweep]

@@ -72,7 +72,7 @@ class Values:
             yield position
 
     @contextmanager
-    def sweep(self, variable: Size, hint: str, block: Block) -> Iterator[None]:
+    def block_loop(self, variable: Size, hint: str, block: Block) -> Iterator[None]:
         """All values of an index, a block at a time."""
         extent = extent_of(variable)
         if sizes.at_most(1, extent) and sizes.at_most(extent, max(block)):
@@ -146,7 +146,7 @@ class Values:
         return text, mask
 
     def hoist(self, body: Expr, variables: Iterable[Size]) -> None:
-        """Compute now the reductions that will not change while these variables do."""
+        """Loop-invariant code motion: compute now the reductions free of these variables."""
         stack, seen = [(body, frozenset(variables))], set()
         while stack:
             node, changing = stack.pop()
@@ -167,7 +167,7 @@ class Values:
         return text, broadcast(*masks.values())
 
     def _block(self, node: Expr | Lookup) -> Block:
-        """One that a value certainly fits in."""
+        """A block shape to which a value certainly broadcasts."""
         return broadcast(self.code.block_of(node.free), *(block for _, block in self._guards))
 
     def _compute(self, node: Expr) -> str:
@@ -188,8 +188,8 @@ class Values:
                     self.value(node.value), in_registers(node.value.dtype), node.dtype
                 )
             case expr.BitCast():
-                narrow = f"{self.value(node.value)}.to({type_name(node.value.dtype)})"
-                return f"{narrow}.to({type_name(node.dtype)}, bitcast=True).to({kind})"
+                stored = f"{self.value(node.value)}.to({type_name(node.value.dtype)})"
+                return f"{stored}.to({type_name(node.dtype)}, bitcast=True).to({kind})"
             case Guarded():
                 return self._guarded(node)
             case Fold() if self.width and self._block(node)[-1:] in ((), (1,)):
@@ -247,7 +247,7 @@ class Values:
         return FUNCTIONS[node.combine].triton.format(total, self.value(term))
 
     def _start(self, node: Fold, block: Block, lanes: int = 1) -> tuple[str, str | None]:
-        """The running total and, for a long sum, what rounding has taken from it."""
+        """The running total and, for a long sum, its Kahan compensation."""
         identity = expr.identity_of(node.combine, node.dtype)
         assert isinstance(identity, Const)
         first = literal(identity.value, node.dtype, block)
@@ -296,6 +296,6 @@ class Values:
         term = Index(node.variables[0].number, count)
         body = substitute(node.body, bind(node.variables, unflatten(term, node.sizes)))
         total, lost = self._start(node, broadcast(self._block(node), lanes), lanes[1])
-        with self.sweep(term, "term", lanes):
+        with self.block_loop(term, "term", lanes):
             self._accumulate(node, total, lost, body, self.code.bound[term].mask)
         return f"tl.reduce({total}, 1, {COMBINERS[node.combine]}, keep_dims=True)"

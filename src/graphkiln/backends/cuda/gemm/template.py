@@ -1,4 +1,4 @@
-"""What matmul and convolution share: the loop over the sum, packed weights, and split sums."""
+"""The GEMM behind matmul and convolution: the `tl.dot` loop, packed weights, and split-K."""
 
 import math
 from abc import abstractmethod
@@ -9,12 +9,12 @@ from typing import Any
 import numpy as np
 
 from graphkiln.backends.cuda.codegen.code import Code, type_name
-from graphkiln.backends.cuda.codegen.map_reduce import Sweep
+from graphkiln.backends.cuda.codegen.map_reduce import MapReduce
 from graphkiln.backends.cuda.codegen.values import Values, literal
 from graphkiln.backends.cuda.context import Buffer, Scratch
 from graphkiln.backends.cuda.gemm.tiles import Problem, Tile, tiles_for
 from graphkiln.backends.cuda.precision import HALVES
-from graphkiln.backends.cuda.template import Pass, Template
+from graphkiln.backends.cuda.template import Launch, Template
 from graphkiln.errors import UnsupportedError
 from graphkiln.ir import dtypes, expr, sizes
 from graphkiln.ir.addressing import flatten, indices_of, unflatten
@@ -38,8 +38,8 @@ _SHORT_EPILOGUE = 8
 class Gemm(Template):
     """`groups` products of [rows, depth] by [depth, columns].
 
-    Floats up to float32, and bytes, go through `tl.dot`. The rest, and convolutions with narrow
-    groups, are a reduction in each lane.
+    Floats up to float32, and int8 matmul, go through `tl.dot`. The rest, and convolutions with
+    small groups, are a reduction in each lane.
     """
 
     groups: Size
@@ -47,8 +47,8 @@ class Gemm(Template):
     columns: Size
     # The axes of the sum, outermost first.
     terms: Shape
-    # What is subtracted from a left operand of bytes, and pads it.
-    zero = 0
+    # For int8 matmul: the left operand's zero point, which also pads it.
+    zero_point = 0
     packed: "_Packed | None" = None
 
     @abstractmethod
@@ -71,13 +71,10 @@ class Gemm(Template):
         self.depth, self.left_type = sizes.product(self.terms), left_type
         self.dtype = INT8 if left_type == UINT8 else self.context.precision.of_product(anchor)
         self.operations[self.dtype] = 2 * anchor.size * self.depth
-        is_narrow = self.groups != 1 and sizes.at_most(self.columns, _FEWEST_COLUMNS - 1)
-        if (
-            self.dtype not in (*HALVES, FLOAT32, INT8)
-            or is_narrow
-            or 0 in (self.depth, anchor.size)
-        ):
-            self._passes: list[Pass] = [self._in_each_lane()]
+        has_small_groups = self.groups != 1 and sizes.at_most(self.columns, _FEWEST_COLUMNS - 1)
+        is_empty = 0 in (self.depth, anchor.size)
+        if self.dtype not in (*HALVES, FLOAT32, INT8) or has_small_groups or is_empty:
+            self._launches: list[Launch] = [self._in_each_lane()]
             return
         run = self.terms[-1] if len(self.terms) > 1 else 0
         problem = Problem(
@@ -94,16 +91,17 @@ class Gemm(Template):
         tile = self.choose("tiles", tiles_for(problem, self.context.gpu))
         parts = Buffer(Scratch(), anchor.dtype) if tile.split > 1 else None
         self.packed = self._packed()
-        self._passes = [_Tiles(self, tile, self.packed, parts)]
+        self._launches = [_Tiles(self, tile, self.packed, parts)]
         if parts is not None:
             self.scratch_bytes = tile.split * anchor.size * anchor.dtype.itemsize
             at, (part,) = anchor.indices, indices_of([tile.split], FIRST_FOLD_VARIABLE)
             term = parts.at(flatten((part, *at), (tile.split, *anchor.shape)))
             total = expr.fold("add", [part], term)
-            self._passes.append(Sweep(self, "sum", anchor.shape, [self.epilogue(at, total)]))
+            stores = [self.epilogue(at, total)]
+            self._launches.append(MapReduce(self, anchor.shape, stores, aspect="sum"))
 
-    def passes(self) -> Sequence[Pass]:
-        return self._passes
+    def launches(self) -> Sequence[Launch]:
+        return self._launches
 
     def bytes_read(self, operand: Tensor) -> Size:
         if self.packed and operand in self.group.anchor.op.direct_operands[1:]:
@@ -118,19 +116,19 @@ class Gemm(Template):
         loads = (x for x in nodes if isinstance(x, expr.Load))
         return cost > _SHORT_EPILOGUE or any(x.free - {anchor.indices[-1]} for x in loads)
 
-    def _in_each_lane(self) -> Pass:
+    def _in_each_lane(self) -> Launch:
         anchor = self.group.anchor
         at, term = anchor.indices, indices_of(self.terms, FIRST_FOLD_VARIABLE)
-        left = self.left(at, term, expr.const(self.zero, self.left_type))
+        left = self.left(at, term, expr.const(self.zero_point, self.left_type))
         right = expr.cast(self.right(at, term), anchor.dtype)
-        total = expr.fold("add", term, (expr.cast(left, anchor.dtype) - self.zero) * right)
-        return Sweep(self, "sweep", anchor.shape, [self.epilogue(at, total)])
+        total = expr.fold("add", term, (expr.cast(left, anchor.dtype) - self.zero_point) * right)
+        return MapReduce(self, anchor.shape, [self.epilogue(at, total)])
 
     def _packed(self) -> "_Packed | None":
         if (weights := self.weights()) is None:
             return None
-        narrow = dtypes.convert(weights, self.dtype)
-        if self.dtype in HALVES and (np.isinf(narrow) & np.isfinite(weights)).any():
+        packed = dtypes.convert(weights, self.dtype)
+        if self.dtype in HALVES and (np.isinf(packed) & np.isfinite(weights)).any():
             raise UnsupportedError(
                 f"the weights of node '{self.group.anchor.nodes[-1]}' reach "
                 f"{np.abs(weights[np.isfinite(weights)]).max():.3g}, which {self.dtype} cannot "
@@ -138,14 +136,14 @@ class Gemm(Template):
             )
         # Tensor cores read both operands along the sum. Plain multiplications read along a row.
         along_sum = self.dtype != FLOAT32
-        narrow = narrow.swapaxes(1, 2) if along_sum else narrow
-        narrow = np.pad(narrow, [(0, 0), (0, 0), (0, -narrow.shape[2] % _PADDING)])
+        packed = packed.swapaxes(1, 2) if along_sum else packed
+        packed = np.pad(packed, [(0, 0), (0, 0), (0, -packed.shape[2] % _PADDING)])
         start = None
         if self.dtype == INT8:
-            # The left operand is taken less 128, which this makes up for.
-            sums = weights.sum(axis=1, dtype=np.int64) * (128 - self.zero)
+            # Zero-point compensation. The uint8 left operand is shifted by 128 to make it int8.
+            sums = weights.sum(axis=1, dtype=np.int64) * (128 - self.zero_point)
             start = self.context.constant(sums.astype(INT32), INT32)
-        return _Packed(self.context.constant(narrow, self.dtype), narrow.shape, along_sum, start)
+        return _Packed(self.context.constant(packed, self.dtype), packed.shape, along_sum, start)
 
 
 @dataclass(frozen=True)
@@ -167,7 +165,7 @@ class _Packed:
 
 @dataclass(frozen=True)
 class _Tiles:
-    product: Gemm
+    gemm: Gemm
     tile: Tile
     packed: _Packed | None
     parts: Buffer | None
@@ -181,62 +179,62 @@ class _Tiles:
         return self.tile.stages
 
     def write(self, code: Code) -> Size:
-        product, tile, values = self.product, self.tile, Values(code)
-        anchor, estimate = product.group.anchor, product.context.estimate
-        down = sizes.ceildiv(product.rows, tile.rows)
-        across = sizes.ceildiv(product.columns, tile.columns)
+        gemm, tile, values = self.gemm, self.tile, Values(code)
+        anchor, estimate = gemm.group.anchor, gemm.context.estimate
+        down = sizes.ceildiv(gemm.rows, tile.rows)
+        across = sizes.ceildiv(gemm.columns, tile.columns)
         # Neighbouring programs share a tile of the larger operand, which is then read once.
-        runs_down = estimate(product.rows) < estimate(product.columns)
-        grid = (product.groups, tile.split, *((across, down) if runs_down else (down, across)))
+        runs_down = estimate(gemm.rows) < estimate(gemm.columns)
+        grid = (gemm.groups, tile.split, *((across, down) if runs_down else (down, across)))
         group, part, *blocks = unflatten(code.program(sizes.product(grid)), grid)
         first_row, first_column = reversed(blocks) if runs_down else blocks
         # Even an axis of one element keeps its index, whose mask covers the tile's other lanes.
-        row, column = Index(-2, product.rows), Index(-3, product.columns)
+        row, column = Index(-2, gemm.rows), Index(-3, gemm.columns)
         padded = Index(-4, self.packed.columns) if self.packed else column
         code.lanes(row, "row", code.size(first_row * tile.rows), (tile.rows, 1))
         for index in (column, padded):
             code.lanes(index, "column", code.size(first_column * tile.columns), (1, tile.columns))
-        at = product.position(group, row, column)
+        at = gemm.position(group, row, column)
 
         sums = code.variable("sums", literal(0, anchor.dtype, (tile.rows, tile.columns)))
-        steps = sizes.ceildiv(product.depth, tile.depth * tile.split)
+        steps = sizes.ceildiv(gemm.depth, tile.depth * tile.split)
         step, lane = sizes.index(-5, steps), sizes.index(-6, tile.depth)
         term = (part * steps + step) * tile.depth + lane
         with values.loop("step", steps) as position:
             code.bind(step, position)
             with values.scope():
                 code.lanes(lane, "term", "0", (1, tile.depth))
-                left = values.operand(self._left(at, term), product.dtype, (tile.rows, tile.depth))
+                left = values.operand(self._left(at, term), gemm.dtype, (tile.rows, tile.depth))
             with values.scope():
                 code.lanes(lane, "term", "0", (tile.depth, 1))
                 right = self._right(at, group, term, padded)
-                right_text = values.operand(right, product.dtype, (tile.depth, tile.columns))
+                right_text = values.operand(right, gemm.dtype, (tile.depth, tile.columns))
             settings = f'input_precision="ieee", out_dtype={type_name(anchor.dtype)}'
             code.line(f"{sums} = tl.dot({left}, {right_text}, {sums}, {settings})")
 
         raw: Expr = expr.Placeholder("sums", anchor.dtype)
         values.names[raw] = sums
         if self.packed and self.packed.start:
-            start = self.packed.start.at(group * product.columns + column)
+            start = self.packed.start.at(group * gemm.columns + column)
             raw += expr.guarded([-part], start, 0)
         if self.parts is None:
-            place, raw = product.epilogue(at, raw)
+            place, raw = gemm.epilogue(at, raw)
         else:
             place = self.parts.at(flatten((part, *at), (tile.split, *anchor.shape)))
         values.store(place, values.value(raw), over=(row, column))
         return sizes.product(grid)
 
     def _left(self, at: Shape, term: Size) -> Expr:
-        product = self.product
-        padding = expr.const(product.zero, product.left_type)
-        left = product.left(at, unflatten(term, product.terms), padding)
-        if product.dtype == INT8:
+        gemm = self.gemm
+        padding = expr.const(gemm.zero_point, gemm.left_type)
+        left = gemm.left(at, unflatten(term, gemm.terms), padding)
+        if gemm.dtype == INT8:
             left = expr.cast(expr.call("xor", left, 128), INT8)
-        return expr.guarded([product.depth - 1 - term], left, 0)
+        return expr.guarded([gemm.depth - 1 - term], left, 0)
 
     def _right(self, at: Shape, group: Size, term: Size, padded: Size) -> Expr:
-        product = self.product
+        gemm = self.gemm
         if self.packed:
             return self.packed.element(group, term, padded)
-        right = product.right(at, unflatten(term, product.terms))
-        return expr.guarded([product.depth - 1 - term], right, 0)
+        right = gemm.right(at, unflatten(term, gemm.terms))
+        return expr.guarded([gemm.depth - 1 - term], right, 0)

@@ -1,4 +1,4 @@
-"""The tiles of a product, ranked by an estimate of their time.
+"""The tiles of a GEMM, ranked by an estimate of their time.
 
 The figures are the architectures' nominal ones, in cycles of one multiprocessor.
 """
@@ -38,7 +38,7 @@ class Problem:
 
 @dataclass(frozen=True)
 class Tile:
-    """`split` programs share each sum, and a second launch adds their parts in a fixed order."""
+    """Split-K: `split` programs share a sum, and a second launch adds the parts in order."""
 
     rows: int
     columns: int
@@ -95,8 +95,7 @@ def _shape(tile: Tile) -> tuple[int, int, int]:
     return tile.rows, tile.columns, tile.split
 
 
-def _multiplications(tile: Tile, itemsize: int, gpu: Gpu) -> float:
-    """In one cycle."""
+def _fmas_per_cycle(tile: Tile, itemsize: int, gpu: Gpu) -> float:
     if itemsize == 4:
         return 64 if gpu.capability == 80 else 128
     peak = {80: 1024, 90: 2048}.get(gpu.capability, 512) * 2 / itemsize
@@ -114,10 +113,10 @@ def _cycles(tile: Tile, problem: Problem, gpu: Gpu) -> float:
     together = max(min(each, room), 1)
 
     arithmetic = (
-        tile.rows * tile.columns * tile.depth / _multiplications(tile, problem.itemsize, gpu)
+        tile.rows * tile.columns * tile.depth / _fmas_per_cycle(tile, problem.itemsize, gpu)
     )
     copying = (tile.rows + tile.columns) * tile.depth * problem.itemsize / _BYTES_FROM_L2
-    addressing = tile.rows * tile.depth / 32 * (tile.depth > problem.run)
+    addressing = tile.rows * tile.depth / 32 if tile.depth > problem.run else 0
     step = max(arithmetic, copying) + 0.2 * min(arithmetic, copying) + addressing + 30
     step = max(step, _MEMORY_LATENCY / (tile.stages - 1) / together)
     if tile.stages == 2:

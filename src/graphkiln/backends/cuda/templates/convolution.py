@@ -1,4 +1,4 @@
-"""Convolution of any rank, as a product whose left operand is gathered from the image."""
+"""Convolution of any rank, as an implicit GEMM: no im2col, but loads straight from the image."""
 
 from collections.abc import Sequence
 
@@ -16,7 +16,7 @@ class Convolution(Gemm):
         super().__init__(group, context)
         op, shape = group.anchor.op, group.anchor.shape
         assert isinstance(op, primitives.Conv)
-        self.op, self.groups, self.zero = op, op.groups, op.zero
+        self.op, self.groups, self.zero_point = op, op.groups, op.zero
         self.rows, self.columns = sizes.product(shape[:-1]), shape[-1] // op.groups
         self.terms = op.weights.shape[:-1]
         self.name = "depthwise" if op.groups > 1 and self.terms[-1] == 1 else "conv"
@@ -32,18 +32,18 @@ class Convolution(Gemm):
         pixel = [i * stride + tap * dilation - before for i, tap, stride, dilation, before in axes]
         channel = at[-1] // self.columns * self.terms[-1] + term[-1]
         value = self.operand(op.image, (at[0], *pixel, channel))
-        return expr.guarded(self._may_fail(pixel), value, padding)
+        return expr.guarded(self._padding_checks(pixel), value, padding)
 
-    def _may_fail(self, pixel: Sequence[Size]) -> list[Size]:
+    def _padding_checks(self, pixel: Sequence[Size]) -> list[Size]:
         """The conditions for lying in the image, but for the sides that have no padding."""
         op, conditions = self.op, []
         for axis, index in enumerate(pixel):
             extent, last = op.image.shape[axis + 1], self.group.anchor.shape[axis + 1] - 1
             reach = last * op.strides[axis] + (self.terms[axis] - 1) * op.dilations[axis]
-            conditions += [index] * (not sizes.at_most(op.padding[axis], 0))
-            conditions += [extent - 1 - index] * (
-                not sizes.at_most(reach - op.padding[axis], extent - 1)
-            )
+            if not sizes.at_most(op.padding[axis], 0):
+                conditions.append(index)
+            if not sizes.at_most(reach - op.padding[axis], extent - 1):
+                conditions.append(extent - 1 - index)
         return conditions
 
     def right(self, at: Shape, term: Shape) -> Expr:

@@ -11,7 +11,7 @@ from graphkiln.backends.common.causal_mask import visible_keys
 from graphkiln.backends.cuda.codegen.code import Code, type_name
 from graphkiln.backends.cuda.codegen.values import Values, literal
 from graphkiln.backends.cuda.context import Context, power_of_two
-from graphkiln.backends.cuda.template import Pass, Template, refusal
+from graphkiln.backends.cuda.template import Launch, Template, refusal
 from graphkiln.ir import expr, primitives, sizes
 from graphkiln.ir.addressing import indices_of, unflatten
 from graphkiln.ir.dtypes import FLOAT32
@@ -39,7 +39,7 @@ class Tile:
 
 
 def _without_scale(score: Expr) -> tuple[Expr, float]:
-    """A last positive factor can join the one inside the exponential, and cost nothing."""
+    """Split off a final positive factor, which folds into the scale inside `exp2` for free."""
     if isinstance(score, Guarded) and score.otherwise is _HIDDEN:
         value, scale = _without_scale(score.value)
         return expr.guarded(score.conditions, value, _HIDDEN), scale
@@ -74,7 +74,7 @@ class FlashAttention(Template):
         self.tile = self.choose(f"blocks with masks of {masks}", self._tiles(masks))
         self.warps, self.stages = self.tile.warps, self.tile.stages
 
-    def passes(self) -> Sequence[Pass]:
+    def launches(self) -> Sequence[Launch]:
         return [self]
 
     def _tiles(self, mask_bytes: int) -> list[Tile]:
@@ -136,8 +136,8 @@ class FlashAttention(Template):
                 code.lanes(key, "key", first, (tile.keys, 1))
                 value = self.operand(op.value, (batch, head, key, feature))
                 rows = self._operand(values, value, key, (tile.keys, self.width_lanes))
-            narrow = f"{weights}.to({type_name(self.dtype)})"
-            code.line(f"{sums} = tl.dot({narrow}, {rows}, {sums} * {fade}, {_DOT})")
+            converted = f"{weights}.to({type_name(self.dtype)})"
+            code.line(f"{sums} = tl.dot({converted}, {rows}, {sums} * {fade}, {_DOT})")
             code.line(f"{total} = {total} * {fade} + tl.sum({weights}, 1, keep_dims=True)")
             code.line(f"{top} = {highest}")
 

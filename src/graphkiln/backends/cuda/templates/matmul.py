@@ -1,4 +1,4 @@
-"""Matmul, with weights that are plain or coded, or with none."""
+"""Matmul in floats, in int8, or with weight-only quantisation."""
 
 from graphkiln.backends.cuda.context import Context
 from graphkiln.backends.cuda.gemm.template import Array, Gemm
@@ -44,7 +44,7 @@ class Matmul(Gemm):
         if isinstance(op := self.op, primitives.Matmul):
             array = op.right.value
         else:
-            # Codes stay codes, and are decoded in registers, unless that would save nothing.
+            # Weights are dequantised in registers, unless keeping them quantised saves nothing.
             plain_bytes = op.right.shape[0] * op.right.shape[1] * self.dtype.itemsize
             array = op.right.dequantized() if op.right.stored_bytes >= plain_bytes else None
         return None if array is None else array.reshape(-1, *array.shape[-2:])

@@ -4,10 +4,10 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from graphkiln.backends.cuda.codegen.code import Code
-from graphkiln.backends.cuda.codegen.map_reduce import Sweep
+from graphkiln.backends.cuda.codegen.map_reduce import MapReduce
 from graphkiln.backends.cuda.codegen.values import COMBINERS, Values, literal, needs_compensation
 from graphkiln.backends.cuda.context import Buffer, Context, Scratch, power_of_two
-from graphkiln.backends.cuda.template import Pass, Template
+from graphkiln.backends.cuda.template import Launch, Template
 from graphkiln.ir import expr, primitives, sizes
 from graphkiln.ir.addressing import flatten, indices_of, unflatten
 from graphkiln.ir.dtypes import INT64
@@ -18,12 +18,12 @@ from graphkiln.plan.groups import Group
 
 _ELEMENTS_IN_A_TILE = 1024
 _UPDATES_IN_A_TILE = 256
-# Beyond this many updates that may meet, settling which is last is quicker than taking turns.
+# Beyond this many updates that may collide, finding the last by atomics beats taking turns.
 _MOST_TURNS = 16
 
 
 @dataclass(frozen=True)
-class _Written:
+class _PlainLaunch:
     write: Callable[[Code], Size]
     warps: int = 4
     stages: int = 1
@@ -52,8 +52,8 @@ class _AlongAxis(Template):
 class Scan(_AlongAxis):
     name = "scan"
 
-    def passes(self) -> Sequence[Pass]:
-        return [_Written(self._write)]
+    def launches(self) -> Sequence[Launch]:
+        return [_PlainLaunch(self._write)]
 
     def _write(self, code: Code) -> Size:
         values, result = Values(code), self.group.result
@@ -70,7 +70,7 @@ class Scan(_AlongAxis):
         first = literal(identity.value, result.dtype, (height, 1))
         is_long = needs_compensation(op.combine, result.dtype, self.length, width)
         before, lost = code.variable("before", first), is_long and code.variable("lost", first)
-        with values.sweep(position, "position", (1, width)):
+        with values.block_loop(position, "position", (1, width)):
             at = self.at(line, position)
             terms = values.filled(self.operand(self.source, at), (height, width))
             within = f"tl.associative_scan({terms}, 1, {combine})"
@@ -87,12 +87,12 @@ class Scan(_AlongAxis):
 
 
 class Sort(_AlongAxis):
-    """Each element counts those that come before it, which is its place."""
+    """A rank sort: each element counts those that come before it, which gives its place."""
 
     name = "sort"
 
-    def passes(self) -> Sequence[Pass]:
-        return [_Written(self._write)]
+    def launches(self) -> Sequence[Launch]:
+        return [_PlainLaunch(self._write)]
 
     def _write(self, code: Code) -> Size:
         values, result, lanes = Values(code), self.group.result, self.lanes(self.length, 64)
@@ -104,7 +104,7 @@ class Sort(_AlongAxis):
         code.lanes(own, "position", code.size(block * lanes), (lanes, 1))
         mine = values.value(self.operand(self.source, self.at(line, own)))
         counts = code.variable("counts", literal(0, code.index_type, (lanes, lanes)))
-        with values.sweep(other, "other", (1, lanes)):
+        with values.block_loop(other, "other", (1, lanes)):
             theirs = values.value(self.operand(self.source, self.at(line, other)))
             a, b = (mine, theirs) if op.descending else (theirs, mine)
             is_earlier = f"({code.size(other)} < {code.size(own)}) & ~gk.is_before({b}, {a})"
@@ -120,8 +120,8 @@ class Sort(_AlongAxis):
 class Scatter(Template):
     """The result is as if the updates were applied in order, and the same in every run.
 
-    Updates that differ along an axis which is also one of the position's can never meet, and go
-    side by side. The rest take turns or, where the last simply wins, first settle which that is.
+    Updates that differ along an axis which is also one of the position's never collide, and run
+    in parallel. The rest take turns or, where the last one wins, first find that by an atomic max.
     """
 
     name = "scatter"
@@ -142,11 +142,11 @@ class Scatter(Template):
             none = expr.const(-1, INT64)
             copy.append((self.winners.at(flatten(result.indices, result.shape)), none))
             steps = [self._claim, self._write_winners]
-        self._passes: list[Pass] = [Sweep(self, "sweep", result.shape, copy)]
-        self._passes += map(_Written, steps if sizes.product(op.extents) != 0 else ())
+        self._launches: list[Launch] = [MapReduce(self, result.shape, copy)]
+        self._launches += map(_PlainLaunch, steps if sizes.product(op.extents) != 0 else ())
 
-    def passes(self) -> Sequence[Pass]:
-        return self._passes
+    def launches(self) -> Sequence[Launch]:
+        return self._launches
 
     def _tells_apart(self, index: Size) -> bool:
         for position in map(expr.as_size, self.op.position):

@@ -1,5 +1,6 @@
-/* Steps of an 8-bit product. Each lane of `left` and `right` holds four bytes or two 16-bit numbers,
- * and the sum of their products is added to that lane. Nothing saturates.
+/* The micro-kernel steps of int8 matmul and convolution: VNNI, Arm's dot product, or 16-bit pairs.
+ * Each lane of `left` and `right` holds four bytes or two 16-bit numbers, and their dot product is
+ * added to that lane. Nothing saturates.
  *
  * The optional instructions are written in assembly, so that no compiler flag need allow them. */
 #pragma once
@@ -7,14 +8,14 @@
 #include "vector.h"
 
 typedef int32_t gk_four_bytes __attribute__((aligned(1), may_alias));
-typedef int8_t gk_narrow_pairs __attribute__((vector_size(2 * GK_LANES), aligned(2), may_alias));
+typedef int8_t gk_byte_pairs __attribute__((vector_size(2 * GK_LANES), aligned(2), may_alias));
 typedef int16_t gk_pairs __attribute__((vector_size(4 * GK_LANES)));
 
 GK_INLINE vi32 broadcast_word(const void *from) { return splat_i32(*(const gk_four_bytes *)from); }
 GK_INLINE vi32 load_quads(const gk_u32 *from) { return load_i32((const gk_i32 *)from); }
 
 GK_INLINE vi32 load_pairs(const gk_u16 *from) {
-    return (vi32)GK_CONVERT(*(const gk_narrow_pairs *)from, gk_pairs);
+    return (vi32)GK_CONVERT(*(const gk_byte_pairs *)from, gk_pairs);
 }
 
 #if defined(__aarch64__)
@@ -61,13 +62,13 @@ GK_INLINE vi32 fma_pairs(vi32 left, vi32 right, vi32 sums) {
     return sums;
 #else
     /* Before AVX2, integer instructions have 128 bits. */
-    typedef int16_t narrow __attribute__((vector_size(16)));
+    typedef int16_t xmm_pairs __attribute__((vector_size(16)));
     union {
         vi32 whole;
-        narrow parts[2];
+        xmm_pairs parts[2];
     } a = {left}, b = {right};
     GK_UNROLLED for (int part = 0; part < 2; part++)
-        a.parts[part] = (narrow)__builtin_ia32_pmaddwd128(a.parts[part], b.parts[part]);
+        a.parts[part] = (xmm_pairs)__builtin_ia32_pmaddwd128(a.parts[part], b.parts[part]);
     return sums + a.whole;
 #endif
 }

@@ -1,4 +1,4 @@
-"""Which addresses of an operand some rows of a generated kernel read."""
+"""Bounds inference for a map or a reduction: which addresses of an operand its rows read."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -11,7 +11,7 @@ from graphkiln.ir.sizes import Index, Shape, Size
 
 
 @dataclass(frozen=True)
-class Reach:
+class Footprint:
     """A row's loads lie from `low` to `high` past an address that rises with the row."""
 
     extents: Shape
@@ -21,7 +21,7 @@ class Reach:
     size: Size
 
     @staticmethod
-    def of(body: Expr, buffer: Buffer, outer: Sequence[Index]) -> "Reach | None":
+    def of(body: Expr, buffer: Buffer, outer: Sequence[Index]) -> "Footprint | None":
         assert buffer.source is not None
         found = []
         for load in (x for x in expr.loads(body) if x.tensor is buffer):
@@ -41,16 +41,16 @@ class Reach:
             sizes.at_most(address([n - 1 for n in extents[k + 1 :]], strides[k + 1 :]), strides[k])
             for k in range(len(outer))
         )
-        return Reach(extents, strides, low, high, buffer.source.size) if rises else None
+        return Footprint(extents, strides, low, high, buffer.source.size) if rises else None
 
-    def range(self, begin: Size, end: Size) -> tuple[Size, Size]:
+    def source_range(self, begin: Size, end: Size) -> tuple[Size, Size]:
         def bound(row: Size, offset: Size) -> Size:
             position = address(unflatten(row, self.extents), self.strides) + offset
             return sizes.minimum(sizes.maximum(position, 0), self.size)
 
         return bound(begin, self.low), bound(end - 1, self.high + 1)
 
-    def span(self, rows: Size) -> Size:
+    def source_span(self, rows: Size) -> Size:
         total = (rows - 1) * self.strides[-1] + self.high - self.low + 1
         for k in range(1, len(self.extents)):
             gap = sizes.maximum(self.strides[k - 1] - self.extents[k] * self.strides[k], 0)

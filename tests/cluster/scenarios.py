@@ -128,17 +128,17 @@ def tuning(folder, seconds):
         with pytest.raises(graphkiln.TargetError, match=f"can tune for {other}: .* is "):
             graphkiln.tune(source, ray="auto", target=other, threads=1, use_banks=False)
 
-        def races_then_loses(bench, old, builds, *terms):
+        def races_then_loses(measurer, old, builds, *terms, **keywords):
             if len(builds) > 1:
-                used.append({bench._homes[id(x)] for x in builds})
+                used.append({measurer._homes[id(x)] for x in builds})
                 if len(used[-1]) == 2 and second in cluster.worker_nodes:
-                    tick = bench.tick
+                    tick = measurer.tick
                     budget.seconds = budget.spent + seconds
-                    bench.tick = lambda: (
+                    measurer.tick = lambda: (
                         second in cluster.worker_nodes and cluster.remove_node(second, False),
                         tick(),
                     )
-            return races(bench, old, builds, *terms)
+            return races(measurer, old, builds, *terms, **keywords)
 
         ClusterMeasurer.races = races_then_loses
         budget = tuner.Budget(600)

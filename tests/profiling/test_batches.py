@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 import graphkiln
+from graphkiln.measurement.budget import latency_seconds
 from graphkiln.profiling.batches import advice, sweep
-from graphkiln.profiling.batches.adviser import latency_seconds
 from graphkiln.profiling.batches.inputs import Inputs
 from graphkiln.profiling.batches.steps import explain_step
 from graphkiln.profiling.runs import Run

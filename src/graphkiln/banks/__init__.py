@@ -1,1 +1,1 @@
-"""Knowledge banks: finding, reading and writing what the tuner has learnt."""
+"""Banks of tuning records: finding, reading and writing them."""

@@ -1,15 +1,12 @@
 """Finds a model's batch, sweeps it, and recommends a size."""
 
 import math
-import re
 import shlex
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from datetime import timedelta
-from numbers import Real
 from typing import Any
 
-from graphkiln.errors import GraphkilnError, InputError, OptionError
-from graphkiln.measurement.budget import Budget, seconds_of
+from graphkiln.errors import GraphkilnError, InputError
+from graphkiln.measurement.budget import Budget, latency_seconds, seconds_of
 from graphkiln.measurement.timing import time_call
 from graphkiln.measurement.workloads import checked_feeds
 from graphkiln.profiling.batches import sweep
@@ -45,23 +42,6 @@ _MOST_SIZES = 64
 _MOST_STEPS = 3
 _RUNS_OF_A_STEP = 5
 _RUNS_FOR_A_PERCENTILE = 100
-_UNITS = {"s": 1, "ms": 1e-3, "us": 1e-6, "µs": 1e-6}
-
-
-def latency_seconds(latency: object) -> float:
-    """Text must have a unit: a bare 50 might be seconds or milliseconds."""
-    seconds = math.nan
-    if isinstance(latency, timedelta):
-        seconds = latency.total_seconds()
-    elif isinstance(latency, Real) and not isinstance(latency, bool):
-        seconds = float(latency)
-    elif found := re.fullmatch(r"(\d+\.?\d*|\.\d+) *([muµ]?s)", str(latency).strip().lower()):
-        seconds = float(found[1]) * _UNITS[found[2]]
-    if not 0 < seconds < math.inf:
-        raise OptionError(
-            f"the latency must be a length of time, such as 50ms or 0.2s, but it is {latency!r}."
-        )
-    return seconds
 
 
 class BatchAdviser:

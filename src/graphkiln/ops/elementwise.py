@@ -110,7 +110,9 @@ def relu(x: Tensor) -> Tensor:
 
 
 def leaky_relu(x: Tensor, slope: TensorLike) -> Tensor:
-    return elementwise(lambda v, s: _by_sign(v, v * s), x, slope)
+    if isinstance(slope, Tensor):
+        return elementwise(lambda v, s: _by_sign(v, v * s), x, slope)
+    return _formula(lambda v: _by_sign(v, v * slope), x)
 
 
 def thresholded_relu(x: Tensor, threshold: float) -> Tensor:

@@ -220,11 +220,15 @@ def test_writes_in_place():
     np.testing.assert_allclose(found, module(x))
 
 
-def test_a_write_to_an_input_is_refused():
-    module, example = module_of(lambda x, y: x + y[1:].relu_()), (floats(2), floats(3))
-    for arguments in ((module, example), (torch.export.export(module, example),)):
-        with pytest.raises(UnsupportedError, match=r"writes to its input 'y'.*clone"):
-            import_model(*arguments)
+def test_a_write_to_an_input_leaves_the_callers_tensor_alone():
+    module = module_of(lambda x, y: (x.float().div_(255) + y[1:].relu_(), y))
+    x, y = floats(2), -floats(3).abs()
+    expected = module(x.clone(), y.clone())
+    for arguments in ((module, (x, y)), (torch.export.export(module, (x.clone(), y.clone())),)):
+        found = graphkiln.compile(*arguments)(x, y)
+        torch.testing.assert_close(tuple(map(torch.as_tensor, found)), expected)
+        assert torch.equal(x, floats(2))
+        assert torch.equal(y, -floats(3).abs())
 
 
 @pytest.mark.filterwarnings("ignore:.*nested tensors")

@@ -35,6 +35,8 @@ def test_a_branch_for_one_row(buckets):
         lambda x: x.sum(0) if x.numel() > 0 else x.new_ones(3),
         lambda x: x * 2 if x.shape == (1, 3) else -x,
         lambda x: x * 2 if x.size(0) / 2 == 0.5 else -x,
+        lambda x: x * 2 if x.is_same_size(x.new_ones(1, 3)) else -x,
+        lambda x: x * 2 if x.t().is_contiguous() else -x,
         lambda x: x.sum(0) / max(x.shape[0], 1),
         lambda x: x.sum(0) * min(2, x.shape[0]),
         lambda x: x.sum(0) * x[:2].shape[0],

@@ -11,10 +11,11 @@ from torch import nn
 
 from graphkiln import UnsupportedError
 from graphkiln.frontends import import_model
-from tests.frontends.torch.modules import assert_agrees, evaluator, floats
+from tests.frontends.torch.modules import assert_agrees, evaluator, floats, module_of
 
 OPEN = {"x": ("n",)}
 calls = 0
+settings = SimpleNamespace(calls=0)
 
 
 class Stateful(nn.Module):
@@ -70,6 +71,7 @@ TELLING = {
     "counter in an array": (counting(lambda n, x: x * float(n)), np.zeros(1)),
     "counter in an object": (inner_counter, SimpleNamespace(calls=0)),
     "iterator": (lambda counts, x: (counts, x * next(counts)), itertools.count()),
+    "late iterator": (lambda items, x: (items, x * next(items)), iter([1] * 9 + [2])),
     "first call": (lambda first, x: (False, x * 2 if first else x), True),
     "toggle": (lambda on, x: (not on, x * 2 if on else x), True),
     "cached input": (caching(lambda x: x * 2), None),
@@ -83,6 +85,7 @@ HARMLESS = {
     "statistics": (lambda n, x: (n + 1, x * 2), 0),
     "statistics by key": (counting(lambda n, x: x * 2), Counter()),
     "log": (appending(lambda kept, x: x * 2), []),
+    "unused iterator": (lambda items, x: (items, x * 2), itertools.count()),
     "last input": (lambda _, x: (x, x * 2), None),
     "warned once": (lambda _, x: (True, x * 2), False),
     "cached constant": (caching(lambda x: torch.tensor([2.0]).exp()), None),
@@ -93,8 +96,7 @@ HARMLESS = {
 @pytest.mark.parametrize("name", TELLING)
 def test_state_that_tells_is_refused(name):
     shapes = OPEN if name == "cached size" else None
-    named = "generator" if name == "iterator" else "its own 'kept"
-    with pytest.raises(UnsupportedError, match=f"{named}.*a later call's result"):
+    with pytest.raises(UnsupportedError, match=r"its own 'kept.*a later call's result"):
         import_model(Stateful(*TELLING[name]).eval(), floats(4), shapes=shapes)
 
 
@@ -134,6 +136,59 @@ def test_state_outside_the_module_is_refused():
         with pytest.raises(UnsupportedError, match=f"{name}'"):
             import_model(kind().eval(), floats(2))
     assert (calls, seen, Shared.count) == (0, [], 0)
+
+
+def count_call():
+    global calls
+    calls += 1
+    return calls
+
+
+def in_a_namespace(x):
+    settings.calls += 1
+    return x * settings.calls
+
+
+def in_a_default(x, seen=[]):  # noqa: B006
+    seen.append(1)
+    return x * len(seen)
+
+
+@pytest.mark.parametrize(
+    ("forward", "name"),
+    [
+        (lambda x: x * count_call(), "test_state.calls"),
+        (in_a_namespace, "settings.calls"),
+        (in_a_default, "in_a_default.__defaults__"),
+    ],
+)
+def test_state_that_a_function_reaches_is_refused(forward, name):
+    with pytest.raises(UnsupportedError, match=name):
+        import_model(module_of(forward), floats(2))
+    assert (calls, settings.calls, in_a_default.__defaults__) == (0, 0, ([],))
+
+
+def test_a_hook_may_record_but_not_count():
+    module, seen = nn.Sequential(nn.ReLU()).eval(), []
+    module[0].register_forward_hook(lambda _, x, y: seen.append(y))
+    ours = evaluator(module, floats(2))
+    assert not seen
+    assert_agrees(ours, module, floats(2))
+    module[0].register_forward_hook(lambda _, x, y: y * len(seen))
+    with pytest.raises(UnsupportedError, match="seen"):
+        import_model(module, floats(2))
+
+
+@pytest.mark.parametrize("hold", [nn.Buffer, nn.Parameter, torch.clone])
+def test_an_assignment_to_data_is_refused(hold):
+    def step(kept, x):
+        result, kept.data = x + kept, x * 2
+        return kept, result
+
+    module = Stateful(step, hold(torch.zeros(2))).eval()
+    with pytest.raises(UnsupportedError, match=r"its own 'kept|cannot export"):
+        import_model(module, floats(2))
+    assert module.kept.tolist() == [0, 0]
 
 
 @pytest.mark.filterwarnings("ignore:.*weight_norm")

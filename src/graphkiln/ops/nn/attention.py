@@ -124,9 +124,21 @@ def _rows_by_key_head(query: Tensor, key: Tensor) -> tuple[Tensor, Size]:
     return widened(rows), group
 
 
+def _may_hide_rows(query: Tensor, key: Tensor, scoring: Scoring) -> bool:
+    """Whether a query may see no key. A causal mask alone leaves each one the first key."""
+    if (seen := scoring.visibility) is None:
+        return False
+    if scoring.biases or seen.mask or seen.lengths or seen.behind is not None:
+        return True
+    if isinstance(seen.past, Tensor) or not sizes.at_most(0, seen.past + (seen.ahead or 0)):
+        return True
+    return not (sizes.at_most(1, key.shape[2]) or sizes.at_most(query.shape[2], key.shape[2]))
+
+
 def attend(query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
     """A query that sees no key gives zeros."""
     rows, group = _rows_by_key_head(query, key)
+    hides = _may_hide_rows(query, key, scoring)
     score, keys, sinks = _scorer(query, key, scoring), key.shape[2], scoring.sinks
     if sinks is not None:
         _require_vector(sinks, query.shape[1], "there must be a sink for each head")
@@ -140,7 +152,6 @@ def attend(query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tenso
         return expr.guarded([keys - 1 - column], found, expr.cast(sinks[head], found.dtype))
 
     key, value = key.astype(rows.dtype), value.astype(rows.dtype)
-    hides = scoring.visibility is not None
     result = build.attention(rows, key, value, row_score, "masked" if hides else "none")
     return tabulate(
         (*query.shape[:3], value.shape[3]),
@@ -163,7 +174,7 @@ def attention_weights(query: Tensor, key: Tensor, scoring: Scoring) -> Tensor:
     """What `attend` weighs the values by, in at least float32."""
     scores = attention_scores(query, key, scoring)
     weights = softmax(scores, -1)
-    if scoring.visibility is None:
+    if not _may_hide_rows(query, key, scoring):
         return weights
     return where(apply("eq", reduce("max", scores, [-1], keepdims=True), _HIDDEN), 0, weights)
 

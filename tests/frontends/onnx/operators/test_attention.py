@@ -22,8 +22,10 @@ from tests.onnx_models import (
     check_model,
     make_model,
     node,
+    operator_model,
     random,
     reference,
+    run,
 )
 
 Q, K, V = random(2, 4, 3, 8), random(2, 4, 5, 8), random(2, 4, 5, 6)
@@ -160,3 +162,10 @@ def test_other_float_types_round_once(dtype):
 )
 def test_bad_nodes_are_refused(bad, message):
     check_refused(bad, message)
+
+
+def test_a_causal_mask_does_not_turn_an_infinite_query_into_zeros():
+    q, k = random(1, 2, 4, 8), np.abs(random(1, 2, 4, 8, seed=1))
+    q[0, 1, 2, 0] = -np.inf
+    (found,) = run(*operator_model("Attention", q, k, k, is_causal=1, opset=23))
+    assert np.argwhere(np.isnan(found).all(-1)).tolist() == [[0, 1, 2]]

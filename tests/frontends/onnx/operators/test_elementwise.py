@@ -17,7 +17,9 @@ from tests.frontends.onnx.variants import (
     variant,
 )
 from tests.onnx_models import (
+    operator_model,
     random,
+    run,
 )
 
 X = random(3, 37)
@@ -249,3 +251,9 @@ def test_fractional_powers_of_minus_infinity_and_minus_zero():
         variant("Pow", x, np.float32(power), constant=[1], oracle=gives(np.float32(expected)))
         for power, expected in [(0.5, rising), (-0.5, falling)]
     )
+
+
+def test_a_slope_is_not_rounded_to_float16():
+    x = np.float16([-60000, 2])
+    (found,) = run(*operator_model("LeakyRelu", x, alpha=1e-8))
+    np.testing.assert_array_equal(found, np.float16([-60000 * 1e-8, 2]))

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch.export.graph_signature import InputKind, OutputKind
 
-from graphkiln.errors import InputError, UnsupportedError
+from graphkiln.errors import InputError
 from graphkiln.frontends.common.interface import unique_names
 from graphkiln.frontends.torch import pytrees
 from graphkiln.frontends.torch.operators.randomness import refuse_training
@@ -22,7 +22,7 @@ def lower(exported: Any, names: Sequence[str], root: str = "") -> Program:
     with tracer.blaming_pytorch("decompose the exported program"):
         lowered = exported.run_decompositions(decompositions())
     program = as_program(lowered, names, root)
-    _refuse_writes(lowered, program)
+    _refuse_buffer_writes(lowered, program)
     if not program.outputs:
         raise InputError("the module returns no tensor")
     ranges = lowered.range_constraints | exported.range_constraints
@@ -53,15 +53,9 @@ def as_program(exported: Any, names: Sequence[str], root: str = "") -> Program:
     )
 
 
-def _refuse_writes(lowered: Any, program: Program) -> None:
+def _refuse_buffer_writes(lowered: Any, program: Program) -> None:
+    """A write to an input is allowed: it changes a copy, and never the caller's array."""
     specs = lowered.graph_signature.output_specs
     kept = (OutputKind.BUFFER_MUTATION, OutputKind.PARAMETER_MUTATION)
     if changed := [x.target.removeprefix(f"{program.root}.") for x in specs if x.kind in kept]:
         raise stateful_modules.refusal(changed)
-    targets = {x.target for x in specs if x.kind == OutputKind.USER_INPUT_MUTATION}
-    if written := [name for name, node in program.inputs.items() if node.name in targets]:
-        raise UnsupportedError(
-            f"the module writes to its input {', '.join(map(repr, written))}, but a compiled model "
-            "never does. Work on a `clone()` and return it, or use "
-            "torch.compile(module, backend='graphkiln')"
-        )

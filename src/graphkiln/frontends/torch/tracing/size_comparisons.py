@@ -78,7 +78,15 @@ class SizeComparisons(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
         elif name in ("__getitem__", "__setitem__"):
             for size, bound in _slice_bounds(args[0].shape, args[1]):
                 self._note(sympy.Lt, size, abs(bound))
-        return function(*args, **keywords)
+        elif name == "is_same_size":
+            for pair in zip(*(x.shape for x in (*args, *keywords.values())), strict=False):
+                self._note(sympy.Eq, *pair)
+        result = function(*args, **keywords)
+        if name == "is_contiguous" and not result:
+            # The stride of an axis of 1 does not count, and an empty tensor is always contiguous.
+            for size in args[0].shape:
+                self._note(sympy.Lt, size, 2)
+        return result
 
     def small_sizes(self) -> set[SmallSizes]:
         """Each minimal set of small sizes at which some recorded comparison has another result."""

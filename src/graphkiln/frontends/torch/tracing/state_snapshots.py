@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
-from types import ModuleType, SimpleNamespace
+from types import CodeType, ModuleType, NoneType, SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -23,6 +23,8 @@ _REGISTRIES = ("_modules", "_parameters", "_buffers")
 _MOST_DEPTH = 8
 _MOST_ARRAY_BYTES = 2**20
 _OPAQUE = (Iterator, random.Random, np.random.Generator, np.random.RandomState)
+_CONTAINERS = (list, dict, set, deque, tuple, SimpleNamespace, Iterator)
+_PLAIN = (*_CONTAINERS, NoneType, int, float, str, np.ndarray, torch.Tensor)
 
 
 @dataclass(frozen=True)
@@ -31,6 +33,8 @@ class Place:
     content: Any
     """What stays equal for as long as the value does. A container's items have their own places."""
     put: Setter | None
+    storage: Any = None
+    """A tensor's memory, which an assignment to its `.data` replaces."""
 
 
 class Snapshot:
@@ -52,6 +56,12 @@ class Snapshot:
         for undo in self._undo:
             undo()
 
+    def keep_tensor_data(self) -> None:
+        """Let `restore` undo assignments to `.data` too. Call it outside a trace."""
+        for x in self.places.values():
+            if x.storage is not None and type(x.value) in (torch.Tensor, torch.nn.Parameter):
+                self._undo.append(partial(_put_data, x, x.value.data))
+
     def changed_since(self, earlier: "Snapshot") -> list[str]:
         """The outermost places that differ. Tensors are compared by shape and type."""
         absent = Place(None, object(), None)
@@ -71,13 +81,21 @@ class Snapshot:
             and earlier.places.get(name, x).value is not x.value
         ]
 
+    def rebound_since(self, earlier: "Snapshot") -> list[str]:
+        """The places whose tensor is the same object, but with other memory."""
+        pairs = ((name, x, earlier.places.get(name, x)) for name, x in self.places.items())
+        return [name for name, a, b in pairs if a.value is b.value and a.storage is not b.storage]
+
     def _add(self, name: str, value: Any, put: Setter | None, depth: int) -> None:
-        self.places[name] = Place(value, _content(value), put)
+        self.places[name] = Place(value, _content(value), put, _storage(value))
         self.has_opaque |= isinstance(value, _OPAQUE)
         if depth < _MOST_DEPTH and not isinstance(value, str | int | float | torch.Tensor | None):
             self._look_into(name, value, 0 if isinstance(value, torch.nn.Module) else depth + 1)
 
     def _look_into(self, name: str, value: Any, depth: int) -> None:
+        if inspect.isfunction(value):
+            # A hook, or a function that a module holds.
+            self._add_function(value)
         if id(value) in self._seen:
             return
         if isinstance(value, dict | list | set | deque):
@@ -90,6 +108,9 @@ class Snapshot:
                 self._add(f"{name}[{key!r}]", item, put, depth)
         elif _is_small_array(value) and value.flags.writeable:
             self._undo.append(partial(np.copyto, value, value.copy()))
+        elif inspect.ismethod(value):
+            self._add(f"{name}.__self__", value.__self__, None, depth)
+            self._look_into(name, value.__func__, depth)
         elif _has_own_state(value):
             own = vars(value)
             for table in (own, *(own[x] for x in _REGISTRIES if x in own)):
@@ -105,29 +126,46 @@ class Snapshot:
 
     def _add_class(self, kind: type) -> None:
         for key, value in list(vars(kind).items()):
-            function = inspect.unwrap(value) if inspect.isroutine(value) else None
-            if inspect.isfunction(function):
-                self._add_variables(function)
+            if function := _function_of(value):
+                self._add_function(function)
             elif not key.startswith(("__", "_abc_")):
-                self._add_variable(f"{kind.__name__}.{key}", value, partial(setattr, kind, key))
+                put = partial(setattr, kind, key)
+                self._add_variable(f"{kind.__name__}.{key}", value, put, kind.__module__)
 
-    def _add_variables(self, function: Any) -> None:
-        code, file = function.__code__, function.__globals__
-        for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
+    def _add_function(self, function: Any) -> None:
+        """Its closure, its defaults and the globals that it names."""
+        code, file, home = function.__code__, function.__globals__, function.__module__
+        if id(function) in self._seen or _is_library(home):
+            return
+        self._seen.add(id(function))
+        own: dict[str, tuple[Any, str]] = {
+            name: (cell, "cell_contents")
+            for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True)
+        }
+        own |= {
+            x: (function, x) for x in ("__defaults__", "__kwdefaults__") if getattr(function, x)
+        }
+        for key, (holder, attribute) in own.items():
             try:
-                value = cell.cell_contents
-            except ValueError:
+                value = getattr(holder, attribute)
+            except ValueError:  # The cell is empty.
                 continue
-            put = partial(setattr, cell, "cell_contents")
-            self._add_variable(f"{function.__name__}.{name}", value, put)
-        for name in file.keys() & code.co_names:
+            name = f"{function.__name__}.{key}"
+            while name in self.places:
+                name += "_"
+            self._add_variable(name, value, partial(setattr, holder, attribute), home)
+        for name in sorted(file.keys() & _names_in(code)):
             put = partial(operator.setitem, file, name)
-            self._add_variable(f"{file.get('__name__')}.{name}", file[name], put)
+            self._add_variable(f"{file.get('__name__')}.{name}", file[name], put, home)
 
-    def _add_variable(self, name: str, value: Any, put: Setter) -> None:
-        """Only plain data: any other object out there may belong to the rest of the program."""
-        plain = (int, float, str, list, dict, set, deque, tuple, np.ndarray, torch.Tensor)
-        if name not in self.places and (value is None or isinstance(value, plain)):
+    def _add_variable(self, name: str, value: Any, put: Setter, home: str) -> None:
+        """Plain data, and what the file `home` defines. Other objects may not be the module's."""
+        if function := _function_of(value):
+            if function.__module__ == home:
+                self._add_function(function)
+        elif name not in self.places and (
+            isinstance(value, _PLAIN) or type(value).__module__ == home
+        ):
             self._undo.append(partial(put, value))
             self._add(name, value, put, _MOST_DEPTH - 2)
 
@@ -139,6 +177,33 @@ def restoring(module: Any) -> Iterator[Snapshot]:
         yield before
     finally:
         before.restore()
+
+
+def _function_of(value: Any) -> Any:
+    """The Python function behind a value, without its decorators, or None."""
+    function = inspect.unwrap(value) if inspect.isroutine(value) else None
+    return function if inspect.isfunction(function) else None
+
+
+def _is_library(module: str | None) -> bool:
+    package = (module or "").partition(".")[0]
+    return package in ("torch", "graphkiln") or package in sys.stdlib_module_names
+
+
+def _names_in(code: CodeType) -> set[str]:
+    """With those of the lambdas and comprehensions inside it."""
+    inner = (_names_in(x) for x in code.co_consts if isinstance(x, CodeType))
+    return set(code.co_names).union(*inner)
+
+
+def _storage(value: Any) -> Any:
+    is_dense = isinstance(value, torch.Tensor) and value.layout == torch.strided
+    return value.untyped_storage() if is_dense else None
+
+
+def _put_data(place: Place, data: Any) -> None:
+    if _storage(place.value) is not place.storage:
+        place.value.data = data
 
 
 def _outermost(names: list[str]) -> list[str]:

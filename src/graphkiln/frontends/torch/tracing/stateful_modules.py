@@ -5,7 +5,8 @@ same, and what has not settled by then, such as a counter, must be something tha
 """
 
 from collections import defaultdict, deque
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from io import IOBase
 from typing import Any
 
 from graphkiln.errors import UnsupportedError
@@ -36,12 +37,34 @@ def refusal(names: Iterable[str]) -> UnsupportedError:
 
 def changes(before: Snapshot, after: Snapshot) -> list[str] | None:
     """The names of what a call has changed, or None if it has surely changed nothing."""
+    # Tracing does not record an assignment to `.data`, so later calls would all look alike.
+    if rebound := after.rebound_since(before):
+        raise refusal(rebound)
     names = list(dict.fromkeys([*after.changed_since(before), *after.replaced_since(before)]))
     return names if names or after.has_opaque or after.generators != before.generators else None
 
 
+class _GuardedIterator:
+    """Refuses to advance: no number of traced calls shows what an iterator gives later."""
+
+    def __init__(self, name: str, iterator: Any) -> None:
+        self._name, self._iterator = name, iterator
+
+    def __iter__(self) -> "_GuardedIterator":
+        return self
+
+    def __next__(self) -> Any:
+        raise refusal([self._name])
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._iterator, name)
+
+
 def settled_results(module: Any, calls: Sequence[Callable[[], Any]]) -> list[Any]:
     """The results of two calls in a row, and of a third if the second still changes something."""
+    for name, x in Snapshot(module).places.items():
+        if isinstance(x.value, Iterator) and not isinstance(x.value, IOBase) and x.put:
+            x.put(_GuardedIterator(name, x.value))
     results = [calls[0]()]
     first = Snapshot(module)
     results.append(calls[1]())

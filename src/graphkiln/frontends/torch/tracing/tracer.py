@@ -190,10 +190,11 @@ class Tracer:
         # `torch.export` leaves copies in place of the module's lists and dicts.
         with (
             blaming_pytorch(task),
-            restoring(self._module),
+            restoring(self._module) as before,
             zeroing_padding(self._module),
             torch.no_grad(),
         ):
+            before.keep_tensor_data()
             return torch.export.export(flat, tuple(inputs), dynamic_shapes=shapes)
 
     def _example_sizes(self) -> dict[Hashable, int]:

@@ -1,14 +1,14 @@
 """Front ends: each translates one framework's models into a graph of primitives."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Literal
 
 from onnx import ModelProto
 
-from graphkiln.errors import UnsupportedError
+from graphkiln.errors import InputError, UnsupportedError
 from graphkiln.frontends import tensorflow, torch
 from graphkiln.frontends.common.interface import ImportedModel, Shapes
 from graphkiln.frontends.onnx.reading.external import external_locations
@@ -59,6 +59,8 @@ def import_model(
 ) -> ImportedModel:
     """Read a model. The arguments mean what they mean to `graphkiln.compile`."""
     shapes = {} if shapes is None else shapes
+    if not isinstance(shapes, Mapping):
+        raise InputError("`shapes` takes a mapping, such as {'input_ids': (1, 'seq')}")
     if (framework := framework_of(source)) != "onnx":
         read = torch.import_source if framework == "torch" else tensorflow.import_source
         imported = read(source, example_inputs, shapes, inputs, outputs)

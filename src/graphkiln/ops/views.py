@@ -105,6 +105,13 @@ def transpose(x: Tensor, order: Sequence[int] | None = None) -> Tensor:
     return x.transpose(normalize_axes(order, x.rank))
 
 
+def move_axis(x: Tensor, source: int, target: int) -> Tensor:
+    order = list(range(x.rank))
+    moved = order.pop(normalize_axis(source, x.rank))
+    order.insert(normalize_axis(target, x.rank), moved)
+    return x.transpose(order)
+
+
 def broadcast_to(x: Tensor, shape: Sequence[Size]) -> Tensor:
     """Stretch axes of size 1 until the tensor has exactly this shape."""
     if x.rank > len(shape):

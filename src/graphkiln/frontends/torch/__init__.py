@@ -5,7 +5,7 @@ import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from graphkiln.errors import InputError, UnsupportedError
+from graphkiln.errors import UnsupportedError
 from graphkiln.frontends.common.interface import ImportedModel, Shapes
 from graphkiln.frontends.torch.program import Program
 from graphkiln.frontends.torch.reading import files
@@ -44,8 +44,6 @@ def import_source(
     inputs: Sequence[str] | None,
     outputs: Sequence[str] | None,
 ) -> ImportedModel:
-    if not isinstance(shapes, Mapping):
-        raise InputError("`shapes` takes a mapping, such as {'input_ids': (1, 'seq')}")
     program = read_source(source, example_inputs, shapes)
     from graphkiln.frontends.torch.translation.model import import_program
 

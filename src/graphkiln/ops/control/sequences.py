@@ -187,7 +187,7 @@ def unstack(x: Tensor, axis: int) -> TensorSequence:
         return StaticSequence(
             tuple(gather(x, constant(k, INT64), axis) for k in range(count)), x.dtype
         )
-    data = x.transpose([axis, *(k for k in range(x.rank) if k != axis)])
+    data = views.move_axis(x, axis, 0)
     shapes = views.broadcast_to(known.from_sizes(shape), (count, len(shape)))
     return PaddedSequence(data, shapes, (True,) * len(shape))
 
@@ -209,8 +209,7 @@ def stack(sequence: TensorSequence, axis: int) -> Tensor:
     if isinstance(sequence, StaticSequence) and sequence.items:
         return views.stack(sequence.items, axis)
     data = _trimmed(padded(sequence), None)
-    axis = views.normalize_axis(axis, data.rank)
-    return data.transpose([*range(1, axis + 1), 0, *range(axis + 1, data.rank)])
+    return views.move_axis(data, 0, axis)
 
 
 def concat(sequence: TensorSequence, axis: int) -> Tensor:
@@ -219,7 +218,7 @@ def concat(sequence: TensorSequence, axis: int) -> Tensor:
     sequence = padded(sequence)
     axis = views.normalize_axis(axis, len(sequence.even))
     data, lengths = _trimmed(sequence, axis), sequence.extents(axis)
-    data = data.transpose([*range(1, axis + 1), 0, *range(axis + 1, data.rank)])
+    data = views.move_axis(data, 0, axis)
     count, room = data.shape[axis : axis + 2]
     joined = data.reshape((*data.shape[:axis], count * room, *data.shape[axis + 2 :]))
     if sequence.even[axis]:

@@ -15,7 +15,7 @@ from graphkiln.ops.indexing.gather_scatter import (
     gather_elements,
     scatter_elements,
 )
-from graphkiln.ops.views import concat, flatten, flip, narrow, normalize_axis, replaced
+from graphkiln.ops.views import concat, flatten, flip, move_axis, narrow, normalize_axis, replaced
 
 
 def cumulative(
@@ -64,7 +64,7 @@ def _lexical_order(rows: Tensor) -> Tensor:
 def unique(x: Tensor, axis: int, ascending: bool = True) -> Distinct:
     """The distinct slices along an axis, sorted or in order of first appearance."""
     axis = normalize_axis(axis, x.rank)
-    rows = flatten(x.transpose([axis, *(k for k in range(x.rank) if k != axis)]), 1)
+    rows = flatten(move_axis(x, axis, 0), 1)
     count, width = rows.shape
     order = _lexical_order(rows)
     ranked = gather(rows, order)

@@ -9,7 +9,7 @@ from graphkiln.ir.expr import Expr
 from graphkiln.ir.sizes import Shape, Size
 from graphkiln.ir.tensor import Tensor, apply, tabulate
 from graphkiln.ops.creation import arange, size_scalar
-from graphkiln.ops.views import narrow, normalize_axis, replaced, stack
+from graphkiln.ops.views import move_axis, narrow, normalize_axis, replaced, stack
 
 # A stage costs its radix in products for each element, and one pass over memory.
 _LARGEST_RADIX = 8
@@ -87,7 +87,7 @@ def dft(x: Tensor, axis: int, length: Size | None, inverse: bool, one_sided: boo
     elif one_sided:
         result = narrow(result, 0, 0, size // 2 + 1)
     result = result.astype(x.dtype).reshape((result.shape[0], *others, result.shape[-1]))
-    return result.transpose([*range(1, axis + 1), 0, *range(axis + 1, x.rank)])
+    return move_axis(result, 0, axis)
 
 
 def frames(x: Tensor, length: Size, step: Size) -> Tensor:

@@ -22,13 +22,6 @@ def loop(
     return ops.while_loop(limit, condition, initial, body)
 
 
-def _move_axis(x: Tensor, source: int, target: int) -> Tensor:
-    order = list(range(x.rank))
-    moved = order.pop(ops.normalize_axis(source, x.rank))
-    order.insert(ops.normalize_axis(target, x.rank), moved)
-    return x.transpose(order)
-
-
 def _with_settings(
     tensors: Sequence[Tensor], axes: Sequence[int], directions: Sequence[int]
 ) -> list[tuple[Tensor, int, int]]:
@@ -53,13 +46,13 @@ def scan(
         raise FormatError(f"num_scan_inputs is {num_scan_inputs}, with {len(inputs)} inputs")
     states, scanned = inputs[:-num_scan_inputs], inputs[-num_scan_inputs:]
     rows = [
-        _move_axis(ops.flip(x, axis) if backward else x, axis, 0)
+        ops.move_axis(ops.flip(x, axis) if backward else x, axis, 0)
         for x, axis, backward in _with_settings(scanned, scan_input_axes, scan_input_directions)
     ]
     results = ops.scan_slices(lambda *x: require_tensors(body(*x)), states, rows)
     last, collected = results[: len(states)], results[len(states) :]
     return last + [
-        _move_axis(ops.flip(x, 0) if backward else x, 0, axis)
+        ops.move_axis(ops.flip(x, 0) if backward else x, 0, axis)
         for x, axis, backward in _with_settings(collected, scan_output_axes, scan_output_directions)
     ]
 

@@ -8,7 +8,7 @@ converts("MatMul")(ops.matmul)
 
 
 def _transposed(x: Tensor, wanted: int) -> Tensor:
-    return ops.transpose(x, [*range(x.rank - 2), -1, -2]) if wanted and x.rank > 1 else x
+    return ops.move_axis(x, -1, -2) if wanted and x.rank > 1 else x
 
 
 @converts("Gemm")

@@ -1,6 +1,6 @@
 """Import a whole ONNX model: choose where it starts and ends, and type its inputs."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -38,8 +38,6 @@ def import_onnx(
     outputs: Sequence[str] | None,
 ) -> ImportedModel:
     require_whole(model, "the model")
-    if not isinstance(shapes, Mapping):
-        raise InputError("`shapes` takes a mapping, such as {'input_ids': (1, 'seq')}")
     importer = _Importer(model, path, shapes)
     produced = (name for node in model.graph.node for name in node.output if name)
     names = (*importer.declared, *initializers(model.graph), *produced)

@@ -16,13 +16,10 @@ from graphkiln.ops.nn.recurrent import LstmGates
 converts("MatrixDeterminant")(ops.determinant)
 
 
-def _transposed(x: Tensor, transposed: bool) -> Tensor:
-    return x.transpose([*range(x.rank - 2), x.rank - 1, x.rank - 2]) if transposed else x
-
-
 @converts("MatMul")
 def matmul(a: Matrix, b: Matrix, *, transpose_a: bool = False, transpose_b: bool = False) -> Tensor:
-    return ops.matmul(_transposed(a, transpose_a), _transposed(b, transpose_b))
+    left = ops.move_axis(a, -1, -2) if transpose_a else a
+    return ops.matmul(left, ops.move_axis(b, -1, -2) if transpose_b else b)
 
 
 @converts("BatchMatMul", "BatchMatMulV2", "BatchMatMulV3")

@@ -39,8 +39,6 @@ class Importer:
         inputs: Sequence[str] | None,
         outputs: Sequence[str] | None,
     ) -> None:
-        if not isinstance(shapes, Mapping):
-            raise InputError("`shapes` takes a mapping, such as {'input_ids': (1, 'seq')}")
         self.program = program
         self.graph = Body(structured(dict(program.nodes)), effects=program.effects)
         nodes = program.nodes.values()

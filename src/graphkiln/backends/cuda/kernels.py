@@ -66,7 +66,7 @@ def write_kernel(group: Group, context: Context, reason: str) -> GpuKernel:
     result, estimate = group.result, context.estimate
     template = _TEMPLATES[type(group.anchor.op)](group, context)
     is_filled = sizes.product(sizes.minimum(extent, 1) for extent in result.shape)
-    launches = template.launches() if is_filled != 0 else ()
+    launches = template.launches if is_filled != 0 else ()
     calls = tuple(_call(template, x, is_filled) for x in launches)
     for choice in template.choices:
         context.decisions.apply(choice, group.nodes)

@@ -1,9 +1,9 @@
 """The base of the GPU's templates. Each makes a kernel group's result in one or more launches."""
 
-from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from functools import cached_property
-from typing import Protocol, TypeVar
+from typing import TypeVar
 
 from graphkiln.backends.common.epilogue import lower_epilogue
 from graphkiln.backends.common.template import BaseTemplate
@@ -20,16 +20,13 @@ from graphkiln.ir.sizes import Size
 T = TypeVar("T")
 
 
-class Launch(Protocol):
+@dataclass(frozen=True)
+class Launch:
     """`write` gives the number of programs, and may be called more than once."""
 
-    @property
-    def warps(self) -> int: ...
-
-    @property
-    def stages(self) -> int: ...
-
-    def write(self, code: Code) -> Size: ...
+    write: Callable[[Code], Size]
+    warps: int = 4
+    stages: int = 1
 
 
 def refusal(nodes: Sequence[str], reason: str) -> UnsupportedError:
@@ -37,11 +34,9 @@ def refusal(nodes: Sequence[str], reason: str) -> UnsupportedError:
     return UnsupportedError(f"node {named} has no GPU kernel: {reason}")
 
 
-class Template(BaseTemplate[Context], ABC):
+class Template(BaseTemplate[Context]):
+    launches: list[Launch]
     scratch_bytes: Size = 0
-
-    @abstractmethod
-    def launches(self) -> Sequence[Launch]: ...
 
     @cached_property
     def structure(self) -> str:
@@ -59,14 +54,12 @@ class Template(BaseTemplate[Context], ABC):
     def choose(self, aspect: str, candidates: Sequence[T]) -> T:
         """Ask `decisions`. After its first word, `aspect` may add to the structure."""
         key, unique = f"{aspect} of {self.structure}", list(dict.fromkeys(candidates))
-        self.choices.append(self.context.decisions.choose("operator", key, unique, self.version))
-        chosen: T = self.choices[-1].value
-        return chosen
+        choice = self.context.decisions.choose("operator", key, unique, self.version)
+        self.choices.append(choice)
+        return choice.value
 
     def epilogue(self, indices: Sequence[Size], raw: Expr) -> tuple[Load, Expr]:
         """The place to store to and the value to store, given the anchor's value at `indices`."""
         mark = expr.Placeholder("anchor", self.group.anchor.dtype)
         place, body = lower_epilogue(self.group, self.context, indices, mark)
-        if body is mark:
-            return place, raw
         return place, Rewriter(visit=lambda node: raw if node is mark else node).expr(body)

@@ -30,7 +30,7 @@ class PanelWriter:
         code: Function,
         region: Region,
         *,
-        left: Callable[[], str],
+        left: str,
         vectors: int,
         columns: Span,
     ) -> None:
@@ -87,7 +87,7 @@ class PanelWriter:
         def tile_at(row: Size, height: int) -> None:
             def left(r: Size) -> str:
                 code.define(gemm.operands.row, "left_row", row + r)
-                return f"{self.left()} + {code.size(offset)}"
+                return f"{self.left} + {code.size(gemm.operands.address)} + {code.size(offset)}"
 
             def start(r: Size, v: Size) -> str:
                 first = f"splat_{name}(0)" if gemm.bias is None else f"{biases}[{v}]"
@@ -166,7 +166,7 @@ class PanelWriter:
         needless = reach == "auto" and stay_cached and problem.rows > 8 * rows
         if panel.stored is None or reach == "off" or needless:
             return []
-        passes = tiles.tile_count(self.rows[1] - self.rows[0], self.tile)
+        passes = sizes.ceildiv(self.rows[1] - self.rows[0], self.tile.height)
         if not isinstance(gemm.rows, int):
             # Prefetches matter most at the small end of an open size, and cost little at the other.
             rows = min(rows, max(problem.rows // _RANGE_OF_SIZES, context.least(gemm.rows)))

@@ -63,18 +63,15 @@ class Panels:
     def padded_columns(self) -> Size:
         return sizes.ceildiv(self.columns, self.lanes) * self.lanes
 
-    @property
-    def kinds(self) -> list[tuple[int, Size]]:
-        """The vectors and the columns of the whole panels, then those of the last one."""
+    def cases(self, panel: str) -> list[tuple[str, int, Size]]:
+        """For the whole panels and for the last one: a C block's header, vectors and columns."""
         if not isinstance(self.columns, int):
-            return [(self.vectors, self.columns)]
+            return [("", self.vectors, self.columns)]
         whole, rest = divmod(self.columns, self.width)
-        kinds: list[tuple[int, Size]] = [(self.vectors, self.width)] if whole else []
-        return [*kinds, (-(-rest // self.lanes), rest)] if rest else kinds
-
-    def headers(self, panel: str) -> list[str]:
-        """The C that chooses among the kinds."""
-        return [""] if len(self.kinds) == 1 else [f"if ({panel} < {self.count - 1})", "else"]
+        full, last = (self.vectors, self.width), (-(-rest // self.lanes), rest)
+        if whole and rest:
+            return [(f"if ({panel} < {whole})", *full), ("else", *last)]
+        return [("", *(last if rest else full))]
 
     def pack(
         self, matrices: np.ndarray[Any, Any], steps: int = 0, *, flush_denormals: bool = False

@@ -24,7 +24,7 @@ from graphkiln.ir.dtypes import FLOAT32
 from graphkiln.ir.expr import Expr
 from graphkiln.ir.quantized_matrix import QuantizedMatrix
 from graphkiln.ir.sizes import Shape, Size
-from graphkiln.ir.tensor import constant
+from graphkiln.ir.tensor import Tensor, constant
 from graphkiln.plan.groups import Group
 
 _PANEL_SHARE_OF_L2 = 5
@@ -57,6 +57,9 @@ class Operands:
     column: Size
     terms: Shape
     strides: Shape
+    left: Tensor
+    # Of the current row's first term, in `left` or in its staged copy.
+    address: Size
     right: Expr | np.ndarray[Any, Any] | QuantizedMatrix
     result: Shape
     # For int8 matmul: the left operand's zero point.

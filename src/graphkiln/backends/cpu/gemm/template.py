@@ -23,11 +23,11 @@ from graphkiln.ir.sizes import Size
 
 class Gemm(GemmSchedule):
     @abstractmethod
-    def left_rows(self, code: Function, region: Region, scratch: str) -> Callable[[], str]:
-        """Stage (pack) the left operand if need be. The result gives the current row's address."""
+    def stage(self, code: Function, region: Region, scratch: str) -> str | None:
+        """Copy the left operand into scratch memory if need be, and give the pointer to it."""
 
-    def staging_bytes(self, most_rows: Size) -> Size:
-        return 0
+    @abstractmethod
+    def staging_bytes(self, most_rows: Size) -> Size: ...
 
     def _scratch_parts(self, most_rows: Size) -> list[Size]:
         row_bytes = self.panels.width * self.dtype.itemsize
@@ -50,7 +50,8 @@ class Gemm(GemmSchedule):
     def emit(self, code: Function, region: Region) -> None:
         operands, panels = self.operands, self.panels
         packing, sums, _ = self._scratch_parts(region.most_rows)
-        left = self.left_rows(code, region, f"scratch + {code.size(packing + sums)}")
+        staged = self.stage(code, region, f"scratch + {code.size(packing + sums)}")
+        left = staged or code.pointer(self.context.buffer(operands.left))
         source = self._source(code)
         with code.loop("panel", *region.columns) as position:
             group, panel = 0, position  # type: Size, Size
@@ -58,9 +59,8 @@ class Gemm(GemmSchedule):
                 group, panel = position // panels.count, code.let("part", position % panels.count)
                 code.define(operands.group, "group", group)
             start = code.let("first_column", panel * panels.width)
-            for header, kind in zip(panels.headers(code.size(panel)), panels.kinds, strict=True):
+            for header, vectors, count in panels.cases(code.size(panel)):
                 with code.block(header):
-                    vectors, count = kind
                     stop = start + count
                     if not isinstance(count, int):
                         stop = code.let("stop", sizes.minimum(start + panels.width, count))

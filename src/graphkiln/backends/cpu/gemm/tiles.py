@@ -29,9 +29,6 @@ class Tile:
     height: int
     vectors: int
 
-    def __str__(self) -> str:
-        return f"{self.height}x{self.vectors}"
-
 
 @dataclass(frozen=True)
 class Terms:
@@ -263,7 +260,3 @@ def spill(code: Function, dtype: DType, tile: Tile, sums: str, to: str, row_stri
     with each_sum(code, tile) as (r, v):
         offset = code.size(r * row_stride + v * code.context.lanes)
         code.line(f"store_{short_name(dtype)}({to} + {offset}, {sums}[{r}][{v}]);")
-
-
-def tile_count(rows: Size, tile: Tile) -> Size:
-    return sizes.ceildiv(rows, tile.height)

@@ -5,7 +5,6 @@ first staged: copied, padded, into scratch memory, so that the register tile nev
 So is an int8 image that the micro-kernel needs in another form.
 """
 
-from collections.abc import Callable
 from contextlib import ExitStack
 
 import numpy as np
@@ -72,7 +71,6 @@ class Convolution(Gemm):
             row = self.variable(pixels)
             image, *at = unflatten(row, (batch, *spatial))
         corner = [position * stride for position, stride in zip(at, op.strides, strict=True)]
-        self.address = self.layout.at((image, *corner, member * depth))
 
         terms = [self.variable(extent) for extent in (*window, depth)]
         steps = [x * d for x, d in zip(self.layout.strides[1:], (*op.dilations, 1), strict=True)]
@@ -92,6 +90,8 @@ class Convolution(Gemm):
             column=column,
             terms=tuple(terms[k] for k in order),
             strides=tuple(steps[k] for k in order),
+            left=self.image,
+            address=self.layout.at((image, *corner, member * depth)),
             right=self.operand(op.weights, (*terms, channel)) if weights is None else weights,
             result=(image, *at, channel),
             zero_point=op.zero,
@@ -124,15 +124,10 @@ class Convolution(Gemm):
         count = (most_rows - 1) * lines.stride + lines.reach + lines.crossings(most_rows) * between
         return count * self.layout.strides[1] * self.micro_kernel.left.itemsize
 
-    def left_rows(self, code: Function, region: Region, scratch: str) -> Callable[[], str]:
-        if self.is_staged:
-            pointer = self._stage(code, region, scratch)
-        else:
-            pointer = code.pointer(self.context.buffer(self.image))
-        return lambda: f"{pointer} + {code.size(self.address)}"
-
-    def _stage(self, code: Function, region: Region, scratch: str) -> str:
+    def stage(self, code: Function, region: Region, scratch: str) -> str | None:
         """Copy lines of the padded images, which are counted as one tall stack."""
+        if not self.is_staged:
+            return None
         op, lines, values = self.op, self.lines, Values(code)
 
         def top_of(line: Size) -> Size:

@@ -3,7 +3,6 @@
 A batch that shares one right operand becomes more rows of the GEMM, and any other its groups.
 """
 
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -39,14 +38,14 @@ class Matmul(Gemm):
         )
         in_batch = unflatten(member, batch)
         at = (*in_batch, *unflatten(row, stacked))
-        self.left, layout = self.strided(op.left)
-        self.address, stride = layout.at((*at, 0)), layout.strides[-1]
+        left, layout = self.strided(op.left)
+        address, stride = layout.at((*at, 0)), layout.strides[-1]
         self.staged: Expr | None = None
         micro_kernel = self.micro_kernel
         whole_steps = stride == 1 and self.length % micro_kernel.terms == 0
         if micro_kernel.terms > 1 and not (whole_steps and micro_kernel.left == op.left.dtype):
             self.staged = micro_kernel.staged(self.operand(op.left, (*at, term)))
-            self.address, stride = row * self.length, 1
+            address, stride = row * self.length, 1
 
         right: Expr | np.ndarray[Any, Any] | QuantizedMatrix
         if isinstance(op.right, QuantizedMatrix):
@@ -61,6 +60,8 @@ class Matmul(Gemm):
             column=column,
             terms=(term,),
             strides=(stride,),
+            left=left,
+            address=address,
             right=right,
             result=(*at, column),
         )
@@ -69,23 +70,18 @@ class Matmul(Gemm):
         self.title = self.titled(self.rows, self.length, shape[-1])
         if member == 0 and self.is_dense(op.left):
             bounds = DenseRows(self.length)
-            self.chaining = Chaining(shape[-1], self.left, bounds, self.problem.weight_bytes)
+            self.chaining = Chaining(shape[-1], left, bounds, self.problem.weight_bytes)
 
     def staging_bytes(self, most_rows: Size) -> Size:
         return 0 if self.staged is None else most_rows * self.length * self.staged.dtype.itemsize
 
-    def left_rows(self, code: Function, region: Region, scratch: str) -> Callable[[], str]:
-        if self.staged is None:
-            pointer = code.pointer(self.context.buffer(self.left))
-        else:
-            pointer = self._stage(code, self.staged, region, scratch)
-        return lambda: f"{pointer} + {code.size(self.address)}"
-
-    def _stage(self, code: Function, element: Expr, region: Region, scratch: str) -> str:
+    def stage(self, code: Function, region: Region, scratch: str) -> str | None:
+        if (element := self.staged) is None:
+            return None
         values, (term,) = Values(code), self.operands.terms
         skipped = code.size(self.staging_bytes(region.rows[0]))
         rows = code.local_buffer("staged_rows", element.dtype, f"{scratch} - ({skipped})")
-        place = rows.at(self.address + term)
+        place = rows.at(self.operands.address + term)
         with code.block("if (!staged)"), code.loop("row", *region.rows) as row:
             code.define(self.operands.row, "at", row)
             values.store_along(term, "term", self.length, place, element)

@@ -138,8 +138,7 @@ class Winograd(BlockedTemplate):
         with code.loop("panel", *region.columns) as panel:
             start = code.let("first_filter", panel * self.panels.width)
             address = f"{weights} + {code.size(start * self.points * self.channels)}"
-            kinds = zip(self.panels.headers(code.size(panel)), self.panels.kinds, strict=True)
-            for header, (vectors, filters) in kinds:
+            for header, vectors, filters in self.panels.cases(code.size(panel)):
                 with code.block(header):
                     self._multiply(code, region, count, address, vectors)
                     with code.loop("tile", 0, count) as tile:
@@ -202,7 +201,7 @@ class Winograd(BlockedTemplate):
         with code.loop("point", 0, self.points) as point:
             weights = f"{panel} + {code.size(point * self.channels * width)}"
             ahead = f"{weights} + {self.points_ahead * self.channels * width}"
-            passes = tiles.tile_count(count, most)
+            passes = sizes.ceildiv(count, most.height)
             prefetches = []
             if self.points_ahead:
                 prefetches.append(tiles.prefetch_panel(code, ahead, width * 4, passes, typical))

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from graphkiln.backends.cuda.codegen.code import Code
 from graphkiln.backends.cuda.codegen.values import Values
 from graphkiln.backends.cuda.context import power_of_two
-from graphkiln.backends.cuda.template import Template
+from graphkiln.backends.cuda.template import Launch, Template
 from graphkiln.ir import expr, sizes
 from graphkiln.ir.addressing import indices_of, unflatten
 from graphkiln.ir.expr import Expr, Fold, Load
@@ -38,9 +38,7 @@ class Tile:
 
 
 class MapReduce:
-    """One launch, which stores each value at its place. Both use the indices of `shape`."""
-
-    stages = 1
+    """Its `launch` stores each value at its place. Both use the indices of `shape`."""
 
     def __init__(
         self,
@@ -60,7 +58,7 @@ class MapReduce:
         tiles = self._whole_rows() or self._tiles()
         work = sum(self.estimate.work(value) for _, value in stores)
         self.tile = owner.choose(f"{aspect} for {self.terms} terms and work {work:.0f}", tiles)
-        self.warps = self.tile.warps
+        self.launch = Launch(self._write, self.tile.warps)
 
     def _split(self, column_axes: Sequence[int], last_row_axis: int | None = None) -> None:
         self.column_axes = list(column_axes)
@@ -138,7 +136,7 @@ class MapReduce:
         tiles = [Tile(*shape, warps) for shape, warps in zip(shapes, usual, strict=True)]
         return tiles + [Tile(*shapes[0], x) for x in (2 * usual[0], max(usual[0] // 2, 1))]
 
-    def write(self, code: Code) -> Size:
+    def _write(self, code: Code) -> Size:
         tile, row, column = self.tile, sizes.index(-2, self.rows), sizes.index(-3, self.columns)
         values = Values(code, tile.columns if self.takes_rows else None)
         moved: dict[Atom, Size] = {}

@@ -1,9 +1,9 @@
 """The GEMM behind matmul and convolution: the `tl.dot` loop, packed weights, and split-K."""
 
 import math
-from abc import abstractmethod
-from collections.abc import Sequence
+from abc import ABC, abstractmethod
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -35,7 +35,7 @@ _FEWEST_COLUMNS = 8
 _SHORT_EPILOGUE = 8
 
 
-class Gemm(Template):
+class Gemm(Template, ABC):
     """`groups` products of [rows, depth] by [depth, columns].
 
     Floats up to float32, and int8 matmul, go through `tl.dot`. The rest, and convolutions with
@@ -74,7 +74,7 @@ class Gemm(Template):
         has_small_groups = self.groups != 1 and sizes.at_most(self.columns, _FEWEST_COLUMNS - 1)
         is_empty = 0 in (self.depth, anchor.size)
         if self.dtype not in (*HALVES, FLOAT32, INT8) or has_small_groups or is_empty:
-            self._launches: list[Launch] = [self._in_each_lane()]
+            self.launches = [self._in_each_lane()]
             return
         run = self.terms[-1] if len(self.terms) > 1 else 0
         problem = Problem(
@@ -91,17 +91,14 @@ class Gemm(Template):
         tile = self.choose("tiles", tiles_for(problem, self.context.gpu))
         parts = Buffer(Scratch(), anchor.dtype) if tile.split > 1 else None
         self.packed = self._packed()
-        self._launches = [_Tiles(self, tile, self.packed, parts)]
+        self.launches = [Launch(partial(self._write, tile, parts), tile.warps, tile.stages)]
         if parts is not None:
             self.scratch_bytes = tile.split * anchor.size * anchor.dtype.itemsize
             at, (part,) = anchor.indices, indices_of([tile.split], FIRST_FOLD_VARIABLE)
             term = parts.at(flatten((part, *at), (tile.split, *anchor.shape)))
             total = expr.fold("add", [part], term)
             stores = [self.epilogue(at, total)]
-            self._launches.append(MapReduce(self, anchor.shape, stores, aspect="sum"))
-
-    def launches(self) -> Sequence[Launch]:
-        return self._launches
+            self.launches.append(MapReduce(self, anchor.shape, stores, aspect="sum").launch)
 
     def bytes_read(self, operand: Tensor) -> Size:
         if self.packed and operand in self.group.anchor.op.direct_operands[1:]:
@@ -122,7 +119,7 @@ class Gemm(Template):
         left = self.left(at, term, expr.const(self.zero_point, self.left_type))
         right = expr.cast(self.right(at, term), anchor.dtype)
         total = expr.fold("add", term, (expr.cast(left, anchor.dtype) - self.zero_point) * right)
-        return MapReduce(self, anchor.shape, [self.epilogue(at, total)])
+        return MapReduce(self, anchor.shape, [self.epilogue(at, total)]).launch
 
     def _packed(self) -> "_Packed | None":
         if (weights := self.weights()) is None:
@@ -145,6 +142,65 @@ class Gemm(Template):
             start = self.context.constant(sums.astype(INT32), INT32)
         return _Packed(self.context.constant(packed, self.dtype), packed.shape, along_sum, start)
 
+    def _write(self, tile: Tile, parts: Buffer | None, code: Code) -> Size:
+        values = Values(code)
+        anchor, estimate = self.group.anchor, self.context.estimate
+        down = sizes.ceildiv(self.rows, tile.rows)
+        across = sizes.ceildiv(self.columns, tile.columns)
+        # Neighbouring programs share a tile of the larger operand, which is then read once.
+        runs_down = estimate(self.rows) < estimate(self.columns)
+        grid = (self.groups, tile.split, *((across, down) if runs_down else (down, across)))
+        group, part, *blocks = unflatten(code.program(sizes.product(grid)), grid)
+        first_row, first_column = reversed(blocks) if runs_down else blocks
+        # Even an axis of one element keeps its index, whose mask covers the tile's other lanes.
+        row, column = Index(-2, self.rows), Index(-3, self.columns)
+        padded = Index(-4, self.packed.columns) if self.packed else column
+        code.lanes(row, "row", code.size(first_row * tile.rows), (tile.rows, 1))
+        for index in (column, padded):
+            code.lanes(index, "column", code.size(first_column * tile.columns), (1, tile.columns))
+        at = self.position(group, row, column)
+
+        sums = code.variable("sums", literal(0, anchor.dtype, (tile.rows, tile.columns)))
+        steps = sizes.ceildiv(self.depth, tile.depth * tile.split)
+        step, lane = sizes.index(-5, steps), sizes.index(-6, tile.depth)
+        term = (part * steps + step) * tile.depth + lane
+        with values.loop("step", steps) as position:
+            code.bind(step, position)
+            with values.scope():
+                code.lanes(lane, "term", "0", (1, tile.depth))
+                left = values.operand(self._left(at, term), self.dtype, (tile.rows, tile.depth))
+            with values.scope():
+                code.lanes(lane, "term", "0", (tile.depth, 1))
+                right = self._right(at, group, term, padded)
+                right_text = values.operand(right, self.dtype, (tile.depth, tile.columns))
+            settings = f'input_precision="ieee", out_dtype={type_name(anchor.dtype)}'
+            code.line(f"{sums} = tl.dot({left}, {right_text}, {sums}, {settings})")
+
+        raw: Expr = expr.Placeholder("sums", anchor.dtype)
+        values.names[raw] = sums
+        if self.packed and self.packed.start:
+            start = self.packed.start.at(group * self.columns + column)
+            raw += expr.guarded([-part], start, 0)
+        if parts is None:
+            place, raw = self.epilogue(at, raw)
+        else:
+            place = parts.at(flatten((part, *at), (tile.split, *anchor.shape)))
+        values.store(place, values.value(raw), over=(row, column))
+        return sizes.product(grid)
+
+    def _left(self, at: Shape, term: Size) -> Expr:
+        padding = expr.const(self.zero_point, self.left_type)
+        left = self.left(at, unflatten(term, self.terms), padding)
+        if self.dtype == INT8:
+            left = expr.cast(expr.call("xor", left, 128), INT8)
+        return expr.guarded([self.depth - 1 - term], left, 0)
+
+    def _right(self, at: Shape, group: Size, term: Size, padded: Size) -> Expr:
+        if self.packed:
+            return self.packed.element(group, term, padded)
+        right = self.right(at, unflatten(term, self.terms))
+        return expr.guarded([self.depth - 1 - term], right, 0)
+
 
 @dataclass(frozen=True)
 class _Packed:
@@ -161,80 +217,3 @@ class _Packed:
     @property
     def columns(self) -> int:
         return self.shape[1 if self.along_sum else 2]
-
-
-@dataclass(frozen=True)
-class _Tiles:
-    gemm: Gemm
-    tile: Tile
-    packed: _Packed | None
-    parts: Buffer | None
-
-    @property
-    def warps(self) -> int:
-        return self.tile.warps
-
-    @property
-    def stages(self) -> int:
-        return self.tile.stages
-
-    def write(self, code: Code) -> Size:
-        gemm, tile, values = self.gemm, self.tile, Values(code)
-        anchor, estimate = gemm.group.anchor, gemm.context.estimate
-        down = sizes.ceildiv(gemm.rows, tile.rows)
-        across = sizes.ceildiv(gemm.columns, tile.columns)
-        # Neighbouring programs share a tile of the larger operand, which is then read once.
-        runs_down = estimate(gemm.rows) < estimate(gemm.columns)
-        grid = (gemm.groups, tile.split, *((across, down) if runs_down else (down, across)))
-        group, part, *blocks = unflatten(code.program(sizes.product(grid)), grid)
-        first_row, first_column = reversed(blocks) if runs_down else blocks
-        # Even an axis of one element keeps its index, whose mask covers the tile's other lanes.
-        row, column = Index(-2, gemm.rows), Index(-3, gemm.columns)
-        padded = Index(-4, self.packed.columns) if self.packed else column
-        code.lanes(row, "row", code.size(first_row * tile.rows), (tile.rows, 1))
-        for index in (column, padded):
-            code.lanes(index, "column", code.size(first_column * tile.columns), (1, tile.columns))
-        at = gemm.position(group, row, column)
-
-        sums = code.variable("sums", literal(0, anchor.dtype, (tile.rows, tile.columns)))
-        steps = sizes.ceildiv(gemm.depth, tile.depth * tile.split)
-        step, lane = sizes.index(-5, steps), sizes.index(-6, tile.depth)
-        term = (part * steps + step) * tile.depth + lane
-        with values.loop("step", steps) as position:
-            code.bind(step, position)
-            with values.scope():
-                code.lanes(lane, "term", "0", (1, tile.depth))
-                left = values.operand(self._left(at, term), gemm.dtype, (tile.rows, tile.depth))
-            with values.scope():
-                code.lanes(lane, "term", "0", (tile.depth, 1))
-                right = self._right(at, group, term, padded)
-                right_text = values.operand(right, gemm.dtype, (tile.depth, tile.columns))
-            settings = f'input_precision="ieee", out_dtype={type_name(anchor.dtype)}'
-            code.line(f"{sums} = tl.dot({left}, {right_text}, {sums}, {settings})")
-
-        raw: Expr = expr.Placeholder("sums", anchor.dtype)
-        values.names[raw] = sums
-        if self.packed and self.packed.start:
-            start = self.packed.start.at(group * gemm.columns + column)
-            raw += expr.guarded([-part], start, 0)
-        if self.parts is None:
-            place, raw = gemm.epilogue(at, raw)
-        else:
-            place = self.parts.at(flatten((part, *at), (tile.split, *anchor.shape)))
-        values.store(place, values.value(raw), over=(row, column))
-        return sizes.product(grid)
-
-    def _left(self, at: Shape, term: Size) -> Expr:
-        gemm = self.gemm
-        padding = expr.const(gemm.zero_point, gemm.left_type)
-        left = gemm.left(at, unflatten(term, gemm.terms), padding)
-        if gemm.dtype == INT8:
-            left = expr.cast(expr.call("xor", left, 128), INT8)
-        return expr.guarded([gemm.depth - 1 - term], left, 0)
-
-    def _right(self, at: Shape, group: Size, term: Size, padded: Size) -> Expr:
-        gemm = self.gemm
-        if self.packed:
-            return self.packed.element(group, term, padded)
-        right = gemm.right(at, unflatten(term, gemm.terms))
-        return expr.guarded([gemm.depth - 1 - term], right, 0)

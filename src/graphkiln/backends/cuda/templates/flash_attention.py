@@ -2,7 +2,6 @@
 
 import itertools
 import math
-from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -72,10 +71,7 @@ class FlashAttention(Template):
         self.score, self.scale = _without_scale(op.score)
         masks = sum(x.dtype.itemsize for x in op.loads)
         self.tile = self.choose(f"blocks with masks of {masks}", self._tiles(masks))
-        self.warps, self.stages = self.tile.warps, self.tile.stages
-
-    def launches(self) -> Sequence[Launch]:
-        return [self]
+        self.launches = [Launch(self._write, self.tile.warps, self.tile.stages)]
 
     def _tiles(self, mask_bytes: int) -> list[Tile]:
         estimate, gpu, size = self.context.estimate, self.context.gpu, self.dtype.itemsize
@@ -105,7 +101,7 @@ class FlashAttention(Template):
 
         return sorted(tiles, key=cycles) or [Tile(16, 16, 4, 1)]
 
-    def write(self, code: Code) -> Size:
+    def _write(self, code: Code) -> Size:
         op, tile, values = self.op, self.tile, Values(code)
         down = sizes.ceildiv(self.queries, tile.queries)
         grid = (self.batch, self.heads, down, sizes.ceildiv(self.width, self.width_lanes))

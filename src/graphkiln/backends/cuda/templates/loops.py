@@ -1,10 +1,8 @@
 """Element-wise work, reductions and copies: any map."""
 
-from collections.abc import Sequence
-
 from graphkiln.backends.cuda.codegen.map_reduce import MapReduce
 from graphkiln.backends.cuda.context import Context
-from graphkiln.backends.cuda.template import Launch, Template
+from graphkiln.backends.cuda.template import Template
 from graphkiln.ir import expr, primitives
 from graphkiln.ir.expr import Fold
 from graphkiln.plan.facts import operations_in
@@ -21,7 +19,4 @@ class Loops(Template):
         self.title = self.titled(*result.shape)
         self.operations = operations_in(body)
         place = context.place(result, result.indices)
-        self.launch = MapReduce(self, result.shape, [(place, body)])
-
-    def launches(self) -> Sequence[Launch]:
-        return [self.launch]
+        self.launches = [MapReduce(self, result.shape, [(place, body)]).launch]

@@ -1,7 +1,7 @@
 """Kernels whose elements depend on one another: scan, sort and scatter."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 
 from graphkiln.backends.cuda.codegen.code import Code
 from graphkiln.backends.cuda.codegen.map_reduce import MapReduce
@@ -22,14 +22,7 @@ _UPDATES_IN_A_TILE = 256
 _MOST_TURNS = 16
 
 
-@dataclass(frozen=True)
-class _PlainLaunch:
-    write: Callable[[Code], Size]
-    warps: int = 4
-    stages: int = 1
-
-
-class _AlongAxis(Template):
+class _AlongAxis(Template, ABC):
     """A line is the elements that differ only along the operation's axis."""
 
     def __init__(self, group: Group, context: Context) -> None:
@@ -39,7 +32,10 @@ class _AlongAxis(Template):
         self.source, self.axis = result.op.operand, result.op.axis
         self.others = result.shape[: self.axis] + result.shape[self.axis + 1 :]
         self.lines, self.length = sizes.product(self.others), result.shape[self.axis]
-        self.title = self.titled(*result.shape)
+        self.title, self.launches = self.titled(*result.shape), [Launch(self._write)]
+
+    @abstractmethod
+    def _write(self, code: Code) -> Size: ...
 
     def at(self, line: Size, position: Size) -> Shape:
         outer = unflatten(line, self.others)
@@ -51,9 +47,6 @@ class _AlongAxis(Template):
 
 class Scan(_AlongAxis):
     name = "scan"
-
-    def launches(self) -> Sequence[Launch]:
-        return [_PlainLaunch(self._write)]
 
     def _write(self, code: Code) -> Size:
         values, result = Values(code), self.group.result
@@ -90,9 +83,6 @@ class Sort(_AlongAxis):
     """A rank sort: each element counts those that come before it, which gives its place."""
 
     name = "sort"
-
-    def launches(self) -> Sequence[Launch]:
-        return [_PlainLaunch(self._write)]
 
     def _write(self, code: Code) -> Size:
         values, result, lanes = Values(code), self.group.result, self.lanes(self.length, 64)
@@ -142,11 +132,8 @@ class Scatter(Template):
             none = expr.const(-1, INT64)
             copy.append((self.winners.at(flatten(result.indices, result.shape)), none))
             steps = [self._claim, self._write_winners]
-        self._launches: list[Launch] = [MapReduce(self, result.shape, copy)]
-        self._launches += map(_PlainLaunch, steps if sizes.product(op.extents) != 0 else ())
-
-    def launches(self) -> Sequence[Launch]:
-        return self._launches
+        self.launches = [MapReduce(self, result.shape, copy).launch]
+        self.launches += map(Launch, steps if sizes.product(op.extents) != 0 else ())
 
     def _tells_apart(self, index: Size) -> bool:
         for position in map(expr.as_size, self.op.position):

@@ -3,7 +3,6 @@
 `pytest -p tests.mutations.converters tests/frontends` fails where one is not refused properly.
 """
 
-import inspect
 import traceback
 import warnings
 from collections import defaultdict
@@ -82,7 +81,7 @@ def _damaging_nodes(monkeypatch):
         seen, form = _seen[contract], (*(getattr(x, "rank", None) for x in inputs), *attributes)
         if not depth and form not in seen and len(seen) < _NODES_EACH:
             seen.add(form)
-            parameters = inspect.signature(contract.function).parameters
+            parameters = contract.signature.parameters
             defaults = {name: parameters[name].default for name in contract.attributes}
             depth += 1
             with scope.building():

@@ -1,6 +1,5 @@
 """The converters against TensorFlow's definitions of their operators, and against the manual."""
 
-import inspect
 import re
 from pathlib import Path
 
@@ -21,7 +20,7 @@ def test_attributes_defaults_and_outputs_are_tensorflows():
     wrong = []
     for name, converter in CONVERTERS.items():
         definition = op_def_registry.get(name)
-        parameters = inspect.signature(converter.function).parameters
+        parameters = converter.signature.parameters
         for attribute in definition.attr:
             if attribute.name not in converter.attributes:
                 wrong += [] if is_incidental(attribute.name) else [(name, attribute.name)]

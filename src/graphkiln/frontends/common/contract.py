@@ -8,7 +8,7 @@ is the model's fault. Any other exception from a converter than a GraphkilnError
 import inspect
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from functools import cached_property
 from types import NoneType, UnionType
 from typing import Annotated, Any, Literal, TypeAlias, Union, get_args, get_origin
@@ -87,22 +87,40 @@ def _constraints(annotation: Any) -> list[Constraint]:
     return [constraint for x in annotated for constraint in get_args(x)[1:]]
 
 
+class AttributeGroup:
+    """Base of the dataclasses whose fields are attributes that several operators share.
+
+    A converter's keyword of such a type stands for those attributes, and gets an instance.
+    """
+
+
 @dataclass(frozen=True)
 class Contract:
     function: Callable[..., Any]
 
     @cached_property
-    def _signature(self) -> inspect.Signature:
-        return inspect.signature(self.function, eval_str=True)
+    def _groups(self) -> dict[str, Any]:
+        parameters = inspect.signature(self.function, eval_str=True).parameters.values()
+        classes = {x.name: x.annotation for x in parameters if isinstance(x.annotation, type)}
+        return {name: x for name, x in classes.items() if issubclass(x, AttributeGroup)}
+
+    @cached_property
+    def signature(self) -> inspect.Signature:
+        """With the attributes of each group in its place."""
+        parameters: list[inspect.Parameter] = []
+        for name, x in inspect.signature(self.function, eval_str=True).parameters.items():
+            group = self._groups.get(name)
+            parameters += inspect.signature(group).parameters.values() if group else [x]
+        return inspect.Signature(parameters)
 
     @cached_property
     def attributes(self) -> frozenset[str]:
-        parameters = self._signature.parameters.values()
+        parameters = self.signature.parameters.values()
         return frozenset(x.name for x in parameters if x.kind is x.KEYWORD_ONLY)
 
     def require_types(self, attributes: Mapping[str, Any]) -> None:
         for name, value in attributes.items():
-            if not _is_of(value, annotation := self._signature.parameters[name].annotation):
+            if not _is_of(value, annotation := self.signature.parameters[name].annotation):
                 raise FormatError(
                     f"the attribute '{name}' must be of type {_type_name(annotation)}"
                 )
@@ -112,10 +130,10 @@ class Contract:
     ) -> list[tuple[inspect.Parameter, Any]]:
         """Each input with the parameter that takes it."""
         try:
-            self._signature.bind(*inputs, **attributes)
+            self.signature.bind(*inputs, **attributes)
         except TypeError as error:
             raise FormatError(f"its inputs and attributes do not fit: {error}") from None
-        takers = [x for x in self._signature.parameters.values() if x.kind is not x.KEYWORD_ONLY]
+        takers = [x for x in self.signature.parameters.values() if x.kind is not x.KEYWORD_ONLY]
         pairs = [(takers[min(k, len(takers) - 1)], value) for k, value in enumerate(inputs)]
         for parameter, value in pairs:
             if value is None and not _is_of(None, parameter.annotation):
@@ -136,7 +154,11 @@ class Contract:
         for parameter, value in self.bind(inputs, attributes):
             if not _is_of(value, parameter.annotation):
                 raise UnsupportedError(f"its input '{parameter.name}' cannot be {kind_of(value)}")
-        return self.function(*inputs, **attributes)
+        keywords = dict(attributes)
+        for name, group in self._groups.items():
+            given = [x.name for x in fields(group) if x.name in keywords]
+            keywords[name] = group(**{key: keywords.pop(key) for key in given})
+        return self.function(*inputs, **keywords)
 
 
 @contextmanager

@@ -9,9 +9,12 @@ from graphkiln.errors import FormatError, InputError
 from graphkiln.frontends.common.arguments import choice
 from graphkiln.frontends.common.contract import Matrix
 from graphkiln.frontends.onnx.operators import linear, norms
+from graphkiln.frontends.onnx.operators.convolution import conv
 from graphkiln.frontends.onnx.reading.element_types import dtype_of
 from graphkiln.frontends.onnx.registry import converts, find_converter
-from graphkiln.frontends.onnx.translation.windows import AutoPad, taps_of, windows_over
+from graphkiln.frontends.onnx.translation.windows import (
+    ConvAttributes,
+)
 from graphkiln.ir import scope
 from graphkiln.ir.dtypes import INT32
 from graphkiln.ir.tensor import Tensor, apply
@@ -117,20 +120,14 @@ def fused_conv(
     bias: Tensor | None = None,
     addend: Tensor | None = None,
     *,
-    kernel_shape: Sequence[int] = (),
-    strides: Sequence[int] = (),
-    dilations: Sequence[int] = (),
-    pads: Sequence[int] = (),
-    auto_pad: AutoPad = "NOTSET",
-    group: int = 1,
+    window: ConvAttributes,
     activation: str = "",
     activation_params: Sequence[float] = (),
 ) -> Tensor:
     names = choice("activation", activation, _ACTIVATIONS) if activation else ()
     if len(activation_params) < len(names):
         raise FormatError(f"'activation_params' must hold {activation}'s {' and '.join(names)}")
-    windows = windows_over(x, kernel_shape or taps_of(weights), strides, dilations, pads, auto_pad)
-    result = _sum(ops.conv(widened(x), weights, bias, windows, group), addend)
+    result = _sum(conv(widened(x), weights, bias, window=window), addend)
     parameters = dict(zip(names, activation_params, strict=False))
     return _activated(result, activation, parameters).astype(x.dtype)
 

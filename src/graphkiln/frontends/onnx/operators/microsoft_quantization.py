@@ -1,6 +1,6 @@
 """The operators that ONNX Runtime's quantisers leave in files."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import partial
 
 from graphkiln import ops
@@ -8,7 +8,7 @@ from graphkiln.errors import FormatError, UnsupportedError
 from graphkiln.frontends.common.arguments import counted
 from graphkiln.frontends.onnx.operators import linear, pooling, quantization
 from graphkiln.frontends.onnx.registry import converts
-from graphkiln.frontends.onnx.translation.windows import AutoPad
+from graphkiln.frontends.onnx.translation.windows import WindowAttributes
 from graphkiln.ir import sizes
 from graphkiln.ir.dtypes import FLOAT32, UINT8, DType
 from graphkiln.ir.expr import Combine
@@ -142,20 +142,14 @@ def average_pool(
     scale: Tensor,
     zero: Tensor | None = None,
     *,
-    kernel_shape: Sequence[int],
-    strides: Sequence[int] = (),
-    pads: Sequence[int] = (),
-    auto_pad: AutoPad = "NOTSET",
+    window: WindowAttributes,
     ceil_mode: int = 0,
     count_include_pad: int = 0,
     channels_last: int = 0,
 ) -> Tensor:
     result = pooling.average_pool(
         _channels_first(_real(x, x_scale, x_zero), channels_last),
-        kernel_shape=kernel_shape,
-        strides=strides,
-        pads=pads,
-        auto_pad=auto_pad,
+        window=window,
         ceil_mode=ceil_mode,
         count_include_pad=count_include_pad,
     )

@@ -1,13 +1,11 @@
 """ONNX Runtime's layers whose weights alone are quantised. They compute in floats."""
 
-from collections.abc import Sequence
-
 from graphkiln import ops
 from graphkiln.errors import InputError, UnsupportedError
 from graphkiln.frontends.common.contract import Matrix, Vectors
 from graphkiln.frontends.onnx.operators.microsoft import embed_layer_norm
 from graphkiln.frontends.onnx.operators.microsoft_quantization import converts_quantized
-from graphkiln.frontends.onnx.operators.recurrent import lstm
+from graphkiln.frontends.onnx.operators.recurrent import RecurrentAttributes, lstm
 from graphkiln.ir.dtypes import UINT8
 from graphkiln.ir.tensor import Tensor, constant
 from graphkiln.ops.quantization.linear_quantization import Granularity, dequantize, unpack_fields
@@ -95,12 +93,7 @@ def quantized_lstm(
     r_scale: Tensor,
     r_zero: Tensor,
     *,
-    hidden_size: int = 0,
-    direction: str = "forward",
-    clip: float | None = None,
-    activations: Sequence[str] = (),
-    activation_alpha: Sequence[float] = (),
-    activation_beta: Sequence[float] = (),
+    settings: RecurrentAttributes,
     input_forget: int = 0,
 ) -> list[Tensor]:
     """ONNX Runtime also rounds the input and each state to 8 bits, which only adds noise."""
@@ -118,11 +111,6 @@ def quantized_lstm(
         initial_h=initial_h,
         initial_c=initial_c,
         p=p,
-        hidden_size=hidden_size,
-        direction=direction,
-        clip=clip,
-        activations=activations,
-        activation_alpha=activation_alpha,
-        activation_beta=activation_beta,
+        settings=settings,
         input_forget=input_forget,
     )

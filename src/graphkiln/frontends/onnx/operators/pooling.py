@@ -4,61 +4,38 @@ from collections.abc import Sequence
 
 from graphkiln import ops
 from graphkiln.frontends.onnx.registry import converts
-from graphkiln.frontends.onnx.translation.windows import AutoPad, explicit_windows, windows_over
+from graphkiln.frontends.onnx.translation.windows import (
+    WindowAttributes,
+    explicit_windows,
+)
 from graphkiln.ir.tensor import Tensor
 from graphkiln.ops.nn.windows import spatial_shape
 
 
 @converts("MaxPool")
 def max_pool(
-    x: Tensor,
-    *,
-    kernel_shape: Sequence[int],
-    strides: Sequence[int] = (),
-    dilations: Sequence[int] = (),
-    pads: Sequence[int] = (),
-    auto_pad: AutoPad = "NOTSET",
-    ceil_mode: int = 0,
-    storage_order: int = 0,
+    x: Tensor, *, window: WindowAttributes, ceil_mode: int = 0, storage_order: int = 0
 ) -> tuple[Tensor, Tensor]:
-    windows = windows_over(x, kernel_shape, strides, dilations, pads, auto_pad, ceil_mode)
+    windows = window.over(x, ceil_mode=ceil_mode)
     return ops.max_pool(x, windows), ops.max_pool_indices(x, windows, bool(storage_order))
 
 
 @converts("AveragePool")
 def average_pool(
-    x: Tensor,
-    *,
-    kernel_shape: Sequence[int],
-    strides: Sequence[int] = (),
-    dilations: Sequence[int] = (),
-    pads: Sequence[int] = (),
-    auto_pad: AutoPad = "NOTSET",
-    ceil_mode: int = 0,
-    count_include_pad: int = 0,
+    x: Tensor, *, window: WindowAttributes, ceil_mode: int = 0, count_include_pad: int = 0
 ) -> Tensor:
-    windows = windows_over(x, kernel_shape, strides, dilations, pads, auto_pad, ceil_mode)
-    if count_include_pad and ceil_mode and max(dilations, default=1) > 1:
+    windows = window.over(x, ceil_mode=ceil_mode)
+    if count_include_pad and ceil_mode and max(window.dilations, default=1) > 1:
         # The standard's reference counts the overhang as padding. PyTorch does not, and its
         # exports rely on that; but it has no dilated average, so there the standard holds.
         axes = zip(windows, spatial_shape(x, windows), strict=True)
-        windows = [window.padded_over_overhang(extent) for window, extent in axes]
+        windows = [each.padded_over_overhang(extent) for each, extent in axes]
     return ops.average_pool(x, windows, bool(count_include_pad))
 
 
 @converts("LpPool")
-def lp_pool(
-    x: Tensor,
-    *,
-    kernel_shape: Sequence[int],
-    strides: Sequence[int] = (),
-    dilations: Sequence[int] = (),
-    pads: Sequence[int] = (),
-    auto_pad: AutoPad = "NOTSET",
-    ceil_mode: int = 0,
-    p: int = 2,
-) -> Tensor:
-    windows = windows_over(x, kernel_shape, strides, dilations, pads, auto_pad, ceil_mode)
+def lp_pool(x: Tensor, *, window: WindowAttributes, ceil_mode: int = 0, p: int = 2) -> Tensor:
+    windows = window.over(x, ceil_mode=ceil_mode)
     return ops.norm_pool(x, windows, p)
 
 

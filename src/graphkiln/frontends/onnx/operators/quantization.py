@@ -7,7 +7,7 @@ from graphkiln.errors import InputError
 from graphkiln.frontends.onnx.operators.convolution import conv
 from graphkiln.frontends.onnx.reading.element_types import any_dtype_of, dtype_of
 from graphkiln.frontends.onnx.registry import converts
-from graphkiln.frontends.onnx.translation.windows import AutoPad
+from graphkiln.frontends.onnx.translation.windows import ConvAttributes
 from graphkiln.ir.dtypes import FLOAT32, UINT8, is_float
 from graphkiln.ir.tensor import Tensor
 from graphkiln.ops.quantization.linear_quantization import (
@@ -119,22 +119,12 @@ def conv_integer(
     x_zero_point: Tensor | None = None,
     w_zero_point: Tensor | None = None,
     *,
-    kernel_shape: Sequence[int] = (),
-    strides: Sequence[int] = (),
-    dilations: Sequence[int] = (),
-    pads: Sequence[int] = (),
-    auto_pad: AutoPad = "NOTSET",
-    group: int = 1,
+    window: ConvAttributes,
 ) -> Tensor:
     return conv(
         centered(x, x_zero_point and ops.as_scalar(x_zero_point, "x_zero_point")),
         centered(weights, w_zero_point and Granularity(0).spread(w_zero_point, weights)),
-        kernel_shape=kernel_shape,
-        strides=strides,
-        dilations=dilations,
-        pads=pads,
-        auto_pad=auto_pad,
-        group=group,
+        window=window,
     )
 
 
@@ -150,25 +140,9 @@ def quantized_conv(
     y_zero_point: Tensor,
     bias: Tensor | None = None,
     *,
-    kernel_shape: Sequence[int] = (),
-    strides: Sequence[int] = (),
-    dilations: Sequence[int] = (),
-    pads: Sequence[int] = (),
-    auto_pad: AutoPad = "NOTSET",
-    group: int = 1,
+    window: ConvAttributes,
 ) -> Tensor | SmallTypeTensor:
-    sums = conv_integer(
-        x,
-        weights,
-        x_zero_point,
-        w_zero_point,
-        kernel_shape=kernel_shape,
-        strides=strides,
-        dilations=dilations,
-        pads=pads,
-        auto_pad=auto_pad,
-        group=group,
-    )
+    sums = conv_integer(x, weights, x_zero_point, w_zero_point, window=window)
     per_filter = Granularity(1)
     sums = sums if bias is None else sums + per_filter.spread(bias, sums)
     scales = (ops.as_scalar(x_scale, "x_scale"), per_filter.spread(w_scale, sums))

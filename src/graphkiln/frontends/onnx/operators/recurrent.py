@@ -7,7 +7,7 @@ from functools import partial
 from graphkiln import ops
 from graphkiln.errors import FormatError, InputError
 from graphkiln.frontends.common.arguments import choice
-from graphkiln.frontends.common.contract import Rank3
+from graphkiln.frontends.common.contract import AttributeGroup, Rank3
 from graphkiln.frontends.onnx.registry import converts
 from graphkiln.ir import expr, scope
 from graphkiln.ir.sizes import Size
@@ -48,20 +48,31 @@ def _activation(name: str, parameters: Sequence[Iterator[float]]) -> Activation:
     return lambda x: function(x, *values)
 
 
-def _activations(
-    names: Sequence[str], usual: Sequence[str], direction: str, *parameters: Sequence[float]
-) -> list[list[Activation]]:
-    """The functions of each direction. Those that take an alpha or a beta use up the next one."""
-    count, each = len(choice("direction", direction, _BACKWARDS)), len(usual)
-    names, supplies = names or [*usual] * count, [iter(values) for values in parameters]
-    if len(names) < count * each:
-        raise FormatError(f"'activations' must hold {count * each} names, but holds {len(names)}")
-    functions = [_activation(name, supplies) for name in names]
-    return [functions[k * each : (k + 1) * each] for k in range(count)]
+@dataclass(frozen=True, kw_only=True)
+class RecurrentAttributes(AttributeGroup):
+    hidden_size: int = 0
+    direction: str = "forward"
+    layout: int = 0
+    clip: float | None = None
+    activations: Sequence[str] = ()
+    activation_alpha: Sequence[float] = ()
+    activation_beta: Sequence[float] = ()
 
+    def functions(self, *usual: str) -> list[list[Activation]]:
+        """For each direction. A function that takes an alpha or a beta uses up the next one."""
+        count, each = len(choice("direction", self.direction, _BACKWARDS)), len(usual)
+        names = self.activations or usual * count
+        if len(names) < count * each:
+            raise FormatError(
+                f"'activations' must hold {count * each} names, but holds {len(names)}"
+            )
+        supplies = [iter(self.activation_alpha), iter(self.activation_beta)]
+        functions = [_activation(name, supplies) for name in names]
+        return [functions[k * each : (k + 1) * each] for k in range(count)]
 
-def _clipping(function: Activation, limit: float | None) -> Activation:
-    return function if limit is None else lambda x: function(ops.clip(x, -limit, limit))
+    def clipping(self, function: Activation) -> Activation:
+        limit = self.clip
+        return function if limit is None else lambda x: function(ops.clip(x, -limit, limit))
 
 
 def _part(x: Tensor, way: int) -> Tensor:
@@ -81,15 +92,13 @@ class _Layer:
     """What the three operators have in common."""
 
     gates: int
-    hidden_size: int
+    settings: RecurrentAttributes
     x: Tensor
     weights: Tensor
     recurrence: Tensor
     bias: Tensor | None
     lengths: Tensor | None
     initial: Sequence[Tensor | None]
-    direction: str
-    batch_first: int
 
     def recurrence_of(self, way: int) -> Tensor:
         return _part(self.recurrence, way).transpose([1, 0])
@@ -104,12 +113,12 @@ class _Layer:
     def _time_first(self, x: Tensor) -> Tensor:
         if x.rank != 3:
             raise InputError(f"the input and the states need three axes, not the shape {x.shape}")
-        return x.transpose([1, 0, 2]) if self.batch_first else x
+        return x.transpose([1, 0, 2]) if self.settings.layout else x
 
     def run(self, make_cell: Callable[[int], Cell], cell_adds_bias: bool = False) -> list[Tensor]:
-        x, ways = widened(self._time_first(self.x)), _BACKWARDS[self.direction]
+        x, ways = widened(self._time_first(self.x)), _BACKWARDS[self.settings.direction]
         initial = [state and self._time_first(state) for state in self.initial]
-        batch, hidden = x.shape[1], self.hidden_size or self.recurrence.shape[-1]
+        batch, hidden = x.shape[1], self.settings.hidden_size or self.recurrence.shape[-1]
         _require_shape("W", self.weights, len(ways), self.gates * hidden, x.shape[2])
         _require_shape("R", self.recurrence, len(ways), self.gates * hidden, hidden)
         _require_shape("B", self.bias, len(ways), 2 * self.gates * hidden)
@@ -123,7 +132,7 @@ class _Layer:
             start = [_part(state, way) if state else zeros for state in initial]
             results.append(ops.recur(make_cell(way), projected, start, self.lengths, backwards))
         outputs, *last = (ops.stack(each, 0) for each in zip(*results, strict=True))
-        outputs = outputs.transpose([2, 1, 0, 3] if self.batch_first else [1, 0, 2, 3])
+        outputs = outputs.transpose([2, 1, 0, 3] if self.settings.layout else [1, 0, 2, 3])
         return [y.astype(self.x.dtype) for y in (outputs, *map(self._time_first, last))]
 
 
@@ -136,18 +145,12 @@ def rnn(
     lengths: Tensor | None = None,
     initial_h: Tensor | None = None,
     *,
-    hidden_size: int = 0,
-    direction: str = "forward",
-    layout: int = 0,
-    clip: float | None = None,
-    activations: Sequence[str] = (),
-    activation_alpha: Sequence[float] = (),
-    activation_beta: Sequence[float] = (),
+    settings: RecurrentAttributes,
 ) -> list[Tensor]:
-    functions = _activations(activations, ["Tanh"], direction, activation_alpha, activation_beta)
-    layer = _Layer(1, hidden_size, x, w, r, b, lengths, [initial_h], direction, layout)
+    functions = settings.functions("Tanh")
+    layer = _Layer(1, settings, x, w, r, b, lengths, [initial_h])
     return layer.run(
-        lambda way: RnnCell(layer.recurrence_of(way), _clipping(functions[way][0], clip))
+        lambda way: RnnCell(layer.recurrence_of(way), settings.clipping(functions[way][0]))
     )
 
 
@@ -160,21 +163,14 @@ def gru(
     lengths: Tensor | None = None,
     initial_h: Tensor | None = None,
     *,
-    hidden_size: int = 0,
-    direction: str = "forward",
-    layout: int = 0,
-    clip: float | None = None,
-    activations: Sequence[str] = (),
-    activation_alpha: Sequence[float] = (),
-    activation_beta: Sequence[float] = (),
+    settings: RecurrentAttributes,
     linear_before_reset: int = 0,
 ) -> list[Tensor]:
-    usual = ["Sigmoid", "Tanh"]
-    functions = _activations(activations, usual, direction, activation_alpha, activation_beta)
-    layer = _Layer(3, hidden_size, x, w, r, b, lengths, [initial_h], direction, layout)
+    functions = settings.functions("Sigmoid", "Tanh")
+    layer = _Layer(3, settings, x, w, r, b, lengths, [initial_h])
 
     def make_cell(way: int) -> Cell:
-        gate, candidate = (_clipping(function, clip) for function in functions[way])
+        gate, candidate = map(settings.clipping, functions[way])
         bias = layer.biases_of(way)[1]
         return GruCell(layer.recurrence_of(way), bias, gate, candidate, bool(linear_before_reset))
 
@@ -192,23 +188,16 @@ def lstm(
     initial_c: Tensor | None = None,
     p: Tensor | None = None,
     *,
-    hidden_size: int = 0,
-    direction: str = "forward",
-    layout: int = 0,
-    clip: float | None = None,
-    activations: Sequence[str] = (),
-    activation_alpha: Sequence[float] = (),
-    activation_beta: Sequence[float] = (),
+    settings: RecurrentAttributes,
     input_forget: int = 0,
 ) -> list[Tensor]:
-    usual = ["Sigmoid", "Tanh", "Tanh"]
-    functions = _activations(activations, usual, direction, activation_alpha, activation_beta)
-    layer = _Layer(4, hidden_size, x, w, r, b, lengths, [initial_h, initial_c], direction, layout)
+    functions = settings.functions("Sigmoid", "Tanh", "Tanh")
+    layer = _Layer(4, settings, x, w, r, b, lengths, [initial_h, initial_c])
     _require_shape("P", p, len(functions), 3 * r.shape[-1])
 
     def make_cell(way: int) -> Cell:
         *inner, output = functions[way]
-        gate, candidate = (_clipping(function, clip) for function in inner)
+        gate, candidate = map(settings.clipping, inner)
         peepholes = ops.split(_part(p, way), 0, [r.shape[-1]] * 3) if p else ()
         gates = LstmGates(peepholes, gate, candidate, output, coupled=bool(input_forget))
         return LstmCell(layer.recurrence_of(way), gates)

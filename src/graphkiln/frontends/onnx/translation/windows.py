@@ -1,10 +1,12 @@
 """The attributes with which ONNX describes the windows of pooling and convolution."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Literal
 
 from graphkiln.errors import FormatError, UnsupportedError
 from graphkiln.frontends.common.arguments import one_of
+from graphkiln.frontends.common.contract import AttributeGroup
 from graphkiln.ir.tensor import Tensor
 from graphkiln.ops.nn.windows import Window, spatial_shape
 
@@ -45,19 +47,30 @@ def explicit_windows(
     ]
 
 
-def windows_over(
-    x: Tensor,
-    kernel_shape: Sequence[int],
-    strides: Sequence[int],
-    dilations: Sequence[int],
-    pads: Sequence[int],
-    auto_pad: AutoPad,
-    ceil_mode: int = 0,
-) -> list[Window]:
-    one_of("auto_pad", auto_pad, AutoPad)
-    if auto_pad in ("NOTSET", "VALID"):
-        pads = pads if auto_pad == "NOTSET" else ()
-        return explicit_windows(kernel_shape, strides, dilations, pads, ceil_mode)
-    windows = explicit_windows(kernel_shape, strides, dilations, ())
-    axes = zip(windows, spatial_shape(x, windows), strict=True)
-    return [window.same(extent, auto_pad == "SAME_LOWER") for window, extent in axes]
+@dataclass(frozen=True, kw_only=True)
+class WindowAttributes(AttributeGroup):
+    kernel_shape: Sequence[int]
+    strides: Sequence[int] = ()
+    dilations: Sequence[int] = ()
+    pads: Sequence[int] = ()
+    auto_pad: AutoPad = "NOTSET"
+
+    def over(self, x: Tensor, taps: Sequence[int] = (), ceil_mode: int = 0) -> list[Window]:
+        """`taps` takes the place of `kernel_shape`."""
+        one_of("auto_pad", self.auto_pad, AutoPad)
+        taps = taps or self.kernel_shape
+        if self.auto_pad in ("NOTSET", "VALID"):
+            pads = self.pads if self.auto_pad == "NOTSET" else ()
+            return explicit_windows(taps, self.strides, self.dilations, pads, ceil_mode)
+        windows = explicit_windows(taps, self.strides, self.dilations, ())
+        axes = zip(windows, spatial_shape(x, windows), strict=True)
+        return [window.same(extent, self.auto_pad == "SAME_LOWER") for window, extent in axes]
+
+
+@dataclass(frozen=True, kw_only=True)
+class ConvAttributes(WindowAttributes):
+    kernel_shape: Sequence[int] = ()
+    group: int = 1
+
+    def taps(self, weights: Tensor) -> Sequence[int]:
+        return self.kernel_shape or taps_of(weights)

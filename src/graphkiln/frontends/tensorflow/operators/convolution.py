@@ -1,11 +1,11 @@
 """Convolutions. Weights are [*taps, channels / groups, filters]."""
 
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 from graphkiln import ops
 from graphkiln.errors import InputError, UnsupportedError
-from graphkiln.frontends.common.contract import Images, Rank3, Rank4
+from graphkiln.frontends.common.contract import AttributeGroup, Images, Rank3, Rank4
 from graphkiln.frontends.tensorflow.operators.images import resize_bilinear
 from graphkiln.frontends.tensorflow.operators.views import mirror_pad
 from graphkiln.frontends.tensorflow.registry import converts
@@ -46,6 +46,20 @@ def _spatial(
     return found[2:]
 
 
+@dataclass(frozen=True, kw_only=True)
+class _ConvAttributes(AttributeGroup):
+    strides: Sequence[int]
+    padding: str
+    explicit_paddings: Sequence[int] = ()
+    data_format: str = "NHWC"
+    dilations: Sequence[int] = ()
+
+    def over(self, layout: Layout, shape: Sequence[Size], taps: Sequence[int]) -> list[Window]:
+        return _spatial(
+            layout, shape, taps, self.strides, self.dilations, self.padding, self.explicit_paddings
+        )
+
+
 def _groups(channels: Size, depth: int) -> int:
     return max(channels // depth, 1) if isinstance(channels, int) and depth else 1
 
@@ -55,19 +69,10 @@ def _filters_first(weights: Tensor) -> Tensor:
 
 
 @converts("Conv2D", "Conv3D")
-def conv(
-    x: Tensor,
-    weights: Images,
-    *,
-    strides: Sequence[int],
-    padding: str,
-    explicit_paddings: Sequence[int] = (),
-    data_format: str = "NHWC",
-    dilations: Sequence[int] = (),
-) -> Tensor:
-    layout = Layout.of(data_format, x.rank)
+def conv(x: Tensor, weights: Images, *, window: _ConvAttributes) -> Tensor:
+    layout = Layout.of(window.data_format, x.rank)
     *taps, depth, _ = _fixed(weights.shape)
-    sliding = _spatial(layout, x.shape, taps, strides, dilations, padding, explicit_paddings)
+    sliding = window.over(layout, x.shape, taps)
     x = layout.enter(x)
     groups = _groups(x.shape[1], depth)
     return layout.leave(ops.conv(x, _filters_first(weights), None, sliding, groups))
@@ -77,7 +82,8 @@ def conv(
 def pad_and_conv(
     x: Tensor, amounts: Tensor, weights: Rank4, *, mode: str, strides: Sequence[int], padding: str
 ) -> Tensor:
-    return conv(mirror_pad(x, amounts, mode=mode), weights, strides=strides, padding=padding)
+    window = _ConvAttributes(strides=strides, padding=padding)
+    return conv(mirror_pad(x, amounts, mode=mode), weights, window=window)
 
 
 @converts("FusedResizeAndPadConv2D")
@@ -103,48 +109,29 @@ def _as_groups(weights: Tensor) -> Tensor:
 
 
 @converts("DepthwiseConv2dNative")
-def depthwise_conv(
-    x: Tensor,
-    weights: Rank4,
-    *,
-    strides: Sequence[int],
-    padding: str,
-    explicit_paddings: Sequence[int] = (),
-    data_format: str = "NHWC",
-    dilations: Sequence[int] = (),
-) -> Tensor:
-    layout = Layout.of(data_format, x.rank)
+def depthwise_conv(x: Tensor, weights: Rank4, *, window: _ConvAttributes) -> Tensor:
+    layout = Layout.of(window.data_format, x.rank)
     *taps, channels, _ = _fixed(weights.shape)
-    sliding = _spatial(layout, x.shape, taps, strides, dilations, padding, explicit_paddings)
+    sliding = window.over(layout, x.shape, taps)
     filters = _filters_first(_as_groups(weights))
     return layout.leave(ops.conv(layout.enter(x), filters, None, sliding, channels))
 
 
 @converts("Conv2DBackpropInput", "Conv3DBackpropInputV2")
-def conv_transpose(
-    sizes: Tensor,
-    weights: Images,
-    x: Tensor,
-    *,
-    strides: Sequence[int],
-    padding: str,
-    explicit_paddings: Sequence[int] = (),
-    data_format: str = "NHWC",
-    dilations: Sequence[int] = (),
-) -> Tensor:
+def conv_transpose(sizes: Tensor, weights: Images, x: Tensor, *, window: _ConvAttributes) -> Tensor:
     """The adjoint of the convolution that takes an image of these sizes to the shape of `x`."""
-    layout, shape = Layout.of(data_format, x.rank), ops.read_sizes(sizes)
+    layout, shape = Layout.of(window.data_format, x.rank), ops.read_sizes(sizes)
     *taps, depth, _ = _fixed(weights.shape)
     x = layout.enter(x)
     if len(shape) == len(taps):
         arranged = [x.shape[0], depth, *shape]
         shape = [arranged[layout.order.index(axis)] for axis in range(x.rank)]
-    sliding = _spatial(layout, shape, taps, strides, dilations, padding, explicit_paddings)
+    sliding = window.over(layout, shape, taps)
     _, channels, *extents = layout.arranged(shape)
-    for axis, (window, extent) in enumerate(zip(sliding, extents, strict=True)):
+    for axis, (own, extent) in enumerate(zip(sliding, extents, strict=True)):
         count = x.shape[2 + axis]
-        scope.require_equal(window.count(extent), count, "the result's shape must fit the input")
-        sliding[axis] = replace(window, after=window.after + window.span(count) - extent)
+        scope.require_equal(own.count(extent), count, "the result's shape must fit the input")
+        sliding[axis] = replace(own, after=own.after + own.span(count) - extent)
     groups = _groups(channels, depth)
     return layout.leave(ops.conv_transpose(x, _filters_first(weights), None, sliding, groups))
 

@@ -1,9 +1,11 @@
 """Slice and StridedSlice."""
 
+from dataclasses import dataclass
+
 from graphkiln import ops
 from graphkiln.errors import InputError
 from graphkiln.frontends.common.arguments import counted, ints_argument
-from graphkiln.frontends.common.contract import Vector
+from graphkiln.frontends.common.contract import AttributeGroup, Vector
 from graphkiln.frontends.tensorflow.registry import converts
 from graphkiln.frontends.tensorflow.translation.arguments import signed_size
 from graphkiln.ir import scope, sizes
@@ -45,65 +47,45 @@ def _range(x: Tensor, axis: int, start: Size | None, end: Size | None, step: int
     return ops.slice(x, axis, start or 0, MAX_AXIS if end is None else end, step)
 
 
+@dataclass(frozen=True, kw_only=True)
+class _Masks(AttributeGroup):
+    begin_mask: int = 0
+    end_mask: int = 0
+    ellipsis_mask: int = 0
+    new_axis_mask: int = 0
+    shrink_axis_mask: int = 0
+
+
 @converts("StridedSlice", partwise=True)
 def strided_slice(
-    x: Tensor,
-    begin: Vector,
-    end: Vector,
-    strides: Tensor,
-    *,
-    begin_mask: int = 0,
-    end_mask: int = 0,
-    ellipsis_mask: int = 0,
-    new_axis_mask: int = 0,
-    shrink_axis_mask: int = 0,
+    x: Tensor, begin: Vector, end: Vector, strides: Tensor, *, masks: _Masks
 ) -> Tensor:
     steps, axis = ints_argument(strides, "strides"), 0
-    if ellipsis_mask.bit_count() > 1:
+    if masks.ellipsis_mask.bit_count() > 1:
         raise InputError("a slice can have only one ellipsis")
     for k, step in enumerate(steps):
         first, last = (ops.gather(bounds, constant(k)) for bounds in (begin, end))
-        if ellipsis_mask >> k & 1:
-            later = sum(not new_axis_mask >> n & 1 for n in range(k + 1, len(steps)))
+        if masks.ellipsis_mask >> k & 1:
+            later = sum(not masks.new_axis_mask >> n & 1 for n in range(k + 1, len(steps)))
             axis = max(axis, x.rank - later)
-        elif new_axis_mask >> k & 1:
+        elif masks.new_axis_mask >> k & 1:
             x, axis = ops.unsqueeze(x, [axis]), axis + 1
         elif axis >= x.rank:
             raise InputError("the slice has more indices than the tensor has axes")
-        elif shrink_axis_mask >> k & 1:
+        elif masks.shrink_axis_mask >> k & 1:
             x = _element(x, axis, first)
         else:
-            start = None if begin_mask >> k & 1 else signed_size(first)
-            stop = None if end_mask >> k & 1 else signed_size(last)
+            start = None if masks.begin_mask >> k & 1 else signed_size(first)
+            stop = None if masks.end_mask >> k & 1 else signed_size(last)
             x, axis = _range(x, axis, start, stop, step), axis + 1
     return x
 
 
 @converts("TensorStridedSliceUpdate")
 def update_strided_slice(
-    x: Tensor,
-    begin: Vector,
-    end: Vector,
-    strides: Tensor,
-    updates: Tensor,
-    *,
-    begin_mask: int = 0,
-    end_mask: int = 0,
-    ellipsis_mask: int = 0,
-    new_axis_mask: int = 0,
-    shrink_axis_mask: int = 0,
+    x: Tensor, begin: Vector, end: Vector, strides: Tensor, updates: Tensor, *, masks: _Masks
 ) -> Tensor:
-    places = strided_slice(
-        ops.arange(0, x.size).reshape(x.shape),
-        begin,
-        end,
-        strides,
-        begin_mask=begin_mask,
-        end_mask=end_mask,
-        ellipsis_mask=ellipsis_mask,
-        new_axis_mask=new_axis_mask,
-        shrink_axis_mask=shrink_axis_mask,
-    )
+    places = strided_slice(ops.arange(0, x.size).reshape(x.shape), begin, end, strides, masks=masks)
     updates = ops.broadcast_to(updates, places.shape)
     return ops.scatter_nd(x.reshape([x.size]), ops.unsqueeze(places, [-1]), updates).reshape(
         x.shape

@@ -44,6 +44,21 @@ def test_a_pixel_leaves_what_does_not_see_it_unchanged(raster_network, mark, lin
     assert change.max() <= 1e-4 * usual.std()
 
 
+@pytest.mark.parametrize(("offset", "mark"), [(100, -999), (3000, -32768)])
+def test_a_loud_channel_with_small_weights_hides_no_outlier(offset, mark):
+    bias, weights = np.zeros(64, F32), random(64, 64, 3, 3) / 24
+    bias[0], weights[:, 0] = offset, weights[:, 0] / offset
+    nodes = [node("Conv", "x,a,b", "p"), node("Relu", "p", "q"), node("Conv", "q,w", "y")]
+    x, constants = random(1, 64, 58, 58), {"a": random(64, 64, 1, 1) / 8, "b": bias, "w": weights}
+    model = graphkiln.compile(make_model(nodes, {"x": x}, ["y"], constants))
+    assert "winograd4" in "".join(kernel_names(model))
+    usual = model(x)
+    x[0, :, 22, 22] = mark
+    change = np.abs(model(x) - usual)
+    change[:, :, 20:23, 20:23] = 0
+    assert change.max() <= 1e-4 * usual.std()
+
+
 @each_target
 @pytest.mark.parametrize("tile", ["winograd2", "winograd4"])
 @pytest.mark.parametrize("sides", [(13, 10), ("height", "width")])

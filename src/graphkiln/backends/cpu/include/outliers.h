@@ -1,8 +1,9 @@
 /* Finds the tiles that Winograd's transforms would spoil, and convolves them directly.
  *
- * A pixel's energy is its sum of squares over the channels. With tiles of 4 by 4, every result gets
- * rounding errors in proportion to the root of the whole tile's energy, where it should get them
- * only from its own window. Tiles of 2 by 2 keep to each window. Both make NaN of an infinity. */
+ * A pixel's energy is its sum of squares over the channels, each times the channel's `gain`: how
+ * much the weights make of it. With tiles of 4 by 4, every result gets rounding errors in
+ * proportion to the root of the whole tile's energy, where it should get them only from its own
+ * window. Tiles of 2 by 2 keep to each window. Both make NaN of an infinity. */
 #pragma once
 
 #include "vector.h"
@@ -13,19 +14,22 @@
 
 /* By lanes. Each window of a 4 by 4 tile holds one of the four `central` pixels. */
 typedef struct gk_tile_energy {
-    vf32 central[4], others[2];
+    vf32 central[4], others;
 } gk_tile_energy;
 
-GK_INLINE void gk_count_pixel(int tile, int y, int x, vf32 pixel, gk_tile_energy *energy) {
+/* For one vector of channels. `squares` sums the other pixels, as yet without the gain. */
+GK_INLINE void gk_count_pixel(int tile, int y, int x, vf32 pixel, vf32 gain, vf32 *squares,
+                              gk_tile_energy *energy) {
     int is_central = tile == 4 && y / 2 == 1 && x / 2 == 1;
-    vf32 *sum = is_central ? &energy->central[y % 2 * 2 + x % 2] : &energy->others[x % 2];
-    *sum = fma_f32(pixel, pixel, *sum);
+    vf32 *sum = is_central ? &energy->central[y % 2 * 2 + x % 2] : &squares[x % 2];
+    *sum = fma_f32(is_central ? pixel * gain : pixel, pixel, *sum);
 }
 
 GK_INLINE float gk_lane_sum(vf32 x) { return across_add_f32(x)[0]; }
 
-/* The least energy of any window of a 4 by 4 tile, of whose results so many are inside the image. */
+/* The least energy of any window of a 4 by 4 tile. The image ends after `rows` and `columns`. */
 static __attribute__((noinline, cold, unused)) float gk_weakest_window(const float *const *pixels,
+                                                                       const float *gains,
                                                                        int64_t channels,
                                                                        int64_t rows,
                                                                        int64_t columns) {
@@ -34,7 +38,7 @@ static __attribute__((noinline, cold, unused)) float gk_weakest_window(const flo
         vf32 sum = {0};
         GK_ROLLED for (int64_t c = 0; c < channels; c += GK_LANES) {
             vf32 x = load_masked_f32(pixels[k] + c, first_lanes(channels - c));
-            sum = fma_f32(x, x, sum);
+            sum = fma_f32(x * load_f32(gains + c), x, sum);
         }
         energies[k] = gk_lane_sum(sum);
     }
@@ -48,17 +52,18 @@ static __attribute__((noinline, cold, unused)) float gk_weakest_window(const flo
 }
 
 GK_INLINE int gk_has_outlier(int tile, const gk_tile_energy *energy, const float *const *pixels,
-                             int64_t channels, int64_t rows, int64_t columns) {
+                             const float *gains, int64_t channels, int64_t rows, int64_t columns) {
     const vf32 *central = energy->central;
-    vf32 rest = energy->others[0] + energy->others[1];
-    float whole = gk_lane_sum(rest + (central[0] + central[1]) + (central[2] + central[3]));
+    vf32 middle = (central[0] + central[1]) + (central[2] + central[3]);
+    float whole = gk_lane_sum(energy->others + middle);
     if (!(whole < GK_INFINITY)) return 1;
     if (tile == 2) return 0;
     /* The central pixels bound every window from below, which nearly always settles it. */
     int is_even = 1;
     GK_UNROLLED for (int k = 0; k < 4; k++)
         is_even &= whole <= GK_MOST_ENERGY * gk_lane_sum(central[k]);
-    return !is_even && whole > GK_MOST_ENERGY * gk_weakest_window(pixels, channels, rows, columns);
+    if (is_even) return 0;
+    return whole > GK_MOST_ENERGY * gk_weakest_window(pixels, gains, channels, rows, columns);
 }
 
 /* One vector of filters of one tile, two rows at a time. `weights` holds the 9 taps by channels. */
@@ -76,6 +81,7 @@ static __attribute__((noinline, unused)) void gk_direct_tile(int tile, const flo
                 GK_UNROLLED for (int k = 0; k < 8; k++)
                     sums[k] = fma_f32(broadcast_f32(from[k] + c), load_f32(row), sums[k]);
         }
-        GK_UNROLLED for (int k = 0; k < 8; k++) results[(top + k / 4) * tile + k % 4 % tile] = sums[k];
+        GK_UNROLLED for (int k = 0; k < 8; k++)
+            results[(top + k / 4) * tile + k % 4 % tile] = sums[k];
     }
 }

@@ -45,17 +45,19 @@ GK_INLINE void gk_winograd_gather(int tile, const vf32 *m, vf32 *to, int step) {
 
 /* One vector of channels of one tile, from a pointer to each of its pixels. */
 GK_INLINE void gk_winograd_input(int tile, const float *const *pixels, int64_t channel, int masked,
-                                 vbool mask, float *to, int64_t stride, gk_tile_energy *energy) {
+                                 vbool mask, float *to, int64_t stride, const float *gains,
+                                 gk_tile_energy *energy) {
     const int n = tile + 2;
-    vf32 half[36], line[6], whole[6];
+    vf32 half[36], line[6], whole[6], squares[2] = {0}, gain = load_f32(gains + channel);
     GK_UNROLLED for (int y = 0; y < 6; y++) if (y < n) {
         GK_UNROLLED for (int x = 0; x < 6; x++) if (x < n) {
             const float *from = pixels[y * n + x] + channel;
             line[x] = masked ? load_masked_f32(from, mask) : load_f32(from);
-            gk_count_pixel(tile, y, x, line[x], energy);
+            gk_count_pixel(tile, y, x, line[x], gain, squares, energy);
         }
         gk_winograd_spread(tile, line, half + y, n);
     }
+    energy->others = fma_f32(squares[0] + squares[1], gain, energy->others);
     GK_UNROLLED for (int x = 0; x < 6; x++) if (x < n) {
         gk_winograd_spread(tile, half + x * n, whole, 1);
         GK_UNROLLED for (int y = 0; y < 6; y++) if (y < n)

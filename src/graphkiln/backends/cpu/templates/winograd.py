@@ -124,6 +124,13 @@ class Winograd(BlockedTemplate):
         points = points.astype(np.float32).reshape(1, -1, weights.shape[-1])
         return self.panels.pack(points, flush_denormals=self.keeps_denormals)
 
+    def _channel_gains(self) -> np.ndarray[Any, Any]:
+        """Each channel's share of the squared weights, over filters that are scaled alike."""
+        assert self.op.weights.value is not None
+        squares = np.square(self.op.weights.value, dtype=np.float64).sum((0, 1))
+        shares = (squares / np.maximum(squares.sum(0), np.finfo(np.float64).tiny)).mean(1)
+        return np.pad(shares.astype(np.float32), (0, -self.channels % STRIP))
+
     def emit(self, code: Function, region: Region) -> None:
         code.unit.include("winograd.h")
         count = code.let("tiles", (region.rows[1] - region.rows[0]) * self.across)
@@ -178,14 +185,16 @@ class Winograd(BlockedTemplate):
         self._find_pixels(code, corner, unroll=True)
         to = f"points + {code.size(tile * self.points * self.point_stride)}, {self.point_stride}"
         lanes, rest = self.context.lanes, self.channels % self.context.lanes
-        call = f"gk_winograd_input({self.tile}, pixels, {{}}, {{}}, first_lanes({rest}), {to}, &e);"
-        code.line("gk_tile_energy e = {0};")
+        gains = code.packed(self._channel_gains())
+        call = f"gk_winograd_input({self.tile}, pixels, {{}}, {{}}, first_lanes({rest}), {to}"
+        call += f", {gains}, &energy);"
+        code.line("gk_tile_energy energy = {0};")
         with code.loop("channel", 0, self.channels - rest, lanes, unroll=False) as channel:
             code.line(call.format(channel, 0))
         if rest:
             code.line(call.format(self.channels - rest, 1))
         left = f"{code.size(self.height - corner[1])}, {code.size(self.width - corner[2])}"
-        found = f"gk_has_outlier({self.tile}, &e, pixels, {self.channels}, {left})"
+        found = f"gk_has_outlier({self.tile}, &energy, pixels, {gains}, {self.channels}, {left})"
         code.line(f"has_outlier[{tile}] = {found};")
 
     def _multiply(

@@ -67,6 +67,13 @@ def tuning():
     assert len(stocks.contents(Path("team-bank"))) == 2
 
 
+def contributing():
+    _encoder()
+    yield (names := {})
+    names["test_celu"](open_axes=True)
+    assert any(Path("dump").glob("*-fold_padding.txt"))
+
+
 def operators():
     from graphkiln import ops
     from graphkiln.ir.tensor import Tensor
@@ -170,4 +177,4 @@ def deployment():
 OWN = {
     stage.__name__: stage
     for stage in (tuning, operators, onnxruntime, export, cuda, pytorch, tensorflow, deployment)
-} | {"README": readme}
+} | {"README": readme, "CONTRIBUTING": contributing}

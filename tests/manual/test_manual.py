@@ -14,6 +14,17 @@ from tests.manual import pages
 from tests.manual.pages import PAGES, ROOT
 
 _SLOW = ("cli", "tuning", "profiling", "cuda", "pytorch", "tensorflow", "deployment")
+# Files and folders that examples make or read, which are not in the repository.
+_USER_PATHS = {
+    "../kit/kiln_net.weights",
+    "example.c",
+    "gpu-results/",
+    "kiln_net.h",
+    "kit/libkiln_net.a",
+    "main.c",
+    "models/",
+    "saved_model/",
+}
 
 
 def _tools_of(page):
@@ -55,7 +66,7 @@ def _output(*command):
 @pytest.mark.parametrize("command", pages.development_commands())
 def test_a_development_command_names_what_exists(command):
     match shlex.split(command[pages.DEVELOPMENT.match(command).start(2) :], comments=True):
-        case ["pip", "install", requirement]:
+        case ["pip", "install", *_, requirement]:
             project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
             assert {*re.findall(r"\[(\w+)]", requirement)} <= {*project["optional-dependencies"]}
         case ["make", *arguments]:
@@ -83,6 +94,28 @@ def test_every_link_leads_somewhere(page):
         assert not anchor or anchor in _anchors(path), link
 
 
+@pytest.mark.parametrize("page", PAGES)
+def test_every_source_path_exists(page):
+    """A path starts at the repository or at the package. A bare file name may lie anywhere."""
+    package = ROOT / "src/graphkiln"
+    missing = [
+        path
+        for path in pages.source_paths(page) - _USER_PATHS
+        if not ((ROOT / path).exists() or (package / path).exists())
+        and ("/" in path.rstrip("/") or not any(package.rglob(path)))
+    ]
+    assert missing == []
+
+
+@pytest.mark.parametrize("page", PAGES)
+def test_every_excerpt_is_current(page):
+    for path, lines in pages.excerpts(page):
+        rest = iter(path.read_text().splitlines())
+        for line in lines:
+            assert line in rest, f"{path} has changed"
+
+
 def test_the_readme_lists_every_page():
     readme = PAGES["README"].read_text()
-    assert [page for page in PAGES if f"(docs/{page}.md)" not in readme] == ["README"]
+    unlisted = [page for page, path in PAGES.items() if f"({path.relative_to(ROOT)})" not in readme]
+    assert unlisted == ["README"]

@@ -18,21 +18,26 @@ _TEMPLATE = """\
 
 # Operators
 
-graphkiln reads ONNX opsets {oldest} to {newest}. A model with unsupported operators is refused in
-one message that lists each with its opset, its count and a node's name. An attribute that
-graphkiln does not know is refused too, never ignored.
+graphkiln reads ONNX opsets {oldest} to {newest}. To find out whether it supports a model, run:
+
+```sh
+graphkiln check model.onnx
+```
+
+The report lists every unsupported operator at once. An unknown attribute is refused too, never
+ignored. [PyTorch](pytorch.md#operators) and [TensorFlow](tensorflow.md#operators) have their own
+lists, and [Contributing](../CONTRIBUTING.md#adding-an-operator) shows how to add an operator.
 
 ## Supported
 
-Each name is a module in `src/graphkiln/frontends/onnx/operators/`, or in `ops/` for an operator
-that needs no translation.
+The first column is the module in `frontends/onnx/operators/` that has the converter, or the one
+in `ops/` for an operator that needs none.
 
 | Module | Operators |
 |---|---|
 {rows}
 
-These are expanded from the function bodies that the standard gives them, as are a model's own
-functions:
+These are expanded from their function bodies in the ONNX standard, as a model's own functions are:
 
 {functions}
 
@@ -40,10 +45,10 @@ functions:
 
 {refused}
 
-So is all of `ai.onnx.ml` and `ai.onnx.preview.training`, and any operator of another domain that
-is neither listed above nor defined by a function in the model.
+All of `ai.onnx.ml` and `ai.onnx.preview.training` is refused, as is any operator of another domain
+that is neither listed above nor defined by a function in the model.
 
-| Also refused | Way out |
+| Also refused | Workaround |
 |---|---|
 | Strings and complex numbers | Cut the model with `inputs` and `outputs` |
 | A sequence, an optional or a map as an input or output | The same |
@@ -56,12 +61,12 @@ is neither listed above nor defined by a function in the model.
 
 Kernels compute in {computed}.
 
-The storage types take one byte for each element, as in `ml_dtypes`: {stored}.
-Casts, the quantising operators, views and gathers take them. Constants of fewer than 8 bits are
+These types are for storage only, at one byte per element as in `ml_dtypes`: {stored}.
+Casts, the quantising operators, views and gathers accept them. Constants of fewer than 8 bits are
 unpacked when the model is read.
 
 Quantised operators follow their definitions. [Numerics](numerics.md#quantised-models) says which
-products run on 8-bit kernels.
+matmuls and convolutions run on int8 kernels.
 
 ## Sizes that depend on data
 
@@ -72,14 +77,14 @@ names the node, as is an index out of range.
 
 | Case | Behaviour |
 |---|---|
-| Element-wise operators and `Expand` | A size from data stretches if it turns out to be 1 |
-| The same, on open sizes of inputs | These never stretch, and must be equal |
+| Element-wise operators and `Expand` | A data-dependent size broadcasts if it turns out to be 1 |
+| The same, on open sizes of inputs | These never broadcast, and must be equal |
 | `Squeeze` without axes | An open axis stays, and it is an error if it has size 1 |
 | `If` whose condition is known at compile time | Only the chosen branch is read |
-| `If` with a branch that cannot fit the sizes | Taking that branch is an `InputError` |
+| `If` with a branch whose shapes are inconsistent | Taking that branch is an `InputError` |
 | A sequence of known length, used at known positions | Costs nothing at run time |
-| Any other sequence | Lives in one padded tensor, which each insertion copies |
-| `DFT` and `STFT` of a fixed length | A fast transform in float64 |
+| Any other sequence | Is stored in one padded tensor, which each insertion copies |
+| `DFT` and `STFT` of a fixed length | An FFT in float64 |
 | The same, of an open or prime length | Quadratic time |
 
 ## Random operators
@@ -92,21 +97,22 @@ match another runtime's only in distribution.
 |---|---|
 | None | New in every run, and different for every node |
 | `run(feeds, seed=n)` | The same in every run with that seed, and different for every node |
-| A node's `seed` attribute | New in every run, in a sequence that each load starts again |
-| Both | Run number `n` of that sequence, counted from 0. The sequence does not move on |
+| A node's `seed` attribute | New in every run, in a sequence that restarts at each load |
+| Both | Run number `n` of that sequence, counted from 0. The sequence does not advance |
 
-Nodes with one `seed` attribute draw alike. Each iteration of a `Loop` or `Scan` draws anew in all
-cases, and the thread count never matters.
-A `Dropout` ratio outside [0, 1) is an `InputError` in training mode.
+Nodes with the same `seed` attribute draw the same values. In the [adapters](onnxruntime.md), such a
+sequence continues across all of a session's specialisations. Each iteration of a `Loop` or `Scan`
+always draws new values, and the thread count never matters. A `Dropout` ratio outside [0, 1) is an
+`InputError` in training mode.
 
 ## Big models
 
 External data is mapped, not read, and weights that the compiler rescales or merges go to a file in
 `TMPDIR`, which should be on disk. The compiled model itself is in memory until it is saved.
-Compiling a float32 transformer of 2.18 GB holds 1.04 times that at its peak, not counting mapped
+Compiling a float32 transformer of 2.18 GB needs 1.04 times that much memory, not counting mapped
 pages, which the kernel can drop (`pytest -s -m full tests/test_big_models.py`, on x86-64 Linux).
-Large matrices of float16 or of integer codes keep their size. Other narrow weights become float32,
-unless an 8-bit kernel takes them, and memory follows that larger size.
+Large float16 or quantised matrices keep their size. Other low-precision weights are expanded to
+float32, unless an int8 kernel uses them, and take correspondingly more memory.
 
 ## Conformance
 
@@ -130,19 +136,6 @@ The `DFT` cases expect 1.9e-7, give or take 1e-7, where the answer is 0, and agr
 
 `make test-full` also compares whole models with ONNX Runtime, each at several sizes from one
 compile: a Piper voice, DETR, DistilGPT2 with its key-value cache, and a bidirectional LSTM.
-
-## Adding an operator
-
-Write its formula over the primitives in `ops/`, and register a converter. The signature is the
-contract: inputs are positional, and attributes are keywords. Annotations are checked: an
-attribute's type, and an input's rank with `Matrix`, `Rank4` and the others in
-`frontends/common/contract.py`.
-
-```python
-@converts("Softmax", since=13)
-def softmax(x: Tensor, *, axis: int = -1) -> Tensor:
-    return ops.softmax(x, axis)
-```
 """
 
 

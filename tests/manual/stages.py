@@ -74,15 +74,6 @@ def contributing():
     assert any(Path("dump").glob("*-fold_padding.txt"))
 
 
-def operators():
-    from graphkiln import ops
-    from graphkiln.ir.tensor import Tensor
-
-    names = {"converts": lambda *_, **__: lambda function: function, "ops": ops, "Tensor": Tensor}
-    yield names
-    assert callable(names["softmax"])
-
-
 def onnxruntime():
     model, _ = _classifier("model.onnx")
     yield (names := {})
@@ -176,5 +167,5 @@ def deployment():
 
 OWN = {
     stage.__name__: stage
-    for stage in (tuning, operators, onnxruntime, export, cuda, pytorch, tensorflow, deployment)
+    for stage in (tuning, onnxruntime, export, cuda, pytorch, tensorflow, deployment)
 } | {"README": readme, "CONTRIBUTING": contributing}

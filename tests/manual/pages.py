@@ -40,6 +40,8 @@ def source_paths(page):
     """The words in code that name a source file, or a file or folder with a slash in its path."""
     spans = re.findall(r"```.*?```|`[^`]+`", PAGES[page].read_text(), re.DOTALL)
     words = {word.rstrip(",;") for span in spans for word in span.strip("`").split()}
+    # A file name in capitals is a placeholder, which leaves only its folder to check.
+    words = {re.sub(r"/[A-Z]+\.\w+$", "/", word) for word in words}
     return {x for x in words if re.fullmatch(r"[\w.]+(/[\w.-]+)*(/|/\w+\.\w+|\.(py|c|h))", x)}
 
 

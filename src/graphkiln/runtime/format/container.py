@@ -15,14 +15,7 @@ import numpy as np
 
 from graphkiln.errors import FormatError, InputError
 from graphkiln.runtime.format.checksum import Crc32
-from graphkiln.runtime.format.manifest import (
-    Manifest,
-    count,
-    mapping_of,
-    record,
-    runtime_key,
-    tuple_of,
-)
+from graphkiln.runtime.format.manifest import Manifest, record_reader, runtime_key
 from graphkiln.runtime.memfd import memfd_create
 from graphkiln.targets import CUDA, HOST_OS
 
@@ -65,17 +58,6 @@ class Index(NamedTuple):
     libraries: tuple[Section, ...]
     objects: tuple[Section, ...]
     runtimes: Mapping[str, Section]
-
-
-_section = record(Section, offset=count, size=count, crc32=count)
-_index = record(
-    Index,
-    manifest=Manifest.from_json,
-    weights=_section,
-    libraries=tuple_of(_section),
-    objects=tuple_of(_section),
-    runtimes=mapping_of(_section),
-)
 
 
 class KilnFile:
@@ -141,8 +123,8 @@ class KilnFile:
         with zipfile.ZipFile(io.BytesIO(self._contents(self._index.objects[variant]))) as archive:
             return [archive.read(member) for member in archive.infolist()]
 
-    def runtime(self, arch: str, system: str = HOST_OS) -> memoryview:
-        return self._contents(self._index.runtimes[runtime_key(system, arch)])
+    def runtime(self, arch: str) -> memoryview:
+        return self._contents(self._index.runtimes[runtime_key(HOST_OS, arch)])
 
     @property
     def weights_address(self) -> int:
@@ -246,7 +228,7 @@ class KilnFile:
         text = self._read(section.offset, section.offset + section.size)
         self._check(text, section, "the manifest")
         try:
-            index = _index(json.loads(bytes(text)))
+            index = record_reader(Index)(json.loads(bytes(text)))
         except (ValueError, RecursionError) as error:
             raise self._damaged("the manifest is not JSON") from error
         except FormatError as error:

@@ -1,10 +1,13 @@
-"""What a .kiln file says about its model, and the JSON form of that."""
+"""What a .kiln file says about its model, and the JSON form of that.
+
+The names and the annotations of these classes' fields are the stored format.
+"""
 
 import dataclasses
 import reprlib
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar, get_args, get_origin
 
 import numpy as np
 
@@ -137,7 +140,7 @@ class Manifest:
     @staticmethod
     def from_json(data: object) -> "Manifest":
         """The inverse of `to_json`. Raises FormatError unless `data` is a consistent manifest."""
-        manifest = _manifest(data)
+        manifest = record_reader(Manifest)(data)
         _check_consistent(manifest)
         return manifest
 
@@ -181,14 +184,14 @@ def _flag(data: object) -> bool:
     return data
 
 
-def count(data: object) -> int:
+def _count(data: object) -> int:
     if type(data) is not int or data < 0:
         raise _unexpected("a count", data)
     return data
 
 
 def _size(data: object) -> int | str:
-    return data if type(data) is str else count(data)
+    return data if type(data) is str else _count(data)
 
 
 def _formula(data: object) -> Formula:
@@ -211,7 +214,7 @@ def _dtype(data: object) -> np.dtype[Any]:
     raise _unexpected("a dtype", name)
 
 
-def tuple_of(read: Reader[T]) -> Reader[tuple[T, ...]]:
+def _tuple_of(read: Reader[T]) -> Reader[tuple[T, ...]]:
     def read_tuple(data: object) -> tuple[T, ...]:
         if type(data) is not list:
             raise _unexpected("a list", data)
@@ -220,7 +223,7 @@ def tuple_of(read: Reader[T]) -> Reader[tuple[T, ...]]:
     return read_tuple
 
 
-def mapping_of(read: Reader[T]) -> Reader[dict[str, T]]:
+def _mapping_of(read: Reader[T]) -> Reader[dict[str, T]]:
     def read_mapping(data: object) -> dict[str, T]:
         if type(data) is not dict:
             raise _unexpected("an object", data)
@@ -229,11 +232,36 @@ def mapping_of(read: Reader[T]) -> Reader[dict[str, T]]:
     return read_mapping
 
 
-def record(
-    kind: Callable[..., T], optional: Sequence[str] = (), **fields: Reader[Any]
-) -> Reader[T]:
-    """Reads an object's fields. Others are ignored, so that later writers can add some."""
-    required = fields.keys() - optional
+_LEAF_READERS: dict[object, Reader[Any]] = {
+    str: _text,
+    bool: _flag,
+    int: _count,
+    int | str: _size,
+    Formula: _formula,
+    np.dtype[Any]: _dtype,
+    frozenset[str]: lambda data: frozenset(_tuple_of(_text)(data)),
+    Manifest: Manifest.from_json,
+}
+# Files from before these fields were added lack them.
+_OPTIONAL_FIELDS = frozenset({"work", "unfused", "int8_gemm", "arenas", "os"})
+
+
+def _reader(annotation: Any) -> Reader[Any]:
+    # `Formula` is recursive and thus a string, which a NamedTuple wraps in a ForwardRef.
+    annotation = getattr(annotation, "__forward_arg__", annotation)
+    if annotation in _LEAF_READERS:
+        return _LEAF_READERS[annotation]
+    if get_origin(annotation) is tuple:
+        return _tuple_of(_reader(get_args(annotation)[0]))
+    if get_origin(annotation) is Mapping:
+        return _mapping_of(_reader(get_args(annotation)[1]))
+    return record_reader(annotation)
+
+
+def record_reader(kind: type[T]) -> Reader[T]:
+    """Reads a class's fields by their annotations. Others are ignored: later writers add some."""
+    fields = {name: _reader(annotation) for name, annotation in kind.__annotations__.items()}
+    required = fields.keys() - _OPTIONAL_FIELDS
 
     def read_record(data: object) -> T:
         if type(data) is not dict or not required <= data.keys():
@@ -241,52 +269,6 @@ def record(
         return kind(**{name: read(data[name]) for name, read in fields.items() if name in data})
 
     return read_record
-
-
-_texts = tuple_of(_text)
-_tensors = tuple_of(record(TensorSpec, name=_text, dtype=_dtype, shape=tuple_of(_size)))
-_work = record(
-    Work, operations=mapping_of(_formula), bytes=_formula, weight_bytes=_formula, tiles=_formula
-)
-_slot = record(SlotInfo, bytes=_formula, above=tuple_of(count), tenants=tuple_of(tuple_of(count)))
-_kernel = record(
-    KernelInfo,
-    optional=("work", "unfused", "int8_gemm"),
-    name=_text,
-    nodes=_texts,
-    config=_text,
-    config_source=_text,
-    stream=count,
-    flops=count,
-    bytes=count,
-    work=_work,
-    unfused=_text,
-    int8_gemm=_flag,
-)
-_variant = record(
-    Variant,
-    optional=("arenas", "os"),
-    target=_text,
-    arch=_text,
-    os=_text,
-    features=lambda data: frozenset(_texts(data)),
-    kernels=tuple_of(_kernel),
-    checks=tuple_of(record(CheckText, parts=_texts, inputs=_texts, nodes=_texts)),
-    arena_bytes=count,
-    live_peak_bytes=count,
-    unshared_bytes=count,
-    streams=count,
-    sizes_assumed=mapping_of(count),
-    arenas=tuple_of(tuple_of(_slot)),
-)
-_manifest = record(
-    Manifest,
-    inputs=_tensors,
-    outputs=_tensors,
-    symbols=_texts,
-    metadata=mapping_of(_text),
-    variants=tuple_of(_variant),
-)
 
 
 def _has_sound_arenas(variant: Variant) -> bool:

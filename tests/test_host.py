@@ -92,10 +92,11 @@ def printed(program, **variables):
 )
 def test_openmps_binding_is_seen_through(variables):
     program = """
+        from concurrent.futures import ThreadPoolExecutor
         from graphkiln import host
         load_openmp()
-        with host.unbound():
-            inside = sorted(os.sched_getaffinity(0))
+        with ThreadPoolExecutor(1, initializer=host.unbind_thread) as pool:
+            inside = sorted(pool.submit(os.sched_getaffinity, 0).result())
         print(sorted(host.allowed_cpus()), inside, len(os.sched_getaffinity(0)))
     """
     assert printed(program, **variables) == f"{CPUS} {CPUS} 1"

@@ -1,6 +1,5 @@
 """What this machine gives the process: its processors, its memory and its folders."""
 
-import contextlib
 import ctypes
 import functools
 import math
@@ -65,19 +64,6 @@ def unbind_thread() -> None:
     """Lets a new thread or process leave the one place that it inherited from OpenMP."""
     if binding := openmp_binding():
         os.sched_setaffinity(0, binding[1])
-
-
-@contextlib.contextmanager
-def unbound() -> Iterator[None]:
-    """The threads and processes that start in this context do not inherit OpenMP's binding."""
-    if (binding := openmp_binding()) is None:
-        yield
-        return
-    os.sched_setaffinity(0, binding[1])
-    try:
-        yield
-    finally:
-        os.sched_setaffinity(0, binding[0])
 
 
 def _openmp_places(path: str) -> list[set[int]]:

@@ -3,15 +3,16 @@
 docs/onnxruntime.md says what each setting does here.
 """
 
+import copy
 import enum
 import operator
 import os
 import warnings
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from typing import Any
 
-from graphkiln.adapters.ondemand.interface import Declared
+from graphkiln.adapters.ondemand.interface import Declared, ModelMetadata
 from graphkiln.adapters.ondemand.model import open_model
 from graphkiln.errors import InputError, OptionError, UnsupportedError
 from graphkiln.runtime.feeds import listing
@@ -126,17 +127,6 @@ class NodeArg:
     shape: list[int | str | None]
 
 
-@dataclass(frozen=True)
-class ModelMetadata:
-    custom_metadata_map: dict[str, str]
-    producer_name: str
-    graph_name: str
-    graph_description: str
-    domain: str
-    description: str
-    version: int
-
-
 class InferenceSession:
     """Compiles an ONNX file or its bytes, unless the cache holds it, or loads a .kiln file."""
 
@@ -190,7 +180,7 @@ class InferenceSession:
         return self._arguments(self._model.interface.optional)
 
     def get_modelmeta(self) -> ModelMetadata:
-        return ModelMetadata(**asdict(self._model.interface.about))
+        return copy.deepcopy(self._model.interface.about)
 
     def get_session_options(self) -> SessionOptions:
         return self._options

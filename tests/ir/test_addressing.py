@@ -7,8 +7,6 @@ from graphkiln.ir import sizes
 from graphkiln.ir.addressing import (
     Affine,
     affine,
-    dense_order,
-    dense_strides,
     flatten,
     indices_of,
     rejoin,
@@ -70,15 +68,3 @@ def test_affine_reads_offset_and_strides():
 @pytest.mark.parametrize("size", [ROW * COLUMN, ROW // 2, ROW * ROW, sizes.minimum(ROW, 1), COLUMN])
 def test_affine_refuses_the_rest(size):
     assert affine(size, (ROW,)) is None
-
-
-@pytest.mark.parametrize("seed", range(10))
-def test_dense_order_finds_a_permutation(seed):
-    rng = random.Random(seed)
-    shape = rng.choices([2, 3, M, N], k=4)
-    order = rng.sample(range(4), 4)
-    stored = dense_strides([shape[axis] for axis in order])
-    strides = tuple(stored[order.index(axis)] for axis in range(4))
-    assert dense_order(Affine(0, strides), shape) == tuple(order)
-    assert dense_order(Affine(1, strides), shape) is None
-    assert dense_order(Affine(0, tuple(2 * x for x in strides)), shape) is None

@@ -18,12 +18,8 @@ Command = Callable[..., None]
 
 def destination(*names: str, metavar: str, help: str) -> Any:
     """A file to write. It stays text, since Path would turn "new/" into the name of a file."""
-
-    def expanded(text: str) -> str:
-        """A shell leaves the tilde in `--output=~/m.kiln`."""
-        return os.path.expanduser(text)  # noqa: PTH111
-
-    return typer.Option(*names, metavar=metavar, help=help, parser=expanded)
+    # A shell leaves the tilde in `--output=~/m.kiln`.
+    return typer.Option(*names, metavar=metavar, help=help, parser=os.path.expanduser)
 
 
 def input_option(purpose: str, remark: str = "") -> Any:

@@ -74,20 +74,5 @@ def affine(size: Size, variables: Sequence[Size]) -> Affine | None:
     return None if any(isinstance(x, sizes.Ranged) for x in parts) else Affine(offset, known)
 
 
-def dense_order(layout: Affine, shape: Sequence[Size]) -> tuple[int, ...] | None:
-    """The axes from outermost to innermost, if a layout covers a block from 0 exactly once."""
-    left = [axis for axis, extent in enumerate(shape) if extent != 1]
-    order: list[int] = []
-    stride: Size = 1
-    while left:
-        axis = next((axis for axis in left if layout.strides[axis] == stride), None)
-        if axis is None:
-            return None
-        left.remove(axis)
-        order.insert(0, axis)
-        stride = stride * shape[axis]
-    return tuple(order) if layout.offset == 0 else None
-
-
 def loop_variables(*parts: Size) -> set[Index]:
     return {atom for atom in sizes.free_of(*parts) if isinstance(atom, Index)}

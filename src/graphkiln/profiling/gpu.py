@@ -4,13 +4,8 @@ from collections.abc import Iterator, Mapping, Set
 
 from graphkiln.profiling.work import Buffer
 from graphkiln.runtime.cuda import program
-from graphkiln.runtime.cuda.driver import Context
 from graphkiln.runtime.cuda.engine import GpuEngine
 from graphkiln.runtime.format.formulas import evaluate
-
-
-def context_of(engine: GpuEngine) -> Context:
-    return engine.heap.context
 
 
 def _stages(engine: GpuEngine) -> Iterator[program.Stage]:

@@ -7,7 +7,6 @@ from onnx import helper, numpy_helper
 
 from graphkiln import options
 from graphkiln.compiler import compile_model
-from graphkiln.profiling.gpu import context_of
 from graphkiln.profiling.roofline import Bandwidth, Roofline
 from graphkiln.runtime.cuda.engine import GpuEngine
 from graphkiln.runtime.feeds import Array
@@ -31,7 +30,7 @@ def measure_gpu_roofline(engine: GpuEngine, dtypes: Set[str]) -> Roofline:
             return 2 * _SIDE**3 / _seconds("MatMulInteger", left, left.view(np.int8))
         return 2 * _SIDE**3 / _seconds("MatMul", x := numbers.astype(dtype), x)
 
-    with context_of(engine):
+    with engine.heap.context:
         peaks = {x: peak(x) for x in ("float32", *(y for y in _ON_TENSOR_CORES if y in dtypes))}
         moved, streamed = 2 * _STREAMED_BYTES, np.resize(numbers, _STREAMED_BYTES // 4)
         return Roofline(peaks, (Bandwidth("memory", moved, moved / _seconds("Neg", streamed)),))

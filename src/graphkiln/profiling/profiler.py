@@ -54,9 +54,8 @@ def profile_model(
     else:
         assert isinstance(engine, CpuEngine)
         if simulate:
-            engine = CpuEngine(
-                file, variant_to_simulate(file, engine.variant), 1, engine.memory_limit
-            )
+            variant = variant_to_simulate(file, engine.variant)
+            engine = CpuEngine(file, variant, threads=1, memory_limit=engine.memory_limit)
         device = Device.cpu(engine.variant.features, simulate) if names else Device("cpu", ())
     given = checked_feeds(feeds, model.inputs)
     generated = missing_inputs(model.inputs, given, shapes, whole_number("seed", seed, 0))

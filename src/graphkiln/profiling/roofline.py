@@ -45,7 +45,8 @@ class Roofline:
 
     def arithmetic_seconds(self, counts: Counts) -> float:
         def peak(dtype: str) -> float:
-            return self.peaks.get(dtype) or self.peaks["float32"] / (1 + dtype.endswith("64"))
+            slowdown = 2 if dtype.endswith("64") else 1
+            return self.peaks.get(dtype) or self.peaks["float32"] / slowdown
 
         return sum(count / peak(dtype) for dtype, count in counts.operations.items())
 

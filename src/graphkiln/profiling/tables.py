@@ -163,14 +163,8 @@ def chrome_trace(launches: Sequence[Launch]) -> dict[str, Any]:
     for x in launches:
         add(streams, x.stream + 1, x.name, x.start, x.duration, nodes=x.nodes, tiles=x.tiles)
         for span in x.spans:
-            add(
-                threads,
-                _FIRST_THREAD + span.thread,
-                x.name,
-                span.start,
-                span.duration,
-                tiles=span.tiles,
-            )
+            track = _FIRST_THREAD + span.thread
+            add(threads, track, x.name, span.start, span.duration, tiles=span.tiles)
     names = [
         {"ph": "M", "pid": process, "name": "process_name", "args": {"name": name}}
         for process, name in ((streams, "Streams"), (threads, "Threads"))

@@ -18,9 +18,9 @@ def printable(text: str) -> str:
     return "".join(each if each.isprintable() else repr(each)[1:-1] for each in text)
 
 
-def figure(value: float, digits: int = 4) -> str:
-    """About so many digits, with no exponent."""
-    decimals = digits - len(str(int(abs(value))))
+def figure(value: float) -> str:
+    """About four digits, with no exponent."""
+    decimals = 4 - len(str(int(abs(value))))
     return f"{value:.{max(decimals, 0)}f}"
 
 

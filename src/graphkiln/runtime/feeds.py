@@ -372,4 +372,4 @@ def _quoted(names: Iterable[str]) -> str:
 
 
 def _pattern(shape: Sequence[int | str]) -> str:
-    return f"({', '.join(map(str, shape))}{',' * (len(shape) == 1)})"
+    return f"({', '.join(map(str, shape))}{',' if len(shape) == 1 else ''})"

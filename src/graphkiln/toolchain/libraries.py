@@ -60,9 +60,10 @@ def build_library(
     """
     headers = _contents([RUNTIME_FOLDER / "abi.h", *INCLUDE_FOLDER.glob("*.h")])
     builder = _Builder(target.arch, headers)
-    builtins = [builder.unit(_read(_HERE / "builtins.c"), _BASELINE[target.arch])]
     units = [builder.unit(source, target_flags(target)) for source in sources]
-    objects = builder.objects(units + builtins * builder.compiler.bundled, len(sources), progress)
+    if builder.compiler.bundled:
+        units.append(builder.unit(_read(_HERE / "builtins.c"), _BASELINE[target.arch]))
+    objects = builder.objects(units, len(sources), progress)
     return Library(builder.link(objects), tuple(objects))
 
 

@@ -75,19 +75,15 @@ class CostModel:
                 if seconds and (base := tried.get(site.taken)) and name in ranks:
                     for feature, sign in _features(topic, site, name):
                         columns[feature].append((len(residuals), sign))
-                    residuals.append(
-                        min(max(math.log(seconds / base), -_CLIP), _CLIP) - ranks[name]
-                    )
+                    clipped = min(max(math.log(seconds / base), -_CLIP), _CLIP)
+                    residuals.append(clipped - ranks[name])
         weights: dict[Hashable, float] = defaultdict(float)
         for _ in range(_COORDINATE_DESCENT_SWEEPS):
             for feature, rows in columns.items():
-                penalty = (
-                    _RIDGE_WITHIN_TOPIC if isinstance(feature[0], Topic) else _RIDGE_ACROSS_TOPICS
-                )
-                gradient = (
-                    sum(residuals[row] * sign for row, sign in rows) - penalty * weights[feature]
-                )
-                step = gradient / (len(rows) + penalty)
+                is_own = isinstance(feature[0], Topic)
+                penalty = _RIDGE_WITHIN_TOPIC if is_own else _RIDGE_ACROSS_TOPICS
+                pull = sum(residuals[row] * sign for row, sign in rows)
+                step = (pull - penalty * weights[feature]) / (len(rows) + penalty)
                 weights[feature] += step
                 for row, sign in rows:
                     residuals[row] -= step * sign

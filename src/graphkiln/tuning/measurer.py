@@ -184,11 +184,9 @@ class Measurer:
     def _on_files(self, function: Callable[..., T], *builds: Build) -> Callable[[], T]:
         descriptors = [build.descriptor for build in builds]
         work = partial(function, *descriptors)
-        return (
-            partial(_in_new_interpreter, work, descriptors)
-            if isinstance(self.target, Gpu)
-            else work
-        )
+        if isinstance(self.target, Gpu):
+            return partial(_in_new_interpreter, work, descriptors)
+        return work
 
     def _build_together(self, trials: Sequence[Answers], dump: bool) -> list[Build | WorkerError]:
         start, built = time.monotonic(), list[Build | WorkerError]()
@@ -213,9 +211,8 @@ class Measurer:
         if size := max(os.fstat(storage.descriptor).st_size for storage in files):
             self.build_seconds = (time.monotonic() - start) / len(trials)
             self._longest_build = max(known, self.build_seconds * len(trials))
-            room = min(_available_bytes(), usable_memory() // 2) // (
-                _PEAK_MEMORY_PER_FILE_BYTE * size
-            )
+            spare_bytes = min(_available_bytes(), usable_memory() // 2)
+            room = spare_bytes // (_PEAK_MEMORY_PER_FILE_BYTE * size)
             self._parallel_builds = max(min(usable_cpus(), room), 1)
         return built
 

@@ -101,6 +101,5 @@ def kernel_seconds(events: Sequence[Event], kernels: int) -> Seconds:
     attributed = np.empty(len(moments))
     attributed[order] = np.append(0, np.cumsum(np.diff(moments[order]) / np.maximum(active, 1)))
     owners = [kernel for kernel, _ in spans]
-    return np.bincount(owners, attributed[len(spans) :] - attributed[: len(spans)], kernels).astype(
-        float
-    )
+    at_start, at_end = np.split(attributed, 2)
+    return np.bincount(owners, at_end - at_start, kernels).astype(float)

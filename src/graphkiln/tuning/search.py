@@ -227,10 +227,8 @@ class Search:
             for x in self._still_valid(self._promising)
             if self._still_leads(x)
         }
-        trial, self._most_to_confirm = (
-            self._disjoint(self._promising)[: self._most_to_confirm],
-            None,
-        )
+        trial = self._disjoint(self._promising)[: self._most_to_confirm]
+        self._most_to_confirm = None
         if not trial:
             return
         (build,) = self.measurer.build([self._answers(trial)])

@@ -1,7 +1,6 @@
 """What a source model declares about itself, in a form that the cache can hold."""
 
 import json
-from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field
 
 from graphkiln.runtime import Model
@@ -19,10 +18,10 @@ class Declared:
 
 
 @dataclass(frozen=True)
-class About:
+class ModelMetadata:
     """The model's description of itself, under the names that ONNX Runtime gives the parts."""
 
-    custom_metadata_map: Mapping[str, str]
+    custom_metadata_map: dict[str, str]
     producer_name: str = ""
     graph_name: str = ""
     graph_description: str = ""
@@ -37,7 +36,7 @@ class Interface:
 
     inputs: tuple[Declared, ...]
     outputs: tuple[Declared, ...]
-    about: About
+    about: ModelMetadata
     optional: tuple[Declared, ...] = ()
     external_files: list[str] = field(default_factory=list)
 
@@ -47,7 +46,7 @@ class Interface:
             tuple(Declared(x.name, x.dtype.name, x.shape) for x in specs)
             for specs in (model.inputs, model.outputs)
         )
-        return Interface(inputs, outputs, About(model.metadata))
+        return Interface(inputs, outputs, ModelMetadata(model.metadata))
 
     def to_bytes(self) -> bytes:
         return json.dumps(asdict(self)).encode()
@@ -62,4 +61,5 @@ class Interface:
             )
             for role in ("inputs", "outputs", "optional")
         )
-        return Interface(inputs, outputs, About(**data["about"]), optional, data["external_files"])
+        about = ModelMetadata(**data["about"])
+        return Interface(inputs, outputs, about, optional, data["external_files"])

@@ -1,16 +1,10 @@
 """The steps that need onnx: reading what a model declares, and rewriting it for one case."""
 
 import numpy as np
-from onnx import (
-    ModelProto,
-    TensorProto,
-    ValueInfoProto,
-    helper,
-    numpy_helper,
-)
+from onnx import ModelProto, TensorProto, ValueInfoProto, helper, numpy_helper
 
 from graphkiln.adapters.ondemand.cases import Needs, Specialisation, general_case
-from graphkiln.adapters.ondemand.interface import About, Declared, Interface
+from graphkiln.adapters.ondemand.interface import Declared, Interface, ModelMetadata
 from graphkiln.adapters.ondemand.source import OnnxSource
 from graphkiln.errors import FormatError, UndecidedError
 from graphkiln.frontends import import_model
@@ -30,7 +24,7 @@ def interface_of(source: OnnxSource) -> Interface:
     optional = [
         x for x in graph.input if x.name in stored and model.ir_version >= _IR_WITH_DEFAULTS
     ]
-    about = About(
+    about = ModelMetadata(
         {text(entry.key): text(entry.value) for entry in model.metadata_props},
         producer_name=text(model.producer_name),
         graph_name=text(graph.name),

@@ -10,7 +10,7 @@ from graphkiln.checking.generate import missing_inputs
 from graphkiln.compiler import Progress, compile_model
 from graphkiln.errors import InputError
 from graphkiln.frontends import import_model
-from graphkiln.frontends.common.signature import input_specs
+from graphkiln.frontends.common.signature import input_specs, open_size_names
 from graphkiln.options import Options
 from graphkiln.profiling.text import listed
 from graphkiln.runtime import Model, TensorSpec
@@ -71,7 +71,7 @@ def shape_flags(shapes: Shapes) -> str:
 
 
 def batch_axis_of(specs: Sequence[TensorSpec], named: str | None, is_compiled: bool) -> str:
-    names = list(dict.fromkeys(x for spec in specs for x in spec.shape if isinstance(x, str)))
+    names = open_size_names(specs)
     others = f" Its open sizes are {listed(map(repr, names))}." if names else ""
     if named is not None:
         if named not in names:
@@ -116,8 +116,7 @@ class Inputs:
     ) -> "Inputs":
         found = _open_sizes(specs, shapes)
         found |= _open_sizes(specs, {name: x.shape for name, x in given.items()})
-        names = dict.fromkeys(x for spec in specs for x in spec.shape if isinstance(x, str))
-        del names[axis]
+        names = [name for name in open_size_names(specs) if name != axis]
         sizes = {name: size for name in names if isinstance(size := found.get(name), int)}
         return Inputs(specs, axis, given, sizes, tuple(x for x in names if x not in sizes), seed)
 

@@ -114,9 +114,8 @@ class Device:
         self.ordinal = list(map(int, handles)).index(int(current))
         self.handle = handles[self.ordinal]
         self.name: str = driver.cuDeviceGetName(256, self.handle).partition(b"\0")[0].decode()
-        self.capability = 10 * self._attribute("COMPUTE_CAPABILITY_MAJOR") + self._attribute(
-            "COMPUTE_CAPABILITY_MINOR"
-        )
+        major, minor = (self._attribute(f"COMPUTE_CAPABILITY_{x}") for x in ("MAJOR", "MINOR"))
+        self.capability = 10 * major + minor
 
     def describe(self) -> Gpu:
         return Gpu.of(

@@ -114,5 +114,5 @@ def _rate(library: ctypes.CDLL, name: str, threads: int, byte_count: int, turns:
         # Interruptions only slow a try down, but one is too fast if the other threads were away.
         return float(np.quantile(rates, 0.75))
 
-    with ThreadPoolExecutor(threads) as pool:
+    with ThreadPoolExecutor(threads, initializer=host.unbind_thread) as pool:
         return sum(pool.map(on_one_thread, blocks))

@@ -20,7 +20,6 @@ def describe_kernel(
     choices: Iterable[Choice[Any]],
     tiles: Size,
     unfused: str,
-    int8_gemm: bool = False,
 ) -> KernelInfo:
     """`templates` is one template, or a chain of them that stores only the last result."""
     context, inner = templates[0].context, {x.group.result for x in templates}
@@ -41,5 +40,4 @@ def describe_kernel(
         bytes=context.estimate(moved),
         work=Work(by_dtype, *map(formula_of, (moved, weights, tiles))),
         unfused=unfused,
-        int8_gemm=int8_gemm,
     )

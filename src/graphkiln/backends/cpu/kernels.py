@@ -196,14 +196,16 @@ def _describe(
         configs.append(f"band={source.band}")
     if links[-1].ends_chain:
         reason += "; a chain with its reader would not pay"
-    return describe_kernel(
+    info = describe_kernel(
         links,
         config="; ".join(configs),
         choices=itertools.chain(*own, *(link.outer_choices for link in links)),
         tiles=tiles,
         unfused=reason,
-        int8_gemm=any(isinstance(x, Gemm) and UINT8 in x.operations for x in links),
     )
+    int8_gemm = any(isinstance(x, Gemm) and UINT8 in x.operations for x in links)
+    row_tiling = source.row_tiling if isinstance(source, Matmul) else ()
+    return replace(info, int8_gemm=int8_gemm, row_tiling=row_tiling)
 
 
 def _most_rows(template: Template) -> Size:

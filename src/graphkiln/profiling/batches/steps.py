@@ -1,13 +1,9 @@
 """Explains why throughput falls from one batch size to the next, by the kernel most to blame."""
 
-import re
 from collections import defaultdict
 
 import numpy as np
 
-from graphkiln.backends.cpu.gemm.micro_kernel import micro_kernel_for
-from graphkiln.backends.cpu.gemm.tiles import tallest
-from graphkiln.ir.dtypes import FLOAT32
 from graphkiln.measurement.regions import Region, match
 from graphkiln.profiling.runs import Run
 from graphkiln.profiling.text import amount, plural, worker_noun
@@ -60,7 +56,7 @@ def _cause(before: tuple[Run, int], after: tuple[Run, int], axis: str) -> str:
 
 def _cause_in_a_core(before: tuple[Run, int], after: tuple[Run, int]) -> str | None:
     (old_run, old), (run, new) = before, after
-    had, has = _register_tiles(*before), _register_tiles(*after)
+    had, has = old_run.variant.kernels[old].row_tiling, run.variant.kernels[new].row_tiling
     if had and has and has[0] / has[1] < had[0] / had[1] * (1 - _NOTICEABLE):
         return (
             f"Its {has[0]} rows take {plural(has[1], 'register tile')}, each a pass over "
@@ -72,16 +68,3 @@ def _cause_in_a_core(before: tuple[Run, int], after: tuple[Run, int]) -> str | N
         if counts[0] and counts[1] and counts[0].tensor_bytes <= capacity < counts[1].tensor_bytes:
             return f"Its tensors no longer fit the {amount(capacity, 'B')} of {level}."
     return None
-
-
-def _register_tiles(run: Run, kernel: int) -> tuple[int, int] | None:
-    """The rows of a matrix product of one block, and how many register tiles cover them."""
-    info, counts = run.variant.kernels[kernel], run.counts[kernel]
-    found = re.fullmatch(
-        r"matmul_(\d+)x\d+x\d+ vectors=(\d+).* rows=\1 .*", f"{info.name} {info.config}"
-    )
-    if not found or not counts or "float32" not in counts.operations:
-        return None
-    rows, vectors = map(int, found.groups())
-    tile = tallest(run.target, micro_kernel_for(FLOAT32, run.target), vectors)
-    return rows, -(-rows // tile.height)

@@ -82,7 +82,8 @@ class KernelInfo:
     """One task of the plan: where it came from, how it is configured and what it costs.
 
     `unfused` says why its result is stored, rather than fused into what reads it. `int8_gemm` is
-    whether it would use a processor's 8-bit dot products, given a target that has them.
+    whether it would use a processor's 8-bit dot products, given a target that has them. For a
+    matmul that is one block of rows, `row_tiling` is their number and that of its register tiles.
     """
 
     name: str
@@ -95,6 +96,7 @@ class KernelInfo:
     work: Work = dataclasses.field(default_factory=_unknown_work, hash=False)
     unfused: str = ""
     int8_gemm: bool = False
+    row_tiling: tuple[int, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -243,7 +245,7 @@ _LEAF_READERS: dict[object, Reader[Any]] = {
     Manifest: Manifest.from_json,
 }
 # Files from before these fields were added lack them.
-_OPTIONAL_FIELDS = frozenset({"work", "unfused", "int8_gemm", "arenas", "os"})
+_OPTIONAL_FIELDS = frozenset({"work", "unfused", "int8_gemm", "row_tiling", "arenas", "os"})
 
 
 def _reader(annotation: Any) -> Reader[Any]:

@@ -7,7 +7,7 @@ from graphkiln.runtime.format.container import FORMAT_VERSION, KilnFile
 from graphkiln.runtime.format.manifest import KernelInfo, Variant, to_json
 
 # For the runtime and the profiler alone.
-_PRIVATE = frozenset({"checks", "arenas", "os", "work", "unfused", "int8_gemm"})
+_PRIVATE = frozenset({"checks", "arenas", "os", "work", "unfused", "int8_gemm", "row_tiling"})
 
 
 def read_summary(path: str | os.PathLike[str], verify: bool = False) -> dict[str, Any]:

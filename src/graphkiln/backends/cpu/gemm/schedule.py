@@ -74,6 +74,14 @@ class GemmSchedule(BlockedTemplate):
         left = group.anchor.op.direct_operands[0]
         self.micro_kernel = micro_kernel_for(left.dtype, context.target)
 
+    @property
+    def row_tiling(self) -> tuple[int, ...]:
+        """See `KernelInfo`."""
+        if not isinstance(self.rows, int) or not sizes.at_most(self.rows, self.tile_rows):
+            return ()
+        tile = tiles.tallest(self.context.target, self.micro_kernel, self.panels.vectors)
+        return self.rows, -(-self.rows // tile.height)
+
     def configure(
         self, operands: Operands, row_height: Size, left_bytes: Size, staging_cycles: float = 0
     ) -> None:

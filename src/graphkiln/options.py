@@ -104,8 +104,7 @@ class Options:
     threads: int = _row(
         usable_cores,
         COUNT,
-        "How many threads run the model. It is set at load; when compiling, it only guides the "
-        "cost model and bank lookups.",
+        "How many threads run the model. When compiling, it only guides costs and bank lookups.",
         default_text="the usable physical cores",
         variable="GRAPHKILN_THREADS",
         at_load=True,
@@ -144,16 +143,14 @@ class Options:
     op_bank_path: Path | None = _row(
         None,
         FOLDER,
-        "The folder of tuning results for single kernels (the operator bank), unless "
-        "TUNE_BANK_PATH names one.",
+        "The folder of the operator bank (tuning within kernels). TUNE_BANK_PATH overrides it.",
         default_text="in the user's data directory",
         alias="ge.op_bank_path",
     )
     mdl_bank_path: Path | None = _row(
         None,
         FOLDER,
-        "The folder of tuning results across kernels (the subgraph bank), which are used while "
-        "buffer_optimize is on.",
+        "The folder of the subgraph bank (tuning across kernels), used if buffer_optimize is on.",
         default_text="in the user's data directory",
         alias="ge.mdl_bank_path",
     )

@@ -1,6 +1,6 @@
 """Lets attention skip the keys that a causal mask hides.
 
-`passes/recognise/attention.py` has turned such a mask into a guard on the score's indices.
+`passes/recognise/causal_mask.py` has turned such a mask into a guard on the score's indices.
 """
 
 import math

@@ -2,6 +2,7 @@
 
 With codes `a` and `w` and zero points `p` and `q`, a sum of `n` terms `(a - p) (w - q)` is
 `sum(a w) - p sum(w) - q (sum(a) - n p)`. Usually `q` is 0, or fits into the weights.
+The CPU's kernel is in `backends/cpu/gemm/micro_kernel.py`.
 """
 
 import math

@@ -13,7 +13,7 @@ from tests.onnx_models import assert_same, make_model, node
 ELSEWHERE = """
 import pickle, sys
 from graphkiln.decisions import Decisions
-from graphkiln.ir import shipping
+from graphkiln.ir import pickling
 from graphkiln.ir.eval.evaluator import evaluate
 from graphkiln.ir.verify import verify
 from graphkiln.passes.pipeline import run_passes
@@ -22,7 +22,9 @@ results = []
 for graph, feeds in pickling.unpacked(sys.stdin.buffer.read()):
     verify(graph)
     results.append(evaluate(graph, feeds))
-    verify(run_passes(graph, Decisions(), True, lambda *_: None))
+    verify(run_passes(
+        graph, Decisions(), optimize=True, after_each=lambda *_: None, lowering=[], keep_halves=False
+    ))
 sys.stdout.buffer.write(pickle.dumps(results))
 """
 

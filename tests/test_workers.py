@@ -1,6 +1,7 @@
 import ctypes
 import os
 import subprocess
+import sys
 import time
 from pathlib import Path
 
@@ -77,3 +78,9 @@ def test_a_spawned_worker_serves_calls_until_it_crashes():
         for _ in range(2):
             with pytest.raises(WorkerError, match=r"crashed \(Killed\)"):
                 worker.call("signal:raise_signal", 9)
+
+
+def test_the_module_search_path_may_hold_a_path_object(tmp_path, monkeypatch):
+    monkeypatch.setattr(sys, "path", [*sys.path, tmp_path])
+    with SpawnedWorker(os.environ) as worker:
+        assert worker.call(divmod, 7, 2) == (3, 1)

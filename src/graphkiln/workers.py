@@ -104,7 +104,7 @@ class SpawnedWorker:
                 stdout=log,
                 stderr=log,
                 pass_fds=[theirs.fileno(), *descriptors],
-                env={**environment, "PYTHONPATH": os.pathsep.join(sys.path)},
+                env={**environment, "PYTHONPATH": os.pathsep.join(map(str, sys.path))},
             )
 
     def call(self, function: Callable[..., Any] | str, *arguments: object) -> Any:

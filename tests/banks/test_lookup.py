@@ -8,9 +8,19 @@ import graphkiln
 from graphkiln import api, compiler, targets
 from graphkiln.banks import lookup
 from graphkiln.banks.folder import Bank
+from graphkiln.decisions import Question
 from graphkiln.options import Options
 from graphkiln.runtime.model import file_of
-from tests.banks.stocks import TARGET, THREADS, answering, network, questions, sources, stock
+from tests.banks.stocks import (
+    TARGET,
+    THREADS,
+    answering,
+    network,
+    questions,
+    record,
+    sources,
+    stock,
+)
 from tests.onnx_models import assert_same, random, reference
 
 OPTION = {"operator": "op_bank_path", "subgraph": "mdl_bank_path"}
@@ -281,3 +291,15 @@ def test_the_exact_thread_count_wins_and_then_the_nearest(tmp_path):
     assert choice() == question.candidates[2]
     stock(tmp_path / "built-in", answering(question, 3))
     assert choice() == question.candidates[3]
+
+
+@pytest.mark.parametrize("threads", [4, 8])
+@pytest.mark.parametrize(
+    ("shares", "share", "nearest"), [("4", 2, "4"), ("12", 1, "1"), ("12", 4, "2"), ("13", 2, "1")]
+)
+def test_the_nearest_share_of_the_threads_answers(tmp_path, threads, shares, share, nearest):
+    stock(tmp_path, *(record(f"vectors of a on {x}", x, threads=4) for x in shares))
+    order = lookup.search_order(Options(op_bank_path=tmp_path))
+    adviser = lookup.BankAdviser(order, TARGET.name, threads)
+    question = Question("operator", f"vectors of a on {share}", tuple("1234"), any_threads=True)
+    assert adviser.find(question)[1].choice == nearest

@@ -111,31 +111,39 @@ class BankAdviser:
     def __init__(self, order: Order, target: str, threads: int) -> None:
         banks = dict.fromkeys(bank for level in LEVELS for bank in order[level])
         held = {bank: bank.records(target).values() for bank in banks}
-
-        def distance(record: Record) -> int:
-            return abs(record.subject.threads - threads)
-
-        # Each list is in the order of preference: by bank, and then by the nearest thread count.
+        self._order, self._threads = order, threads
+        # Each list is in the order of the banks.
         self._exact: dict[Topic, list[tuple[Bank, Record]]] = defaultdict(list)
         self._other_threads: dict[Topic, list[tuple[Bank, Record]]] = defaultdict(list)
         for level in LEVELS:
             for bank in order[level]:
-                records = (x for x in held[bank] if x.subject.topic.level == level)
-                for record in sorted(records, key=distance):
+                for record in (x for x in held[bank] if x.subject.topic.level == level):
                     topic = record.subject.topic
                     if record.subject.threads == threads:
                         self._exact[topic].append((bank, record))
-                    else:
-                        self._other_threads[_without_threads(topic)].append((bank, record))
+                    self._other_threads[_without_threads(topic)].append((bank, record))
 
     def find(self, question: Question) -> tuple[Bank, Record] | None:
         """The first record of this version whose choice is on offer.
 
         One for this thread count, in any bank, comes before those for other counts.
         """
+
+        def preference(entry: tuple[Bank, Record]) -> tuple[int, ...]:
+            """By bank, then by the nearest count: first the model's, then the kernel's share."""
+            bank, record = entry
+            share = _kernel_threads(record.subject.topic)
+            return (
+                self._order[question.level].index(bank),
+                abs(record.subject.threads - self._threads),
+                abs(share - _kernel_threads(question.topic)),
+                share,
+            )
+
         found = self._exact.get(question.topic, [])
         if question.any_threads:
-            found = found + self._other_threads.get(_without_threads(question.topic), [])
+            others = self._other_threads.get(_without_threads(question.topic), [])
+            found = found + sorted(others, key=preference)
         return next(((bank, x) for bank, x in found if x.choice in question.candidates), None)
 
     def answer(self, question: Question) -> Answer | None:
@@ -155,3 +163,9 @@ class BankAdviser:
 
 def _without_threads(topic: Topic) -> Topic:
     return replace(topic, key=topic.key.rpartition(" on ")[0])
+
+
+def _kernel_threads(topic: Topic) -> int:
+    """The count that ends a key. It is less than the model's where kernels overlap."""
+    count = topic.key.rpartition(" on ")[2]
+    return int(count) if count.isdecimal() else 0

@@ -51,6 +51,7 @@ class BaseTemplate(Generic[ContextT]):
         """What a tunable choice depends on. It holds no name of the user's."""
         op, parts = self.group.anchor.op, list(operands)
         if isinstance(op, WeightOnlyMatmul):
+            # Released banks hold the word "coded", here and in `full_name`, so it must stay.
             parts.append(f"coded {op.right!r}")
         if isinstance(op, Conv) and {*op.strides, *op.dilations} - {1}:
             parts.append(f"strides {sizes_text(op.strides)}, dilations {sizes_text(op.dilations)}")

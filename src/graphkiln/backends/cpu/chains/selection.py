@@ -43,6 +43,7 @@ def link(graph: Graph, templates: Sequence[Template], context: Context) -> list[
         position = 0
         while position < len(run):
             first, *rest = run[position : position + _MOST_LINKS]
+            # Released banks hold this text, titles included, so it must not change.
             key = " ".join(["chain", first.outline, *(x.title for x in rest)])
             choice = context.decisions.choose("subgraph", key, options[position])
             cut = choice.value
@@ -85,8 +86,8 @@ def _options(run: Sequence[Template], known: dict[Hashable, dict[int, float]]) -
         for count in range(2, min(_MOST_LINKS, len(run) - position) + 1):
             links = run[position : position + count]
             context = max((link.context for link in links), key=lambda x: x.threads)
-            # Networks repeat their blocks.
-            key = (context.threads, *((x.title, x.cycles, x.rows) for x in links))
+            # Networks repeat their blocks. A map's structure omits its body, but its cycles tell.
+            key = (context.threads, *((x.structure, x.cycles, x.rows) for x in links))
             if key not in known:
                 chains = (Chain(links, band) for band in _bands(links, context))
                 known[key] = {chain.band: _extra_cycles(chain, context) for chain in chains}

@@ -37,8 +37,11 @@ _APART = {
     NOISE_EXPECTED: r"dft_inverse(_opset19)?",
 }
 _UNSUPPORTED = {
-    *("DequantizePacked", "ImageDecoder", "TfIdfVectorizer"),
-    *("ai.onnx.ml", "ai.onnx.preview.training"),
+    "DequantizePacked",
+    "ImageDecoder",
+    "TfIdfVectorizer",
+    "ai.onnx.ml",
+    "ai.onnx.preview.training",
 }
 _DRAWS = 20_000
 

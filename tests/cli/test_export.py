@@ -13,8 +13,12 @@ def test_export_names_everything_after_the_file(cli, kiln, tmp_path):
     report = cli("export", "my net-2.kiln", "-o", "new/kit", "--json").json
     assert report["prefix"] == "kiln_my_net_2"
     assert {path.name for path in (tmp_path / "new/kit").iterdir()} == {
-        *("kiln_my_net_2.h", "libkiln_my_net_2.so", "libkiln_my_net_2.a", "kiln_my_net_2.weights"),
-        *("CMakeLists.txt", "example.c"),
+        "kiln_my_net_2.h",
+        "libkiln_my_net_2.so",
+        "libkiln_my_net_2.a",
+        "kiln_my_net_2.weights",
+        "CMakeLists.txt",
+        "example.c",
     }
 
 

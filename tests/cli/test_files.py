@@ -216,8 +216,16 @@ def test_tensors_pass_through_standard_streams(is_appended):
 @pytest.mark.parametrize(
     "name",
     [
-        *("bfloat16", "float8_e4m3fn", "float8_e4m3fnuz", "float8_e5m2", "float8_e5m2fnuz"),
-        *("float8_e8m0fnu", "float4_e2m1fn", "int4", "uint4", "int2"),
+        "bfloat16",
+        "float8_e4m3fn",
+        "float8_e4m3fnuz",
+        "float8_e5m2",
+        "float8_e5m2fnuz",
+        "float8_e8m0fnu",
+        "float4_e2m1fn",
+        "int4",
+        "uint4",
+        "int2",
     ],
 )
 def test_every_value_of_a_type_that_numpy_lacks_comes_back(cli, name):
@@ -266,10 +274,8 @@ def test_names_may_hold_commas_and_equals_signs(cli, flags, names):
     nodes = [node(operator, ["k=1,2"], [name]) for name, operator in steps.items()]
     onnx.save(make_model(nodes, {"k=1,2": X}, list(steps)), "m.onnx")
     np.save("x.npy", X)
-    outcome = cli(
-        *("run", "m.onnx", "--input", "k=1,2=x.npy", "--shape", "k=1,2=2,300", "-o", "out.npz"),
-        *("--inputs", "k=1,2", *(f"--outputs={x}" for x in flags)),
-    )
+    command = "run m.onnx --input k=1,2=x.npy --shape k=1,2=2,300 -o out.npz --inputs k=1,2"
+    outcome = cli(*command.split(), *(f"--outputs={x}" for x in flags))
     assert outcome.err == ""
     right = {"a": -X, "b": abs(X), "a,b": np.maximum(X, 0), "t[0,1]": np.sign(X)}
     np.testing.assert_equal(dict(np.load("out.npz")), {x: right[x] for x in names})

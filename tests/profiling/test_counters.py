@@ -30,8 +30,12 @@ ASKED_BY_SCRIPTS = """
 """
 NAMES = ASKED_BY_SCRIPTS.split()
 SIMULATOR_GIVES = {
-    *("gld_transactions", "gst_transactions", "global_hit_rate", "l1_cache_global_hit_rate"),
-    *("l2_read_transactions", "l2_write_transactions"),
+    "gld_transactions",
+    "gst_transactions",
+    "global_hit_rate",
+    "l1_cache_global_hit_rate",
+    "l2_read_transactions",
+    "l2_write_transactions",
     *(name for name in NAMES if name.startswith("l2_l1_")),
 }
 HARDWARE_ADDS = {"ipc", "l2_read_throughput", "l2_write_throughput"}

@@ -258,7 +258,16 @@ class _Compiled:
         }
         program = Program(self._module, starts, weights, self._ends, orders=orders)
         model = self._compile(program)
-        return _Build(model, inputs, orders, packed, stamp, stamps, change_counts, stateful)
+        return _Build(
+            model,
+            inputs,
+            orders,
+            packed=packed,
+            stamp=stamp,
+            stamps=stamps,
+            change_counts=change_counts,
+            stateful=stateful,
+        )
 
     def _packed(self, arguments: list[Any], stateful: frozenset[int]) -> list[int]:
         steady = [k for k in self._weights if k not in stateful]

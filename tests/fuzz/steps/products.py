@@ -125,7 +125,10 @@ def recurrent(g, x):
     optional = [y if g.chance(0.3) else None for y in (lengths, state)]
     g.add(
         operator,
-        *(x, *weights, bias, *optional),
+        x,
+        *weights,
+        bias,
+        *optional,
         direction=direction,
         hidden_size=width,
         linear_before_reset=g.randrange(2) if operator == "GRU" else None,

@@ -18,13 +18,11 @@ Rounding = Literal["up", "down", "nearest"]
 
 _INTEGERS = tuple(map(np.dtype, (ml_dtypes.int2, ml_dtypes.uint2, ml_dtypes.int4, ml_dtypes.uint4)))
 _POWERS_OF_TWO: DType = np.dtype(ml_dtypes.float8_e8m0fnu)
-_FLOATS = tuple(
-    np.dtype(getattr(ml_dtypes, name))
-    for name in (
-        *("float8_e4m3fn", "float8_e4m3fnuz", "float8_e5m2", "float8_e5m2fnuz"),
-        *("float6_e2m3fn", "float6_e3m2fn", "float4_e2m1fn"),
-    )
-)
+_FLOAT_NAMES = """
+    float8_e4m3fn float8_e4m3fnuz float8_e5m2 float8_e5m2fnuz float6_e2m3fn float6_e3m2fn
+    float4_e2m1fn
+"""
+_FLOATS = tuple(np.dtype(getattr(ml_dtypes, name)) for name in _FLOAT_NAMES.split())
 SMALL_TYPES: tuple[DType, ...] = (*_INTEGERS, *_FLOATS, _POWERS_OF_TWO)
 
 

@@ -14,11 +14,11 @@ from tests.backends.cpu.include.probes import BUILDS, load, operand_dtypes, redu
 
 pytestmark = pytest.mark.parametrize("build", BUILDS)
 
-APPROXIMATE = {
-    *("pow", "exp", "expm1", "log", "log1p", "erf", "sigmoid", "softplus", "gelu", "gelu_tanh"),
-    *("sin", "cos", "tan", "asin", "acos", "atan"),
-    *("sinh", "cosh", "tanh", "asinh", "acosh", "atanh"),
-}
+_APPROXIMATE = """
+    pow exp expm1 log log1p erf sigmoid softplus gelu gelu_tanh sin cos tan asin acos atan sinh cosh
+    tanh asinh acosh atanh
+"""
+APPROXIMATE = set(_APPROXIMATE.split())
 # Either zero may win a tie, and GELU's error is absolute.
 ANY_ZERO = {"max", "min", "sign", "gelu", "gelu_tanh"}
 

@@ -218,7 +218,11 @@ def test_a_nan_query_gives_nan_and_only_a_masked_row_zeros(queries, mask):
     seen[0, 2, 0] = False
     masks = {"boolean": [seen], "additive": [np.where(seen, F32(0), F32(-np.inf))], "causal": []}
     source, feeds = operator_model(
-        *("Attention", q, k, v, *masks[mask]),
+        "Attention",
+        q,
+        k,
+        v,
+        *masks[mask],
         outputs=4,
         opset=23,
         is_causal=int(mask == "causal"),

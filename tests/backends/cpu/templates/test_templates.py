@@ -251,7 +251,11 @@ def test_attention(seed):
         for batch, queries, keys in lengths
     ]
     model = check(
-        *(draw, seed, "Attention", shapes, lambda *arrays: attend(*arrays, causal=causal)),
+        draw,
+        seed,
+        "Attention",
+        shapes,
+        lambda *arrays: attend(*arrays, causal=causal),
         open_axes=open_axes,
         is_causal=causal,
         dtype=np.float64 if seed % 7 == 5 else np.float32,

@@ -149,7 +149,8 @@ class Gemm(Template, ABC):
         across = sizes.ceildiv(self.columns, tile.columns)
         # Neighbouring programs share a tile of the larger operand, which is then read once.
         runs_down = estimate(self.rows) < estimate(self.columns)
-        grid = (self.groups, tile.split, *((across, down) if runs_down else (down, across)))
+        slow, fast = (across, down) if runs_down else (down, across)
+        grid = (self.groups, tile.split, slow, fast)
         group, part, *blocks = unflatten(code.program(sizes.product(grid)), grid)
         first_row, first_column = reversed(blocks) if runs_down else blocks
         # Even an axis of one element keeps its index, whose mask covers the tile's other lanes.

@@ -9,12 +9,10 @@ from graphkiln.frontends.onnx.registry import converts
 from graphkiln.ir.tensor import Tensor, apply
 from graphkiln.ops import precision
 
-_UNARY = (
-    *("Abs", "Neg", "Sign", "Not", "IsNaN", "Floor", "Ceil", "Round", "Sqrt"),
-    *("Exp", "Expm1", "Log", "Log1p", "Erf", "Sigmoid", "Softplus"),
-    *("Sin", "Cos", "Tan", "Asin", "Acos", "Atan"),
-    *("Sinh", "Cosh", "Tanh", "Asinh", "Acosh", "Atanh"),
-)
+_UNARY = """
+    Abs Neg Sign Not IsNaN Floor Ceil Round Sqrt Exp Expm1 Log Log1p Erf Sigmoid Softplus Sin Cos
+    Tan Asin Acos Atan Sinh Cosh Tanh Asinh Acosh Atanh
+"""
 _BINARY = {
     **{operator: operator.lower() for operator in ("Add", "Sub", "Mul", "Div", "And", "Or", "Xor")},
     "BitwiseAnd": "and",
@@ -40,7 +38,7 @@ def _binary(name: str) -> Callable[[Tensor, Tensor], Tensor]:
     return convert
 
 
-for _operator in _UNARY:
+for _operator in _UNARY.split():
     converts(_operator)(_unary(_operator.lower()))
 for _operator, _name in _BINARY.items():
     converts(_operator)(_binary(_name))

@@ -38,12 +38,12 @@ def embeddings(
     return embed_layer_norm(
         ids,
         segment_ids,
-        dequantize(words, word_scale, word_zero),
-        dequantize(positions, position_scale, position_zero),
-        segments and segment_scale and dequantize(segments, segment_scale, segment_zero),
-        dequantize(gamma, gamma_scale, gamma_zero),
-        dequantize(beta, beta_scale, beta_zero),
-        mask,
+        words=dequantize(words, word_scale, word_zero),
+        positions=dequantize(positions, position_scale, position_zero),
+        segments=segments and segment_scale and dequantize(segments, segment_scale, segment_zero),
+        gamma=dequantize(gamma, gamma_scale, gamma_zero),
+        beta=dequantize(beta, beta_scale, beta_zero),
+        mask=mask,
         epsilon=epsilon,
     )[:2]
 

@@ -148,7 +148,9 @@ def rnn(
     settings: RecurrentAttributes,
 ) -> list[Tensor]:
     functions = settings.functions("Tanh")
-    layer = _Layer(1, settings, x, w, r, b, lengths, [initial_h])
+    layer = _Layer(
+        1, settings, x, weights=w, recurrence=r, bias=b, lengths=lengths, initial=[initial_h]
+    )
     return layer.run(
         lambda way: RnnCell(layer.recurrence_of(way), settings.clipping(functions[way][0]))
     )
@@ -167,7 +169,9 @@ def gru(
     linear_before_reset: int = 0,
 ) -> list[Tensor]:
     functions = settings.functions("Sigmoid", "Tanh")
-    layer = _Layer(3, settings, x, w, r, b, lengths, [initial_h])
+    layer = _Layer(
+        3, settings, x, weights=w, recurrence=r, bias=b, lengths=lengths, initial=[initial_h]
+    )
 
     def make_cell(way: int) -> Cell:
         gate, candidate = map(settings.clipping, functions[way])
@@ -192,7 +196,16 @@ def lstm(
     input_forget: int = 0,
 ) -> list[Tensor]:
     functions = settings.functions("Sigmoid", "Tanh", "Tanh")
-    layer = _Layer(4, settings, x, w, r, b, lengths, [initial_h, initial_c])
+    layer = _Layer(
+        4,
+        settings,
+        x,
+        weights=w,
+        recurrence=r,
+        bias=b,
+        lengths=lengths,
+        initial=[initial_h, initial_c],
+    )
     _require_shape("P", p, len(functions), 3 * r.shape[-1])
 
     def make_cell(way: int) -> Cell:

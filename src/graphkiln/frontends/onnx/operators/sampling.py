@@ -58,7 +58,16 @@ def deformable_conv(
     offset_group: int = 1,
 ) -> Tensor:
     windows = explicit_windows(kernel_shape or taps_of(weights), strides, dilations, pads)
-    return ops.deformable_conv(x, weights, bias, offset, mask, windows, group, offset_group)
+    return ops.deformable_conv(
+        x,
+        weights,
+        bias,
+        offset,
+        factors=mask,
+        windows=windows,
+        groups=group,
+        offset_groups=offset_group,
+    )
 
 
 def _roi_align(since: int, usual_transformation: str) -> None:
@@ -79,7 +88,14 @@ def _roi_align(since: int, usual_transformation: str) -> None:
         shift = choice("coordinate_transformation_mode", coordinate_transformation_mode, shifts)
         bins, combine = (output_height, output_width), choice("mode", mode, _POOLINGS)
         return ops.roi_align(
-            x, rois, batch_indices, bins, combine, spatial_scale, sampling_ratio, shift
+            x,
+            rois,
+            batch_indices,
+            bins,
+            combine,
+            scale=spatial_scale,
+            points=sampling_ratio,
+            half_pixel=shift,
         )
 
 

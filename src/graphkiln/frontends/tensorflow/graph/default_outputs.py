@@ -5,20 +5,11 @@ from graphkiln.frontends.tensorflow.operators import OUTPUT_NAMES, WRITERS
 from graphkiln.frontends.tensorflow.reading.messages import TYPE_NAMES
 from graphkiln.ir import limits
 
-_WITHOUT_RESULTS = (
-    *WRITERS,
-    *(
-        "NoOp",
-        "Assert",
-        "PrintV2",
-        "StringFormat",
-        "Save",
-        "Restore",
-        "MergeV2Checkpoints",
-        "ControlTrigger",
-    ),
-    *("Placeholder", "Enter", "Switch", "TensorArrayClose", "DisableCopyOnRead"),
-)
+_NOT_OUTPUTS = """
+    NoOp Assert PrintV2 StringFormat Save Restore MergeV2Checkpoints ControlTrigger Placeholder
+    Enter Switch TensorArrayClose DisableCopyOnRead
+"""
+_WITHOUT_RESULTS = (*WRITERS, *_NOT_OUTPUTS.split())
 _READERS = ("Switch", "PlaceholderWithDefault")
 # Their other outputs serve only training.
 _FIRST_ONLY = ("FusedBatchNorm", "SoftmaxCross", "SparseSoftmaxCross")

@@ -11,12 +11,13 @@ for _module in pkgutil.iter_modules(__path__):
     importlib.import_module(f"{__name__}.{_module.name}")
 
 # How the names of the operators that change a variable begin.
-WRITERS = (
-    *("Assign", "Apply", "ResourceApply", "ResourceScatter", "ResourceStridedSliceAssign"),
-    *("SparseApply", "ResourceSparseApply", "StridedSliceAssign", "CountUpTo", "ResourceCountUpTo"),
-    *(f"Scatter{x}" for x in ("Update", "Add", "Sub", "Mul", "Div", "Max", "Min")),
-    *(f"ScatterNd{x}" for x in ("Update", "Add", "Sub", "Max", "Min")),
-)
+_WRITERS = """
+    Assign Apply ResourceApply ResourceScatter ResourceStridedSliceAssign SparseApply
+    ResourceSparseApply StridedSliceAssign CountUpTo ResourceCountUpTo ScatterUpdate ScatterAdd
+    ScatterSub ScatterMul ScatterDiv ScatterMax ScatterMin ScatterNdUpdate ScatterNdAdd ScatterNdSub
+    ScatterNdMax ScatterNdMin
+"""
+WRITERS = tuple(_WRITERS.split())
 
 _REASONS = {
     WRITERS: "it changes a variable, but a compiled model keeps no state. Export the model for "
@@ -32,13 +33,12 @@ _REASONS = {
 }
 
 # Attributes that repeat what the inputs show, or that change no result.
-_INCIDENTAL = {
-    *("N", "U", "Index", "SrcT", "dtype", "element_dtype", "shape_type", "index_type"),
-    *("output_shapes", "parallel_iterations", "config", "config_proto", "executor_type"),
-    *("use_cudnn_on_gpu", "grad_a", "grad_b", "grad_x", "grad_y", "sparse_gradient", "message"),
-    *("validate_indices", "incompatible_shape_error", "sorted", "tensor_array_name"),
-    *("clear_after_read", "identical_element_shapes"),
-}
+_INCIDENTAL = """
+    N U Index SrcT dtype element_dtype shape_type index_type output_shapes parallel_iterations
+    config config_proto executor_type use_cudnn_on_gpu grad_a grad_b grad_x grad_y sparse_gradient
+    message validate_indices incompatible_shape_error sorted tensor_array_name clear_after_read
+    identical_element_shapes
+"""
 
 
 def why_unsupported(operator: str) -> str:
@@ -48,4 +48,4 @@ def why_unsupported(operator: str) -> str:
 
 def is_incidental(attribute: str) -> bool:
     is_type = attribute.startswith("T") and attribute != "Truncate"
-    return is_type or attribute.startswith("_") or attribute in _INCIDENTAL
+    return is_type or attribute.startswith("_") or attribute in _INCIDENTAL.split()

@@ -12,13 +12,13 @@ from google.protobuf import descriptor_pb2, descriptor_pool, message_factory  # 
 Message: TypeAlias = Any
 
 # In the order of their codes.
-TYPE_NAMES = (
-    *("invalid", "float", "double", "int32", "uint8", "int16", "int8", "string", "complex64"),
-    *("int64", "bool", "qint8", "quint8", "qint32", "bfloat16", "qint16", "quint16", "uint16"),
-    *("complex128", "half", "resource", "variant", "uint32", "uint64", "float8_e5m2"),
-    *("float8_e4m3fn", "float8_e4m3fnuz", "float8_e4m3b11fnuz", "float8_e5m2fnuz", "int4"),
-    *("uint4", "int2", "uint2", "float4_e2m1fn"),
-)
+_TYPES = """
+    invalid float double int32 uint8 int16 int8 string complex64 int64 bool qint8 quint8 qint32
+    bfloat16 qint16 quint16 uint16 complex128 half resource variant uint32 uint64 float8_e5m2
+    float8_e4m3fn float8_e4m3fnuz float8_e4m3b11fnuz float8_e5m2fnuz int4 uint4 int2 uint2
+    float4_e2m1fn
+"""
+TYPE_NAMES = tuple(_TYPES.split())
 # Added to a type's code for a reference to a 1.x variable of that type.
 REFERENCE = 100
 

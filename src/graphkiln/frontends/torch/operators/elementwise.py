@@ -68,10 +68,11 @@ def _elu(x: Expr, alpha: Expr, scale: Expr, input_scale: Expr) -> Expr:
     return where(call("lt", x, 0), call("expm1", x * input_scale) * alpha, x) * scale
 
 
-for _name in (
-    *("abs", "acos", "acosh", "asin", "asinh", "atan", "atanh", "cos", "cosh", "erf", "exp"),
-    *("expm1", "log", "log1p", "neg", "sigmoid", "sin", "sinh", "sqrt", "tan", "tanh"),
-):
+_SAME_NAME = """
+    abs acos acosh asin asinh atan atanh cos cosh erf exp expm1 log log1p neg sigmoid sin sinh sqrt
+    tan tanh
+"""
+for _name in _SAME_NAME.split():
     _register(_name, "default", partial(call, _name))
 for _name in ("ceil", "floor", "round", "trunc"):
     _register(_name, "default", _on_floats(_name, lambda x: x))

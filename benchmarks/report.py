@@ -98,7 +98,8 @@ def _accuracy(results: Results, *, quantized: bool) -> Sheet:
         for case in results.cases
         if quantized == (case.quantized_error is not None)
     ]
-    engines += ["onnxruntime"] * quantized
+    if quantized:
+        engines.append("onnxruntime")
     return Sheet(
         f"Relative L2 error against {'the float32 answer' if quantized else 'ONNX Runtime'}"
         + (f", and graphkiln's compile time with {cache} cache" if compiled else ""),

@@ -154,7 +154,8 @@ class Results:
             return []
         peers = [engine for engine in self.setup.engines if engine in PEERS]
         itself = [engine for engine in (BASELINE, FLOAT32) if engine in self.engines]
-        return [*itself, *peers, *[FASTER_PEER] * (len(peers) > 1)]
+        faster = [FASTER_PEER] if len(peers) > 1 else []
+        return [*itself, *peers, *faster]
 
     def wrong_answers(self) -> list[str]:
         return [

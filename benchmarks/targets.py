@@ -20,7 +20,8 @@ from graphkiln import host, targets
 def runnable() -> list[str]:
     native = targets.resolve("native")
     levels = [x.name for x in targets.LEVELS if x.features <= native.features]
-    return [*levels, *["portable"] * (native.arch == "x86_64"), "native"]
+    portable = ["portable"] if native.arch == "x86_64" else []
+    return [*levels, *portable, "native"]
 
 
 def race_targets(workload: Workload, names: list[str], rounds: int, seconds: float) -> CaseResult:

@@ -40,7 +40,7 @@ class Environment:
         # The tests' own pip may be too old for another Python.
         is_own = python == sys.executable
         self._installer = python if is_own else self.bin / "python"
-        call(python, "-m", "venv", *["--without-pip"] * is_own, folder / "venv")
+        call(python, "-m", "venv", *(["--without-pip"] if is_own else []), folder / "venv")
 
     def pip(self, *arguments):
         variables = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}

@@ -48,7 +48,7 @@ def _commands(name, command):
     yield name
     for parameter in command.params:
         for spelling in (*parameter.opts, *parameter.secondary_opts):
-            yield f"{name} {spelling}" + ": required" * parameter.required
+            yield f"{name} {spelling}" + (": required" if parameter.required else "")
     for word, inner in getattr(command, "commands", {}).items():
         yield from _commands(f"{name} {word}", inner)
 

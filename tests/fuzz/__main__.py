@@ -23,7 +23,7 @@ def report(worker, seed, shrinks=True, focus=None):
     finding = worker.call(examine, case)
     if finding and shrinks:
         case, finding = shrink(worker, case, finding)
-    return finding and f"seed {seed}: {finding}" + f"\n{case}" * shrinks
+    return finding and f"seed {seed}: {finding}" + (f"\n{case}" if shrinks else "")
 
 
 def main():

@@ -64,10 +64,14 @@ class Case:
         lines = ["nodes=[", *(f"    {_node_text(x)}," for x in self.nodes), "],"]
         lines.append(f"outputs={self.outputs},")
         lines.append(f"feeds=[{', '.join(map(_arrays_text, self.feeds))}],")
-        lines += [f"constants={_arrays_text(self.constants)},"] * bool(self.constants)
-        lines += [f"shapes={self.shapes},"] * bool(self.shapes)
-        lines += [f"setting={self.setting},"] * (self.setting != Setting())
-        lines += ["extreme=True,"] * self.extreme
+        if self.constants:
+            lines.append(f"constants={_arrays_text(self.constants)},")
+        if self.shapes:
+            lines.append(f"shapes={self.shapes},")
+        if self.setting != Setting():
+            lines.append(f"setting={self.setting},")
+        if self.extreme:
+            lines.append("extreme=True,")
         return "\n    ".join(["Case(", *lines]) + "\n)"
 
 
@@ -99,7 +103,7 @@ def plain(array):
 def _array_text(array):
     dtype = "np.bool_" if array.dtype == bool else f"np.{array.dtype}".replace("np.bf", "bf")
     if array.size > 3 and np.array_equal(array, plain(array)):
-        typed = [f"dtype={dtype}"] * (array.dtype != np.float32)
+        typed = [f"dtype={dtype}"] if array.dtype != np.float32 else []
         return f"random({', '.join([*map(str, array.shape), *typed])})"
     if not array.size:
         return f"np.zeros({array.shape}, {dtype})"
@@ -124,5 +128,6 @@ def _attribute_text(value):
 def _node_text(node):
     parts = [repr(x) for x in (node.op_type, ",".join(node.input), ",".join(node.output))]
     parts += [f"{x.name}={_attribute_text(helper.get_attribute_value(x))}" for x in node.attribute]
-    parts += [f"domain={node.domain!r}"] * bool(node.domain)
+    if node.domain:
+        parts.append(f"domain={node.domain!r}")
     return f"node({', '.join(parts)})"

@@ -88,7 +88,7 @@ def large_halves(g):
     for _ in range(g.randint(1, 4)):
         g.choice([chain.rearrange, chain.combine])()
     chain.add("Sqrt")
-    return chain.case([0] * (len(chain.x.shape) > 1))
+    return chain.case([0] if len(chain.x.shape) > 1 else [])
 
 
 def outliers(g):
@@ -120,7 +120,7 @@ def denormals(g):
     else:
         chain.rearrange()
         chain.add(g.choice(["Sqrt", "Log", "Tanh", "Relu"]))
-    return chain.case([0] * (x.ndim > 1))
+    return chain.case([0] if x.ndim > 1 else [])
 
 
 def long_sums(g):
@@ -133,7 +133,7 @@ def long_sums(g):
     if g.chance(0.3):
         chain.add("Mul", "x")
     chain.combine(axis)
-    return chain.case([axis] * (chain.nodes[-1].op_type != "MatMul"))
+    return chain.case([axis] if chain.nodes[-1].op_type != "MatMul" else [])
 
 
 KINDS = [large_halves, outliers, denormals, long_sums]

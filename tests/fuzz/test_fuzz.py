@@ -38,7 +38,9 @@ def batches(quick, full, size):
     return pytest.mark.parametrize(
         "seeds",
         [
-            pytest.param(range(k, k + size), id=str(k), marks=[pytest.mark.full] * (k >= quick))
+            pytest.param(
+                range(k, k + size), id=str(k), marks=[pytest.mark.full] if k >= quick else []
+            )
             for k in range(0, full, size)
         ],
     )

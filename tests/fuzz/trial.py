@@ -104,7 +104,7 @@ def _compiled(case, optimize):
         # Starting the C compiler is most of a small kernel's cost, so there is only one file.
         whole = libraries.CSource("model.c", "\n".join(x.text for x in sources))
         # Without its optimiser it is several times quicker, and reads the C in a second way.
-        flags = libraries._FLAGS + ("-O0",) * (not optimize)
+        flags = libraries._FLAGS + (("-O0",) if not optimize else ())
         with mock.patch.object(libraries, "_FLAGS", flags):
             return libraries.build_library([whole], target, progress)
 

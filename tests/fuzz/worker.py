@@ -52,7 +52,13 @@ class Worker:
         self._log = tempfile.TemporaryFile()  # noqa: SIM115
         variables = sanitizer.environment() if self._sanitize else {}
         self._process = subprocess.Popen(
-            [sys.executable, "-m", __name__, str(other.fileno()), *["sanitize"] * self._sanitize],
+            [
+                sys.executable,
+                "-m",
+                __name__,
+                str(other.fileno()),
+                *(["sanitize"] if self._sanitize else []),
+            ],
             cwd=_ROOT,
             env={**os.environ, "OPENBLAS_NUM_THREADS": "1", **variables},
             stderr=self._log,

@@ -102,7 +102,7 @@ SHAPES = [(2, 4, 6), (1, 5, 4), (BATCH, LENGTH, 4), (BATCH, 3, LENGTH)]
 def check_random_model(seed):
     graph = graph_of(RandomModel(seed), SHAPES[seed % len(SHAPES)])
     cases = [feeds_for(graph, seed, batch=b, length=n) for b, n in ((5, 6), (6, 7))]
-    advisers = [Always("merged")] * (seed % 3 == 0)
+    advisers = [Always("merged")] if seed % 3 == 0 else []
     rewritten(graph, *everything(*advisers, optimize=seed % 11 != 0), feeds=cases, tolerance=1e-4)
     assert not of_kind(graph, Composite)
 

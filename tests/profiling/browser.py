@@ -100,7 +100,11 @@ class Browser:
 def started():
     tools.require("chromium")
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
-        flags = [*_FLAGS, f"--user-data-dir={folder}", *["--no-sandbox"] * (os.geteuid() == 0)]
+        flags = [
+            *_FLAGS,
+            f"--user-data-dir={folder}",
+            *(["--no-sandbox"] if os.geteuid() == 0 else []),
+        ]
         # Chromium reads descriptor 3 and writes descriptor 4.
         command = ["sh", "-c", 'exec chromium "$@" 3<&0 4>&1 </dev/null >/dev/null 2>&1', "sh"]
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "bufsize": 0}

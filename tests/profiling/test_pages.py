@@ -129,4 +129,4 @@ def test_the_advice_is_drawn(show, limit):
     page = show(advice_page(advice, "model"))
     assert len(page.each("#throughput .mark")) == len(page.each("#latency .mark")) == 5
     assert page.each("#recommendation") == [advice.recommendation]
-    assert page.each("tr.advised td:first-child") == [str(advice.batch)] * (limit == 10)
+    assert page.each("tr.advised td:first-child") == ([str(advice.batch)] if limit == 10 else [])

@@ -87,7 +87,7 @@ def test_convolution(seed):
         strides=[draw.choice([1, 2]) for _ in window],
         dilations=[draw.choice([1, 2]) for _ in window],
         pads=[draw.choice([0, 1, 2]) for _ in range(2 * rank)],
-        open_axes=[0] * (seed % 5 == 0),
+        open_axes=[0] if seed % 5 == 0 else [],
     )
     check(model, feeds, seed, precision_for(seed))
 

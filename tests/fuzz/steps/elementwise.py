@@ -66,7 +66,11 @@ def arithmetic(g, x):
 def with_number(g, x):
     """The numbers that algebraic rules look for."""
     x = g.numeric(x)
-    numbers = [0, 1, 1, 2, 3, 6] + [-1] * (x.dtype.kind != "u") + [0.5, -0.25] * x.is_float
+    numbers = (
+        [0, 1, 1, 2, 3, 6]
+        + ([-1] if x.dtype.kind != "u" else [])
+        + ([0.5, -0.25] if x.is_float else [])
+    )
     number = g.constant(np.full([1] * g.choice([0, 0, 1, x.rank]), g.choice(numbers)), x.dtype)
     g.add(g.choice(["Add", "Sub", "Mul", "Mul", "Max", "Min"]), *g.sample([x, number], 2))
 
@@ -84,7 +88,7 @@ def divide(g, x):
 
 def power(g, x):
     x = g.numeric(x)
-    exponents = [2, 2, 3, 1, 0] + [0.5, -1, -0.5, 1.5] * x.is_float
+    exponents = [2, 2, 3, 1, 0] + ([0.5, -1, -0.5, 1.5] if x.is_float else [])
     g.add("Pow", x, g.constant(g.choice(exponents), x.dtype))
 
 

@@ -100,7 +100,7 @@ def pool(g, x):
 def resize(g, x):
     x, mode = g.floating(image(g, x)), g.choice(["nearest", "linear", "cubic"])
     need(x.dtype != np.float64 and (mode == "nearest" or x.rank == 4) and least(x.shape[0]))
-    factors = [g.choice([2, 2, 4, 1.5, 1] + [0.5] * (least(n) > 3)) for n in x.shape[2:]]
+    factors = [g.choice([2, 2, 4, 1.5, 1] + ([0.5] if least(n) > 3 else [])) for n in x.shape[2:]]
     rounding = g.choice(["floor", "ceil", "round_prefer_floor", "round_prefer_ceil"])
     g.add(
         "Resize",

@@ -30,7 +30,7 @@ def _quantised(g, x):
 
 def _weights(g, shape, axis, depth, per_axis=True):
     """Codes over the whole range, with one grid or one for each slice along the axis."""
-    dtype, each = g.choice([np.int8, *_BYTES]), [shape[axis]] * (per_axis and g.chance(0.5))
+    dtype, each = g.choice([np.int8, *_BYTES]), [shape[axis]] if per_axis and g.chance(0.5) else []
     low = int(np.iinfo(dtype).min)
     codes = g.weight(shape, dtype, span=(low, low + 256))
     scales = g.array(each, np.float32, span=(0.5, 1.5)) / np.float32(74 * math.sqrt(depth))

@@ -19,7 +19,8 @@ def reshape(g, x):
     for _ in range(g.randrange(4)):
         parts.append(g.choice([n for n in SIZES if count % n == 0]))
         count //= parts[-1]
-    parts += [count] * (count > 1)
+    if count > 1:
+        parts.append(count)
     g.add("Reshape", x, g.argument(g.sample(parts, len(parts))))
 
 

@@ -79,8 +79,8 @@ def test_older_processors(fleet, processor, best, has_avx, unused):
                 assert "graphkiln compile" in message
             continue
         assert outcome["target"] == target
-        assert [f"'s {unused[name]} unused" in x for x in outcome["warnings"]] == [True] * (
-            name in unused
+        assert [f"'s {unused[name]} unused" in x for x in outcome["warnings"]] == (
+            [True] if name in unused else []
         )
         assert_close(np.load(folder / f"{name}.kiln.npy"), expected, 1e-4)
         in_c, outputs = programs.run_example(example, folder / name, model, {"x": x})

@@ -89,7 +89,9 @@ def test_random_image_chains(seed):
     declared = list(shapes[0])
     if seed % 3 == 0:
         declared = [None, 8, None, None] if seed % 2 else [None, *declared[1:]]
-        shapes += [(3, *shapes[0][1:]), (0, *shapes[0][1:])] + [(2, 8, 61, 103)] * (seed % 2)
+        shapes += [(3, *shapes[0][1:]), (0, *shapes[0][1:])]
+        if seed % 2:
+            shapes.append((2, 8, 61, 103))
     nodes, weights = random_layers(draw, 8)
     source = make_model(nodes, {"x0": (np.float32, declared)}, [nodes[-1].output[0]], weights)
     model = compile_variously(source, seed, LONG_CHAINS)

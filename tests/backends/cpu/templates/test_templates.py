@@ -193,7 +193,8 @@ def test_winograd_convolution(seed):
     weights = random(width, depth, 3, 3)
     images = [(draw.choice([1, 2]), draw.randrange(3, 30), draw.randrange(3, 30), depth)]
     declared = [None, None, None, depth] if seed % 3 == 0 else images[0]
-    images += [(0, 4, 4, depth), (1, 3, 3, depth), (3, 9, 22, depth)] * (seed % 3 == 0)
+    if seed % 3 == 0:
+        images += [(0, 4, 4, depth), (1, 3, 3, depth), (3, 9, 22, depth)]
     nodes = [
         node("Transpose", "x", "image", perm=[0, 3, 1, 2]),
         node("Conv", "image,w,b", "raw", pads=pads),
@@ -238,7 +239,8 @@ def test_attention(seed):
             (2, 17, 33),
             (1, 100, 70),
         ]
-        lengths += [(1, 3, 0)] * (mask is None)
+        if mask is None:
+            lengths.append((1, 3, 0))
         open_axes = {(name, k) for name in ("q", "k", "v", "other") for k in (0, 2)}
         open_axes |= {("mask", 0), ("mask", 3)} | ({("mask", 2)} if mask == "both" else set())
     shapes = [

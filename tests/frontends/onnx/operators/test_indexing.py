@@ -29,7 +29,10 @@ PICKS = np.array([[2, -1], [0, -3]])
 
 @fixed_and_open
 def test_gathers(open_axes):
-    elements, fixed_depth = random(4, 2, 5, dtype=int) % 3 - 1, {"open_axes": [0] * open_axes}
+    elements, fixed_depth = (
+        random(4, 2, 5, dtype=int) % 3 - 1,
+        {"open_axes": [0] if open_axes else []},
+    )
     check_variants(
         [
             *(variant("Gather", X, PICKS, axis=axis) for axis in (0, 1, -1)),
@@ -51,7 +54,7 @@ def test_gathers(open_axes):
 @fixed_and_open
 def test_scatters(open_axes):
     repeated, rows = random(4, 6, 5, dtype=int) % 3 - 1, np.array([[1, 2], [-1, 0], [1, 2]])
-    fixed_depth = {"open_axes": [0, 2] * open_axes}
+    fixed_depth = {"open_axes": [0, 2] if open_axes else []}
     variants = [
         variant("ScatterElements", X, repeated[:, :1], random(4, 1, 5), axis=1),
         variant("ScatterND", X, rows[:2], random(2, 5), **fixed_depth),

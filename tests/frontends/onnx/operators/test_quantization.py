@@ -96,7 +96,7 @@ def test_small_floats_round_as_ml_dtypes_does(source):
         beyond = finite[-1] + (finite[-1] - finite[-2]) * np.float32([0.5, 1, 1000, np.inf])
         x = np.concatenate([finite, (finite[1:] + finite[:-1]) / 2, beyond, -beyond])
         x = np.concatenate([x, np.nextafter(x, np.inf), np.nextafter(x, -np.inf)])
-        x = np.append(x, np.float32([np.nan] * bool(np.isnan(values).any())))
+        x = np.append(x, np.float32([np.nan] if np.isnan(values).any() else []))
         feeds[dtype.name] = x.astype(source)
         for saturate in (0, 1):
             name = f"{dtype}_{saturate}"

@@ -190,7 +190,14 @@ def test_crops(open_axes):
     boxes = np.float32([[0, 0, 0.2, 0.1, 1, 1, 0.9, 0.7], [0, 0, -0.3, 0.8, 1, 1, 1.2, 0.1]])
     check_variants(
         (
-            crop(box, None, [2, 3, rows, 6], mode=mode, open_axes=[0] * open_axes, oracle=standard)
+            crop(
+                box,
+                None,
+                [2, 3, rows, 6],
+                mode=mode,
+                open_axes=[0] if open_axes else [],
+                oracle=standard,
+            )
             for box in boxes
             for mode, rows in [("nearest", 4), ("linear", 1), ("cubic", 5)]
         )

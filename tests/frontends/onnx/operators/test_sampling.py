@@ -69,7 +69,7 @@ def test_grid_sample_edges():
 
 @fixed_and_rarely_open
 def test_affine_grid(open_axes):
-    grid = partial(variant, "AffineGrid", open_axes=[0] * open_axes)
+    grid = partial(variant, "AffineGrid", open_axes=[0] if open_axes else [])
     variants = [grid(random(2, 2, 3), [2, 1, 1, 3], oracle=standard)]
     for corners in (0, 1):
         variants.append(grid(random(2, 2, 3), [2, 3, 4, 5], align_corners=corners))

@@ -13,6 +13,11 @@ def indices_of(shape: Sequence[Size], first: int = 0) -> Shape:
     return tuple(sizes.index(first + axis, extent) for axis, extent in enumerate(shape))
 
 
+def extent_of(variable: Size) -> Size:
+    """An axis of one element has the number 0 for its variable."""
+    return variable.extent if isinstance(variable, Index) else 1
+
+
 def dense_strides(shape: Sequence[Size]) -> Shape:
     return tuple(sizes.product(shape[axis + 1 :]) for axis in range(len(shape)))
 

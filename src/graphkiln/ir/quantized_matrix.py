@@ -4,14 +4,10 @@ import math
 from dataclasses import dataclass
 from functools import cached_property
 
-import numpy as np
-
 from graphkiln.ir import expr, sizes
 from graphkiln.ir.addressing import indices_of
 from graphkiln.ir.dtypes import DType
-from graphkiln.ir.eval.grid import Array, Grid
 from graphkiln.ir.expr import Expr, Load
-from graphkiln.ir.rewrite import bind, substitute
 from graphkiln.ir.sizes import Shape, Size
 
 
@@ -47,21 +43,6 @@ class QuantizedMatrix:
     def stored_bytes(self) -> int:
         height, width = self.shape
         return sum(-(-height // n) * width * x.dtype.itemsize for x, n in self.periods.items())
-
-    def table(self, load: Load) -> Array:
-        """What a load gives, with one row for each of its runs."""
-        period = self.periods[load]
-        shape = (-(-self.shape[0] // period), self.shape[1])
-        row, column = indices_of(shape)
-        return _evaluate(substitute(load, bind(self.indices, (row * period, column))), shape)
-
-    def dequantized(self) -> Array:
-        return _evaluate(self.body, self.shape)
-
-
-def _evaluate(body: Expr, shape: tuple[int, int]) -> Array:
-    arrays = {x.tensor: np.asarray(x.tensor.value) for x in expr.loads(body)}
-    return Grid(arrays, {}).over(indices_of(shape), shape).full(body)
 
 
 def _period(size: Size, variable: Size) -> int:

@@ -5,11 +5,6 @@ from graphkiln.ir.sizes import Index, Size
 from graphkiln.runtime.format.manifest import CheckText
 
 
-def extent_of(variable: Size) -> Size:
-    """An axis of one element has the number 0 for its variable."""
-    return variable.extent if isinstance(variable, Index) else 1
-
-
 def runs_at_most_once(variable: Size) -> bool:
     """Nothing may be hoisted from such a loop: its loads only seem invariant, and may not run."""
     return isinstance(variable, Index) and sizes.interval(variable.extent)[1] <= 1

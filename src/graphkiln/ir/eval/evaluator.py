@@ -11,6 +11,7 @@ from graphkiln.ir import scope, sizes
 from graphkiln.ir.addressing import indices_of
 from graphkiln.ir.dtypes import FLOAT32, FLOAT64, is_float
 from graphkiln.ir.eval.grid import COMBINERS, Array, Grid
+from graphkiln.ir.eval.quantized import dequantized
 from graphkiln.ir.functions import FUNCTIONS
 from graphkiln.ir.graph import Graph, symbols_of
 from graphkiln.ir.sizes import Size, Symbol
@@ -106,7 +107,7 @@ class Evaluator:
                 left, right = (np.asarray(values[x], tensor.dtype) for x in (op.left, op.right))
                 return np.matmul(left, right).astype(tensor.dtype)
             case p.WeightOnlyMatmul():
-                return np.matmul(values[op.left], op.right.dequantized())
+                return np.matmul(values[op.left], dequantized(op.right))
             case p.Conv():
                 return self._conv(op, self.shape(tensor.shape), tensor.dtype)
             case p.Attention():

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 from graphkiln.ir import expr, sizes
 from graphkiln.ir.access import has_fold, strided_view, viewed
-from graphkiln.ir.addressing import flatten, indices_of, loop_variables, unflatten
+from graphkiln.ir.addressing import extent_of, flatten, indices_of, loop_variables, unflatten
 from graphkiln.ir.dtypes import is_float
 from graphkiln.ir.expr import Cast, Const, Expr, Guarded, Load
 from graphkiln.ir.graph import Graph
@@ -171,19 +171,15 @@ def _batch_and_heads(batch: Shape, match: _Match) -> tuple[Size, Size]:
                 continue
             if (rest := sizes.exact_quotient(count, atom.b)) is not None:
                 return rest, atom.b
-    shape = (count, _extent(match.at[1]), match.features)
+    shape = (count, extent_of(match.at[1]), match.features)
     variables = (*match.at[:2], match.feature)
     layout = strided_view(tabulate(shape, lambda *at: substitute(match.query, bind(variables, at))))
     interleaved = layout is not None and sizes.at_most(layout.strides[0], layout.strides[1])
     return (1, count) if interleaved else (count, 1)
 
 
-def _extent(variable: Size) -> Size:
-    return variable.extent if isinstance(variable, Index) else 1
-
-
 def _replace(tensor: Tensor, values: Tensor, match: _Match) -> None:
-    batch, (queries, width), keys = tensor.shape[:-2], tensor.shape[-2:], _extent(match.at[-1])
+    batch, (queries, width), keys = tensor.shape[:-2], tensor.shape[-2:], extent_of(match.at[-1])
     leading = _batch_and_heads(batch, match)
 
     def outer(at: Sequence[Size]) -> Shape:
@@ -194,7 +190,7 @@ def _replace(tensor: Tensor, values: Tensor, match: _Match) -> None:
         return substitute(body, bind((*match.at[:-2], *variables), (*outer(at), *at[2:])))
 
     def operand(body: Expr, row: Size) -> Tensor:
-        shape = (*leading, _extent(row), match.features)
+        shape = (*leading, extent_of(row), match.features)
         return as_tensor(shape, moved(body, shape, (row, match.feature)))
 
     value = tabulate(

@@ -3,9 +3,9 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from graphkiln.backends.common.indices import extent_of
 from graphkiln.backends.cpu.codegen.values import Values, scattered_accesses
 from graphkiln.ir import sizes
+from graphkiln.ir.addressing import extent_of
 from graphkiln.ir.dtypes import FLOAT32
 from graphkiln.ir.expr import Expr
 from graphkiln.ir.sizes import Index, Size

@@ -12,6 +12,7 @@ from graphkiln.backends.cpu.codegen.values import Values
 from graphkiln.backends.cpu.context import Buffer, Context
 from graphkiln.backends.cpu.gemm.panels import Panels, Slice
 from graphkiln.ir import sizes
+from graphkiln.ir.eval.quantized import load_table
 from graphkiln.ir.expr import Load
 from graphkiln.ir.quantized_matrix import QuantizedMatrix
 from graphkiln.ir.rewrite import bind, replace_loads, substitute
@@ -39,7 +40,7 @@ class Dequantizer:
     def source(self, code: Function, panels: Panels) -> Callable[[Span, int, Size, Size], Slice]:
         tables = {}
         for load in self.matrix.periods:
-            table = self.matrix.table(load)
+            table = load_table(self.matrix, load)
             table = np.pad(table, ((0, self._rows(load) - len(table)), (0, 0)))
             pointer = code.packed(panels.pack(table[np.newaxis]))
             tables[load] = code.local_buffer("table", load.dtype, pointer)

@@ -10,7 +10,6 @@ from typing import Any
 
 import numpy as np
 
-from graphkiln.backends.common.indices import extent_of
 from graphkiln.backends.cpu.context import Context
 from graphkiln.backends.cpu.gemm import tiles
 from graphkiln.backends.cpu.gemm.blocking import BlockedTemplate, Problem
@@ -20,6 +19,7 @@ from graphkiln.backends.cpu.gemm.panels import STRIP, strip_steps
 from graphkiln.backends.cpu.gemm.tiles import Terms
 from graphkiln.backends.cpu.template import Epilogue
 from graphkiln.ir import expr, sizes
+from graphkiln.ir.addressing import extent_of
 from graphkiln.ir.dtypes import FLOAT32
 from graphkiln.ir.expr import Expr
 from graphkiln.ir.quantized_matrix import QuantizedMatrix

@@ -7,7 +7,6 @@ from functools import partial
 
 import numpy as np
 
-from graphkiln.backends.common.indices import extent_of
 from graphkiln.backends.cpu.codegen.transposes import Span, rearrange
 from graphkiln.backends.cpu.codegen.unit import Function
 from graphkiln.backends.cpu.codegen.values import Values
@@ -16,7 +15,7 @@ from graphkiln.backends.cpu.gemm.panels import STRIP, Panels, Slice, Strips
 from graphkiln.backends.cpu.gemm.schedule import GemmSchedule
 from graphkiln.backends.cpu.template import Region, aligned
 from graphkiln.ir import sizes
-from graphkiln.ir.addressing import flatten
+from graphkiln.ir.addressing import extent_of, flatten
 from graphkiln.ir.expr import Expr
 from graphkiln.ir.sizes import Size
 

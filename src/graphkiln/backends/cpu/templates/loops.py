@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from functools import partial
 
-from graphkiln.backends.common.indices import extent_of
 from graphkiln.backends.cpu.codegen.transposes import Span, rearrange
 from graphkiln.backends.cpu.codegen.unit import Function
 from graphkiln.backends.cpu.codegen.values import Values, scattered_accesses
@@ -12,7 +11,7 @@ from graphkiln.backends.cpu.costs import TILE_CYCLES, units_per_tile
 from graphkiln.backends.cpu.template import Chaining, Region, Template
 from graphkiln.backends.cpu.templates.footprint import Footprint
 from graphkiln.ir import expr, sizes
-from graphkiln.ir.addressing import unflatten
+from graphkiln.ir.addressing import extent_of, unflatten
 from graphkiln.ir.dtypes import FLOAT32
 from graphkiln.ir.expr import Expr, Fold, Load
 from graphkiln.ir.primitives import Map

@@ -12,12 +12,12 @@ from contextlib import contextmanager
 
 import numpy as np
 
-from graphkiln.backends.common.indices import extent_of, out_of_range_text, runs_at_most_once
+from graphkiln.backends.common.indices import out_of_range_text, runs_at_most_once
 from graphkiln.backends.cuda.codegen.code import Block, Code, broadcast, type_name
 from graphkiln.backends.cuda.context import Buffer, Fault, Weights, power_of_two
 from graphkiln.backends.cuda.precision import HALVES
 from graphkiln.ir import dtypes, expr, sizes
-from graphkiln.ir.addressing import unflatten
+from graphkiln.ir.addressing import extent_of, unflatten
 from graphkiln.ir.dtypes import BOOL, FLOAT32, INT64, DType
 from graphkiln.ir.expr import Call, Cast, Const, Expr, Fold, Guarded, Load, Lookup, SizeValue
 from graphkiln.ir.functions import FUNCTIONS

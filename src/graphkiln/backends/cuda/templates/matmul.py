@@ -4,6 +4,7 @@ from graphkiln.backends.cuda.context import Context
 from graphkiln.backends.cuda.gemm.template import Array, Gemm
 from graphkiln.ir import primitives, sizes
 from graphkiln.ir.addressing import unflatten
+from graphkiln.ir.eval.quantized import dequantized
 from graphkiln.ir.expr import Expr
 from graphkiln.ir.rewrite import bind, substitute
 from graphkiln.ir.sizes import Shape, Size
@@ -46,5 +47,5 @@ class Matmul(Gemm):
         else:
             # Weights are dequantised in registers, unless keeping them quantised saves nothing.
             plain_bytes = op.right.shape[0] * op.right.shape[1] * self.dtype.itemsize
-            array = op.right.dequantized() if op.right.stored_bytes >= plain_bytes else None
+            array = dequantized(op.right) if op.right.stored_bytes >= plain_bytes else None
         return None if array is None else array.reshape(-1, *array.shape[-2:])

@@ -10,7 +10,7 @@ from pathlib import Path
 from unittest import mock
 
 from graphkiln.backends.cpu.driver import entry
-from graphkiln.backends.cpu.driver.writer import Driver
+from graphkiln.backends.cpu.driver.writer import DriverWriter
 from graphkiln.runtime.format.writer import KilnWriter
 from graphkiln.toolchain import libraries
 from tests import tools
@@ -40,7 +40,7 @@ def environment():
     }
 
 
-class _GuardedDriver(Driver):
+class _GuardedDriver(DriverWriter):
     def text_of(self, plan):
         head, middle, tail = super().text_of(plan).partition(self.lines[0])
         guards = ["    guard_call(call);"]
@@ -76,6 +76,6 @@ def install():
         return offset
 
     mock.patch.object(KilnWriter, "add_weight", add_and_measure).start()
-    mock.patch.object(entry, "Driver", _GuardedDriver).start()
+    mock.patch.object(entry, "DriverWriter", _GuardedDriver).start()
     # The optimiser would take five times as long, and drop accesses that ought to be checked.
     mock.patch.object(libraries, "_FLAGS", (*libraries._FLAGS, "-O0")).start()

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from graphkiln.checking.difference import Difference, compare, default_tolerance
 from graphkiln.checking.examined import Examined, OnnxModel, Refusal, Subject
 from graphkiln.checking.locate import Culprit, Trial, locate
-from graphkiln.checking.references import Evaluator, Reference, ReferenceFailedError
+from graphkiln.checking.references import EvaluatorReference, Reference, ReferenceFailedError
 from graphkiln.checking.tensorflow_models import TensorFlowModel
 from graphkiln.compiler import Progress, compile_model
 from graphkiln.errors import InputError, UnsupportedError
@@ -109,5 +109,5 @@ def _first_reference(
         reference = examined.reference(feeds)
         return reference, None, reference.compute(names)
     except ReferenceFailedError as error:
-        reference = Evaluator(examined.source, feeds, examined.subject.options.for_gpus)
+        reference = EvaluatorReference(examined.source, feeds, examined.subject.options.for_gpus)
         return reference, str(error), reference.compute(names)

@@ -34,7 +34,7 @@ class Reference:
         raise NotImplementedError
 
 
-class Evaluator(Reference):
+class EvaluatorReference(Reference):
     """Shares the front end with the compiler, so it checks only the passes and the native code."""
 
     name = "evaluator"

@@ -30,14 +30,14 @@ class Scratch:
 
 
 @dataclass(frozen=True, eq=False)
-class Fault:
+class FaultRecord:
     """The record in which one index from data reports a bad value."""
 
     text: CheckText
 
 
 # A tensor stands for the buffer that it owns.
-Memory: TypeAlias = Tensor | Weights | Scratch | Fault
+Memory: TypeAlias = Tensor | Weights | Scratch | FaultRecord
 
 
 class Buffer(BaseBuffer):

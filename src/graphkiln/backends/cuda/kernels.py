@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from graphkiln.backends.common.kernel_info import describe_kernel
 from graphkiln.backends.cuda.codegen.code import KERNEL_NAME, Code
-from graphkiln.backends.cuda.context import Context, Fault, Memory, Weights
+from graphkiln.backends.cuda.context import Context, FaultRecord, Memory, Weights
 from graphkiln.backends.cuda.template import Launch, Template
 from graphkiln.backends.cuda.templates.convolution import Convolution
 from graphkiln.backends.cuda.templates.flash_attention import FlashAttention
@@ -73,7 +73,7 @@ def write_kernel(group: Group, context: Context, reason: str) -> GpuKernel:
     owners = [context.homes[x].owner for x in group.reads]
     # Several threads may load one index from data. If the result replaced it, a late thread would
     # check the result instead, and report a false fault.
-    may_replace = not any(isinstance(x, Fault) for call in calls for x in call.pointers)
+    may_replace = not any(isinstance(x, FaultRecord) for call in calls for x in call.pointers)
     overwritable = tuple(
         x
         for x in group.overwritable()

@@ -7,7 +7,7 @@ from itertools import pairwise
 from typing import assert_never
 
 from graphkiln.backends.common.listing import Listing
-from graphkiln.backends.cuda.context import Context, Fault, Memory, Scratch, Weights
+from graphkiln.backends.cuda.context import Context, FaultRecord, Memory, Scratch, Weights
 from graphkiln.backends.cuda.kernels import GpuKernel
 from graphkiln.backends.cuda.toolchain.compiler import TritonSource
 from graphkiln.ir import expr, sizes
@@ -80,7 +80,7 @@ class RecordWriter:
         """Of anything that lies outside the arena."""
         if isinstance(memory, Weights):
             return p.Pointer(p.WEIGHTS, memory.offset)
-        if isinstance(memory, Fault):
+        if isinstance(memory, FaultRecord):
             self.listing.checks_indices = True
             return p.Pointer(p.FAULTS, self.listing.add_check(memory.text) * p.FAULT_BYTES)
         assert isinstance(memory, Tensor)

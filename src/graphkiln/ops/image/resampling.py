@@ -23,7 +23,7 @@ from graphkiln.ops.views import replaced, split, unsqueeze
 
 
 @dataclass(frozen=True)
-class Kernel:
+class Filter:
     radius: float
     weight: Callable[[Expr], Expr]
     """At a distance from 0 to the radius."""
@@ -41,12 +41,12 @@ def _mitchell(d: Expr) -> Expr:
 
 
 KERNELS = {
-    **{f"lanczos{radius}": Kernel(radius, partial(_lanczos, radius)) for radius in (1, 3, 5)},
-    "gaussian": Kernel(1.5, lambda d: expr.where(call("lt", d, 1.5), call("exp", d * d * -2), 0)),
-    "box": Kernel(1, lambda d: (call("sign", 0.5 - d) + 1) / 2),
-    "triangle": Kernel(1, partial(filter_weight, Interpolation("linear"))),
-    "keyscubic": Kernel(2, partial(filter_weight, Interpolation("cubic", cubic_slope=-0.5))),
-    "mitchellcubic": Kernel(2, _mitchell),
+    **{f"lanczos{radius}": Filter(radius, partial(_lanczos, radius)) for radius in (1, 3, 5)},
+    "gaussian": Filter(1.5, lambda d: expr.where(call("lt", d, 1.5), call("exp", d * d * -2), 0)),
+    "box": Filter(1, lambda d: (call("sign", 0.5 - d) + 1) / 2),
+    "triangle": Filter(1, partial(filter_weight, Interpolation("linear"))),
+    "keyscubic": Filter(2, partial(filter_weight, Interpolation("cubic", cubic_slope=-0.5))),
+    "mitchellcubic": Filter(2, _mitchell),
 }
 
 
@@ -124,7 +124,7 @@ def by_area(x: Tensor, axis: int, length: Size, step: Tensor) -> Tensor:
     return _blend(x, axis, taps, covered / step)
 
 
-def filtered(x: Tensor, axis: int, centres: Tensor, kernel: Kernel, spread: Tensor) -> Tensor:
+def filtered(x: Tensor, axis: int, centres: Tensor, kernel: Filter, spread: Tensor) -> Tensor:
     """Here element i covers i to i + 1. A centre outside the axis gives 0."""
     extent, reach = x.shape[axis], spread * kernel.radius
     count = read_sizes(apply("ceil", reach) * 2 + 1)[0]

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from graphkiln.backends.common.listing import Listing
 from graphkiln.backends.cpu.codegen.code import Code
 from graphkiln.backends.cpu.context import Context
-from graphkiln.backends.cpu.driver.writer import Driver, require
+from graphkiln.backends.cpu.driver.writer import DriverWriter, require
 from graphkiln.ir.graph import Graph
 from graphkiln.ir.sizes import Symbol
 from graphkiln.plan.checks import depends_on_data, entry_checks
@@ -44,7 +44,7 @@ def write_entry(
     parts.append(_prepare(general, open_sizes, listing))
     choice, words = _Sizes(open_sizes), 1
     for position, bucket in enumerate(buckets):
-        driver = Driver(f"plan_{position}", bucket.context, listing, open_sizes, allocated)
+        driver = DriverWriter(f"plan_{position}", bucket.context, listing, open_sizes, allocated)
         parts.append(driver.text_of(bucket.plan))
         words = max(words, driver.frame.size)
         tests = (f"call->{choice.size(Symbol(x))} == {value}" for x, value in bucket.sizes.items())

@@ -36,7 +36,7 @@ def _array(values: Iterable[int]) -> str:
     return f"(const int32_t[]){{{listed}}}" if listed else "0"
 
 
-class Driver(Code):
+class DriverWriter(Code):
     """`open_sizes` name the entries of `call->sizes`.
 
     `allocated` says of each output whether the model must allocate it: its shape depends on data.

@@ -28,7 +28,7 @@ _ELEMENTS_FOR_A_WARP = 256
 
 
 @dataclass(frozen=True)
-class Tile:
+class ReduceTile:
     rows: int
     columns: int
     warps: int
@@ -70,7 +70,7 @@ class MapReduce:
     def _is_adjacent(self, load: Load, variable: Size) -> bool:
         return isinstance(variable, Atom) and sizes.slope_of(load.indices[0], variable) == 1
 
-    def _whole_rows(self) -> list[Tile]:
+    def _whole_rows(self) -> list[ReduceTile]:
         """Tiles that reduce across the lanes. Empty if each lane should reduce on its own."""
         own = (x for x in self.folds if all(y in self.at for y in x.free if y.operands))
         longest = max(own, key=lambda x: self.estimate(sizes.product(x.sizes)), default=None)
@@ -99,7 +99,7 @@ class MapReduce:
                 shapes.append((1, 1024))
         return self._with_warps(shapes)
 
-    def _tiles(self) -> list[Tile]:
+    def _tiles(self) -> list[ReduceTile]:
         last = self.axes[-1:]
         transposed = self._transposed_axis()
         self._split(last if self.folds or transposed is not None else self.axes, transposed)
@@ -130,11 +130,11 @@ class MapReduce:
                         return axis
         return None
 
-    def _with_warps(self, shapes: Sequence[tuple[int, int]]) -> list[Tile]:
+    def _with_warps(self, shapes: Sequence[tuple[int, int]]) -> list[ReduceTile]:
         per_warp = _ELEMENTS_FOR_A_WARP // (2 if self.terms > 1 and not self.takes_rows else 1)
         usual = [min(max(rows * columns // per_warp, 1), 8) for rows, columns in shapes]
-        tiles = [Tile(*shape, warps) for shape, warps in zip(shapes, usual, strict=True)]
-        return tiles + [Tile(*shapes[0], x) for x in (2 * usual[0], max(usual[0] // 2, 1))]
+        tiles = [ReduceTile(*shape, warps) for shape, warps in zip(shapes, usual, strict=True)]
+        return tiles + [ReduceTile(*shapes[0], x) for x in (2 * usual[0], max(usual[0] // 2, 1))]
 
     def _write(self, code: Code) -> Size:
         tile, row, column = self.tile, sizes.index(-2, self.rows), sizes.index(-3, self.columns)

@@ -14,7 +14,7 @@ import numpy as np
 
 from graphkiln.backends.common.indices import out_of_range_text, runs_at_most_once
 from graphkiln.backends.cuda.codegen.code import Block, Code, broadcast, type_name
-from graphkiln.backends.cuda.context import Buffer, Fault, Weights, power_of_two
+from graphkiln.backends.cuda.context import Buffer, FaultRecord, Weights, power_of_two
 from graphkiln.backends.cuda.precision import HALVES
 from graphkiln.ir import dtypes, expr, sizes
 from graphkiln.ir.addressing import extent_of, unflatten
@@ -230,7 +230,7 @@ class Values:
         code, given, block = self.code, self.value(lookup.value), self._block(lookup)
         extent = code.let("extent", f"tl.cast({self.size(lookup.extent)}, tl.int64)")
         if lookup.node is not None:
-            record = Buffer(Fault(out_of_range_text(lookup.node)), INT64)
+            record = Buffer(FaultRecord(out_of_range_text(lookup.node)), INT64)
             least = f"-{extent}" if lookup.from_end else "0"
             wrong = code.let("wrong", f"({given} < {least}) | ({given} >= {extent})")
             with self.guard(wrong, block):

@@ -12,7 +12,7 @@ from graphkiln.backends.cuda.codegen.code import Code, type_name
 from graphkiln.backends.cuda.codegen.map_reduce import MapReduce
 from graphkiln.backends.cuda.codegen.values import Values, literal
 from graphkiln.backends.cuda.context import Buffer, Scratch
-from graphkiln.backends.cuda.gemm.tiles import Problem, Tile, tiles_for
+from graphkiln.backends.cuda.gemm.tiles import GemmTile, Problem, tiles_for
 from graphkiln.backends.cuda.precision import HALVES
 from graphkiln.backends.cuda.template import Launch, Template
 from graphkiln.errors import UnsupportedError
@@ -142,7 +142,7 @@ class Gemm(Template, ABC):
             start = self.context.constant(sums.astype(INT32), INT32)
         return _Packed(self.context.constant(packed, self.dtype), packed.shape, along_sum, start)
 
-    def _write(self, tile: Tile, parts: Buffer | None, code: Code) -> Size:
+    def _write(self, tile: GemmTile, parts: Buffer | None, code: Code) -> Size:
         values = Values(code)
         anchor, estimate = self.group.anchor, self.context.estimate
         down = sizes.ceildiv(self.rows, tile.rows)

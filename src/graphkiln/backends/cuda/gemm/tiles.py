@@ -37,7 +37,7 @@ class Problem:
 
 
 @dataclass(frozen=True)
-class Tile:
+class GemmTile:
     """Split-K: `split` programs share a sum, and a second launch adds the parts in order."""
 
     rows: int
@@ -55,7 +55,7 @@ class Tile:
         return self.stages * (self.rows + self.columns) * self.depth * itemsize
 
 
-def tiles_for(problem: Problem, gpu: Gpu) -> list[Tile]:
+def tiles_for(problem: Problem, gpu: Gpu) -> list[GemmTile]:
     """The best guess first."""
     on_tensor_cores = problem.itemsize < 4
     depths = [x // problem.itemsize for x in (64, 128, 256)] if on_tensor_cores else [16, 32]
@@ -75,7 +75,7 @@ def tiles_for(problem: Problem, gpu: Gpu) -> list[Tile]:
         steps = math.ceil(problem.depth / depth / split)
         # A thread holds at most 128 sums, or 64 beside the operands of its own multiplications.
         warps = 8 if rows * columns > 8192 else 4 if rows * columns >= 1024 else 2
-        tile = Tile(rows, columns, depth, warps, stages, split)
+        tile = GemmTile(rows, columns, depth, warps, stages, split)
         fits = tile.shared_bytes(problem.itemsize) <= gpu.shared_bytes
         fits &= on_tensor_cores or rows * columns * depth <= 128 * 128 * 16
         fits &= not problem.has_long_epilogue or rows * columns <= 64 * 32 * warps
@@ -91,11 +91,11 @@ def tiles_for(problem: Problem, gpu: Gpu) -> list[Tile]:
     return [tile for tile in tiles if tile in kept][:_MOST_CANDIDATES]
 
 
-def _shape(tile: Tile) -> tuple[int, int, int]:
+def _shape(tile: GemmTile) -> tuple[int, int, int]:
     return tile.rows, tile.columns, tile.split
 
 
-def _fmas_per_cycle(tile: Tile, itemsize: int, gpu: Gpu) -> float:
+def _fmas_per_cycle(tile: GemmTile, itemsize: int, gpu: Gpu) -> float:
     if itemsize == 4:
         return 64 if gpu.capability == 80 else 128
     peak = {80: 1024, 90: 2048}.get(gpu.capability, 512) * 2 / itemsize
@@ -103,7 +103,7 @@ def _fmas_per_cycle(tile: Tile, itemsize: int, gpu: Gpu) -> float:
     return peak * (0.6 if gpu.capability == 90 and tile.rows < 64 else 1)
 
 
-def _cycles(tile: Tile, problem: Problem, gpu: Gpu) -> float:
+def _cycles(tile: GemmTile, problem: Problem, gpu: Gpu) -> float:
     down, across = math.ceil(problem.rows / tile.rows), math.ceil(problem.columns / tile.columns)
     programs = problem.groups * down * across * tile.split
     steps = math.ceil(problem.depth / tile.depth / tile.split)

@@ -27,7 +27,7 @@ _DOT = 'input_precision="ieee"'
 
 
 @dataclass(frozen=True)
-class Tile:
+class AttentionTile:
     queries: int
     keys: int
     warps: int
@@ -73,7 +73,7 @@ class FlashAttention(Template):
         self.tile = self.choose(f"blocks with masks of {masks}", self._tiles(masks))
         self.launches = [Launch(self._write, self.tile.warps, self.tile.stages)]
 
-    def _tiles(self, mask_bytes: int) -> list[Tile]:
+    def _tiles(self, mask_bytes: int) -> list[AttentionTile]:
         estimate, gpu, size = self.context.estimate, self.context.gpu, self.dtype.itemsize
         head = max(self.depth_lanes, self.width_lanes)
         most = (128, 128) if size == 2 else (64, 32)
@@ -89,9 +89,9 @@ class FlashAttention(Template):
             fits = shared <= gpu.shared_bytes and held <= (128 if size == 2 else 48)
             limits = zip((queries, keys), (self.queries, self.keys), most, strict=True)
             if fits and all(x <= min(max(power_of_two(estimate(y)), 16), z) for x, y, z in limits):
-                tiles.append(Tile(queries, keys, warps, stages))
+                tiles.append(AttentionTile(queries, keys, warps, stages))
 
-        def cycles(tile: Tile) -> float:
+        def cycles(tile: AttentionTile) -> float:
             programs = estimate(self.batch * self.heads * sizes.ceildiv(self.queries, tile.queries))
             steps = estimate(sizes.ceildiv(self.keys, tile.keys))
             # Tensor cores are not the limit here: exponentials and the waits between products are.
@@ -99,7 +99,7 @@ class FlashAttention(Template):
             step = 400 - 20 * tile.stages + scores + tile.keys * head * size / 24
             return math.ceil(programs / gpu.multiprocessors) * (steps * step + 1000)
 
-        return sorted(tiles, key=cycles) or [Tile(16, 16, 4, 1)]
+        return sorted(tiles, key=cycles) or [AttentionTile(16, 16, 4, 1)]
 
     def _write(self, code: Code) -> Size:
         op, tile, values = self.op, self.tile, Values(code)

@@ -8,7 +8,7 @@ from graphkiln.errors import FormatError, InputError
 from graphkiln.frontends.tensorflow.graph.attributes import Array, PartialShape
 from graphkiln.frontends.tensorflow.registry import Subgraph, converts
 from graphkiln.frontends.tensorflow.translation import control
-from graphkiln.frontends.tensorflow.translation.loops import Loop
+from graphkiln.frontends.tensorflow.translation.loops import WhileLoop
 from graphkiln.frontends.tensorflow.translation.values import Value, stored, tensors
 from graphkiln.ir import scope
 from graphkiln.ir.dtypes import BOOL
@@ -135,4 +135,4 @@ def case(
 def while_(
     *initial: Value, cond: Subgraph, body: Subgraph, wanted: Sequence[int]
 ) -> dict[int, Value]:
-    return Loop(cond, body, initial, wanted).results()
+    return WhileLoop(cond, body, initial, wanted).results()

@@ -52,7 +52,7 @@ class _ListChangedError(Exception):
     """Tracing a loop's body has shown that a list needs a more general form."""
 
 
-class Loop:
+class WhileLoop:
     """Variables go by their positions. Those that nothing needs are left out."""
 
     def __init__(

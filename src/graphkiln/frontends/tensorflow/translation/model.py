@@ -14,7 +14,7 @@ from graphkiln.frontends.tensorflow.graph.v1_control_flow import structured
 from graphkiln.frontends.tensorflow.translation.arguments import real_dtype
 from graphkiln.frontends.tensorflow.translation.translator import Translator
 from graphkiln.frontends.tensorflow.translation.values import (
-    Fault,
+    ImportFault,
     Refused,
     UnsupportedNodesError,
     Value,
@@ -117,7 +117,7 @@ class Importer:
                 dtypes[name], found = self._type(name, ref)
                 axes[name] = self._axes(name, ref, found)
             except (UnsupportedError, _RankError) as error:
-                given[ref] = Refused((Fault("input", str(error), name, type(error)),))
+                given[ref] = Refused((ImportFault("input", str(error), name, type(error)),))
         with scope.building() as graph:
             for name, shape in interface.input_shapes(axes).items():
                 given[refs[name]] = build.graph_input(name, shape, dtypes[name])
@@ -126,7 +126,7 @@ class Importer:
         values = results[: len(ends)]
         checks = (x for ref, x in zip(wanted, results, strict=True) if ref.output == CONTROL_SLOT)
         misfits = (
-            Fault("output", f"it is {kind_of(value)}, but must be a real tensor", name)
+            ImportFault("output", f"it is {kind_of(value)}, but must be a real tensor", name)
             for name, value in zip(ends, values, strict=True)
             if not isinstance(value, Tensor | Refused)
         )

@@ -15,7 +15,7 @@ from graphkiln.frontends.tensorflow.graph.program import Library
 from graphkiln.frontends.tensorflow.operators import CONVERTERS, PARTWISE
 from graphkiln.frontends.tensorflow.registry import Subgraph
 from graphkiln.frontends.tensorflow.translation.values import (
-    Fault,
+    ImportFault,
     Refused,
     RefusedError,
     Text,
@@ -91,18 +91,18 @@ class Translator:
         is_function = body.nodes.get(node.name) is not node
         return replace(self, path=(*self.path, node.name)) if is_function else self
 
-    def _writes(self, node: Node) -> Iterator[Fault]:
+    def _writes(self, node: Node) -> Iterator[ImportFault]:
         """Leaving out a write would change what later reads and later runs give."""
         if node.op.startswith(operators.WRITERS):
-            yield Fault(node.op, operators.why_unsupported(node.op), self._name(node))
+            yield ImportFault(node.op, operators.why_unsupported(node.op), self._name(node))
         for body in self.library.called_by(node):
             for inner in body.ancestry(body.effects):
                 yield from self._inside(node, body)._writes(inner)
 
-    def _unknown(self, node: Node) -> Iterator[Fault]:
+    def _unknown(self, node: Node) -> Iterator[ImportFault]:
         """The operators without a converter, of a node that cannot be translated."""
         if node.op not in CONVERTERS and node.op not in self.library:
-            yield Fault(node.op, operators.why_unsupported(node.op), self._name(node))
+            yield ImportFault(node.op, operators.why_unsupported(node.op), self._name(node))
         elif len(self.path) < _DEEPEST_CALL:
             for body in self.library.called_by(node):
                 for inner in body.needed(body.results, body.parameters):
@@ -114,7 +114,7 @@ class Translator:
         name, converter = self._name(node), CONVERTERS.get(node.op)
         refused = Refused.among(inputs)
         if node.op == "Const" and (text := text_of(node.attributes.get("value"))) is not None:
-            fault = Fault(node.op, "tensors of type string are not supported", name)
+            fault = ImportFault(node.op, "tensors of type string are not supported", name)
             return dict.fromkeys(wanted, Text((fault,), text))
         # Only what calls a body can tell whether a refused input matters.
         if converter and (not refused.faults or "wanted" in converter.attributes):
@@ -129,7 +129,7 @@ class Translator:
             except RefusedError as error:
                 refused = error.refused
             except UnsupportedError as error:
-                refused = Refused((Fault(node.op, str(error), name),))
+                refused = Refused((ImportFault(node.op, str(error), name),))
             except GraphkilnError as error:
                 # An error from inside a function names its own node, by its whole path.
                 if "f" not in node.attributes or not str(error).startswith("node '"):

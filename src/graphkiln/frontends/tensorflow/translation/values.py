@@ -17,7 +17,7 @@ _MOST_NAMED = 5
 
 
 @dataclass(frozen=True)
-class Fault:
+class ImportFault:
     """Why one node, input or output cannot be compiled. `what` is an operator, or those words."""
 
     what: str
@@ -30,10 +30,10 @@ class Fault:
 class Refused:
     """Stands in for all that depends on a fault, which does no harm unless an output needs it."""
 
-    faults: tuple[Fault, ...]
+    faults: tuple[ImportFault, ...]
 
     @staticmethod
-    def among(values: Iterable[object], *more: Fault) -> "Refused":
+    def among(values: Iterable[object], *more: ImportFault) -> "Refused":
         found = (fault for x in values if isinstance(x, Refused) for fault in x.faults)
         return Refused(tuple(dict.fromkeys((*found, *more))))
 
@@ -55,7 +55,7 @@ class RefusedError(GraphkilnError):
 class UnsupportedNodesError(UnsupportedError):
     """`names` has the nodes, by what they are and why they are refused."""
 
-    def __init__(self, faults: Iterable[Fault]) -> None:
+    def __init__(self, faults: Iterable[ImportFault]) -> None:
         self.names: dict[tuple[str, str], list[str]] = {}
         for fault in faults:
             self.names.setdefault((fault.what, fault.reason), []).append(fault.name)

@@ -11,7 +11,7 @@ from graphkiln.runtime import Model
 
 if TYPE_CHECKING:
     from graphkiln.profiling.batches.advice import Advice
-    from graphkiln.profiling.result import Profile
+    from graphkiln.profiling.presentation.result import Profile
     from graphkiln.tuning.result import Tuning
 
 _global_settings: dict[str, Any] = {}

@@ -1,6 +1,6 @@
 import pytest
 
-from graphkiln.profiling import gpu_roofline, roofline
+from graphkiln.profiling.rooflines import gpu_roofline, roofline
 from tests.cuda.standin import gpu, machine  # noqa: F401
 
 

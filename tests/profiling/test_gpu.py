@@ -8,10 +8,10 @@ import numpy as np
 import pytest
 
 import graphkiln
-from graphkiln.profiling import tables
 from graphkiln.profiling.batches import sweep
 from graphkiln.profiling.batches.steps import explain_step
 from graphkiln.profiling.counters.table import METRICS
+from graphkiln.profiling.presentation import tables
 from graphkiln.profiling.runs import Run
 from graphkiln.runtime import Model
 from graphkiln.runtime.cuda.program import stages_of

@@ -1,8 +1,8 @@
 import pytest
 
 import graphkiln
-from graphkiln.profiling import gpu_roofline
 from graphkiln.profiling.pages import advice_page, profile_page
+from graphkiln.profiling.rooflines import gpu_roofline
 from tests import tools
 from tests.cuda import models as gpu_models
 from tests.onnx_models import random

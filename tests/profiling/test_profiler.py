@@ -6,10 +6,11 @@ import numpy as np
 import pytest
 
 import graphkiln
-from graphkiln.profiling import contention, tables
-from graphkiln.profiling.roofline import Bandwidth, Roofline, measure_roofline
+from graphkiln.profiling import contention
+from graphkiln.profiling.presentation import tables
+from graphkiln.profiling.rooflines.roofline import Bandwidth, Roofline, measure_roofline
+from graphkiln.profiling.rooflines.work import Counts, buffers_of
 from graphkiln.profiling.runs import Trace
-from graphkiln.profiling.work import Counts, buffers_of
 from graphkiln.runtime import Model
 from graphkiln.runtime.model import file_of
 from tests.onnx_models import make_model, node, random

@@ -3,7 +3,7 @@ import os
 import pytest
 
 from graphkiln import host
-from graphkiln.profiling import roofline
+from graphkiln.profiling.rooflines import roofline
 
 CPUS = os.sched_getaffinity(0)
 

@@ -11,7 +11,7 @@ from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
 from rich.table import Table
 from rich.text import Text
 
-from graphkiln.profiling.text import printable
+from graphkiln.profiling.presentation.text import printable
 
 _UNWRAPPED_WIDTH = 10_000
 

@@ -50,8 +50,9 @@ def command(
     as_json: flags.Json = False,
 ) -> None:
     """Show where a model's time goes, by kernel, as nvprof does."""
-    from graphkiln.profiling import pages, tables
+    from graphkiln.profiling import pages
     from graphkiln.profiling.counters.device import metric_names
+    from graphkiln.profiling.presentation import tables
     from graphkiln.profiling.profiler import profile_model
 
     conflicts = {
@@ -113,8 +114,8 @@ def _is_for_gpu(model: Path | None, request: ModelRequest) -> bool:
 
 
 def _query(names: list[str], on_gpu: bool, simulate: bool, as_json: bool, as_csv: bool) -> None:
-    from graphkiln.profiling import tables
     from graphkiln.profiling.counters.device import Device
+    from graphkiln.profiling.presentation import tables
 
     features = targets.resolve("native").features
     device = Device.gpu(simulate) if on_gpu else Device.cpu(features, simulate)

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Set
 
-from graphkiln.profiling.work import Buffer
+from graphkiln.profiling.rooflines.work import Buffer
 from graphkiln.runtime.cuda import program
 from graphkiln.runtime.cuda.engine import GpuEngine
 from graphkiln.runtime.format.formulas import evaluate

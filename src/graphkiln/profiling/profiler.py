@@ -13,12 +13,12 @@ from graphkiln.measurement.workloads import checked_feeds
 from graphkiln.profiling.counters.device import Device, metric_names
 from graphkiln.profiling.counters.simulator import variant_to_simulate
 from graphkiln.profiling.counters.source import Basis
-from graphkiln.profiling.result import Profile
-from graphkiln.profiling.roofline import Roofline, measure_roofline
-from graphkiln.profiling.rows import KernelProfile, Launch, Span, Statistics
+from graphkiln.profiling.presentation.result import Profile
+from graphkiln.profiling.presentation.rows import KernelProfile, Launch, Span, Statistics
+from graphkiln.profiling.presentation.text import plural
+from graphkiln.profiling.rooflines.roofline import Roofline, measure_roofline
+from graphkiln.profiling.rooflines.work import working_set
 from graphkiln.profiling.runs import Figures, Run, Trace
-from graphkiln.profiling.text import plural
-from graphkiln.profiling.work import working_set
 from graphkiln.runtime import Model
 from graphkiln.runtime.cpu.engine import CpuEngine
 from graphkiln.runtime.cuda.engine import GpuEngine
@@ -105,7 +105,7 @@ def _roofline(run: Run) -> tuple[Roofline | None, tuple[str, ...]]:
     dtypes = {dtype for x in counts for dtype in x.operations}
     if not isinstance(run.engine, GpuEngine):
         return measure_roofline(run.workers, working_set(counts), "uint8" in dtypes), ()
-    from graphkiln.profiling.gpu_roofline import measure_gpu_roofline
+    from graphkiln.profiling.rooflines.gpu_roofline import measure_gpu_roofline
 
     try:
         return measure_gpu_roofline(run.engine, dtypes), ()

@@ -12,7 +12,7 @@ from graphkiln import targets
 from graphkiln.errors import InputError
 from graphkiln.measurement.timing import interleave, time_call
 from graphkiln.profiling.contention import CpuContention
-from graphkiln.profiling.work import Counts, counts_of
+from graphkiln.profiling.rooflines.work import Counts, counts_of
 from graphkiln.runtime.cpu.engine import CpuEngine
 from graphkiln.runtime.cuda.engine import GpuEngine
 from graphkiln.runtime.feeds import Array, bind_sizes

@@ -9,9 +9,9 @@ import numpy as np
 
 from graphkiln.measurement.timing import Ratio
 from graphkiln.profiling.batches.sweep import Samples
+from graphkiln.profiling.presentation.tables import setting
+from graphkiln.profiling.presentation.text import amount, duration, figure, listed, printable, table
 from graphkiln.profiling.runs import Figures
-from graphkiln.profiling.tables import setting
-from graphkiln.profiling.text import amount, duration, figure, listed, printable, table
 
 NEAR_BEST = 0.05
 # A difference counts if it is this many standard errors, and this large. Few rounds can make the

@@ -22,9 +22,9 @@ from graphkiln.profiling.batches.advice import (
 from graphkiln.profiling.batches.inputs import Inputs, Recipe, Shapes, batch_axis_of, shape_flags
 from graphkiln.profiling.batches.steps import explain_step
 from graphkiln.profiling.contention import CpuContention
+from graphkiln.profiling.presentation.text import duration, figure
 from graphkiln.profiling.profiler import whole_number
 from graphkiln.profiling.runs import Run
-from graphkiln.profiling.text import duration, figure
 from graphkiln.runtime import Model
 from graphkiln.runtime.cpu.engine import MemoryRefusedError
 from graphkiln.runtime.cuda.driver import DeviceMemoryError

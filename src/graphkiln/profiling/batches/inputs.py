@@ -12,7 +12,7 @@ from graphkiln.errors import InputError
 from graphkiln.frontends import import_model
 from graphkiln.frontends.common.signature import input_specs, open_size_names
 from graphkiln.options import Options
-from graphkiln.profiling.text import listed
+from graphkiln.profiling.presentation.text import listed
 from graphkiln.runtime import Model, TensorSpec
 from graphkiln.runtime.feeds import Array
 

@@ -5,8 +5,8 @@ from collections import defaultdict
 import numpy as np
 
 from graphkiln.measurement.regions import Region, match
+from graphkiln.profiling.presentation.text import amount, plural, worker_noun
 from graphkiln.profiling.runs import Run
-from graphkiln.profiling.text import amount, plural, worker_noun
 
 # A cause is named if it makes a kernel at least this much less efficient.
 _NOTICEABLE = 0.02

@@ -14,8 +14,8 @@ from graphkiln.cache import Cache
 from graphkiln.errors import TargetError
 from graphkiln.profiling.counters.source import CounterSource
 from graphkiln.profiling.libraries import observer_library
+from graphkiln.profiling.rooflines.work import working_set
 from graphkiln.profiling.runs import Figures, Run
-from graphkiln.profiling.work import working_set
 from graphkiln.runtime.cpu import binding
 from graphkiln.runtime.format.container import KilnFile
 from graphkiln.runtime.format.manifest import Variant

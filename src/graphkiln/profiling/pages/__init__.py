@@ -11,10 +11,10 @@ from typing import Any
 
 from graphkiln.profiling import gpu
 from graphkiln.profiling.batches.advice import NEAR_BEST, Advice, findings
-from graphkiln.profiling.result import Profile, totals
-from graphkiln.profiling.tables import obstacles, setting
-from graphkiln.profiling.text import printable
-from graphkiln.profiling.work import buffers_of
+from graphkiln.profiling.presentation.result import Profile, totals
+from graphkiln.profiling.presentation.tables import obstacles, setting
+from graphkiln.profiling.presentation.text import printable
+from graphkiln.profiling.rooflines.work import buffers_of
 from graphkiln.runtime import Model
 from graphkiln.runtime.cuda.engine import GpuEngine
 from graphkiln.runtime.model import engine_of, file_of

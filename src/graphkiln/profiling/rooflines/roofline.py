@@ -13,7 +13,7 @@ from graphkiln import host, targets
 from graphkiln.backends.cpu.gemm.micro_kernel import micro_kernel_for
 from graphkiln.ir.dtypes import UINT8
 from graphkiln.profiling.libraries import source_of
-from graphkiln.profiling.work import Counts
+from graphkiln.profiling.rooflines.work import Counts
 from graphkiln.runtime.cpu.binding import close_library, open_library
 from graphkiln.toolchain.libraries import build_library
 

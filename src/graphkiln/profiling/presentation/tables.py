@@ -5,8 +5,8 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from graphkiln.profiling.counters.device import MetricInfo
-from graphkiln.profiling.rows import KernelProfile, Launch, Statistics
-from graphkiln.profiling.text import (
+from graphkiln.profiling.presentation.rows import KernelProfile, Launch, Statistics
+from graphkiln.profiling.presentation.text import (
     Cell,
     amount,
     csv_table,

@@ -3,12 +3,12 @@
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
-from graphkiln.profiling import tables
 from graphkiln.profiling.counters.device import MetricInfo
 from graphkiln.profiling.counters.source import Basis
-from graphkiln.profiling.roofline import Roofline
-from graphkiln.profiling.rows import KernelProfile, Launch
-from graphkiln.profiling.text import duration, listed
+from graphkiln.profiling.presentation import tables
+from graphkiln.profiling.presentation.rows import KernelProfile, Launch
+from graphkiln.profiling.presentation.text import duration, listed
+from graphkiln.profiling.rooflines.roofline import Roofline
 
 
 @dataclass(frozen=True)

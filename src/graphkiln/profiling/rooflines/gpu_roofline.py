@@ -7,7 +7,7 @@ from onnx import helper, numpy_helper
 
 from graphkiln import options
 from graphkiln.compiler import compile_model
-from graphkiln.profiling.roofline import Bandwidth, Roofline
+from graphkiln.profiling.rooflines.roofline import Bandwidth, Roofline
 from graphkiln.runtime.cuda.engine import GpuEngine
 from graphkiln.runtime.feeds import Array
 from graphkiln.runtime.timing import trace

@@ -9,7 +9,7 @@ from graphkiln import compiler
 from graphkiln.checking.difference import compare
 from graphkiln.frontends.onnx.reading.files import LocatedModel
 from tests.cli import models
-from tests.frontends.onnx.test_files import hub_snapshot, linear
+from tests.frontends.onnx.reading.test_files import hub_snapshot, linear
 from tests.onnx_models import make_graph, make_model, node, random
 
 F32 = np.float32

@@ -12,7 +12,7 @@ from graphkiln.ir.addressing import (
     rejoin,
     unflatten,
 )
-from tests.ir.random_sizes import COLUMN, ROW, Formulas, M, N, value_of
+from tests.ir.sizes.random_sizes import COLUMN, ROW, Formulas, M, N, value_of
 
 POINT = {M: 3, N: 2}
 

@@ -20,8 +20,8 @@ from tests.cuda import standin
 from tests.cuda.models import Arbitrary, on_gpu, program_of, repeated, scaled
 from tests.onnx_models import make_model, node, random
 from tests.profiling import models
+from tests.profiling.counters.test_counters import NAMES
 from tests.profiling.models import WIDTH, by_node
-from tests.profiling.test_counters import NAMES
 
 STAND_IN = f'exec {shlex.quote(sys.executable)} -m tests.profiling.ncu "$@"'
 

@@ -7,7 +7,7 @@ from tests import tools
 from tests.cuda import models as gpu_models
 from tests.onnx_models import random
 from tests.profiling import models
-from tests.profiling.browser import started
+from tests.profiling.pages.browser import started
 
 ROWS = "#kernels tbody tr[tabindex]:not([hidden])"
 

@@ -8,7 +8,7 @@ import pytest
 from graphkiln.ir import expr, sizes
 from graphkiln.ir.sizes import Index, Symbol
 from graphkiln.ir.tensor import constant
-from tests.ir.random_sizes import COLUMN, LANE, ROW, Formulas, M, N, value_of
+from tests.ir.sizes.random_sizes import COLUMN, LANE, ROW, Formulas, M, N, value_of
 
 SEEDS = [*range(8), *(pytest.param(seed, marks=pytest.mark.full) for seed in range(8, 200))]
 

@@ -199,7 +199,7 @@ def test_the_manual_gives_the_share_of_core_aten():
     missing = core - CONVERTERS.keys() - COMPLEX_CONVERTERS.keys() - decompositions().keys()
     share = 1 - len(missing) / len(core)
     assert share >= 0.9
-    page = " ".join((Path(__file__).parents[3] / "docs/pytorch.md").read_text().split())
+    page = " ".join((Path(__file__).parents[4] / "docs/pytorch.md").read_text().split())
     assert f"{len(core) - len(missing)} of the {len(core)} inference operators" in page
     assert f"({share:.0%})" in page
     assert all(

@@ -23,7 +23,8 @@ for graph, feeds in pickling.unpacked(sys.stdin.buffer.read()):
     verify(graph)
     results.append(evaluate(graph, feeds))
     verify(run_passes(
-        graph, Decisions(), optimize=True, after_each=lambda *_: None, lowering=[], keep_halves=False
+        graph, Decisions(), optimize=True, after_each=lambda *_: None,
+        lowering=[], keep_halves=False,
     ))
 sys.stdout.buffer.write(pickle.dumps(results))
 """

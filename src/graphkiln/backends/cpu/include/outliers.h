@@ -20,6 +20,8 @@ typedef struct gk_tile_energy {
 /* For one vector of channels. `squares` sums the other pixels, as yet without the gain. */
 GK_INLINE void gk_count_pixel(int tile, int y, int x, vf32 pixel, vf32 gain, vf32 *squares,
                               gk_tile_energy *energy) {
+    /* A corner reaches only the one result whose window holds it. */
+    if (y % (tile + 1) == 0 && x % (tile + 1) == 0) return;
     int is_central = tile == 4 && y / 2 == 1 && x / 2 == 1;
     vf32 *sum = is_central ? &energy->central[y % 2 * 2 + x % 2] : &squares[x % 2];
     *sum = fma_f32(is_central ? pixel * gain : pixel, pixel, *sum);
@@ -27,43 +29,38 @@ GK_INLINE void gk_count_pixel(int tile, int y, int x, vf32 pixel, vf32 gain, vf3
 
 GK_INLINE float gk_lane_sum(vf32 x) { return across_add_f32(x)[0]; }
 
-/* The least energy of any window of a 4 by 4 tile. The image ends after `rows` and `columns`. */
-static __attribute__((noinline, cold, unused)) float gk_weakest_window(const float *const *pixels,
-                                                                       const float *gains,
-                                                                       int64_t channels,
-                                                                       int64_t rows,
-                                                                       int64_t columns) {
-    float energies[36], weakest = GK_INFINITY;
+/* The exact test for a 4 by 4 tile. The image ends after `rows` and `columns`. */
+static __attribute__((noinline, unused)) int gk_dwarfs_a_window(const float *const *pixels,
+                                                                const float *gains,
+                                                                int64_t channels, int64_t rows,
+                                                                int64_t columns) {
+    float energies[36], whole = 0;
     GK_ROLLED for (int k = 0; k < 36; k++) {
         vf32 sum = {0};
         GK_ROLLED for (int64_t c = 0; c < channels; c += GK_LANES) {
             vf32 x = load_masked_f32(pixels[k] + c, first_lanes(channels - c));
             sum = fma_f32(x * load_f32(gains + c), x, sum);
         }
-        energies[k] = gk_lane_sum(sum);
+        whole += energies[k] = gk_lane_sum(sum);
     }
     GK_ROLLED for (int y = 0; y < gk_min(rows, 4); y++)
         GK_ROLLED for (int x = 0; x < gk_min(columns, 4); x++) {
             float window = 0;
             GK_UNROLLED for (int k = 0; k < 9; k++) window += energies[(y + k / 3) * 6 + x + k % 3];
-            weakest = window < weakest ? window : weakest;
+            if (whole > GK_MOST_ENERGY * window) return 1;
         }
-    return weakest;
+    return !(whole < GK_INFINITY);
 }
 
 GK_INLINE int gk_has_outlier(int tile, const gk_tile_energy *energy, const float *const *pixels,
                              const float *gains, int64_t channels, int64_t rows, int64_t columns) {
-    const vf32 *central = energy->central;
-    vf32 middle = (central[0] + central[1]) + (central[2] + central[3]);
-    float whole = gk_lane_sum(energy->others + middle);
-    if (!(whole < GK_INFINITY)) return 1;
-    if (tile == 2) return 0;
+    if (tile == 2) return !all_lanes(energy->others < GK_INFINITY);
     /* The central pixels bound every window from below, which nearly always settles it. */
-    int is_even = 1;
-    GK_UNROLLED for (int k = 0; k < 4; k++)
-        is_even &= whole <= GK_MOST_ENERGY * gk_lane_sum(central[k]);
-    if (is_even) return 0;
-    return whole > GK_MOST_ENERGY * gk_weakest_window(pixels, gains, channels, rows, columns);
+    const vf32 *c = energy->central;
+    vf32 least = at_most_f32(at_most_f32(c[0], c[1]), at_most_f32(c[2], c[3]));
+    vf32 whole = energy->others + (c[0] + c[1]) + (c[2] + c[3]);
+    if (__builtin_expect(gk_lane_sum(GK_MOST_ENERGY * least - whole) >= 0, 1)) return 0;
+    return gk_dwarfs_a_window(pixels, gains, channels, rows, columns);
 }
 
 /* One vector of filters of one tile, two rows at a time. `weights` holds the 9 taps by channels. */

@@ -3,8 +3,8 @@
  * transform of the weights. */
 #pragma once
 
+#include "kernel.h"
 #include "outliers.h"
-#include "vector.h"
 
 #define GK_NEAR_POINT 0.625f
 #define GK_FAR_POINT 1.5f
@@ -56,6 +56,9 @@ GK_INLINE void gk_winograd_input(int tile, const float *const *pixels, int64_t c
             gk_count_pixel(tile, y, x, line[x], gain, squares, energy);
         }
         gk_winograd_spread(tile, line, half + y, n);
+        /* Otherwise the compiler puts off the squares, and spills every pixel until then. */
+        GK_SETTLE(squares[0]);
+        GK_SETTLE(squares[1]);
     }
     energy->others = fma_f32(squares[0] + squares[1], gain, energy->others);
     GK_UNROLLED for (int x = 0; x < 6; x++) if (x < n) {

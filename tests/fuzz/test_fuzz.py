@@ -20,6 +20,10 @@ from tests.fuzz.trial import examine
 from tests.fuzz.worker import Worker
 from tests.onnx_models import node, random
 
+wide_and_narrow = pytest.mark.parametrize(
+    "target", ["native", "x86-64-v3"] if os.uname().machine == "x86_64" else ["native"]
+)
+
 
 @pytest.fixture(scope="module")
 def worker():
@@ -90,7 +94,7 @@ def test_a_planted_stray_read_is_caught(sanitized, pattern, replacement):
     assert "AddressSanitizer" in finding.detail
 
 
-@pytest.mark.parametrize("target", ["native", "x86-64-v3"][: 1 + (os.uname().machine == "x86_64")])
+@wide_and_narrow
 def test_a_planted_overrun_of_one_element_in_the_arena_is_caught(sanitized, worker, target):
     """The masked store at a row's end writes one lane too many, which changes no result."""
     case = Case(
@@ -161,3 +165,19 @@ def test_values_one_ulp_apart_may_tie():
 def test_an_axis_of_at_most_one_element_is_not_read_when_it_has_none(sanitized, reader):
     nodes = [node("NonZero", "x", "where"), node("Transpose", "where", "a"), node(reader, "a", "y")]
     assert sanitized.call(examine, Case(nodes, ["y"], [{"x": np.array([False])}])) is None
+
+
+@wide_and_narrow
+def test_the_scores_of_a_narrow_last_panel_have_room(sanitized, target):
+    nodes = [
+        node("MatMul", "q,k", "a"),
+        node("Mul", "a,scale", "b"),
+        node("Softmax", "b", "c", axis=-1),
+        node("MatMul", "c,v", "y"),
+    ]
+    shapes = {"q": (1, 1, 17, 24), "k": (1, 1, 24, 2), "v": (1, 1, 2, 40)}
+    feeds = {name: random(*shape, seed=k) for k, (name, shape) in enumerate(shapes.items())}
+    for choices in range(980, 990):
+        setting = Setting(target, threads=2, choices=choices)
+        case = Case(nodes, ["y"], [feeds], {"scale": np.float32(0.2)}, setting=setting)
+        assert sanitized.call(examine, case) is None

@@ -98,9 +98,12 @@ class FlashAttention(Attention):
 
     def scratch_parts(self) -> dict[str, Size]:
         """In bytes. `values` is a head's, side by side, and `copied` counts how many are there."""
+        # A narrower panel has a taller tile, and a block's last tile is stored whole.
+        tiled = [self.tile(x) for x in self._kinds()]
+        scores = (-(-self.blocking.keys // x.height) * x.height * x.vectors for x in tiled)
         counts = {
             "queries": self.depth * self.width,
-            "scores": self.blocking.keys * self.width,
+            "scores": max(scores, default=0) * self.context.lanes,
             "sums": self.value_depth * self.width,
             "factors": self.width,
             "values": self.keys * self.value_stride,

@@ -31,14 +31,13 @@ def scan_slices(
     for sequence in sequences[1:]:
         length = scope.require_equal(length, sequence.shape[0], "the sequences' lengths must agree")
 
-    def body(iteration: Tensor, carried: Sequence[Tensor]) -> control.Step:
+    def body(iteration: Tensor, holds: Tensor, *carried: Tensor) -> list[Value]:
         results = step(*carried, *(gather(sequence, iteration) for sequence in sequences))
         if len(results) < len(states):
             raise InputError(f"its body has {len(results)} outputs for {len(states)} states")
-        return constant(True), results[: len(states)], results[len(states) :]
+        return [holds, *results]
 
-    results = control.loop(size_scalar(length), constant(True), states, body)
-    return results[: len(states)] + [narrow(x, 0, 0, length) for x in results[len(states) :]]
+    return require_tensors(while_loop(size_scalar(length), None, states, body))
 
 
 def while_loop(

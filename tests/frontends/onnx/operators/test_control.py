@@ -160,6 +160,20 @@ def test_scan_axes_and_directions():
     check_model(model, {"x": X, "start": X[0]}, {"x": random(9, 3), "start": X[1]})
 
 
+def test_scan_whose_state_takes_the_open_size_of_a_loops_result():
+    grow = [node("Concat", "v,v", "w", axis=0), node("Identity", "go_i", "on")]
+    step = [node("Add", "grown,a", "next"), node("Neg", "state", "out")]
+    body = make_graph(step, dict.fromkeys(("state", "a"), FLOATS), ["next", "out"])
+    nodes = [
+        loop_node("count,,x", "grown", grow, {"v": FLOATS}, "on,w"),
+        node("Scan", "start,x", "y,z", body=body, num_scan_inputs=1),
+    ]
+    start = random(8, 3)
+    model = model_of(nodes, "y,z", count=COUNT, start=start)
+    states = [start, *(np.tile(X, (2, 1)) + row for row in X)]
+    assert_same(run(model, {**counts(1)[0], "start": start}), [states[-1], -np.stack(states[:-1])])
+
+
 def test_scan_with_a_batch_axis():
     feeds = {"start": random(2, 3), "x": random(2, 4, 3)}
     scan = node("Scan", ",start,x,x", "y,z", body=scan_body(), num_scan_inputs=2, directions=[0, 1])

@@ -5,6 +5,7 @@ and a tolerance that allows for this hides faults in every other element. So the
 again, with noise on each inexact result, and an element may differ by as much as it moves there.
 """
 
+import copy
 from unittest import mock
 
 import ml_dtypes
@@ -28,15 +29,22 @@ _PRODUCTS = primitives.Matmul | primitives.Conv | primitives.Attention
 
 
 class Expectation:
-    """The evaluator's results for some feeds, and the samples that have been needed so far.
+    """The evaluator's results for some feeds, and the samples that have been needed so far."""
 
-    With `rough`, float64 is trusted no further than float32.
-    """
-
-    def __init__(self, graph, feeds, rough=False):
-        self._graph, self._feeds, self._rough = graph, feeds, rough
+    def __init__(self, graph, feeds):
+        self._graph, self._feeds = graph, feeds
+        self._rough = self._plain_sums = False
         self.results = evaluate(graph, feeds)
         self._samples = []
+
+    def for_reference(self, rough):
+        """What to expect of another runtime, whose sums lose digits as they grow longer.
+
+        With `rough`, its float64 is trusted no further than float32.
+        """
+        other = copy.copy(self)
+        other._rough, other._plain_sums, other._samples = rough, True, []
+        return other
 
     def difference(self, position, found):
         """Says how `found` differs from the result at this position, if rounding cannot explain."""
@@ -78,7 +86,7 @@ class Expectation:
                 return value
             read = tensor.op.direct_operands if isinstance(tensor.op, _PRODUCTS) else None
             operands = [evaluator.values[x] for x in read or tensor.op.operands]
-            noise = _noise(tensor, np.asarray(value), operands, self._rough)
+            noise = _noise(tensor, np.asarray(value), operands, self._rough, self._plain_sums)
             if noise is None:
                 return value
             noise = np.maximum(np.nan_to_num(noise, posinf=0), np.finfo(float).tiny)
@@ -128,7 +136,7 @@ def _typical(array):
     return float(np.sqrt(np.mean(_magnitudes(array) ** 2))) if array.size else 0.0
 
 
-def _noise(tensor, value, operands, rough):
+def _noise(tensor, value, operands, rough, plain_sums):
     """The most that an implementation may be off in each element, or None if it must be exact."""
     op, size = tensor.op, _magnitudes(value)
     if isinstance(op, _PRODUCTS):
@@ -150,10 +158,15 @@ def _noise(tensor, value, operands, rough):
         if names - _ROUNDED:
             # Runtimes approximate the tails of sigmoid, erf and the like to an absolute error.
             size = size + 0.1
+            if value.itemsize == 2 and names & {"mod", "fmod"}:
+                # Compiled code keeps the dividend in float32, and the remainder inherits the gap.
+                size = size + max(_magnitudes(x).max(initial=0) for x in operands)
         elif value.itemsize > 2 and value.size > 3 and _is_short(value):
             return None
         elif sums or len(names) > 1:
             size = size + max((_typical(x) for x in operands if is_float(x.dtype)), default=0)
+            if sums and plain_sums:
+                size = size * np.sqrt(max(np.size(x) for x in [value, *operands]) / value.size)
     else:
         return None
     limits = ml_dtypes.finfo(np.float32 if rough and value.itemsize == 8 else value.dtype)

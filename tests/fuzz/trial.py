@@ -48,10 +48,9 @@ def examine(case):
         verify(graph)
         expectations = references
         if not case.extreme:
-            expectations = outside = [Expectation(graph, list(x.values())) for x in case.feeds]
+            expectations = [Expectation(graph, list(x.values())) for x in case.feeds]
             stage = "reference"
-            if case.operators & ROUGH:
-                outside = [Expectation(graph, list(x.values()), rough=True) for x in case.feeds]
+            outside = [x.for_reference(rough=bool(case.operators & ROUGH)) for x in expectations]
             for expectation, run in zip(outside, references, strict=True):
                 _compare(case, expectation, run)
         for optimize in (False, True):

@@ -27,7 +27,7 @@ def _chosen(text: str, known: Collection[str], **groups: Collection[str]) -> tup
     return tuple(dict.fromkeys(names))
 
 
-def _settings(pairs: list[str]) -> dict[str, str]:
+def parse_settings(pairs: list[str]) -> dict[str, str]:
     if not all("=" in pair for pair in pairs):
         raise typer.BadParameter("write each as NAME=VALUE", param_hint="--option")
     return dict(pair.split("=", 1) for pair in pairs)
@@ -66,7 +66,7 @@ def main(
         round_seconds=round_seconds,
         open_axes=open_axes,
         warm_cache=warm_cache,
-        options=_settings(option or []),
+        options=parse_settings(option or []),
     )
     files = [(json, report.as_json), (markdown, report.as_markdown), (svg, chart.as_svg)]
     for path, _ in files:

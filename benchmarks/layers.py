@@ -9,7 +9,9 @@ from dataclasses import dataclass
 
 import numpy as np
 import onnx
-from onnx import TensorProto, helper, numpy_helper
+from onnx import TensorProto, helper
+
+from benchmarks.builder import Builder
 
 WIDTHS = (384, 512, 768, 1024)
 # None leaves the batch and the length open, as most exported models do.
@@ -23,36 +25,6 @@ EXPANSION = 4
 MAX_FLOPS = 2e9
 # What the tuner takes an open length to be.
 _OPEN_LENGTH = 128
-
-
-class _Builder:
-    def __init__(self) -> None:
-        self.nodes: list[onnx.NodeProto] = []
-        self.constants: list[TensorProto] = []
-        self._random = np.random.default_rng(0)
-
-    def node(self, op: str, *inputs: str, **attributes: object) -> str:
-        name = f"{op}_{len(self.nodes)}"
-        self.nodes.append(helper.make_node(op, inputs, [name], name, **attributes))
-        return name
-
-    def constant(self, value: np.ndarray) -> str:
-        self.constants.append(numpy_helper.from_array(value, f"constant_{len(self.constants)}"))
-        return self.constants[-1].name
-
-    def weights(self, *shape: int, fan_in: int = 1) -> str:
-        values = self._random.standard_normal(shape, np.float32)
-        return self.constant(values * np.float32(fan_in**-0.5))
-
-    def linear(self, x: str, inputs: int, outputs: int) -> str:
-        product = self.node("MatMul", x, self.weights(inputs, outputs, fan_in=inputs))
-        return self.node("Add", product, self.weights(outputs))
-
-    def conv(self, x: str, inputs: int, outputs: int, kernel: int, groups: int = 1) -> str:
-        depth = inputs // groups
-        filters = self.weights(outputs, depth, kernel, kernel, fan_in=depth * kernel**2)
-        bias = self.weights(outputs)
-        return self.node("Conv", x, filters, bias, group=groups, pads=[kernel // 2] * 4)
 
 
 @dataclass(frozen=True)
@@ -70,7 +42,7 @@ class TransformerBlock:
     def flops(self) -> int:
         return 2 * (self.tokens or _OPEN_LENGTH) * (4 + 2 * EXPANSION) * self.width**2
 
-    def add_to(self, graph: _Builder, x: str) -> str:
+    def add_to(self, graph: Builder, x: str) -> str:
         width, node = self.width, graph.node
 
         def norm(y: str) -> str:
@@ -108,7 +80,7 @@ class ConvolutionBlock:
     def flops(self) -> int:
         return 2 * self.side**2 * (9 + 2 * EXPANSION) * self.channels**2
 
-    def add_to(self, graph: _Builder, x: str) -> str:
+    def add_to(self, graph: Builder, x: str) -> str:
         channels, wide, node = self.channels, EXPANSION * self.channels, graph.node
         x = node("Transpose", x, perm=[0, 3, 1, 2])
         y = node("Relu", graph.conv(x, channels, channels, kernel=3))
@@ -141,7 +113,7 @@ def block_groups() -> dict[str, list[Block]]:
 
 def model_of(blocks: Sequence[Block]) -> onnx.ModelProto:
     """Each block has an input and an output of its own."""
-    graph, inputs, outputs = _Builder(), [], []
+    graph, inputs, outputs = Builder(np.random.default_rng(0)), [], []
     previous = graph.constant(np.array(1, np.float32))
     for position, block in enumerate(blocks):
         inputs.append(helper.make_tensor_value_info(f"x{position}", TensorProto.FLOAT, block.shape))

@@ -13,6 +13,7 @@ from graphkiln.banks.lookup import BankAdviser, search_order
 from graphkiln.decisions import DEFAULT, Adviser, Decisions
 from graphkiln.frontends import ImportedModel, import_model
 from graphkiln.frontends.common.signature import input_specs, open_size_names, output_specs
+from graphkiln.ir.sizes import forget_answers
 from graphkiln.options import Options
 from graphkiln.passes.buckets import bucket_sizes, specialise
 from graphkiln.passes.dumps import Dumps
@@ -48,8 +49,11 @@ def compile_model(
     chosen, banks = chosen_targets(options), search_order(options)
     advice = {x: [*advisers, BankAdviser(banks, x.name, options.threads)] for x in chosen}
     report("Reading", 0, 1)
-    model = import_model(source, example_inputs, shapes=shapes, inputs=inputs, outputs=outputs)
-    file, _ = build(model, buckets or {}, options, advice, report)
+    try:
+        model = import_model(source, example_inputs, shapes=shapes, inputs=inputs, outputs=outputs)
+        file, _ = build(model, buckets or {}, options, advice, report)
+    finally:
+        forget_answers()
     return Model(file, threads=options.threads, max_memory_bytes=options.max_memory_bytes)
 
 

@@ -1,7 +1,7 @@
 """Rough figures for cost models: typical values of open sizes, and the work in an expression."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from graphkiln.ir import expr, sizes
 from graphkiln.ir.expr import Call, Cast, Expr, Fold, Load
@@ -19,6 +19,7 @@ class Estimate:
     """Call it with a size. Only speed may depend on the answer."""
 
     typical: Mapping[tuple[int, str], int]
+    _known: dict[Size, int] = field(default_factory=dict, compare=False, repr=False)
 
     @staticmethod
     def of(graph: Graph) -> "Estimate":
@@ -40,6 +41,13 @@ class Estimate:
         return Estimate(typical)
 
     def __call__(self, size: Size) -> int:
+        if isinstance(size, int):
+            return max(size, 0)
+        if size not in self._known:
+            self._known[size] = self._evaluated(size)
+        return self._known[size]
+
+    def _evaluated(self, size: Size) -> int:
         values: dict[sizes.Atom, Size] = {
             x: min(max(self.typical.get(x.identity, _TYPICAL_LENGTH), x.low), x.high)
             for x in symbols_of(size)

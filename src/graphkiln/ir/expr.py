@@ -7,9 +7,7 @@ here, which check types and fold what is already known.
 from __future__ import annotations
 
 import itertools
-import weakref
 from collections.abc import Iterator, Sequence
-from functools import cached_property
 from typing import TYPE_CHECKING, Any, Literal, Self, TypeAlias
 
 import numpy as np
@@ -18,6 +16,7 @@ from graphkiln.errors import InputError, UnsupportedError
 from graphkiln.ir import dtypes, scope, sizes
 from graphkiln.ir.dtypes import BOOL, INT32, INT64, DType
 from graphkiln.ir.functions import FUNCTIONS
+from graphkiln.ir.interning import Interned, cached
 from graphkiln.ir.sizes import Atom, Index, Shape, Size, Sym
 
 if TYPE_CHECKING:
@@ -26,24 +25,15 @@ if TYPE_CHECKING:
 Number: TypeAlias = bool | int | float
 Combine: TypeAlias = Literal["add", "mul", "max", "min"]
 
-_interned: weakref.WeakValueDictionary[tuple[Any, ...], Any] = weakref.WeakValueDictionary()
 _serials = itertools.count()
 
 
-class Expr:
-    __match_args__: tuple[str, ...] = ()
+class Expr(Interned):
     dtype: DType
     serial: int
 
-    def __new__(cls, *fields: Any) -> Self:
-        # `repr` tells 0.0 from -0.0, and makes NaN equal to itself.
-        key = (cls, repr(fields[0]), fields[1]) if cls is Const else (cls, *fields)
-        self: Self | None = _interned.get(key)
-        if self is None:
-            self = _interned[key] = super().__new__(cls)
-            self.__dict__.update(zip(cls.__match_args__, fields, strict=True))
-            self.serial = next(_serials)
-        return self
+    def _derive(self) -> None:
+        self.serial = next(_serials)
 
     @property
     def children(self) -> tuple[Expr, ...]:
@@ -53,16 +43,22 @@ class Expr:
     def sizes(self) -> Shape:
         return ()
 
-    @cached_property
+    @cached
     def lookups(self) -> tuple[Lookup, ...]:
         """The data-dependent indices in this node's own sizes."""
-        found = (atom for size in self.sizes for atom in sizes.atoms(size))
+        from_data = (size for size in self.sizes if isinstance(size, Sym) and size.reads_data)
+        found = (atom for size in from_data for atom in sizes.atoms(size))
         return tuple(dict.fromkeys(atom for atom in found if isinstance(atom, Lookup)))
 
-    @cached_property
+    @cached
     def free(self) -> frozenset[Atom]:
         """The symbols and loop variables that this expression depends on."""
         return sizes.free_of(*self.sizes).union(*(child.free for child in self.children))
+
+    @cached
+    def descendants(self) -> tuple[Expr, ...]:
+        """What `walk` gives before this node."""
+        return tuple(_depth_first(self))[:-1]
 
     def __add__(self, other: Operand) -> Expr:
         return call("add", self, other)
@@ -98,6 +94,10 @@ Operand: TypeAlias = Expr | Number | Sym
 class Const(Expr):
     __match_args__ = ("value", "dtype")
     value: Number
+
+    def __new__(cls, value: Number, dtype: DType) -> Self:
+        # `repr` tells 0.0 from -0.0, and makes NaN equal to itself.
+        return cls._under((cls, repr(value), dtype), value, dtype)
 
 
 class SizeValue(Expr):
@@ -193,7 +193,7 @@ class Fold(Expr):
     def sizes(self) -> Shape:
         return tuple(variable.extent for variable in self.variables)
 
-    @cached_property
+    @cached
     def free(self) -> frozenset[Atom]:
         return (self.body.free | sizes.free_of(*self.sizes)) - set(self.variables)
 
@@ -205,11 +205,17 @@ class Lookup(sizes.Ranged):
     count `from_end`. With none, the value is clamped into range.
     """
 
-    def __init__(self, value: Expr, extent: Size, node: str | None, from_end: bool = True) -> None:
-        super().__init__(extent)
-        self.value, self.node, self.from_end = value, node, from_end
-        self.key = (7, value.serial, sizes.key_of(extent), node is None, node or "", from_end)
-        self.free = value.free | sizes.free_of(extent)
+    __match_args__ = ("value", "extent", "node", "from_end")
+    value: Expr
+    node: str | None
+    from_end: bool
+
+    def _derive(self) -> None:
+        super()._derive()
+        blame = (self.node is None, self.node or "")
+        self.key = (7, self.value.serial, sizes.key_of(self.extent), *blame, self.from_end)
+        self.free = self.value.free | sizes.free_of(self.extent)
+        self.reads_data = True
 
     def __repr__(self) -> str:
         return f"lookup({self.extent})"
@@ -217,6 +223,10 @@ class Lookup(sizes.Ranged):
 
 def walk(*roots: Expr) -> Iterator[Expr]:
     """Every distinct subexpression, those inside indices too, children first."""
+    return iter((*roots[0].descendants, *roots)) if len(roots) == 1 else _depth_first(*roots)
+
+
+def _depth_first(*roots: Expr) -> Iterator[Expr]:
     seen: set[Expr] = set()
     stack = [(root, False) for root in reversed(roots)]
     while stack:
@@ -226,8 +236,9 @@ def walk(*roots: Expr) -> Iterator[Expr]:
         elif expr not in seen:
             seen.add(expr)
             stack.append((expr, True))
-            inner = (*(lookup.value for lookup in expr.lookups), *expr.children)
-            stack.extend((child, False) for child in reversed(inner))
+            stack += [(child, False) for child in reversed(expr.children)]
+            if expr.lookups:
+                stack += [(lookup.value, False) for lookup in reversed(expr.lookups)]
 
 
 def loads(*roots: Expr) -> list[Load]:

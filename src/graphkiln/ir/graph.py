@@ -82,15 +82,16 @@ class Graph:
         """The live tensors, each after its dependencies. Dead code is whatever this leaves out."""
         order: list[Tensor] = []
         seen: set[Tensor] = set()
-        stack = [(root, False) for root in reversed(self.roots())]
+        stack: list[tuple[Tensor | None, Iterator[Tensor]]] = [(None, iter(self.roots()))]
         while stack:
-            tensor, finished = stack.pop()
-            if finished:
-                order.append(tensor)
-            elif tensor not in seen:
-                seen.add(tensor)
-                stack.append((tensor, True))
-                stack.extend((x, False) for x in reversed(self.dependencies(tensor)))
+            for tensor in stack[-1][1]:
+                if tensor not in seen:
+                    seen.add(tensor)
+                    stack.append((tensor, iter(self.dependencies(tensor))))
+                    break
+            else:
+                if finished := stack.pop()[0]:
+                    order.append(finished)
         return order
 
     def users(self) -> dict[Tensor, list[Tensor]]:

@@ -1,7 +1,7 @@
 """Carries graphs to another process of the same graphkiln. This is no file format.
 
-A plain pickle would recurse as deep as the graph, and would bring along hashes and serial numbers
-that hold only in the process that made them.
+A plain pickle would recurse as deep as the graph, and would bring along serial numbers that
+hold only in the process that made them.
 """
 
 import io
@@ -10,7 +10,6 @@ from dataclasses import fields
 from typing import Any
 
 from graphkiln.ir import scope, sizes
-from graphkiln.ir.expr import Expr, Lookup
 from graphkiln.ir.primitives import Op
 from graphkiln.ir.tensor import Tensor
 
@@ -28,20 +27,10 @@ class _Packer(pickle.Pickler):
             case Tensor():
                 self.blanks.append(value)
                 return _blank, ()
-            case Expr():
-                return type(value), tuple(getattr(value, x) for x in value.__match_args__)
             case Op():
                 return type(value), tuple(getattr(value, x.name) for x in fields(value))
             case sizes.Symbol():
                 return _symbol, (value.name, value.low, value.high, value.serial, self._serials)
-            case sizes.Index():
-                return sizes.Index, (value.number, value.extent)
-            case Lookup():
-                return Lookup, (value.value, value.extent, value.node, value.from_end)
-            case sizes.Binary():
-                return type(value), value.operands
-            case sizes.Polynomial():
-                return sizes.Polynomial, (value.terms,)
         return NotImplemented
 
 

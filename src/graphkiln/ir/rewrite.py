@@ -31,6 +31,15 @@ class Rewriter:
         self.done: dict[Expr, Expr] = {}
 
     def size(self, size: Size) -> Size:
+        if not isinstance(size, Sym):
+            return size
+        if size.reads_data:
+            return self._transformed(size)
+        values = self.values
+        pairs = [part for atom in size.free if atom in values for part in (atom, values[atom])]
+        return _replaced(size, *pairs) if pairs else size
+
+    def _transformed(self, size: Size) -> Size:
         result = sizes.transform(size, self._atom)
         return size if result is size else rejoin(result)
 
@@ -83,6 +92,12 @@ class Rewriter:
         if isinstance(part, Expr):
             return self.expr(part)
         return self.size(part) if isinstance(part, Sym) else part
+
+
+@sizes.memoized
+def _replaced(size: Size, *pairs: Any) -> Size:
+    """`pairs` holds atoms and their values, in turn."""
+    return Rewriter(dict(zip(pairs[::2], pairs[1::2], strict=True)))._transformed(size)
 
 
 def bind(variables: Sequence[Size], values: Sequence[Size]) -> dict[Atom, Size]:

@@ -140,7 +140,7 @@ def require_equal(a: Size, b: Size, what: str) -> Size:
     """Demand that two sizes are equal, and return the simpler of them."""
     if a == b:
         return a
-    simple, other = sorted((a, b), key=lambda x: (len(list(sizes.atoms(x))), sizes.key_of(x)))
+    simple, other = sorted((a, b), key=lambda x: (sizes.atom_count(x), sizes.key_of(x)))
     if isinstance(other, sizes.Min) and simple in other.operands:
         # A slice of a table, such as position embeddings, that was cut short by the table's end.
         limit = other.b if simple == other.a else other.a

@@ -13,6 +13,7 @@ from graphkiln.ir import expr, limits, scope, sizes
 from graphkiln.ir.addressing import flatten, indices_of, unflatten
 from graphkiln.ir.dtypes import DType
 from graphkiln.ir.expr import Expr, Load, Number
+from graphkiln.ir.interning import cached
 from graphkiln.ir.primitives import Constant, Map, Op
 from graphkiln.ir.sizes import Shape, Size, Sym
 
@@ -32,11 +33,11 @@ class Tensor:
     def rank(self) -> int:
         return len(self.shape)
 
-    @property
+    @cached
     def size(self) -> Size:
         return sizes.product(self.shape)
 
-    @property
+    @cached
     def indices(self) -> Shape:
         """The loop variables in terms of which this tensor's body is written."""
         return indices_of(self.shape)

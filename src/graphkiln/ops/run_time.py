@@ -66,7 +66,7 @@ def _common(extents: Sequence[Size]) -> Size:
         return candidates[0]
     # An empty axis beats one of size 1.
     size = reduce(sizes.maximum, candidates) * sizes.minimum(reduce(sizes.minimum, candidates), 1)
-    if len(list(sizes.atoms(size))) <= _LONGEST_FORMULA:
+    if sizes.atom_count(size) <= _LONGEST_FORMULA:
         return size
     return build.bind_sizes(size_scalar(size))[0]
 

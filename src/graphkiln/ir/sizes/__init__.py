@@ -1,11 +1,12 @@
 """One integer algebra for shapes, indices and buffer sizes.
 
-A `Size` is an `int` or a polynomial over atoms, kept in a normal form, so `==` compares structure
-and a fixed shape is just the case where everything has folded to numbers. Division rounds down.
-Divisors are never negative; a zero divisor occurs only among the sizes of an empty tensor, and
-gives 0.
+A `Size` is an `int` or a polynomial over atoms, kept in a normal form and interned, so equal sizes
+are one object. A fixed shape is just the case where everything has folded to numbers.
+Division rounds down. Divisors are never negative; a zero divisor occurs only among the sizes of an
+empty tensor, and gives 0.
 """
 
+from graphkiln.ir.sizes.memo import forget_answers, memoized
 from graphkiln.ir.sizes.prove import at_most, within
 from graphkiln.ir.sizes.simplify import (
     ceildiv,
@@ -31,6 +32,7 @@ from graphkiln.ir.sizes.terms import (
     Size,
     Sym,
     Symbol,
+    atom_count,
     atoms,
     exact_quotient,
     factors,

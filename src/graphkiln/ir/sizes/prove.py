@@ -1,5 +1,6 @@
 """Proves inequalities between sizes."""
 
+from graphkiln.ir.sizes.memo import memoized
 from graphkiln.ir.sizes.terms import (
     Atom,
     Binary,
@@ -14,7 +15,6 @@ from graphkiln.ir.sizes.terms import (
     free_of,
     interval,
     key_of,
-    memoized,
     split,
     transform,
 )
@@ -22,6 +22,7 @@ from graphkiln.ir.sizes.terms import (
 _PROOF_DEPTH = 12
 
 
+@memoized
 def at_most(a: Size, b: Size) -> bool:
     """Whether `a <= b` can be proved. False means "not known"."""
     return _nonnegative(b - a, _PROOF_DEPTH)
@@ -40,9 +41,11 @@ def _nonnegative(size: Size, depth: int) -> bool:
     if low >= 0 or high < 0 or depth == 0:
         return low >= 0
     for atom in sorted(factors(size), key=key_of, reverse=True):
+        if isinstance(atom, Symbol):
+            continue
         slope, rest = split(size, atom)
         least, most = interval(slope)
-        if isinstance(atom, Symbol) or atom in factors(slope):
+        if atom in factors(slope):
             continue
         rising = least >= 0 or (most > 0 and _nonnegative(slope, depth // 4))
         if not (rising or most <= 0 or _nonnegative(-slope, depth // 4)):

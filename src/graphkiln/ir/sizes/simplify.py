@@ -2,7 +2,9 @@
 
 import math
 from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
+from graphkiln.ir.sizes.memo import memoized
 from graphkiln.ir.sizes.prove import at_most, within
 from graphkiln.ir.sizes.terms import (
     Atom,
@@ -13,12 +15,12 @@ from graphkiln.ir.sizes.terms import (
     Min,
     Mod,
     Size,
+    Sym,
     exact_quotient,
     from_terms,
     index,
     interval,
     key_of,
-    memoized,
     split,
     terms_of,
     transform,
@@ -83,6 +85,12 @@ def mod(a: Size, b: Size) -> Size:
     return Mod(rest, b)
 
 
+# The class cannot define these itself, since simplifying and proving are written in terms of it.
+Sym.__floordiv__, Sym.__rfloordiv__ = floordiv, lambda b, a: floordiv(a, b)
+Sym.__mod__, Sym.__rmod__ = mod, lambda b, a: mod(a, b)
+
+
+@memoized
 def ceildiv(a: Size, b: Size) -> Size:
     return floordiv(a + b - 1, b)
 
@@ -114,12 +122,21 @@ _BUILDERS: dict[type[Binary], Callable[..., Size]] = {
 
 def substitute(size: Size, values: Mapping[Atom, Size]) -> Size:
     """Replace symbols and indices, all at once."""
+    return _substituted(size, *values, *values.values()) if isinstance(size, Sym) else size
+
+
+@memoized
+def _substituted(size: Sym, *atoms_then_values: Any) -> Size:
+    count = len(atoms_then_values) // 2
+    images = dict(zip(atoms_then_values[:count], atoms_then_values[count:], strict=True))
+    replaced = frozenset(images)
 
     def replace(atom: Atom) -> Size:
-        if atom in values:
-            return values[atom]
-        if atom.free.isdisjoint(values):
-            return atom
-        return rebuilt(atom, [substitute(operand, values) for operand in atom.operands])
+        if atom not in images:
+            if atom.free.isdisjoint(replaced):
+                return atom
+            images[atom] = rebuilt(atom, [transform(x, replace) for x in atom.operands])
+        image: Size = images[atom]
+        return image
 
     return transform(size, replace)

@@ -4,123 +4,110 @@ from __future__ import annotations
 
 import math
 import operator
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from functools import cached_property, lru_cache, reduce, wraps
-from typing import Any, TypeAlias, TypeVar, cast
+from collections.abc import Callable, Iterable, Mapping
+from functools import reduce
+from typing import Any, ClassVar, Self, TypeAlias
 
-# For `//` and `%`, which simplify. The package is complete by the time that they are used.
-from graphkiln.ir import sizes
+from graphkiln.ir.interning import Interned, cached
+from graphkiln.ir.sizes.memo import memoized
 
 Monomial: TypeAlias = "tuple[Atom, ...]"
 Interval: TypeAlias = tuple[float, float]
 
 MAX_AXIS = 2**31 - 1
-_MOST_MEMOIZED = 8192
-
-F = TypeVar("F", bound=Callable[..., Any])
 
 
-def memoized(function: F) -> F:
-    """A network asks the same few questions about its sizes in every layer and every pass."""
-    recall = lru_cache(_MOST_MEMOIZED, typed=True)(function)
-
-    @wraps(function)
-    def answer(*parts: Size) -> Any:
-        for size in parts:
-            if isinstance(size, Sym) and size.reads_data:
-                # Remembering it would keep its tensors alive, and the weights behind them.
-                return function(*parts)
-        return recall(*parts)
-
-    return cast(F, answer)
-
-
-class Sym:
-    """A size that is not a number. `key` identifies it, and orders terms."""
+class Sym(Interned):
+    """A size that is not a number. Equal ones are one object, and `key` orders them."""
 
     key: tuple[Any, ...]
     terms: Mapping[Monomial, int]
+    factors: tuple[Atom, ...]
+    interval: Interval
+    # The symbols and indices that it depends on.
+    free: frozenset[Atom]
+    # Its atoms, other than itself.
+    inner_atoms: tuple[Atom, ...] = ()
+    atom_count = 1
+    # Whether some part of it is an index that comes from a tensor.
+    reads_data = False
 
-    @cached_property
-    def _hash(self) -> int:
-        return hash(self.key)
-
-    def __hash__(self) -> int:
-        return self._hash
-
-    def __eq__(self, other: object) -> bool:
-        return self is other or (isinstance(other, Sym) and self.key == other.key)
+    # These need proofs, so `simplify` supplies them.
+    __floordiv__: ClassVar[Callable[[Sym, Size], Size]]
+    __rfloordiv__: ClassVar[Callable[[Sym, Size], Size]]
+    __mod__: ClassVar[Callable[[Sym, Size], Size]]
+    __rmod__: ClassVar[Callable[[Sym, Size], Size]]
 
     def __add__(self, other: Size) -> Size:
-        return _add(self, other) if isinstance(other, int | Sym) else NotImplemented
+        return _add(self, other) if isinstance(other, _SIZE) else NotImplemented
 
     def __mul__(self, other: Size) -> Size:
-        return _multiply(self, other) if isinstance(other, int | Sym) else NotImplemented
+        return _multiply(self, other) if isinstance(other, _SIZE) else NotImplemented
 
     __radd__ = __add__
     __rmul__ = __mul__
 
     def __neg__(self) -> Size:
-        return self * -1
+        return _multiply(self, -1)
 
     def __sub__(self, other: Size) -> Size:
-        return self + -other
+        return _subtract(self, other) if isinstance(other, _SIZE) else NotImplemented
 
     def __rsub__(self, other: Size) -> Size:
-        return -self + other
+        return _subtract(other, self) if isinstance(other, _SIZE) else NotImplemented
 
-    def __floordiv__(self, other: Size) -> Size:
-        return sizes.floordiv(self, other)
-
-    def __rfloordiv__(self, other: Size) -> Size:
-        return sizes.floordiv(other, self)
-
-    def __mod__(self, other: Size) -> Size:
-        return sizes.mod(self, other)
-
-    def __rmod__(self, other: Size) -> Size:
-        return sizes.mod(other, self)
-
-    @cached_property
-    def interval(self) -> Interval:
-        low = high = 0
-        for monomial, coefficient in self.terms.items():
-            start: Interval = (coefficient, coefficient)
-            part = reduce(_interval_product, (atom.interval for atom in monomial), start)
-            low, high = low + part[0], high + part[1]  # type: ignore[assignment]
-        return low, high
-
-    @cached_property
-    def free(self) -> frozenset[Atom]:
-        """The symbols and indices that this size depends on."""
-        return frozenset().union(*(atom.free for atom in factors(self)))
-
-    @cached_property
+    @cached
     def symbols(self) -> frozenset[Symbol]:
         return frozenset(atom for atom in self.free if isinstance(atom, Symbol))
-
-    @cached_property
-    def factors(self) -> tuple[Atom, ...]:
-        return tuple(dict.fromkeys(atom for monomial in self.terms for atom in monomial))
-
-    @cached_property
-    def reads_data(self) -> bool:
-        """Whether some part of it is an index that comes from a tensor."""
-        return any(isinstance(atom, Ranged) and not isinstance(atom, Index) for atom in atoms(self))
 
 
 Size: TypeAlias = int | Sym
 Shape: TypeAlias = tuple[Size, ...]
+_SIZE = (int, Sym)
 
 
 class Polynomial(Sym):
-    def __init__(self, terms: Mapping[Monomial, int]) -> None:
-        keyed = sorted((tuple(map(key_of, m)), c, m) for m, c in terms.items())
+    __match_args__ = ("terms",)
+
+    def __new__(cls, terms: Mapping[Monomial, int]) -> Self:
+        return cls._under(frozenset(terms.items()), terms)
+
+    def _derive(self) -> None:
+        keyed = sorted([(tuple(map(_KEY, m)), int(c), m) for m, c in self.terms.items()])
         self.terms = {monomial: c for _, c, monomial in keyed}
-        self.key = (9, tuple((key, c) for key, c, _ in keyed))
+        self.key = (9, tuple([term[:2] for term in keyed]))
+        self.factors = tuple({atom: None for monomial in self.terms for atom in monomial})
+        self.reads_data = any(map(_READS_DATA, self.factors))
+
+    @cached
+    def interval(self) -> Interval:
+        low: float = 0
+        high: float = 0
+        for monomial, coefficient in self.terms.items():
+            part: Interval = (coefficient, coefficient)
+            for atom in monomial:
+                part = _interval_product(part, atom.interval)
+            low, high = low + part[0], high + part[1]
+        return low, high
+
+    @cached
+    def free(self) -> frozenset[Atom]:
+        return free_of(*self.factors)
+
+    @cached
+    def inner_atoms(self) -> tuple[Atom, ...]:
+        return _atoms_of(self.factors)
+
+    @cached
+    def atom_count(self) -> int:
+        return sum(atom.atom_count for atom in self.factors)
 
     def __repr__(self) -> str:
         return format_terms(self, repr)
+
+
+_KEY = operator.attrgetter("key")
+_READS_DATA = operator.attrgetter("reads_data")
 
 
 class Atom(Sym):
@@ -132,18 +119,26 @@ class Atom(Sym):
     def terms(self) -> Mapping[Monomial, int]:  # type: ignore[override]
         return {(self,): 1}
 
-    @cached_property
-    def free(self) -> frozenset[Atom]:
-        return free_of(*self.operands)
+    @property
+    def factors(self) -> tuple[Atom, ...]:  # type: ignore[override]
+        return (self,)
 
 
 class Symbol(Atom):
     """A size that is known only at run time. Users' names have serial 0."""
 
-    def __init__(self, name: str, low: int = 0, high: int = MAX_AXIS, serial: int = 0) -> None:
-        self.name, self.low, self.high, self.serial = name, low, high, serial
-        self.key = (1, serial, name, low, high)
-        self.interval = (low, high)
+    __match_args__ = ("name", "low", "high", "serial")
+    name: str
+    low: int
+    high: int
+    serial: int
+
+    def __new__(cls, name: str, low: int = 0, high: int = MAX_AXIS, serial: int = 0) -> Self:
+        return super().__new__(cls, name, int(low), int(high), serial)
+
+    def _derive(self) -> None:
+        self.key = (1, self.serial, self.name, self.low, self.high)
+        self.interval = (self.low, self.high)
         self.free = frozenset((self,))
 
     @property
@@ -158,32 +153,49 @@ class Symbol(Atom):
 class Ranged(Atom):
     """An atom that lies in [0, extent)."""
 
-    def __init__(self, extent: Size) -> None:
-        self.extent = extent
-        self.operands = (extent,)
-        self.interval = (0, max(interval(extent)[1] - 1, 0))
+    extent: Size
+
+    def _derive(self) -> None:
+        if not isinstance(self.extent, Sym):
+            # NumPy's integers equal Python's, so all later users of this term would get one.
+            self.extent = int(self.extent)
+        self.operands = (self.extent,)
+        self.interval = (0, max(interval(self.extent)[1] - 1, 0))
+        self.reads_data = reads_data(self.extent)
 
 
 class Index(Ranged):
     """A loop variable. In an operation's body, index k counts along axis k."""
 
-    def __init__(self, number: int, extent: Size) -> None:
-        super().__init__(extent)
-        self.number = number
-        self.key = (2, number, key_of(extent))
-        self.free = free_of(extent) | {self}
+    __match_args__ = ("number", "extent")
+    number: int
+
+    def _derive(self) -> None:
+        super()._derive()
+        self.key = (2, self.number, key_of(self.extent))
+        self.free = free_of(self.extent) | {self}
 
     def __repr__(self) -> str:
         return f"i{self.number}"
 
 
 class Binary(Atom):
+    __match_args__ = ("a", "b")
+    a: Size
+    b: Size
     rank: int
 
-    def __init__(self, a: Size, b: Size) -> None:
-        self.a, self.b = self.operands = (a, b)
+    def _derive(self) -> None:
+        a, b = self.operands = (self.a, self.b)
         self.key = (self.rank, key_of(a), key_of(b))
         self.interval = self._interval(interval(a), interval(b))
+        self.free = free_of(a, b)
+        self.atom_count = 1 + atom_count(a) + atom_count(b)
+        self.reads_data = reads_data(a) or reads_data(b)
+
+    @cached
+    def inner_atoms(self) -> tuple[Atom, ...]:
+        return _atoms_of(self.operands)
 
     def _interval(self, a: Interval, b: Interval) -> Interval:
         raise NotImplementedError
@@ -259,17 +271,28 @@ def factors(size: Size) -> tuple[Atom, ...]:
     return size.factors if isinstance(size, Sym) else ()
 
 
-def atoms(size: Size) -> Iterator[Atom]:
-    """Every atom of a size, nested ones too."""
-    for atom in factors(size):
-        yield atom
-        if isinstance(atom, Binary):
-            yield from atoms(atom.a)
-            yield from atoms(atom.b)
+def atoms(size: Size) -> tuple[Atom, ...]:
+    """Every atom of a size once, nested ones too, each before those that first occur in it."""
+    if isinstance(size, Atom):
+        return (size, *size.inner_atoms)
+    return size.inner_atoms if isinstance(size, Sym) else ()
+
+
+def _atoms_of(parts: Iterable[Size]) -> tuple[Atom, ...]:
+    return tuple({atom: None for size in parts for atom in atoms(size)})
+
+
+def atom_count(size: Size) -> int:
+    """How long a size is when written out: an atom counts at each place where it is nested."""
+    return size.atom_count if isinstance(size, Sym) else 0
+
+
+def reads_data(size: Size) -> bool:
+    return isinstance(size, Sym) and size.reads_data
 
 
 def free_of(*parts: Size) -> frozenset[Atom]:
-    return frozenset().union(*(size.free for size in parts if isinstance(size, Sym)))
+    return frozenset().union(*[size.free for size in parts if isinstance(size, Sym)])
 
 
 def interval(size: Size) -> Interval:
@@ -277,7 +300,7 @@ def interval(size: Size) -> Interval:
 
 
 def _interval_product(a: Interval, b: Interval) -> Interval:
-    corners = [x * y for x in a for y in b]
+    corners = a[0] * b[0], a[0] * b[1], a[1] * b[0], a[1] * b[1]
     return min(corners), max(corners)
 
 
@@ -287,25 +310,38 @@ def index(number: int, extent: Size) -> Size:
 
 
 @memoized
-def _add(a: Size, b: Size) -> Size:
+def _add(*parts: Size) -> Size:
+    terms = dict(terms_of(parts[0]))
+    for part in parts[1:]:
+        for monomial, coefficient in terms_of(part).items():
+            terms[monomial] = terms.get(monomial, 0) + coefficient
+    return from_terms(terms)
+
+
+@memoized
+def _subtract(a: Size, b: Size) -> Size:
     terms = dict(terms_of(a))
     for monomial, coefficient in terms_of(b).items():
-        terms[monomial] = terms.get(monomial, 0) + coefficient
+        terms[monomial] = terms.get(monomial, 0) - coefficient
     return from_terms(terms)
 
 
 @memoized
 def _multiply(a: Size, b: Size) -> Size:
+    return from_terms(_multiplied(terms_of(a), terms_of(b)))
+
+
+def _multiplied(a: Mapping[Monomial, int], b: Mapping[Monomial, int]) -> dict[Monomial, int]:
     terms: dict[Monomial, int] = {}
-    for left, x in terms_of(a).items():
-        for right, y in terms_of(b).items():
-            monomial = tuple(sorted(left + right, key=key_of))
+    for left, x in a.items():
+        for right, y in b.items():
+            monomial = tuple(sorted(left + right, key=_KEY)) if left and right else left or right
             terms[monomial] = terms.get(monomial, 0) + x * y
-    return from_terms(terms)
+    return terms
 
 
 def total(parts: Iterable[Size]) -> Size:
-    return sum(parts)
+    return _add(0, *parts)
 
 
 def product(parts: Iterable[Size]) -> Size:
@@ -354,12 +390,24 @@ def exact_quotient(a: Size, b: Size) -> Size | None:
 
 def transform(size: Size, replace: Callable[[Atom], Size]) -> Size:
     """Rebuild a size from what `replace` gives for each of its top-level atoms."""
-    images = {atom: replace(atom) for atom in factors(size)}
-    if all(image == atom for atom, image in images.items()):
-        return size
-    return total(product((c, *map(images.__getitem__, m))) for m, c in terms_of(size).items())
+    if isinstance(size, Polynomial):
+        images = tuple(map(replace, size.factors))
+        return size if images == size.factors else _with_factors(size, *images)
+    return replace(size) if isinstance(size, Atom) else size
 
 
+@memoized
+def _with_factors(size: Polynomial, *images: Size) -> Size:
+    image_of = dict(zip(size.factors, map(terms_of, images), strict=True))
+    terms: dict[Monomial, int] = {}
+    for monomial, coefficient in size.terms.items():
+        start: Mapping[Monomial, int] = {(): coefficient}
+        for part, c in reduce(_multiplied, map(image_of.__getitem__, monomial), start).items():
+            terms[part] = terms.get(part, 0) + c
+    return from_terms(terms)
+
+
+@memoized
 def slope_of(size: Size, variable: Atom) -> Size | None:
     """How much a size grows when `variable` grows by one, if that is always the same."""
     if variable not in free_of(size):

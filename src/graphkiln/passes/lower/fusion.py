@@ -208,7 +208,7 @@ class _Fusion:
 
 
 def _length(indices: Iterable[Size]) -> int:
-    return sum(1 for index in indices for _ in sizes.atoms(index))
+    return sum(map(sizes.atom_count, indices))
 
 
 def _only_transposes(site: _Site) -> bool:

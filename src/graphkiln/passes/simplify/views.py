@@ -90,7 +90,7 @@ class _Composer:
 
 
 def is_unwieldy(node: Expr) -> bool:
-    return sum(1 for size in node.sizes for _ in sizes.atoms(size)) > _MOST_ATOMS
+    return sum(map(sizes.atom_count, node.sizes)) > _MOST_ATOMS
 
 
 def _flatten_concats(graph: Graph) -> None:

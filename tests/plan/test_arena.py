@@ -8,22 +8,27 @@ import pytest
 from graphkiln.ir.dtypes import FLOAT32
 from graphkiln.ir.primitives import Input
 from graphkiln.ir.tensor import Tensor
-from graphkiln.plan.arena import Lifetime, pack
+from graphkiln.plan import arena
+from graphkiln.plan.arena import pack
+from graphkiln.plan.interference import Lifetime
 from graphkiln.plan.model import Kernel
 from graphkiln.plan.streams import assign_streams
 
 
 def random_stage(draw, reuse=True):
     kernels, needs, lifetimes = [], [], []
+    sizes = [draw.randrange(5000) for _ in range(draw.choice([2, 40]))]
     for position in range(draw.randrange(1, 40)):
         recent = range(max(position - draw.choice([2, 6, 40]), 0), position)
         needs.append(draw.sample(recent, min(draw.randrange(4), len(recent))))
         reads = tuple(kernels[k].result for k in needs[-1])
         twin = draw.choice([None, *reads])
-        result = Tensor(Input(""), twin.shape if twin else [draw.randrange(5000)], FLOAT32)
+        result = Tensor(Input(""), twin.shape if twin else [draw.choice(sizes)], FLOAT32)
         kernel = Kernel(result, reads, (twin,) if twin else (), frozenset(), 0, draw.random() < 0.3)
         kernels.append(kernel)
-        lifetimes.append(Lifetime([result], 4 * result.size, [position], [position]))
+        lifetimes.append(
+            Lifetime([result], 4 * result.size, 4 * result.size, [position], [position])
+        )
         for k in needs[-1]:
             lifetimes[k].users.append(position)
     schedule = assign_streams(kernels, needs, draw.choice([1, 2, 4]))
@@ -38,7 +43,10 @@ def ancestors_of(stage):
 
 
 @pytest.mark.parametrize("seed", range(200))
-def test_live_buffers_never_overlap(seed):
+def test_live_buffers_never_overlap(seed, monkeypatch):
+    if seed % 2:
+        monkeypatch.setattr(arena, "_MOST_PAIRS", seed % 3 * 40)
+        monkeypatch.setattr(arena, "_PAIRS_FOR_A_BUFFER", 0)
     draw = random.Random(seed)
     stage, needs = random_stage(draw)
     before = ancestors_of(stage)
@@ -53,6 +61,7 @@ def test_live_buffers_never_overlap(seed):
         in_place = stage.tasks[old].kernel.result in stage.tasks[new].kernel.overwritable
         return users - ({new} if in_place else set()) <= before[new]
 
+    assert all(len({x.shape for x in slot.owners}) == 1 for slot in stage.slots)
     # The plan was made for other sizes than these.
     spans, ends = {}, []
     for slot in stage.slots:
@@ -71,3 +80,21 @@ def test_the_figures_are_in_order(seed):
     assert shared.live_peak_bytes <= shared.arena_bytes <= unshared.arena_bytes
     assert unshared.arena_bytes >= shared.unshared_bytes
     assert all(len(slot.owners) == 1 for slot in unshared.slots)
+
+
+def test_a_wide_stage_reuses_memory_with_few_constraints():
+    """Each branch makes a temporary and then a result, and the last kernel reads all results."""
+    branches, kernels, needs, lifetimes = 2000, [], [], []
+    for position in range(2 * branches + 1):
+        is_last = position == 2 * branches
+        needs.append(range(1, position, 2) if is_last else [position - 1] * (position % 2))
+        result = Tensor(Input(""), [16 if position % 2 else 1024], FLOAT32)
+        kernels.append(Kernel(result, (), (), frozenset(), 0, False))
+        lifetimes.append(
+            Lifetime([result], 4 * result.size, 4 * result.size, [position], [position])
+        )
+        for k in needs[-1]:
+            lifetimes[k].users.append(position)
+    stage = pack(assign_streams(kernels, needs, 4), lifetimes, reuse=True)
+    assert stage.arena_bytes <= 1.5 * stage.live_peak_bytes
+    assert sum(len(slot.above) for slot in stage.slots) < 20 * branches

@@ -2,11 +2,16 @@
 
 from dataclasses import dataclass
 
+from graphkiln.ir import scope, sizes
 from graphkiln.ir.addressing import Affine, dense_strides
 from graphkiln.ir.graph import Graph, symbols_of
 from graphkiln.ir.primitives import Concat
 from graphkiln.ir.sizes import Size, Symbol
 from graphkiln.ir.tensor import Tensor
+
+# A sum of more open sizes than this gets a name. Written out in the layout of each of n pieces, it
+# would make the code grow as n squared.
+_MOST_TERMS = 6
 
 
 @dataclass(frozen=True)
@@ -26,13 +31,30 @@ class Homes:
 
     def __init__(self, graph: Graph) -> None:
         self._inside: dict[Tensor, Home] = {}
+        # By buffer: the sizes that its pieces' layouts name, each in terms of those before it.
+        self.named_sizes: dict[Tensor, dict[Symbol, Size]] = {}
         for tensor in (x for inner in graph.nested() for x in reversed(inner.tensors())):
-            if isinstance(op := tensor.op, Concat):
-                home = self[tensor]
-                offset: Size = home.layout.offset
-                for piece in op.pieces:
-                    self._inside[piece] = Home(home.owner, Affine(offset, home.layout.strides))
-                    offset += piece.shape[op.axis] * home.layout.strides[op.axis]
+            if isinstance(tensor.op, Concat):
+                self._place_pieces(tensor.op, self[tensor])
+
+    def _place_pieces(self, op: Concat, home: Home) -> None:
+        extents = [piece.shape[op.axis] for piece in op.pieces]
+        # Names get their values before the first piece is written, when the buffer's size is known.
+        can_name = symbols_of(*extents) <= symbols_of(*home.owner.shape)
+
+        def short(size: Size) -> Size:
+            if len(sizes.terms_of(size)) <= _MOST_TERMS or not can_name:
+                return size
+            name = scope.fresh_symbol("sum", *map(int, sizes.interval(size)))
+            self.named_sizes.setdefault(home.owner, {})[name] = size
+            return name
+
+        strides = tuple(short(x) if k < op.axis else x for k, x in enumerate(home.layout.strides))
+        offset = home.layout.offset
+        for piece, extent in zip(op.pieces, extents, strict=True):
+            offset = short(offset)
+            self._inside[piece] = Home(home.owner, Affine(offset, strides))
+            offset += extent * strides[op.axis]
 
     def __getitem__(self, tensor: Tensor) -> Home:
         return self._inside.get(tensor) or Home(tensor, Affine(0, dense_strides(tensor.shape)))

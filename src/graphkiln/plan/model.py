@@ -28,7 +28,7 @@ class Task:
 
 @dataclass(frozen=True)
 class Slot:
-    """A part of the arena. Each of its buffers is computed in place over the one before.
+    """A part of the arena. Its buffers have one size, and take it one after another.
 
     It starts where the highest of the earlier slots `above` ends, whatever their sizes.
     """

@@ -9,13 +9,14 @@ from graphkiln.ir.graph import Graph, symbols_used
 from graphkiln.ir.primitives import Concat, If, Loop, Result, Seed
 from graphkiln.ir.sizes import Size, Symbol
 from graphkiln.ir.tensor import Tensor
-from graphkiln.plan.arena import Lifetime, pack
+from graphkiln.plan.arena import pack
 from graphkiln.plan.checks import lower_check, read_size
 from graphkiln.plan.control_flow import lower_if, lower_loop
 from graphkiln.plan.homes import Homes, byte_count
+from graphkiln.plan.interference import Lifetime
 from graphkiln.plan.model import Kernel, Stage
 from graphkiln.plan.order import Footprint, low_peak_order
-from graphkiln.plan.steps import Allocate, BindSeed, Plan, Release, Step
+from graphkiln.plan.steps import Allocate, BindSeed, Plan, Release, SetSizes, Step
 from graphkiln.plan.streams import assign_streams
 
 # Arena offsets are int64. A packing is valid at any size, so clamping one only affects its quality.
@@ -41,15 +42,15 @@ class _GraphPlanner:
 
     def __init__(self, settings: Planner, graph: Graph) -> None:
         self.settings, self.graph, self.homes = settings, graph, settings.homes
-        self.tensors = graph.tensors()
+        self.tensors, self.bound = graph.tensors(), frozenset(graph.bindings)
         self.kernels = {kernel.result: kernel for kernel in settings.kernels_of(graph)}
         self.round: dict[Tensor, int] = defaultdict(int)
         self._assign_rounds()
 
-    def _known_from(self, symbols: Iterable[Symbol]) -> int:
+    def _known_from(self, symbols: frozenset[Symbol]) -> int:
         """The first round in which all these sizes are known."""
-        bindings = (self.graph.bindings.get(symbol) for symbol in symbols)
-        rounds = (self.round[x.tensor] + (0 if x.is_extent else 1) for x in bindings if x)
+        bindings = map(self.graph.bindings.__getitem__, self.bound & symbols)
+        rounds = (self.round[x.tensor] + (0 if x.is_extent else 1) for x in bindings)
         return max(rounds, default=0)
 
     def _assign_rounds(self) -> None:
@@ -74,11 +75,10 @@ class _GraphPlanner:
         return max((self._known_from(symbols), *(self.round[x] for x in reads)))
 
     def plan(self) -> Plan:
-        rounds: dict[int, list[Tensor]] = defaultdict(list)
-        for tensor in self.tensors:
-            rounds[self.round[tensor]].append(tensor)
+        rounds = _by_round(self.tensors, self.round)
         first_use, last_use, shared = self._uses()
-        unchecked = list(self.graph.checks)
+        starting, ending = _by_round(first_use, first_use), _by_round(shared, last_use)
+        unchecked, outputs = list(self.graph.checks), set(self.graph.outputs)
         unbound = {
             symbol: binding
             for symbol, binding in self.graph.bindings.items()
@@ -95,7 +95,10 @@ class _GraphPlanner:
 
         now_bound(())
         for number in range(max(rounds, default=-1) + 1):
-            steps += [Allocate(x) for x in first_use if x in shared and first_use[x] == number]
+            steps += [Allocate(x) for x in starting[number] if x in shared]
+            for owner in starting[number]:
+                named = self.homes.named_sizes.get(owner, {})
+                steps += [SetSizes({name: size}) for name, size in named.items()]
             if kernels := [self.kernels[x] for x in rounds[number] if x in self.kernels]:
                 steps.append(self._stage(kernels, shared))
             values = [
@@ -112,8 +115,7 @@ class _GraphPlanner:
                     steps += self._control_flow(tensor.op, results)
                     taken = results.values()
                     now_bound(s for s, x in unbound.items() if x.is_extent and x.tensor in taken)
-            ended = (x for x in shared if last_use[x] == number and x not in self.graph.outputs)
-            steps += map(Release, ended)
+            steps += [Release(x) for x in ending[number] if x not in outputs]
         return Plan(self.graph, tuple(steps))
 
     def _uses(self) -> tuple[dict[Tensor, int], dict[Tensor, int], dict[Tensor, None]]:
@@ -179,12 +181,22 @@ class _GraphPlanner:
         for k, kernel in enumerate(kernels):
             owner = self.homes[kernel.result].owner
             if owner not in shared:
-                typical = min(self._typical_bytes(owner), _LARGEST_BUFFER)
-                lifetimes.setdefault(owner, Lifetime([owner], typical, [], [])).writers.append(k)
+                if owner not in lifetimes:
+                    typical = min(self._typical_bytes(owner), _LARGEST_BUFFER)
+                    exact = self.settings.byte_count(owner)
+                    lifetimes[owner] = Lifetime([owner], exact, typical, [], [])
+                lifetimes[owner].writers.append(k)
             for touched in (self.homes[x].owner for x in (kernel.result, *kernel.reads)):
                 if touched in lifetimes:
                     lifetimes[touched].users.append(k)
         return pack(schedule, list(lifetimes.values()), self.settings.reuse_memory)
+
+
+def _by_round(tensors: Iterable[Tensor], rounds: Mapping[Tensor, int]) -> dict[int, list[Tensor]]:
+    grouped: dict[int, list[Tensor]] = defaultdict(list)
+    for tensor in tensors:
+        grouped[rounds[tensor]].append(tensor)
+    return grouped
 
 
 def _results_of(source: Tensor, among: Sequence[Tensor]) -> dict[int, Tensor]:

@@ -51,6 +51,7 @@ def assign_streams(
         for earlier in before:
             wait_for(position, earlier)
         tails[stream] = position
-        direct = [a for a in before if all(finished[b, tasks[a].stream] < a for b in before)]
+        last = {tasks[earlier].stream: earlier for earlier in sorted(before)}.values()
+        direct = [a for a in last if all(finished[b, tasks[a].stream] < a for b in last)]
         tasks.append(Task(kernel, stream, tuple(sorted(direct))))
     return Schedule(tuple(tasks), finished)

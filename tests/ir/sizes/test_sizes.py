@@ -1,6 +1,8 @@
 import gc
 import itertools
+import pickle
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -103,3 +105,27 @@ def test_remembered_answers_keep_no_tensor_alive():
     del positions, size
     gc.collect()
     assert alive() is None
+
+
+def test_shared_terms_are_visited_once():
+    size = N
+    for _ in range(60):
+        size = sizes.Max(size, size + M)
+    assert len(sizes.atoms(size)) == 62
+    assert sizes.atom_count(size) > 2**60
+    assert sizes.substitute(size, {M: 2, N: 5}) == 125
+
+
+def test_threads_and_pickles_give_the_one_object_of_a_size():
+    def make(_):
+        return [(Symbol("shared", k) * N + ROW) // 7 for k in range(200)]
+
+    with ThreadPoolExecutor(4) as pool:
+        first, *others = pool.map(make, range(4))
+    sizes.forget_answers()
+    for other in (*others, pickle.loads(pickle.dumps(first)), make(0)):
+        assert all(a is b for a, b in zip(first, other, strict=True))
+
+
+def test_a_numpy_integer_does_not_stay_in_a_shared_term():
+    assert type(Index(77, np.int64(12345)).extent) is int

@@ -20,7 +20,7 @@ from graphkiln.host import usable_cores
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
 
 
-def _chosen(text: str, known: Collection[str], **groups: Collection[str]) -> tuple[str, ...]:
+def chosen(text: str, known: Collection[str], **groups: Collection[str]) -> tuple[str, ...]:
     names = [name for word in text.split(",") for name in groups.get(word, [word])]
     if unknown := [name for name in names if name not in known]:
         raise typer.BadParameter(f"{unknown[0]!r} is not among {', '.join([*known, *groups])}")
@@ -57,9 +57,9 @@ def main(
     svg: Annotated[Path | None, typer.Option(help="Write the chart here.")] = None,
 ) -> None:
     """Export the models that are missing, then race the engines on them and check the outputs."""
-    names = _chosen(cases, CASES, suite=SUITE, all=CASES)
+    names = chosen(cases, CASES, suite=SUITE, all=CASES)
     setup = Setup(
-        engines=_chosen(engines, ("graphkiln", BASELINE, *PEERS)),
+        engines=chosen(engines, ("graphkiln", BASELINE, *PEERS)),
         threads=threads or usable_cores(),
         batch=batch,
         rounds=rounds,

@@ -17,19 +17,11 @@ def sample(model: Any, batch: int = 1, seed: int = 0) -> np.ndarray:
     return random.standard_normal((batch, *given.shape[1:]), np.float32)
 
 
-def network(name: str) -> Any:
-    """It gives logits. Without calibration, a seeded network's output ignores its input."""
-    import keras
+def calibrate(model: Any, example: np.ndarray) -> None:
+    """Seed and fit the batch norms. Without that, a seeded network's output ignores its input."""
+    from keras import layers
 
-    keras.utils.set_random_seed(0)
-    layers, random = keras.layers, np.random.default_rng(0)
-    if name == "LSTM":
-        stack = [layers.LSTM(256, return_sequences=True), layers.LSTM(256), layers.Dense(10)]
-        tokens = keras.Input((_TOKENS,), dtype="int32", name="x")
-        return keras.Sequential([tokens, layers.Embedding(_WORDS, 128, "normal"), *stack])
-    side = 299 if name == "InceptionV3" else 224
-    image, build = keras.Input((side, side, 3), name="x"), getattr(keras.applications, name)
-    model = build(weights=None, input_tensor=image, classifier_activation=None)
+    random = np.random.default_rng(0)
     for layer in model.layers:
         if isinstance(layer, layers.Rescaling):
             layer.scale = 1.0
@@ -38,7 +30,23 @@ def network(name: str) -> Any:
             layer.beta.assign(random.normal(0, 0.1, layer.beta.shape))
             if layer.scale:
                 layer.gamma.assign(random.uniform(0.5, 1, layer.gamma.shape))
-    model(sample(model, _CALIBRATION_BATCH, seed=1), training=True)
+    model(example, training=True)
+
+
+def network(name: str) -> Any:
+    """It gives logits."""
+    import keras
+
+    keras.utils.set_random_seed(0)
+    layers = keras.layers
+    if name == "LSTM":
+        stack = [layers.LSTM(256, return_sequences=True), layers.LSTM(256), layers.Dense(10)]
+        tokens = keras.Input((_TOKENS,), dtype="int32", name="x")
+        return keras.Sequential([tokens, layers.Embedding(_WORDS, 128, "normal"), *stack])
+    side = 299 if name == "InceptionV3" else 224
+    image, build = keras.Input((side, side, 3), name="x"), getattr(keras.applications, name)
+    model = build(weights=None, input_tensor=image, classifier_activation=None)
+    calibrate(model, sample(model, _CALIBRATION_BATCH, seed=1))
     return model
 
 

@@ -99,10 +99,10 @@ def _compile(workload: Workload, setup: Setup, path: Path) -> float:
 
 
 def alternate(
-    contestants: Mapping[str, Contestant], count: int, seconds: float
+    contestants: Mapping[str, Contestant], count: int, seconds: float, request: str = "time"
 ) -> dict[str, list[float]]:
-    """The median call of each round. Each round starts with another contestant."""
-    timers = {name: partial(each.ask, "time", seconds) for name, each in contestants.items()}
+    """Each round's median "time", or least "cpu_time". Each starts with another contestant."""
+    timers = {name: partial(each.ask, request, seconds) for name, each in contestants.items()}
     return interleave(timers, count)
 
 

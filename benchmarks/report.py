@@ -118,15 +118,19 @@ def _notes(results: Results) -> list[str]:
     return [*absences, provenance(results)]
 
 
+def print_sheet(sheet: Sheet, console: Console) -> None:
+    table = Table(box=box.SIMPLE_HEAD, pad_edge=False)
+    for index, heading in enumerate(sheet.header):
+        table.add_column(heading, justify="right" if index else "left", overflow="fold")
+    for row in sheet.rows:
+        table.add_row(*row)
+    console.print(sheet.title, style="bold")
+    console.print(table)
+
+
 def print_tables(results: Results, console: Console) -> None:
     for sheet in sheets(results):
-        table = Table(box=box.SIMPLE_HEAD, pad_edge=False)
-        for index, heading in enumerate(sheet.header):
-            table.add_column(heading, justify="right" if index else "left", overflow="fold")
-        for row in sheet.rows:
-            table.add_row(*row)
-        console.print(sheet.title, style="bold")
-        console.print(table)
+        print_sheet(sheet, console)
     console.print(*_notes(results), sep="\n", style="dim")
 
 

@@ -20,7 +20,7 @@ def _cache() -> Path:
     return platformdirs.user_cache_path("graphkiln-benchmarks", ensure_exists=True)
 
 
-def _cached(name: str, write: Callable[[Path], None]) -> Path:
+def cached(name: str, write: Callable[[Path], None]) -> Path:
     folder = _cache() / name
     if not folder.exists():
         with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
@@ -45,7 +45,7 @@ def exported(name: str, example: Feeds, *, open_axes: bool) -> Path:
 
         models.export(name, example, path, open_axes=open_axes)
 
-    return _cached(f"{name}-open" if open_axes else _at_batch(name, example), write)
+    return cached(f"{name}-open" if open_axes else _at_batch(name, example), write)
 
 
 def exported_open(name: str) -> Path:
@@ -57,7 +57,7 @@ def exported_open(name: str) -> Path:
         getattr(open_models, name)(path)
 
     apart = partial(detr.export, _cache() / "detr-environment")
-    return _cached(f"{name}-open", apart if name == "detr" else write)
+    return cached(f"{name}-open", apart if name == "detr" else write)
 
 
 def quantized(name: str, form: str, original: Path, example: Feeds) -> Path:
@@ -66,7 +66,7 @@ def quantized(name: str, form: str, original: Path, example: Feeds) -> Path:
 
         quantize(form, original, example, path)
 
-    return _cached(_at_batch(name, example), write)
+    return cached(_at_batch(name, example), write)
 
 
 def _at_batch(name: str, example: Feeds) -> str:

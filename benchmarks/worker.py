@@ -10,6 +10,7 @@ import re
 import signal
 import sys
 import time
+from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
@@ -21,14 +22,16 @@ _PR_SET_PDEATHSIG = 1
 _MIN_CALLS = 3
 
 
-def _time_calls(infer: Infer, feeds: dict[str, np.ndarray], seconds: float) -> list[float]:
+def _time_calls(
+    infer: Infer, feeds: dict[str, np.ndarray], seconds: float, clock: Callable[[], float]
+) -> list[float]:
     infer(feeds)  # The last engine to run has emptied the caches, and this one's threads sleep.
     times: list[float] = []
     deadline = time.perf_counter() + seconds
     while len(times) < _MIN_CALLS or time.perf_counter() < deadline:
-        start = time.perf_counter()
+        start = clock()
         infer(feeds)
-        times.append(time.perf_counter() - start)
+        times.append(clock() - start)
     return times
 
 
@@ -59,7 +62,9 @@ def main(engine: str, model: str, feeds_path: str, threads: str, decoded_tokens:
     for line in sys.stdin:
         match json.loads(line):
             case ["time", seconds]:
-                reply = float(np.median(_time_calls(infer, feeds, seconds)))
+                reply = float(np.median(_time_calls(infer, feeds, seconds, time.perf_counter)))
+            case ["cpu_time", seconds]:
+                reply = min(_time_calls(infer, feeds, seconds, time.process_time))
             case ["peak"]:
                 reply = peak_resident_bytes()
             case ["save", path]:

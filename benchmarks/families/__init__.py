@@ -1,0 +1,1 @@
+"""Whole networks of many architectures, raced against ONNX Runtime with fixed and open sizes."""

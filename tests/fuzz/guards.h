@@ -18,7 +18,14 @@
     })
 #define GUARD_STORE(to, v, chosen)              \
     for (int lane = 0; lane < GK_LANES; lane++) \
-        if (chosen) ((float *)(to))[lane] = (v)[lane]
+        if (chosen) __builtin_memcpy((char *)(to) + lane * sizeof((v)[0]), \
+                                     (__typeof__((v)[0])[]){(v)[lane]}, sizeof((v)[0]))
+#define __builtin_ia32_loaddquqi128_mask __builtin_ia32_loadups512_mask
+#define __builtin_ia32_loaddquhi256_mask __builtin_ia32_loadups512_mask
+#define __builtin_ia32_loaddqudi512_mask __builtin_ia32_loadups512_mask
+#define __builtin_ia32_storedquqi128_mask __builtin_ia32_storeups512_mask
+#define __builtin_ia32_storedquhi256_mask __builtin_ia32_storeups512_mask
+#define __builtin_ia32_storedqudi512_mask __builtin_ia32_storeups512_mask
 #define __builtin_ia32_loadups512_mask(from, zero, bits) GUARD_LOAD(from, zero, (bits) >> lane & 1)
 #define __builtin_ia32_storeups512_mask(to, v, bits) GUARD_STORE(to, v, (bits) >> lane & 1)
 #define __builtin_ia32_maskloadps256(from, mask) GUARD_LOAD(from, (vf32){0}, (mask)[lane])

@@ -10,6 +10,7 @@ from graphkiln.ir.addressing import (
     flatten,
     indices_of,
     rejoin,
+    reshaped,
     unflatten,
 )
 from tests.ir.sizes.random_sizes import COLUMN, ROW, Formulas, M, N, value_of
@@ -37,12 +38,20 @@ def test_a_reshape_reads_what_numpy_does_and_joins_up_again(seed):
     at = indices_of(ours)
     read = unflatten(flatten(at, ours), theirs)
     back = flatten(read, theirs)
+    by_groups = reshaped(at, ours, theirs)
     for position, place in enumerate(np.ndindex(numbers(ours))):
         point = POINT | dict(zip(at, place, strict=True))
         assert numbers(read, point) == np.unravel_index(position, numbers(theirs))
+        assert numbers(by_groups, point) == numbers(read, point)
         assert value_of(back, point) == position
     if all(isinstance(factor, int) for factor in factors):
         assert back == flatten(at, ours)
+
+
+def test_a_reshape_leaves_the_axes_that_it_keeps_alone():
+    batch, head, token, feature = at = indices_of(shape := (M, 14, M + N, 64))
+    expected = (batch, head // 7, head % 7, token, feature)
+    assert reshaped(at, shape, (M, 2, 7, M + N, 64)) == expected
 
 
 @pytest.mark.parametrize("shape", [(4, 3, 2), (M, N, 4), (2, M, 3, N), (M, 12, N, 32)])

@@ -1,5 +1,7 @@
 """Between a tensor's indices and flat addresses."""
 
+import itertools
+import operator
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -41,6 +43,34 @@ def unflatten(position: Size, shape: Sequence[Size]) -> Shape:
     return tuple(indices)
 
 
+def reshaped(indices: Sequence[Size], shape: Sequence[Size], other: Sequence[Size]) -> Shape:
+    """An element's indices in another shape with as many elements.
+
+    Axes that hold as many elements as some of the other shape's are mapped on their own, so that
+    no index mentions a size that it does not depend on.
+    """
+    leading = _common_products(shape, other)
+    first, other_first = leading[-1]
+    trailing = _common_products(shape[first:][::-1], other[other_first:][::-1])
+    cuts = [*leading, *((len(shape) - k, len(other) - n) for k, n in reversed(trailing))]
+    result: list[Size] = []
+    for (start, other_start), (stop, other_stop) in itertools.pairwise(cuts):
+        position = flatten(indices[start:stop], shape[start:stop])
+        result += unflatten(position, other[other_start:other_stop])
+    return tuple(result)
+
+
+def _common_products(a: Sequence[Size], b: Sequence[Size]) -> list[tuple[int, int]]:
+    """The rising numbers of leading axes at which two shapes have equally many elements."""
+    counts = {count: n for n, count in enumerate(itertools.accumulate(b, operator.mul, initial=1))}
+    cuts = [(0, 0)]
+    for k, count in enumerate(itertools.accumulate(a, operator.mul), 1):
+        if counts.get(count, -1) >= cuts[-1][1]:
+            cuts.append((k, counts[count]))
+    return cuts
+
+
+@sizes.memoized
 def rejoin(size: Size) -> Size:
     """Turn `(a // b) * b + a % b` back into `a`, wherever that leaves fewer divisions."""
 

@@ -40,6 +40,11 @@ class Estimate:
                     typical.setdefault(extent.identity, guess)
         return Estimate(typical)
 
+    @property
+    def batched(self) -> "Estimate":
+        """With a large batch: for choices that cost little at a batch of 1, and save much later."""
+        return Estimate({key: n for key, n in self.typical.items() if n != _TYPICAL_BATCH})
+
     def __call__(self, size: Size) -> int:
         if isinstance(size, int):
             return max(size, 0)

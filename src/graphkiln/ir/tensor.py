@@ -10,7 +10,7 @@ import numpy as np
 
 from graphkiln.errors import InputError
 from graphkiln.ir import expr, limits, scope, sizes
-from graphkiln.ir.addressing import flatten, indices_of, unflatten
+from graphkiln.ir.addressing import indices_of, reshaped
 from graphkiln.ir.dtypes import DType
 from graphkiln.ir.expr import Expr, Load, Number
 from graphkiln.ir.interning import cached
@@ -88,7 +88,7 @@ class Tensor:
         """The same elements in row-major order. The caller vouches for the count."""
         if tuple(shape) == self.shape:
             return self
-        return tabulate(shape, lambda *at: self[unflatten(flatten(at, shape), self.shape)])
+        return tabulate(shape, lambda *at: self[reshaped(at, shape, self.shape)])
 
     def transpose(self, order: Sequence[int]) -> Tensor:
         if list(order) == list(range(self.rank)):

@@ -5,7 +5,7 @@ from typing import Literal
 
 from graphkiln.errors import InputError
 from graphkiln.ir import build, expr, scope, sizes
-from graphkiln.ir.dtypes import FLOAT64, INT64, UINT64, is_float
+from graphkiln.ir.dtypes import FLOAT64, INT32, INT64, UINT64, is_float
 from graphkiln.ir.expr import Combine, Expr, call
 from graphkiln.ir.sizes import Shape
 from graphkiln.ir.tensor import Tensor, apply, broadcast_load, elementwise, tabulate
@@ -99,11 +99,13 @@ def arg_extreme(
     scope.require_at_most(1, x.shape[axis], f"an empty axis has no arg{which}")
     extreme = reduce(which, x, [axis], keepdims=True)
     nowhere = 0 if last else x.shape[axis] - 1
+    # Twice as many of these fit in a register.
+    dtype = INT32 if sizes.at_most(x.shape[axis], sizes.MAX_AXIS) else INT64
 
     def position(at: Shape) -> Expr:
-        return expr.where(attains(x[at], extreme[at]), expr.size_value(at[axis]), nowhere)
+        return expr.where(attains(x[at], extreme[at]), expr.size_value(at[axis], dtype), nowhere)
 
-    return _over("max" if last else "min", x.shape, [axis], keepdims, position)
+    return _over("max" if last else "min", x.shape, [axis], keepdims, position).astype(INT64)
 
 
 def _softmax(x: Tensor, axis: int) -> Tensor:

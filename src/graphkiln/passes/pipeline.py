@@ -13,6 +13,7 @@ from graphkiln.passes.linear.fold_scales import fold_padding, fold_scales
 from graphkiln.passes.linear.merge_consecutive import merge_linear_maps
 from graphkiln.passes.linear.merge_siblings import merge_siblings
 from graphkiln.passes.lower.boundaries import isolate_results
+from graphkiln.passes.lower.expand_broadcasts import expand_broadcasts
 from graphkiln.passes.lower.fusion import fuse
 from graphkiln.passes.lower.half_precision import widen_halves
 from graphkiln.passes.lower.layout import assign_layouts
@@ -107,6 +108,7 @@ def run_passes(
         *lowering,
     ]
     if optimize:
+        passes.append(("expand_broadcasts", partial(expand_broadcasts, estimate=estimate)))
         passes.append(("fusion", partial(fuse, estimate=estimate, decisions=decisions)))
     passes += [("boundaries", isolate_results), ("limits", refuse_vast_tensors)]
     for name, run in passes:

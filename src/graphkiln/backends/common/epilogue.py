@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from graphkiln.backends.common.context import BaseContext
-from graphkiln.ir.addressing import flatten, unflatten
+from graphkiln.ir.addressing import reshaped
 from graphkiln.ir.expr import Expr, Load, Placeholder
 from graphkiln.ir.primitives import Map
 from graphkiln.ir.rewrite import element, replace_loads
@@ -21,7 +21,7 @@ def lower_epilogue(
         return context.place(result, indices), raw
     assert isinstance(result.op, Map)
     if result.shape != anchor.shape:
-        indices = unflatten(flatten(indices, anchor.shape), result.shape)
+        indices = reshaped(indices, anchor.shape, result.shape)
     body = replace_loads(result.op.body, lambda x: raw if x.tensor is anchor else x)
     body = context.lower(element(Tensor(Map(body), result.shape, result.dtype), indices))
     return context.place(result, indices), body

@@ -13,8 +13,9 @@ from typing import Any, Protocol, TypeVar
 from graphkiln.backends.common.epilogue import lower_epilogue
 from graphkiln.backends.common.template import BaseTemplate
 from graphkiln.backends.cpu.codegen import denormals
+from graphkiln.backends.cpu.codegen.accesses import scattered_accesses
 from graphkiln.backends.cpu.codegen.unit import Function
-from graphkiln.backends.cpu.codegen.values import Values, scattered_accesses
+from graphkiln.backends.cpu.codegen.values import Values
 from graphkiln.backends.cpu.context import Context
 from graphkiln.decisions import Choice, sizes_text
 from graphkiln.ir import expr, sizes

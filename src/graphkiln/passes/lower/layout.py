@@ -19,6 +19,7 @@ from graphkiln.ir.primitives import HEAVY, Attention, Concat, Constant, Input, M
 from graphkiln.ir.rewrite import Rewriter, bind, element, replace_loads, substitute
 from graphkiln.ir.sizes import Atom, Size
 from graphkiln.ir.tensor import Tensor, constant, tabulate
+from graphkiln.passes.lower.factor_axes import factor_axes
 from graphkiln.passes.simplify.views import is_unwieldy, uncopied
 
 # An operand at least this share of the largest one's size offers its order too.
@@ -36,7 +37,9 @@ def assign_layouts(graph: Graph, estimate: Estimate, decisions: Decisions) -> No
             if isinstance(tensor.op, Concat) and tensor not in graph.outputs:
                 _reorder_concat(tensor, tensor.op, estimate)
             elif isinstance(tensor.op, Map) and viewed(tensor) is None:
-                _reorder_map(tensor, tensor.op, estimate, decisions)
+                _reorder_map(factored := factor_axes(tensor, estimate), estimate, decisions)
+                if factored is not tensor:
+                    _look_through_views(tensor)
             elif isinstance(tensor.op, Attention):
                 _put_queries_last(tensor, tensor.op, turned)
 
@@ -107,7 +110,9 @@ def _is_always_inside(load: Load) -> bool:
     return all(map(sizes.within, load.indices, load.tensor.shape))
 
 
-def _reorder_map(tensor: Tensor, op: Map, estimate: Estimate, decisions: Decisions) -> None:
+def _reorder_map(tensor: Tensor, estimate: Estimate, decisions: Decisions) -> None:
+    op = tensor.op
+    assert isinstance(op, Map)
     by_text = {f"axes={','.join(map(str, x))}": x for x in _orders(tensor, op, estimate)}
     key = f"layout {tensor.dtype} {sizes_text(tensor.shape)} from {' '.join(by_text)}"
     choice = decisions.choose("subgraph", key, list(by_text))

@@ -102,9 +102,13 @@ class Code:
             divides = isinstance(atom, sizes.Div)
             if isinstance(atom.b, int) and sizes.interval(atom.a)[0] >= 0:
                 return f"({a if a.isidentifier() else f'({a})'} {'/' if divides else '%'} {b})"
-            return f"gk_{'floordiv' if divides else 'mod'}({a}, {b})"
+            return self.division(atom, f"gk_{'floordiv' if divides else 'mod'}({a}, {b})")
 
         return integer(size) if isinstance(size, int) else sizes.format_terms(size, name)
+
+    def division(self, atom: sizes.Binary, text: str) -> str:
+        """The C text of a quotient or a remainder, given the call that computes it."""
+        return text
 
     def outer_symbol(self, symbol: Symbol) -> str:
         """The C text of a size that this code does not compute."""

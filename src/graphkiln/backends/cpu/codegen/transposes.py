@@ -1,13 +1,15 @@
 """Transposes in registers, where loads and stores are contiguous along different variables."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
-from graphkiln.backends.cpu.codegen.values import Values, scattered_accesses
+from graphkiln.backends.cpu.codegen.accesses import scattered_accesses
+from graphkiln.backends.cpu.codegen.unit import vector_type
+from graphkiln.backends.cpu.codegen.values import Values
 from graphkiln.ir import sizes
 from graphkiln.ir.addressing import extent_of
-from graphkiln.ir.dtypes import FLOAT32
-from graphkiln.ir.expr import Expr
+from graphkiln.ir.estimate import Estimate
+from graphkiln.ir.expr import Expr, Fold, Guarded, Load
 from graphkiln.ir.sizes import Index, Size
 
 
@@ -24,14 +26,31 @@ class Span:
         return Span(variable, 0, extent_of(variable))
 
 
+def parts_to_transpose(body: Expr, read: Size, written: Size, estimate: Estimate) -> list[Expr]:
+    """The subexpressions that are best computed with `read` across the lanes, and transposed."""
+
+    def search(node: Expr) -> Iterator[Expr]:
+        if node in seen or not (plain := scattered_accesses(node, written, estimate)):
+            return
+        seen.add(node)
+        turned = scattered_accesses(node, read, estimate)
+        if turned == 0 or (turned < plain and isinstance(node, Guarded | Fold | Load)):
+            yield node
+        elif not isinstance(node, Guarded | Fold):
+            for child in node.children:
+                yield from search(child)
+
+    seen: set[Expr] = set()
+    return list(search(body)) if isinstance(read, Index) else []
+
+
 def rearrange(
     values: Values, body: Expr, other: Span, written: Span, write: Callable[[str], None]
 ) -> None:
     """Call `write` with the body's values, `written` across the lanes, over both spans."""
-    code, estimate = values.code, values.code.context.estimate
-    plain, transposed = (scattered_accesses(body, x.variable, estimate) for x in (written, other))
-    if body.dtype == FLOAT32 and isinstance(other.variable, Index) and transposed < plain:
-        _by_squares(values, body, other, written, write)
+    code = values.code
+    if parts := parts_to_transpose(body, other.variable, written.variable, code.context.estimate):
+        _by_squares(values, parts, other, written, lambda: write(values.value(body)))
         return
     with code.loop("line", other.start, other.stop) as line:
         code.define(other.variable, "at", line)
@@ -45,7 +64,7 @@ def rearrange(
 
 
 def _by_squares(
-    values: Values, body: Expr, read: Span, written: Span, write: Callable[[str], None]
+    values: Values, parts: list[Expr], read: Span, written: Span, write: Callable[[], None]
 ) -> None:
     code = values.code
 
@@ -53,18 +72,21 @@ def _by_squares(
         column, mask = code.symbol(code.size(written.variable)), values.mask
 
         def square() -> None:
-            line, name = code.symbol(code.size(read.variable)), code.fresh("square")
-            code.line(f"vf32 {name}[GK_LANES];")
-            with code.loop("k", 0, values.width, unroll=True) as k:
-                at = sizes.minimum(column + k, written.stop - 1) if mask else column + k
-                code.define(written.variable, "at", at)
-                code.line(f"{name}[{k}] = {values.value(body)};")
-            code.line(f"transpose_f32({name});")
+            line = code.symbol(code.size(read.variable))
+            squares = {part: code.fresh("square") for part in parts}
+            for part, name in squares.items():
+                code.line(f"{vector_type(part.dtype)} {name}[GK_LANES];")
+                with code.loop("k", 0, values.width, unroll=True) as k:
+                    at = sizes.minimum(column + k, written.stop - 1) if mask else column + k
+                    code.define(written.variable, "at", at)
+                    code.line(f"{name}[{k}] = {values.value(part)};")
+                code.line(f"GK_TRANSPOSE({name});")
             inside = f"if ({line} + {{}} < {code.size(read.stop)})" if values.mask else ""
             with code.loop("k", 0, values.width, unroll=True) as k, code.block(inside.format(k)):
                 code.define(read.variable, "at", line + k)
+                code.names.update({part: f"{name}[{k}]" for part, name in squares.items()})
                 with values.across(written.variable, mask):
-                    write(f"{name}[{k}]")
+                    write()
 
         values.vector_loop(read.variable, "line", read.start, read.stop, square)
 

@@ -12,7 +12,7 @@ from graphkiln.backends.cpu.codegen.code import Code
 from graphkiln.backends.cpu.context import Buffer, Context
 from graphkiln.ir import dtypes
 from graphkiln.ir.dtypes import DType
-from graphkiln.ir.sizes import Size, Symbol
+from graphkiln.ir.sizes import Binary, Size, Symbol
 from graphkiln.ir.tensor import Tensor
 from graphkiln.runtime.format.manifest import CheckText
 
@@ -79,6 +79,14 @@ class Function(Code):
             value = f"work->frame[{self.unit.slot(symbol)}].size"
             self._fetched[symbol.identity] = self._fetch("const int64_t ", "size", value)
         return self._fetched[symbol.identity]
+
+    def division(self, atom: Binary, text: str) -> str:
+        """One that depends only on the kernel's arguments is done once, on entry."""
+        if atom.reads_data or any(not isinstance(x, Symbol) or x in self.names for x in atom.free):
+            return text
+        if atom not in self._fetched:
+            self._fetched[atom] = self._fetch("const int64_t ", "size", text)
+        return self._fetched[atom]
 
     def _pointer(self, hint: str, dtype: DType, argument: Argument, offset: Size = 0) -> str:
         self.unit.dtypes.add(dtype)

@@ -7,19 +7,21 @@ loaded as a vector, and the rest is the same in all lanes. Loads are by address 
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 
 from graphkiln.backends.common.indices import out_of_range_text, runs_at_most_once
+from graphkiln.backends.cpu.codegen.accesses import is_shuffled, run_of
 from graphkiln.backends.cpu.codegen.code import integer
+from graphkiln.backends.cpu.codegen.folds import TERMS_IN_A_BLOCK as TERMS_IN_A_BLOCK
+from graphkiln.backends.cpu.codegen.folds import FoldWriter
+from graphkiln.backends.cpu.codegen.shuffles import load_strided, store_interleaved
 from graphkiln.backends.cpu.codegen.unit import Function, element_type, vector_type
 from graphkiln.ir import dtypes, expr, sizes
+from graphkiln.ir.addressing import loop_variables
 from graphkiln.ir.dtypes import FLOAT32, FLOAT64, INT64, DType, short_name
 from graphkiln.ir.expr import Call, Cast, Const, Expr, Fold, Guarded, Load, Lookup, SizeValue
+from graphkiln.ir.loop_nests import divisions, sizes_in
 from graphkiln.ir.sizes import Atom, Index, Size
-
-# Independent accumulators hide the latency of each addition in a long reduction.
-_PARTIAL_SUMS = 4
-# A float32 sum of more terms than this loses digits, so it is taken a block at a time.
-TERMS_IN_A_BLOCK = 256
 
 
 def literal(value: expr.Number, dtype: DType) -> str:
@@ -30,18 +32,6 @@ def literal(value: expr.Number, dtype: DType) -> str:
     if math.isnan(value):
         return '__builtin_nanf("")'
     return "-__builtin_inff()" if value < 0 else "__builtin_inff()"
-
-
-def scattered_accesses(body: Expr, variable: Size, repeats: Callable[[Size], int]) -> int:
-    """How many loads would be gathers if `variable` ran across the lanes."""
-    nodes = list(expr.walk(body))
-    inner = {v for node in nodes if isinstance(node, Fold) for v in node.variables} - {variable}
-    return sum(
-        repeats(sizes.product(v.extent for v in inner & node.free if isinstance(v, Index)))
-        for node in nodes
-        if isinstance(node, Load) and isinstance(variable, Atom)
-        if sizes.slope_of(node.indices[0], variable) not in (0, 1)
-    )
 
 
 class Values:
@@ -59,15 +49,25 @@ class Values:
         self.lane, self.mask = outer
 
     def vector_loop(
-        self, variable: Size, hint: str, start: Size, stop: Size, body: Callable[[], None]
+        self,
+        variable: Size,
+        hint: str,
+        start: Size,
+        stop: Size,
+        body: Callable[[], None],
+        *,
+        aligned: bool = True,
     ) -> None:
-        """Run `body` over a range, a vector at a time. `start` is a multiple of the lanes."""
+        """Run `body` over a range, a vector at a time.
+
+        If it is `aligned`, each end is a multiple of the lanes or the variable's extent.
+        """
         code = self.code
         if not isinstance(variable, Index):
             with code.block(), self.across(None):
                 body()
             return
-        whole = sizes.mod(variable.extent, self.width) == 0
+        whole = aligned and sizes.mod(variable.extent, self.width) == 0
         rest = 0 if whole else sizes.mod(stop - start, self.width)
         if stop - rest != start:
             with code.loop(hint, start, stop - rest, self.width) as position:
@@ -105,6 +105,15 @@ class Values:
             inner = changing.union(node.variables) if isinstance(node, Fold) else changing
             stack.extend((child, inner) for child in reversed(node.children))
 
+    def hoist_divisions(self, roots: Sequence[Expr], variables: Iterable[Size]) -> None:
+        """The C compiler leaves a division by an open size in its loop, in case it might trap."""
+        code, changing = self.code, {*variables, self.lane}
+        for atom in reversed(divisions(sizes_in(*roots))):
+            if isinstance(atom.b, int) or atom in code.names or atom.reads_data:
+                continue
+            if all(v in code.names and v not in changing for v in loop_variables(atom)):
+                code.define(atom, "quotient" if isinstance(atom, sizes.Div) else "remainder", atom)
+
     def _is_unset(self, node: Expr) -> bool:
         return isinstance(node, expr.Placeholder) and node not in self.code.names
 
@@ -136,16 +145,56 @@ class Values:
     def store(self, place: Load, value: str) -> None:
         code, name = self.code, short_name(place.dtype)
         pointer, address = code.pointer(place.tensor, "result"), place.indices[0]
-        if self.lane is None:
-            code.line(f"{pointer}[{self.size(address)}] = lane_{name}({value}, 0);")
-        elif sizes.slope_of(address, self.lane) != 1:
+
+        def whole() -> None:
+            target = f"{pointer} + {self.size(address)}"
+            if self.mask:
+                code.line(f"store_masked_{name}({target}, {value}, {self.mask});")
+            else:
+                code.line(f"store_{name}({target}, {value});")
+
+        def scatter() -> None:
             with self._each_lane(address) as at:
                 code.line(f"{pointer}[{at}] = lane_{name}({value}, lane);")
-        elif self.mask:
-            target = f"{pointer} + {self.size(address)}"
-            code.line(f"store_masked_{name}({target}, {value}, {self.mask});")
+
+        if self.lane is None:
+            code.line(f"{pointer}[{self.size(address)}] = lane_{name}({value}, 0);")
+        elif (slope := sizes.slope_of(address, self.lane)) == 1:
+            whole()
+        elif slope is None and (run := run_of(address, self.lane, self.width)) and run.slope == 1:
+            self._either(run.conditions, whole, scatter)
         else:
-            code.line(f"store_{name}({pointer} + {self.size(address)}, {value});")
+            scatter()
+
+    def store_interleaved(self, first: Load, vectors: Sequence[str]) -> None:
+        """The vectors' elements in turn, from the place of the first vector's first lane on."""
+        target = f"{self.code.pointer(first.tensor, 'result')} + {self.size(first.indices[0])}"
+        store_interleaved(self.code, first.dtype, target, vectors, self.mask)
+
+    def _either(
+        self, conditions: Sequence[Size], then: Callable[[], None], otherwise: Callable[[], None]
+    ) -> None:
+        holds = " && ".join(f"{self.size(condition)} >= 0" for condition in conditions)
+        for header, write in ((f"if ({holds or 1})", then), ("else", otherwise)):
+            with self.code.block(header):
+                write()
+
+    def _chosen(
+        self,
+        dtype: DType,
+        conditions: Sequence[Size],
+        then: Callable[[], str],
+        otherwise: Callable[[], str],
+    ) -> str:
+        """One value if no condition is negative, and else the other."""
+        code, result = self.code, self.code.fresh("chosen")
+        code.line(f"{vector_type(dtype)} {result};")
+        self._either(
+            conditions,
+            lambda: code.line(f"{result} = {then()};"),
+            lambda: code.line(f"{result} = {otherwise()};"),
+        )
+        return result
 
     def _varies(self, part: Expr | Size) -> bool:
         return not isinstance(part, int) and self.lane in part.free
@@ -166,9 +215,9 @@ class Values:
             case Guarded():
                 return self._guarded(node)
             case Fold() if self._varies(node):
-                return self._fold_in_each_lane(node)
+                return FoldWriter(self, node, self.lane).in_each_lane()
             case Fold():
-                return self._fold_across_lanes(node)
+                return FoldWriter(self, node, self.lane).across_lanes()
         raise AssertionError(f"{node} has no value here")
 
     def _bit_cast(self, node: expr.BitCast) -> str:
@@ -192,14 +241,33 @@ class Values:
     def _load(self, node: Load) -> str:
         name, address = short_name(node.dtype), node.indices[0]
         pointer = self.code.pointer(node.tensor)
-        slope = sizes.slope_of(address, self.lane) if self.lane else 0
-        if slope == 0:
-            return f"broadcast_{name}({pointer} + {self.size(address)})"
-        if slope != 1:
+
+        def affine(slope: int) -> str:
+            first = f"{pointer} + {self.size(address)}"
+            if slope == 0:
+                return f"broadcast_{name}({first})"
+            if slope != 1:
+                return load_strided(self.code, node.dtype, first, slope, self.mask)
+            return (
+                f"load_masked_{name}({first}, {self.mask})"
+                if self.mask
+                else f"load_{name}({first})"
+            )
+
+        def gather() -> str:
             return self._gather(node.dtype, address, lambda at: f"{pointer}[{at}]")
-        if self.mask:
-            return f"load_masked_{name}({pointer} + {self.size(address)}, {self.mask})"
-        return f"load_{name}({pointer} + {self.size(address)})"
+
+        slope = sizes.slope_of(address, self.lane) if self.lane else 0
+        if isinstance(slope, int) and (slope in (0, 1) or self._shuffles(slope, node.dtype)):
+            return affine(slope)
+        if slope is None and self.lane and (run := run_of(address, self.lane, self.width)):
+            return self._chosen(node.dtype, run.conditions, lambda: affine(run.slope), gather)
+        return gather()
+
+    def _shuffles(self, slope: int, dtype: DType) -> bool:
+        """Under a mask, that pays only where one instruction makes a masked move."""
+        has_masked_moves = self.width == 16 or (self.width == 8 and dtype.itemsize == 4)
+        return is_shuffled(slope, self.width) and (has_masked_moves or not self.mask)
 
     def _size_vector(self, size: Size, dtype: DType) -> str:
         self.code.unit.dtypes.add(dtype)
@@ -224,7 +292,7 @@ class Values:
         """A loop over the active lanes, and a size's value in each."""
         code = self.code
         varying = {
-            atom: self.value(atom.value)
+            atom: self._positions(atom)
             for atom in sizes.atoms(size)
             if isinstance(atom, Lookup) and self._varies(atom)
         }
@@ -232,7 +300,7 @@ class Values:
 
         def in_lane(atom: Atom) -> str | None:
             if isinstance(atom, Lookup) and atom in varying:
-                return self._position(atom, f"{varying[atom]}[lane]")
+                return f"{varying[atom]}[lane]"
             return f"({code.names[atom]} + lane)" if atom == self.lane else None
 
         active = f" if ({self.mask}[lane])" if self.mask else ""
@@ -251,6 +319,24 @@ class Values:
         number = self.code.check(out_of_range_text(lookup.node))
         return f"GK_CHECKED_INDEX({given}, {extent}, {int(lookup.from_end)}, {number})"
 
+    def _positions(self, lookup: Lookup) -> str:
+        """An index that differs between the lanes, checked or clamped for all of them at once."""
+        code, key = self.code, (lookup, "lanes")
+        if key not in code.names:
+            given, zero = self.value(lookup.value), "splat_i64(0)"
+            extent = f"splat_i64({code.size(lookup.extent)})"
+            if lookup.node is None:
+                text = f"max_i64(min_i64({given}, {extent} - 1), {zero})"
+            else:
+                text = f"{given} + ({extent} & ({given} >> 63))" if lookup.from_end else given
+            code.names[key] = positions = code.declare("vi64", "positions", text)
+            if lookup.node is not None:
+                outside = f"lt_i64({positions} | ({extent} - 1 - {positions}), {zero})"
+                bad = f"gk_lane_bits({outside}{f' & {self.mask}' if self.mask else ''})"
+                with code.block(f"if (__builtin_expect({bad}, 0))"):
+                    code.line(f"{self._position(lookup, f'{given}[__builtin_ctz({bad})]')};")
+        return code.names[key]
+
     def _holds(self, condition: Size) -> str:
         """The lanes in which a condition is not negative."""
         assert self.lane is not None
@@ -262,14 +348,10 @@ class Values:
         return f"le_i64(splat_i64(0), {self._size_vector(condition, INT64)})"
 
     def _guarded(self, node: Guarded) -> str:
-        code, result = self.code, self.code.fresh("chosen")
         if not any(map(self._varies, node.conditions)):
-            holds = " && ".join(f"{self.size(condition)} >= 0" for condition in node.conditions)
-            code.line(f"{vector_type(node.dtype)} {result};")
-            for header, branch in ((f"if ({holds})", node.value), ("else", node.otherwise)):
-                with code.block(header):
-                    code.line(f"{result} = {self.value(branch)};")
-            return result
+            branches = (partial(self.value, branch) for branch in node.children)
+            return self._chosen(node.dtype, node.conditions, *branches)
+        code, result = self.code, self.code.fresh("chosen")
         masks = (
             self._holds(c) if self._varies(c) else f"splat_bool({self.size(c)} >= 0)"
             for c in node.conditions
@@ -283,79 +365,3 @@ class Values:
                 value = self.value(branch)
                 code.line(f"{result} = where_{short_name(node.dtype)}({mask}, {value}, {result});")
         return result
-
-    def _accumulate(self, node: Fold, total: str, masked: bool = False) -> None:
-        name, body = short_name(node.dtype), node.body
-        if node.combine == "add" and isinstance(body, Call) and body.name == "mul":
-            combined = f"fma_{name}({', '.join(map(self.value, body.arguments))}, {total})"
-        else:
-            combined = f"{node.combine}_{name}({total}, {self.value(body)})"
-        if masked and self.mask:
-            combined = f"where_{name}({self.mask}, {combined}, {total})"
-        self.code.line(f"{total} = {combined};")
-
-    @contextmanager
-    def _nest(
-        self, variables: Sequence[Index], body: Expr, inner: Sequence[Index] = ()
-    ) -> Iterator[None]:
-        self.hoist(body, (*variables, *inner))
-        if variables:
-            with self.code.over(variables[0], "term"), self._nest(variables[1:], body, inner):
-                yield
-        else:
-            yield
-
-    def _fold_in_each_lane(self, node: Fold) -> str:
-        start = self.value(expr.identity_of(node.combine, node.dtype))
-        total = self.code.declare(vector_type(node.dtype), "total", start)
-        blocks = self._blocked_sum(node, sizes.product(node.sizes))
-        with self._nest(node.variables, node.body):
-            self._accumulate(node, total)
-            self._count_term(blocks, total)
-        return f"gk_sum_total(&{blocks}, {total})" if blocks else total
-
-    def _blocked_sum(self, node: Fold, terms: Size) -> str | None:
-        """Declares the state of a float32 sum whose lanes may each get too many terms."""
-        is_sum = node.combine == "add" and node.dtype == FLOAT32
-        if not is_sum or sizes.at_most(terms, TERMS_IN_A_BLOCK):
-            return None
-        return self.code.declare("gk_blocked_sum", "blocks", "{0}")
-
-    def _count_term(self, blocks: str | None, *totals: str) -> None:
-        if blocks:
-            with self.code.block(f"if (gk_ends_block(&{blocks}, {TERMS_IN_A_BLOCK}))"):
-                for total in totals:
-                    self.code.line(f"{total} = gk_add_block(&{blocks}, {total});")
-
-    def _fold_across_lanes(self, node: Fold) -> str:
-        code, name, estimate = self.code, short_name(node.dtype), self.code.context.estimate
-        variable = min(
-            reversed(node.variables), key=lambda v: scattered_accesses(node.body, v, estimate) > 0
-        )
-        step = _PARTIAL_SUMS * self.width
-        count = _PARTIAL_SUMS if estimate(variable.extent) >= 2 * step else 1
-        bulk = variable.extent - sizes.mod(variable.extent, step) if count > 1 else 0
-        totals, start = code.fresh("totals"), self.value(expr.identity_of(node.combine, node.dtype))
-        code.line(f"{vector_type(node.dtype)} {totals}[] = {{{', '.join([start] * count)}}};")
-        others = [v for v in node.variables if v != variable]
-        parts = [f"{totals}[{k}]" for k in range(count)]
-        turns = sizes.ceildiv(variable.extent, count * self.width)
-        blocks = self._blocked_sum(node, turns * sizes.product(v.extent for v in others))
-
-        def add_rest() -> None:
-            self._accumulate(node, f"{totals}[0]", masked=True)
-            self._count_term(blocks, *parts)
-
-        with code.block(), self.across(None), self._nest(others, node.body, [variable]):
-            if count > 1:
-                with code.loop("terms", 0, bulk, step, unroll=False) as first:
-                    with code.loop("part", 0, count, unroll=True) as part, self.across(variable):
-                        code.define(variable, "term", first + part * self.width)
-                        self._accumulate(node, f"{totals}[{part}]")
-                    self._count_term(blocks, *parts)
-            if bulk != variable.extent:
-                self.vector_loop(variable, "term", bulk, variable.extent, add_rest)
-        while len(parts) > 1:
-            parts = [*parts[2:], f"{node.combine}_{name}({parts[0]}, {parts[1]})"]
-        total = f"gk_sum_total(&{blocks}, {parts[0]})" if blocks else parts[0]
-        return f"across_{node.combine}_{name}({total})"

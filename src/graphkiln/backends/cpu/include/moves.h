@@ -33,6 +33,47 @@ GK_INLINE int all_lanes(vbool mask) { return gk_lane_bits(mask) == (1u << GK_LAN
         gk_store_lanes((float *)to, (vf32)v, mask);                   \
     }
 
+#if GK_LANES == 16 && defined(__AVX512BW__) && defined(__AVX512VL__)
+
+typedef char gk_bytes __attribute__((vector_size(16), aligned(1), may_alias));
+typedef short gk_shorts __attribute__((vector_size(32), aligned(1), may_alias));
+typedef long long gk_longs __attribute__((vector_size(64), aligned(1), may_alias));
+
+/* These move the chosen elements of `size` bytes between memory and a whole vector of them. */
+GK_INLINE void gk_read_lanes(void *all, const void *from, int size, vbool mask) {
+    unsigned bits = gk_lane_bits(mask);
+    if (size == 1) *(gk_bytes *)all = __builtin_ia32_loaddquqi128_mask(from, (gk_bytes){0}, bits);
+    if (size == 2) *(gk_shorts *)all = __builtin_ia32_loaddquhi256_mask(from, (gk_shorts){0}, bits);
+    if (size == 4) *(gk_longs *)all = (gk_longs)gk_load_lanes(from, mask);
+    for (int k = 0; size == 8 && k < 2; k++)
+        ((gk_longs *)all)[k] =
+            __builtin_ia32_loaddqudi512_mask(from + 64 * k, (gk_longs){0}, bits >> 8 * k & 255);
+}
+
+GK_INLINE void gk_write_lanes(void *to, const void *all, int size, vbool mask) {
+    unsigned bits = gk_lane_bits(mask);
+    if (size == 1) __builtin_ia32_storedquqi128_mask(to, *(const gk_bytes *)all, bits);
+    if (size == 2) __builtin_ia32_storedquhi256_mask(to, *(const gk_shorts *)all, bits);
+    if (size == 4) gk_store_lanes(to, (vf32) * (const gk_longs *)all, mask);
+    for (int k = 0; size == 8 && k < 2; k++)
+        __builtin_ia32_storedqudi512_mask(to + 64 * k, ((const gk_longs *)all)[k],
+                                          bits >> 8 * k & 255);
+}
+
+#define GK_DEFINE_MASKED(S)                                           \
+    GK_INLINE v##S load_masked_##S(const gk_##S *from, vbool mask) {  \
+        gk_##S staged[GK_LANES];                                      \
+        gk_read_lanes(staged, from, sizeof(gk_##S), mask);            \
+        return load_##S(staged);                                      \
+    }                                                                 \
+    GK_INLINE void store_masked_##S(gk_##S *to, v##S v, vbool mask) { \
+        gk_##S staged[GK_LANES];                                      \
+        store_##S(staged, v);                                         \
+        gk_write_lanes(to, staged, sizeof(gk_##S), mask);             \
+    }
+
+#else
+
 /* For elements of any size, through a whole vector on the stack. */
 #define GK_DEFINE_MASKED(S)                                              \
     GK_INLINE v##S load_masked_##S(const gk_##S *from, vbool mask) {     \
@@ -52,6 +93,8 @@ GK_INLINE int all_lanes(vbool mask) { return gk_lane_bits(mask) == (1u << GK_LAN
         for (unsigned left = gk_lane_bits(mask); left; left &= left - 1) \
             to[__builtin_ctz(left)] = staged[__builtin_ctz(left)];       \
     }
+
+#endif
 
 /* For a dtype that is stored as a PACKED vector, and has gk_pack_S and gk_unpack_S. */
 #define GK_DEFINE_PACKED_MOVES(S, PACKED)                                                      \

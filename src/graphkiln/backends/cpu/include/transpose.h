@@ -33,3 +33,22 @@ GK_INLINE void transpose_f32(vf32 rows[GK_LANES]) {
         GK_UNROLLED for (int row = 0; row < GK_LANES; row++) rows[row] = moved[row];
     }
 }
+
+/* The same for vectors of any dtype. Lanes of another width are zipped as often as it takes. */
+#define GK_ZIP(lane, half) (lane % 2 * GK_LANES + half * GK_LANES / 2 + lane / 2)
+#define GK_TRANSPOSE(rows)                                                             \
+    do {                                                                               \
+        if (sizeof(rows[0]) == sizeof(vf32)) {                                         \
+            transpose_f32((vf32 *)rows);                                               \
+            break;                                                                     \
+        }                                                                              \
+        GK_UNROLLED for (int round = 0; round < __builtin_ctz(GK_LANES); round++) {    \
+            __typeof__(rows[0]) moved[GK_LANES];                                       \
+            GK_UNROLLED for (int row = 0; row < GK_LANES / 2; row++) {                 \
+                __typeof__(rows[0]) a = rows[row], b = rows[row + GK_LANES / 2];       \
+                moved[2 * row] = GK_SHUFFLE(a, b, GK_ZIP, 0);                          \
+                moved[2 * row + 1] = GK_SHUFFLE(a, b, GK_ZIP, 1);                      \
+            }                                                                          \
+            GK_UNROLLED for (int row = 0; row < GK_LANES; row++) rows[row] = moved[row]; \
+        }                                                                              \
+    } while (0)

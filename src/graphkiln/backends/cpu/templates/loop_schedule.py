@@ -1,0 +1,145 @@
+"""Orders a map's loops, and chooses the one that runs across the lanes."""
+
+import itertools
+from collections.abc import Sequence
+
+from graphkiln.backends.cpu.codegen.accesses import scattered_work, widest_stride
+from graphkiln.backends.cpu.codegen.transposes import parts_to_transpose
+from graphkiln.backends.cpu.context import Context
+from graphkiln.ir import expr, sizes
+from graphkiln.ir.addressing import extent_of
+from graphkiln.ir.expr import Expr, Fold, Load
+from graphkiln.ir.loop_nests import collapse_loops, split_loops
+from graphkiln.ir.primitives import Map
+from graphkiln.ir.rewrite import Rewriter
+from graphkiln.ir.sizes import Index, Size
+from graphkiln.ir.tensor import Tensor
+
+_LONG_ROW = 4
+# In instructions: for each vector of a transpose, to start a row, and to combine a vector's lanes.
+_TRANSPOSING_WORK = 8
+_ROW_WORK = 4
+_COMBINING_WORK = 12
+
+
+class LoopSchedule:
+    """A row is the loop over `inner`, which runs across the lanes, within those over `outer`.
+
+    `inner` is 0 if the lanes go along the reductions. With `transposed`, a row is a strip of that
+    outer variable. With `unrolled`, the result has a short last axis, which lies within `inner`.
+    """
+
+    def __init__(self, result: Tensor, context: Context) -> None:
+        assert isinstance(result.op, Map)
+        self.context, self._numbers = context, itertools.count(-1, -1)
+        self.estimate = context.estimate.batched
+        body = Rewriter(visit=self._regroup_fold).expr(context.lower(result.op.body))
+        variables = [i for i in result.indices if isinstance(i, Index)]
+        self.outer, (self.body, place) = self._regroup(
+            variables, [body, context.place(result, result.indices)]
+        )
+        assert isinstance(place, Load)
+        self.place, self.folds = place, _folds_in(self.body)
+        self.inner: Size = self.outer.pop() if self.outer and self._runs_across() else 0
+        self.unrolled: Index | None = None
+        self.transposed = None if self.folds else self._variable_to_transpose()
+        if self.transposed is None and self._interleaves():
+            assert isinstance(self.inner, Index)
+            self.inner, self.unrolled = self.outer.pop(), self.inner
+        # The reductions that a row computes once.
+        self.shared = [fold for fold in self.folds if self.inner not in fold.free]
+        self.estimate = context.estimate
+        self.row_work, self.vector_work = self._work(self.inner, self.unrolled)
+        if self.transposed is not None:
+            self.vector_work = context.estimate.work(self.body) + 1 + _TRANSPOSING_WORK
+
+    def _new_variable(self, extent: Size) -> Size:
+        return sizes.index(next(self._numbers), extent)
+
+    def _regroup_fold(self, node: Expr) -> Expr:
+        if not isinstance(node, Fold):
+            return node
+        split = split_loops(node.variables, [node.body], self._new_variable)
+        variables, (body,) = collapse_loops(*split)
+        return expr.fold(node.combine, variables, body)
+
+    def _regroup(
+        self, variables: Sequence[Index], roots: list[Expr]
+    ) -> tuple[list[Index], list[Expr]]:
+        # Fusion counts on a reduction that the last loop does not change being computed just once.
+        is_whole = any(fold.free.isdisjoint(variables[-1:]) for fold in _folds_in(*roots))
+        count = len(variables) - is_whole
+        loops, roots = split_loops(variables[:count], roots, self._new_variable)
+        loops += variables[count:]
+        # Rows that are long already stay apart, so that a chain can take them in bands.
+        last, lanes = loops[-1].extent if loops else 1, self.context.lanes
+        count = len(loops) - (sizes.at_most(_LONG_ROW * lanes, last) and last % lanes == 0)
+        collapsed, roots = collapse_loops(loops[:count], roots)
+        return [*collapsed, *loops[count:]], roots
+
+    def _vectors(self, variable: Size) -> int:
+        return -(-self.estimate(extent_of(variable)) // self.context.lanes)
+
+    def _scattered(self, body: Expr, variable: Size) -> int:
+        return scattered_work(body, variable, self.estimate, self.context.lanes)
+
+    def _runs_across(self) -> bool:
+        """Whether the lanes go along the result, rather than along its reductions."""
+        last, estimate = self.outer[-1], self.estimate
+        varying = [fold for fold in self.folds if last in fold.free]
+
+        def cost(fold: Fold, variable: Index) -> float:
+            others = estimate(
+                sizes.product(v.extent for v in (last, *fold.variables) if v != variable)
+            )
+            work = estimate.work(fold.body) + 1 + self._scattered(fold.body, variable)
+            finish = 0 if variable is last else _COMBINING_WORK * estimate(last.extent)
+            return others * self._vectors(variable) * work + finish
+
+        along_result = sum(cost(fold, last) for fold in varying)
+        return along_result <= sum(min(cost(fold, v) for v in fold.variables) for fold in varying)
+
+    def _variable_to_transpose(self) -> Index | None:
+        """An outer variable along which loads are contiguous, if a transpose can use that."""
+        estimate, enough = self.estimate, self.context.lanes // 2
+        if estimate(extent_of(self.inner)) < enough:
+            return None
+        wide = (v for v in reversed(self.outer) if estimate(v.extent) >= enough)
+        return next(
+            (v for v in wide if parts_to_transpose(self.body, v, self.inner, estimate)), None
+        )
+
+    def _interleaves(self) -> bool:
+        """Whether the last axis is so short that the lanes had better go along the one before."""
+        short = self.inner
+        if not self.outer or not isinstance(short, Index) or not isinstance(short.extent, int):
+            return False
+        before = self.outer[-1]
+        steps = [sizes.slope_of(self.place.indices[0], v) for v in (before, short)]
+        if not 0 < short.extent <= widest_stride(self.context.lanes) or steps != [short.extent, 1]:
+            return False
+        once, each = self._work(short, None)
+        plain = (_ROW_WORK + once + each) * self.estimate(before.extent)
+        once, each = self._work(before, short)
+        return once + each * self._vectors(before) < plain
+
+    def _work(self, inner: Size, unrolled: Index | None) -> tuple[float, float]:
+        """The instructions that a row takes once, and those that it takes for each vector."""
+        estimate, lanes = self.estimate, self.context.lanes
+
+        def work(body: Expr) -> float:
+            return estimate.work(body) + self._scattered(body, inner)
+
+        shared = [fold for fold in self.folds if inner not in fold.free]
+        once = sum(map(estimate.work, shared))
+        each = max(work(self.body) - once, 0) + 1
+        if unrolled is not None:
+            count = estimate(unrolled.extent)
+            common = (x for x in self.folds if unrolled not in x.free and inner in x.free)
+            hoisted = min(sum(map(work, common)), each)
+            each = hoisted + count * (each - hoisted + count - 1)
+        return once / lanes + _COMBINING_WORK * len(shared), each
+
+
+def _folds_in(*roots: Expr) -> list[Fold]:
+    return [node for node in expr.walk(*roots) if isinstance(node, Fold)]

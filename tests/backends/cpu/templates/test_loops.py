@@ -1,0 +1,165 @@
+"""The loop template on reshapes, short axes, strides and column reductions, against NumPy."""
+
+import re
+
+import numpy as np
+import pytest
+
+import graphkiln
+from tests.backends.cpu.machines import assert_close, compile_variously
+from tests.onnx_models import make_model, node, random
+
+DTYPES = [np.float32, np.uint8, np.float16, np.int64, np.int16, np.bool_, np.float64, np.int32]
+
+
+def model_of(nodes, x, open_axes=(), **constants):
+    shape = [f"n{k}" if k in open_axes else n for k, n in enumerate(x.shape)]
+    return make_model(nodes, {"x": (x.dtype, shape)}, ["y"], constants)
+
+
+def operator_of(operator, x, *arguments, open_axes=(), **attributes):
+    constants = {f"c{k}": np.asarray(value) for k, value in enumerate(arguments)}
+    return model_of(
+        [node(operator, ["x", *constants], "y", **attributes)], x, open_axes, **constants
+    )
+
+
+def compiled_with_source(source, folder):
+    """The model, and the C of its kernels."""
+    model = graphkiln.compile(source, dump_dir=folder)
+    files = (path for path in folder.rglob("*.c") if path.name != "model.c")
+    return model, "\n".join(path.read_text() for path in files)
+
+
+def goes_lane_by_lane(text):
+    return "lane < GK_LANES" in text
+
+
+def group_norm(source, result):
+    """As PyTorch exports it."""
+    return [
+        node("Reshape", [source, "groups"], "grouped"),
+        node("InstanceNormalization", "grouped,ones,zeros", "normal"),
+        node("Shape", [source], "shape"),
+        node("Reshape", "normal,shape", "image"),
+        node("Mul", "image,scale", [result]),
+    ]
+
+
+def normalised(x, groups):
+    grouped = x.astype(np.float64).reshape(len(x), groups, -1)
+    centred = grouped - grouped.mean(-1, keepdims=True)
+    return (centred / np.sqrt(grouped.var(-1, keepdims=True) + 1e-5)).reshape(x.shape)
+
+
+@pytest.mark.parametrize("open_axes", [(), (0, 2, 3)])
+@pytest.mark.parametrize("between_convolutions", [False, True])
+def test_group_norm_moves_whole_vectors(between_convolutions, open_axes, tmp_path):
+    constants = {"groups": [0, 8, -1], "scale": random(48, 1, 1)}
+    constants |= {"ones": np.ones(8, np.float32), "zeros": np.zeros(8, np.float32)}
+    nodes, mix = group_norm("x", "y"), np.eye(48)
+    if between_convolutions:
+        mix = random(48, 48)
+        constants["w"] = mix[..., None, None]
+        nodes = [node("Conv", "x,w", "a"), *group_norm("a", "b"), node("Conv", "b,w", "c")]
+        nodes.append(node("Transpose", "c", "y", perm=[0, 2, 3, 1]))
+    images = [random(2, 48, 33, 21), random(1, 48, 1, 1), random(1, 48, 3, 300)]
+    model, text = compiled_with_source(model_of(nodes, images[0], open_axes, **constants), tmp_path)
+    kernels = re.split(r"^void ", text, flags=re.MULTILINE)
+    # Only the statistics, one for each group, may be gathered.
+    assert not any(goes_lane_by_lane(x) for x in kernels if x.startswith(("map", "copy")))
+    for x in images if open_axes else images[:1]:
+        normal = normalised(np.einsum("fc,nchw->nfhw", mix, x), 8) * constants["scale"]
+        order = "nhwf" if between_convolutions else "nfhw"
+        assert_close(model(x), np.einsum(f"fc,nchw->{order}", mix, normal), 1e-4)
+
+
+def test_tile_of_open_axes_moves_whole_vectors(tmp_path):
+    x = random(3, 5, 37)
+    source = operator_of("Tile", x, [2, 1, 3], open_axes=(0, 1, 2))
+    model, text = compiled_with_source(source, tmp_path)
+    assert not goes_lane_by_lane(text)
+    for x in (x, random(1, 1, 1), random(2, 0, 3), random(2, 3, 0), random(40, 30, 16)):  # noqa: B020
+        np.testing.assert_array_equal(model(x), np.tile(x, (2, 1, 3)))
+
+
+@pytest.mark.parametrize("block", [2, 3])
+def test_pixel_shuffle_interleaves_whole_vectors(block, tmp_path):
+    x = random(2, 2 * block * block, 5, 37)
+    source = operator_of("DepthToSpace", x, blocksize=block, mode="CRD", open_axes=(0, 2, 3))
+    model, text = compiled_with_source(source, tmp_path)
+    assert not goes_lane_by_lane(text)
+    blocks = x.reshape(2, 2, block, block, 5, 37).transpose(0, 1, 4, 2, 5, 3)
+    np.testing.assert_array_equal(model(x), blocks.reshape(2, 2, 5 * block, 37 * block))
+
+
+@pytest.mark.parametrize("seed", range(len(DTYPES)))
+@pytest.mark.parametrize("shape", [(70, 83), (3, 101), (101, 3)])
+def test_transposes_of_every_type(shape, seed):
+    x = random(*shape, dtype=DTYPES[seed])
+    open_axes = [k for k, n in enumerate(shape) if n > 3 and seed % 3 == 1]
+    model = compile_variously(operator_of("Transpose", x, open_axes=open_axes), seed + shape[0])
+    np.testing.assert_array_equal(model(x), x.T)
+
+
+def test_only_the_operand_that_lies_crosswise_is_transposed(tmp_path):
+    x = random(50, 50)
+    nodes = [node("Transpose", "x", "t"), node("Sub", "x,t", "y")]
+    model, text = compiled_with_source(model_of(nodes, x), tmp_path)
+    assert not goes_lane_by_lane(text)
+    np.testing.assert_array_equal(model(x), x - x.T)
+
+
+@pytest.mark.parametrize(("seed", "step"), [*enumerate([2, -1, 3, -2, 4, 8, -5, 9])])
+def test_strided_slices(seed, step):
+    x = random(3, 205, dtype=DTYPES[seed * 3 % 8 if seed % 2 else 0])
+    bounds = ([0], [999]) if step > 0 else ([-1], [-999])
+    model = compile_variously(operator_of("Slice", x, *bounds, [1], [step], open_axes=[1]), seed)
+    for length in (205, 1, 2, 16 * abs(step), 16 * abs(step) - abs(step) + 1):
+        np.testing.assert_array_equal(model(x[:, :length]), x[:, :length][:, ::step])
+
+
+@pytest.mark.parametrize(("seed", "mode"), [*enumerate(["edge", "reflect", "wrap"] * 2)])
+def test_clamped_and_wrapped_indices(seed, mode):
+    x = random(2, 70)
+    source = operator_of("Pad", x, [0, 5, 0, 7], mode=mode, open_axes=[1] * (seed // 3))
+    model = compile_variously(source, seed)
+    for length in (70, 8, 11, 27, 28, 43) if seed // 3 else (70,):
+        part = x[:, :length]
+        np.testing.assert_array_equal(model(part), np.pad(part, [(0, 0), (5, 7)], mode))
+
+
+def softmax(x, axis):
+    weights = np.exp(x.astype(np.float64) - x.max(axis, keepdims=True))
+    return weights / weights.sum(axis, keepdims=True)
+
+
+@pytest.mark.parametrize(
+    ("seed", "shape", "axis"),
+    [(0, (301, 2), 1), (1, (77, 3), 1), (2, (2, 21, 1100), 1), (3, (1, 70001), 1), (4, (9, 70), 0)],
+)
+def test_softmax_and_argmax(seed, shape, axis):
+    x = np.round(random(*shape) * 2)
+    open_axes = [k for k, n in enumerate(shape) if n > 3 and seed % 2]
+    source = operator_of("Softmax", x, axis=axis, open_axes=open_axes)
+    assert_close(compile_variously(source, seed)(x), softmax(x, axis))
+    x.flat[::97] = np.nan
+    source = operator_of("ArgMax", x, axis=axis, keepdims=0, open_axes=open_axes)
+    np.testing.assert_array_equal(compile_variously(source, seed)(x), x.argmax(axis))
+
+
+def test_a_sum_down_columns_reads_row_by_row(tmp_path):
+    x = random(3, 700, 1100) + 1
+    source = operator_of("ReduceSum", x, [1], keepdims=0, open_axes=(0, 1, 2))
+    model, text = compiled_with_source(source, tmp_path)
+    assert re.search(r"for \(int64_t term.*\n\s*for \(int64_t column", text)
+    for part in (x, x[:1, :1, :1], x[:, :0], x[:1, :33, :17], x[:1, :, :1024]):
+        assert_close(model(part), part.sum(1, np.float64))
+
+
+def test_a_long_sum_down_columns_keeps_its_digits():
+    x = np.full((100_000, 70), 0.1, np.float32)
+    model = graphkiln.compile(operator_of("ReduceSum", x, [0], keepdims=0, open_axes=[0]))
+    np.testing.assert_allclose(model(x), x.sum(0, np.float64), rtol=5e-6)
+    model = graphkiln.compile(operator_of("ReduceSum", x, [0], keepdims=0))
+    np.testing.assert_allclose(model(x), x.sum(0, np.float64), rtol=5e-6)

@@ -5,8 +5,9 @@ from graphkiln import ops
 from graphkiln.errors import InputError
 from graphkiln.ir.control import if_else
 from graphkiln.ir.dtypes import FLOAT32, INT64
-from graphkiln.ir.primitives import Matmul
+from graphkiln.ir.primitives import Conv, Matmul
 from graphkiln.ir.tensor import apply, constant
+from graphkiln.ops.nn.windows import Window
 from graphkiln.passes.pipeline import canonicalize
 from graphkiln.passes.simplify.constants import fold_constants
 from tests.passes.rewriting import (
@@ -117,3 +118,12 @@ def test_a_constant_index_out_of_range_is_an_error_at_run_time(table):
     canonicalize(graph)
     with pytest.raises(InputError, match="index 6"):
         run(graph, feeds_for(graph))
+
+
+def test_a_convolution_of_constants_is_folded_though_it_grows():
+    weights = Weights()
+    graph = graph_of(
+        lambda x: x + weights.conv(weights(1, 64, 48, 48), 256, Window(3, before=1, after=1)),
+        (1, 256, 48, 48),
+    )
+    assert not of_kind(rewritten(graph, canonicalize), Conv)

@@ -76,8 +76,10 @@ def _steps(tensor: Tensor) -> float:
         case p.Matmul() | p.WeightOnlyMatmul():
             return count * (1 + _count(op.left.shape[-1:]) / in_a_step)
         case p.Conv():
-            taps = _count(op.weights.shape[:-2])
-            return taps * (count * _count(op.weights.shape[-2:-1]) + _INTERPRETER_STEPS)
+            taps, depth = _count(op.weights.shape[:-2]), _count(op.weights.shape[-2:-1])
+            pixels = _count(tensor.shape[:-1])
+            products = count * depth / (in_a_step if op.groups == 1 else 1)
+            return taps * (count + pixels * depth + products + _INTERPRETER_STEPS)
         case p.Attention():
             return count + _count(op.score_shape) * (1 + _count(op.query.shape[-1:]) / in_a_step)
         case p.Scatter():

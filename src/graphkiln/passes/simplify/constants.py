@@ -26,6 +26,9 @@ from graphkiln.passes.provenance import crediting
 _GROWTH = 2
 # ...or have this many elements anyway, which admits the usual masks and position tables.
 _SMALL = 2**16
+# A convolution with this many terms takes longer to compute than to load, and is kept up to a size.
+_COSTLY_TERMS = 8
+_MOST_COSTLY_BYTES = 2**26
 
 
 def fold_constants(graph: Graph) -> None:
@@ -131,7 +134,10 @@ def _worth_folding(graph: Graph, order: list[Tensor]) -> dict[Tensor, bool]:
 
 
 def foldable(order: list[Tensor]) -> dict[Tensor, int]:
-    """For each tensor that could be computed now, how many stored bytes it comes from."""
+    """For each tensor that could be computed now, how many stored bytes it comes from.
+
+    A costly result counts as stored itself.
+    """
     support: dict[Tensor, int] = {}
     allowance = Allowance(order)
     for tensor in order:
@@ -143,8 +149,14 @@ def foldable(order: list[Tensor]) -> dict[Tensor, int]:
         elif not symbols_used(tensor):
             count = sum(support[x] for x in op.operands)
             if allowance.spend(tensor, count):
-                support[tensor] = min(count, math.prod(_extents(tensor)) * tensor.dtype.itemsize)
+                own = math.prod(_extents(tensor)) * tensor.dtype.itemsize
+                is_kept = own <= _MOST_COSTLY_BYTES and _is_costly(op)
+                support[tensor] = own if is_kept else min(count, own)
     return support
+
+
+def _is_costly(op: p.Op) -> bool:
+    return isinstance(op, p.Conv) and math.prod(_extents(op.weights)[:-1]) >= _COSTLY_TERMS
 
 
 def is_compact(tensor: Tensor, support: int) -> bool:

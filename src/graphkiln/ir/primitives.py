@@ -196,8 +196,21 @@ class Attention(Op):
         return (*self.query.shape[:3], self.key.shape[2])
 
 
+@dataclass(frozen=True)
+class Stencil(Op):
+    """A float32 map whose `body` reads, of `lines`, only the line along `axis` that it lies in.
+
+    Nothing else in the body depends on the other axes. So `lines` need not be stored: a kernel can
+    compute each line just before it is read.
+    """
+
+    lines: Tensor
+    axis: int
+    body: Expr
+
+
 # The operations that back ends write templates for, and that take an epilogue.
-HEAVY = (Matmul, WeightOnlyMatmul, Conv, Attention)
+HEAVY = (Matmul, WeightOnlyMatmul, Conv, Attention, Stencil)
 
 
 def raw_score(dtype: np.dtype[Any]) -> Expr:

@@ -64,6 +64,10 @@ def _fault(tensor: Tensor, graph: Graph) -> str | None:
             return "its array has another shape or type"
         case p.Map() if op.body.dtype != tensor.dtype:
             return "its body has another type"
+        case p.Stencil():
+            reads = [x.indices for x in op.loads if x.tensor is op.lines]
+            across = {(*at[: op.axis], *at[op.axis + 1 :]) for at in (tensor.indices, *reads)}
+            return "it reads other lines than its own" if len(across) > 1 else None
         case p.Concat():
             joined = list(op.pieces[0].shape)
             joined[op.axis] = sizes.total(piece.shape[op.axis] for piece in op.pieces)

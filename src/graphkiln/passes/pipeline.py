@@ -104,8 +104,8 @@ def run_passes(
         ("long_sums", widen_long_sums),
         *rewrites(decisions, optimize),
         ("layout", partial(assign_layouts, estimate=estimate, decisions=decisions)),
-        ("split_reductions", partial(split_reductions, estimate=estimate)),
         *lowering,
+        ("split_reductions", partial(split_reductions, estimate=estimate)),
     ]
     if optimize:
         passes.append(("expand_broadcasts", partial(expand_broadcasts, estimate=estimate)))

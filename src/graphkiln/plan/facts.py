@@ -20,6 +20,7 @@ _READERS = {
     primitives.WeightOnlyMatmul: "a matrix product",
     primitives.Conv: "a convolution",
     primitives.Attention: "attention",
+    primitives.Stencil: "a pool or a resize",
     primitives.Scan: "a scan",
     primitives.Sort: "a sort",
     primitives.Scatter: "a scatter",

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from graphkiln.ir import primitives as p
+from graphkiln.ir import sizes
 from graphkiln.ir.access import has_fold, reads_in_step, strided_view, viewed
 from graphkiln.ir.graph import Graph, symbols_used
 from graphkiln.ir.sizes import Symbol
@@ -11,6 +12,7 @@ from graphkiln.ir.tensor import Tensor
 from graphkiln.plan.homes import Homes
 
 _NO_KERNEL = (p.Input, p.Constant, p.Concat, p.If, p.Loop, p.Result)
+_DEEP = 16
 
 
 @dataclass(frozen=True, eq=False)
@@ -80,14 +82,21 @@ def _is_epilogue(reader: Tensor, anchor: Tensor) -> bool:
 
 
 def _is_read_through(tensor: Tensor, readers: list[Tensor], homes: Homes) -> bool:
+    if len(readers) == 1 and isinstance(op := readers[0].op, p.Stencil):
+        return tensor is op.lines and isinstance(tensor.op, p.Map)
     load = viewed(tensor)
     if load is None or not all(isinstance(reader.op, p.HEAVY) for reader in readers):
         return False
     if any(x.tensor is tensor for reader in readers for x in reader.op.loads):
         return False
     layout = strided_view(tensor, homes[load.tensor].layout)
-    # A grouped convolution loads vectors of channels, many times each, so they must be adjacent.
-    grouped = any(
-        isinstance(x.op, p.Conv) and x.op.groups > 1 and x.op.image is tensor for x in readers
-    )
-    return layout is not None and not (grouped and layout.strides[-1] != 1)
+    by_vectors = any(_wants_adjacent_channels(x.op, tensor) for x in readers)
+    return layout is not None and not (by_vectors and layout.strides[-1] != 1)
+
+
+def _wants_adjacent_channels(op: p.Op, image: Tensor) -> bool:
+    """Grouped convolution and Winograd's load vectors of channels. Others gain by it if deep."""
+    if not isinstance(op, p.Conv) or op.image is not image:
+        return False
+    *window, depth, _ = op.weights.shape
+    return op.groups > 1 or (sizes.at_most(_DEEP, depth) and sizes.product(window) != 1)

@@ -69,6 +69,17 @@ def conv_block(g, x):
         g.add("Add", x, first)
 
 
+def atrous_conv(g, x):
+    """Deep enough for Winograd's transforms in groups, and for skipping the taps in the padding."""
+    x = g.floating(image(g, x))
+    rank, channels, step = x.rank - 2, g.choice([16, 32, 48]), g.choice([1, 1, 2, 3, 6, 12])
+    x = g.add("Conv", x, g.weight([channels, x.shape[1], *[1] * rank], x.dtype))
+    group = g.choice([1, 2, channels // 8, channels // 4])
+    shape = [channels, channels // group, *[3] * rank]
+    weights = g.weight(shape, x.dtype, scale=math.prod(shape[1:]) ** -0.5)
+    g.add("Conv", x, weights, group=group, dilations=[step] * rank, pads=[step] * 2 * rank)
+
+
 def conv_transposed(g, x):
     x = g.floating(image(g, x))
     need(x.dtype != np.float64)  # The only reference for it mishandles groups.
@@ -84,7 +95,7 @@ def conv_transposed(g, x):
 def pool(g, x):
     x = image(g, x)
     x = x if x.dtype in (np.int8, np.uint8) else g.floating(x)
-    attributes = window(g, x, taps=(1, 2, 2, 3, 3))
+    attributes = window(g, x, taps=(1, 2, 2, 3, 3, 5, 7))
     if max(attributes["dilations"]) > 1:
         # A dilated window could otherwise hold nothing but padding.
         need(all(least(n) > 2 for n in x.shape[2:]))
@@ -113,4 +124,12 @@ def resize(g, x):
     )
 
 
-STEPS = [conv] * 4 + [conv_block, pool] * 2 + [conv_transposed, resize]
+def grid_sample(g, x):
+    x = g.floating(image(g, x))
+    need(x.dtype == np.float32 and x.rank == 4 and is_fixed(x.shape[0]))
+    grid = g.weight([x.shape[0], g.choice(SIZES), g.choice(SIZES), 2], x.dtype)
+    border = g.choice(["zeros", "border"])
+    g.add("GridSample", x, grid, padding_mode=border, align_corners=g.randrange(2))
+
+
+STEPS = [conv] * 4 + [conv_block, pool] * 2 + [atrous_conv, conv_transposed, grid_sample, resize]

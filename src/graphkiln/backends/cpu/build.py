@@ -18,6 +18,9 @@ from graphkiln.decisions import Decisions
 from graphkiln.ir.dtypes import BOOL, FLOAT32, INT32, short_name
 from graphkiln.ir.estimate import Estimate
 from graphkiln.ir.graph import Graph
+from graphkiln.passes.lower.channels_last import put_channels_last
+from graphkiln.passes.lower.stencils import find_stencils
+from graphkiln.passes.pipeline import Pass
 from graphkiln.plan.facts import reasons_to_store
 from graphkiln.plan.groups import find_groups
 from graphkiln.plan.homes import Homes
@@ -35,6 +38,11 @@ _STREAMS_FOR_A_THREAD = 2
 
 
 class CpuBackend(Backend[Target]):
+    def passes(self) -> Sequence[Pass]:
+        if not self.options.optimize:
+            return ()
+        return [("stencils", find_stencils), ("channels_last", put_channels_last)]
+
     def generate(
         self, target: Target, buckets: Sequence[Bucket], decisions: Decisions
     ) -> Generated:

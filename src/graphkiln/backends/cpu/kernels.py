@@ -2,7 +2,7 @@
 
 import hashlib
 import itertools
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -13,13 +13,12 @@ from graphkiln.backends.cpu.context import Context
 from graphkiln.backends.cpu.costs import TILE_CYCLES
 from graphkiln.backends.cpu.gemm.template import Gemm
 from graphkiln.backends.cpu.template import Region, Template
-from graphkiln.backends.cpu.templates.convolution import Convolution
-from graphkiln.backends.cpu.templates.depthwise import Depthwise, is_depthwise
+from graphkiln.backends.cpu.templates.conv_algorithms import convolution
 from graphkiln.backends.cpu.templates.flash_attention import FlashAttention
 from graphkiln.backends.cpu.templates.loops import Loops
 from graphkiln.backends.cpu.templates.matmul import Matmul
 from graphkiln.backends.cpu.templates.sequential import Scan, Scatter, Sort
-from graphkiln.backends.cpu.templates.winograd import TILE_SIZES, Winograd, suits_winograd
+from graphkiln.backends.cpu.templates.stencil import stencil
 from graphkiln.decisions import Choice
 from graphkiln.ir import primitives, sizes
 from graphkiln.ir.dtypes import UINT8, DType
@@ -31,11 +30,12 @@ from graphkiln.plan.model import Kernel
 from graphkiln.plan.overlap import thread_shares
 from graphkiln.runtime.format.manifest import KernelInfo
 
-_TEMPLATES: dict[type[primitives.Op], type[Template]] = {
+_TEMPLATES: dict[type[primitives.Op], Callable[[Group, Context], Template]] = {
     primitives.Map: Loops,
     primitives.Matmul: Matmul,
     primitives.WeightOnlyMatmul: Matmul,
     primitives.Attention: FlashAttention,
+    primitives.Stencil: stencil,
     primitives.Scan: Scan,
     primitives.Sort: Sort,
     primitives.Scatter: Scatter,
@@ -107,24 +107,9 @@ def _is_large(cycles: float, context: Context) -> bool:
 
 def _template(group: Group, context: Context, optimize: bool) -> Template:
     op = group.anchor.op
-    if not isinstance(op, primitives.Conv):
-        return _TEMPLATES[type(op)](group, context)
-    if is_depthwise(op, context.lanes):
-        return Depthwise(group, context)
-    direct = Convolution(group, context)
-    if not optimize or not suits_winograd(group, direct):
-        return direct
-    options = [direct, *(Winograd(group, context, tile) for tile in TILE_SIZES)]
-    by_name = {x.name: x for x in sorted(options, key=lambda template: template.cycles)}
-    choice = context.decisions.choose(
-        "operator", f"algorithm of {direct.structure}", list(by_name), any_threads=True
-    )
-    key = ("algorithm", direct.weights_key)
-    chosen = by_name[context.packings.get(key, choice.value)]
-    chosen.packing[key] = chosen.name
-    if chosen.name == choice.value:
-        chosen.outer_choices.append(choice)
-    return chosen
+    if isinstance(op, primitives.Conv):
+        return convolution(group, context, optimize)
+    return _TEMPLATES[type(op)](group, context)
 
 
 def write_kernel(

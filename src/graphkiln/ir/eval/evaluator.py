@@ -93,7 +93,7 @@ class Evaluator:
                 return op.array
             case p.Seed():
                 return np.array(self.seed, np.uint64)
-            case p.Map():
+            case p.Map() | p.Stencil():
                 return self._grid(tensor.shape).full(op.body)
             case p.Concat():
                 return np.concatenate([values[piece] for piece in op.pieces], op.axis)
@@ -158,7 +158,10 @@ class Evaluator:
             patch = patch.reshape(*patch.shape[:-1], op.groups, weights.shape[-2])
             filters = weights[tap].astype(wide).reshape(weights.shape[-2], *result.shape[-2:])
             where: tuple[Any, ...] = (slice(None), *np.ix_(*target))
-            result[where] += np.einsum("...gc,cgf->...gf", patch, filters)
+            if op.groups == 1:
+                result[where] += np.tensordot(patch, filters[:, 0], 1)
+            else:
+                result[where] += np.einsum("...gc,cgf->...gf", patch, filters)
         return result.reshape(shape).astype(image.dtype)
 
     def _attention(self, op: p.Attention) -> Array:

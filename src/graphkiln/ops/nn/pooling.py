@@ -21,14 +21,16 @@ def _slide(
     """Combine `term(result's indices, indices in x)` over each window, leaving out the padding."""
     spatial = spatial_shape(x, windows)
     counts = [window.count(extent) for window, extent in zip(windows, spatial, strict=True)]
+    reached = list(map(Window.taps_inside, windows, spatial, counts))
 
     def at_tap(at: Shape, taps: Shape) -> Expr:
-        source = [w.position(i, tap) for w, i, tap in zip(windows, at[2:], taps, strict=True)]
+        axes = zip(windows, at[2:], reached, taps, strict=True)
+        source = [window.position(i, first + tap) for window, i, (first, _), tap in axes]
         value = term(at, (*at[:2], *source))
         nothing = expr.identity_of(combine, value.dtype)
         return expr.guarded(expr.inside(source, spatial), value, nothing)
 
-    return build.reduce(combine, (*x.shape[:2], *counts), [w.taps for w in windows], at_tap)
+    return build.reduce(combine, (*x.shape[:2], *counts), [taps for _, taps in reached], at_tap)
 
 
 def _pool(combine: Combine, x: Tensor, windows: Sequence[Window]) -> Tensor:
@@ -54,10 +56,11 @@ def max_pool_indices(x: Tensor, windows: Sequence[Window], column_major: bool = 
     first = _slide("min", x, windows, offset)
 
     def index(*at: Size) -> Expr:
-        inside = build.clamped_index(first[at], plane)
-        if column_major:
-            inside = flatten(unflatten(inside, spatial)[::-1], spatial[::-1])
-        return expr.size_value(flatten(at[:2], x.shape[:2]) * plane + inside)
+        start = flatten(at[:2], x.shape[:2]) * plane
+        if not column_major:
+            return expr.call("min", first[at], sizes.maximum(plane - 1, 0)) + start
+        inside = unflatten(build.clamped_index(first[at], plane), spatial)
+        return expr.size_value(start + flatten(inside[::-1], spatial[::-1]))
 
     return tabulate(first.shape, index)
 

@@ -8,6 +8,8 @@ from graphkiln.ir import scope, sizes
 from graphkiln.ir.sizes import Shape, Size
 from graphkiln.ir.tensor import Tensor
 
+_FEW_TAPS = 32
+
 
 @dataclass(frozen=True)
 class Window:
@@ -64,6 +66,20 @@ class Window:
     def position(self, window: Size, tap: Size) -> Size:
         """Where a tap lies on the axis. Padding lies outside it."""
         return window * self.stride + tap * self.dilation - self.before
+
+    def taps_inside(self, extent: Size, count: Size) -> tuple[Size, Size]:
+        """The first tap that any of `count` windows has inside the axis, and the number from there.
+
+        A window that has few taps to lose keeps them all, rather than get an open number of them.
+        """
+        first = sizes.maximum(sizes.ceildiv(-self.position(count - 1, 0), self.dilation), 0)
+        stop = sizes.minimum(sizes.ceildiv(extent + self.before, self.dilation), self.taps)
+        outside = self.before + self.after + (self.stride - 1 if self.overhang else 0)
+        if sizes.free_of(first, stop) and sizes.at_most(
+            sizes.minimum(outside, self.taps), _FEW_TAPS
+        ):
+            return 0, self.taps
+        return first, sizes.maximum(stop - first, 0)
 
     def taps_between(self, window: Size, start: Size, stop: Size) -> Size:
         first = self.position(window, 0)

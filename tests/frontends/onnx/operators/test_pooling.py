@@ -94,6 +94,18 @@ def test_edges(open_axes):
     )
 
 
+@fixed_and_rarely_open
+def test_a_window_far_larger_than_its_image_visits_only_the_image(open_axes):
+    window = {"kernel_shape": [10**6] * 2, "strides": [10**6] * 2, "ceil_mode": 1}
+    check_variants(
+        [
+            variant("AveragePool", X, **window, oracle=gives(X.mean((2, 3), keepdims=True))),
+            variant("MaxPool", X, kernel_shape=[99, 99], pads=[49, 49, 44, 43]),
+        ],
+        open_axes,
+    )
+
+
 def _dilated_same_lower(x):
     padded = np.pad(x, [(0, 0), (0, 0), (2, 2), (1, 0)], constant_values=-np.inf)
     windows = np.lib.stride_tricks.sliding_window_view(padded, (5, 3), (2, 3))

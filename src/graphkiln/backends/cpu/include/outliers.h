@@ -63,17 +63,19 @@ GK_INLINE int gk_has_outlier(int tile, const gk_tile_energy *energy, const float
     return gk_dwarfs_a_window(pixels, gains, channels, rows, columns);
 }
 
-/* One vector of filters of one tile, two rows at a time. `weights` holds the 9 taps by channels. */
+/* One vector of filters of one tile, two rows at a time. They read `channels` from `first` on, and
+ * `weights` holds the 9 taps by those channels. */
 static __attribute__((noinline, unused)) void gk_direct_tile(int tile, const float *const *pixels,
-                                                             int64_t channels, const float *weights,
-                                                             int64_t stride, vf32 *results) {
+                                                             int64_t first, int64_t channels,
+                                                             const float *weights, int64_t stride,
+                                                             vf32 *results) {
     const int n = tile + 2;
     GK_ROLLED for (int top = 0; top < tile; top += 2) {
         vf32 sums[8] = {0};
         GK_ROLLED for (int tap = 0; tap < 9; tap++) {
             const float *from[8], *row = weights + tap * channels * stride;
             GK_UNROLLED for (int k = 0; k < 8; k++)
-                from[k] = pixels[(top + k / 4 + tap / 3) * n + k % 4 % tile + tap % 3];
+                from[k] = pixels[(top + k / 4 + tap / 3) * n + k % 4 % tile + tap % 3] + first;
             GK_ROLLED for (int64_t c = 0; c < channels; c++, row += stride)
                 GK_UNROLLED for (int k = 0; k < 8; k++)
                     sums[k] = fma_f32(broadcast_f32(from[k] + c), load_f32(row), sums[k]);

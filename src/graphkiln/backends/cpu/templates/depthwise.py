@@ -97,9 +97,10 @@ class Depthwise(Template):
         name = code.fresh("pixel")
         with code.block(f"for (int64_t {name} = 0; {name} < {code.size(self.width)};)"):
             pixel = code.symbol(name)
-            holds = " && ".join(f"{code.size(x)} >= 0" for x in self._interior(pixel, _PIXELS))
-            for header, count in ((f"if ({holds})", _PIXELS), ("else", 1)):
-                with code.block(header):
+            for count in (_PIXELS, _PIXELS // 2, 1):
+                holds = " && ".join(f"{code.size(x)} >= 0" for x in self._interior(pixel, count))
+                test = f"if ({holds})" if count > 1 else ""
+                with code.block(test if count == _PIXELS else f"else {test}".strip()):
                     strip(pixel, count, count == 1)
                     code.line(f"{name} += {count};")
 

@@ -1,0 +1,46 @@
+"""Chooses among the templates that can compute a convolution."""
+
+from graphkiln.backends.cpu.context import Context
+from graphkiln.backends.cpu.template import Template
+from graphkiln.backends.cpu.templates.clipped_convolution import ClippedConvolution, suits_clipping
+from graphkiln.backends.cpu.templates.convolution import Convolution
+from graphkiln.backends.cpu.templates.depthwise import Depthwise, is_depthwise
+from graphkiln.backends.cpu.templates.narrow_winograd import NarrowWinograd
+from graphkiln.backends.cpu.templates.winograd import TILE_SIZES, Winograd, suits_winograd
+from graphkiln.ir import primitives
+from graphkiln.plan.groups import Group
+
+
+def convolution(group: Group, context: Context, optimize: bool) -> Template:
+    op = group.anchor.op
+    assert isinstance(op, primitives.Conv)
+    direct = (Depthwise if is_depthwise(op, context.lanes) else Convolution)(group, context)
+    others = _alternatives(group, context, direct) if optimize else []
+    if not others:
+        return direct
+    by_name = {x.name: x for x in sorted((direct, *others), key=lambda template: template.cycles)}
+    choice = context.decisions.choose(
+        "operator", f"algorithm of {direct.structure}", list(by_name), any_threads=True
+    )
+    key = ("algorithm", direct.weights_key)
+    # A bucket follows the general plan where it can, to share its packed weights.
+    chosen = by_name.get(context.packings.get(key, choice.value), by_name[choice.value])
+    chosen.packing[key] = chosen.name
+    if chosen.name == choice.value:
+        chosen.outer_choices.append(choice)
+    return chosen
+
+
+def _alternatives(group: Group, context: Context, direct: Template) -> list[Template]:
+    op, found = group.anchor.op, list[Template]()
+    assert isinstance(op, primitives.Conv)
+    depth, filters = op.weights.shape[-2:]
+    is_narrow = isinstance(direct, Depthwise)
+    if is_narrow and (depth == 1 or filters % context.lanes != 0):
+        return []
+    if suits_winograd(group, direct):
+        winograd = NarrowWinograd if is_narrow else Winograd
+        found += (winograd(group, context, tile) for tile in TILE_SIZES)
+    if suits_clipping(group.anchor, context.estimate):
+        found.append(ClippedConvolution(group, context))
+    return found

@@ -1,0 +1,76 @@
+"""The algorithms for grouped and dilated convolutions, against the formula in float64."""
+
+import random as randomness
+
+import numpy as np
+import pytest
+
+import graphkiln
+from tests.backends.cpu.machines import assert_close, compile_variously, kernel_names
+from tests.backends.cpu.templates.test_templates import convolve, seeds
+from tests.onnx_models import make_model, node, random
+
+
+def convolution(weights, shape, **geometry):
+    nodes = [node("Conv", "x,w", "raw", **geometry), node("Neg", "raw", "y")]
+    return make_model(nodes, {"x": (np.float32, shape)}, ["y"], {"w": weights})
+
+
+def check(seed, algorithm, weights, shapes, **geometry):
+    declared = [n if k == 1 or len(shapes) == 1 else None for k, n in enumerate(shapes[0])]
+    model = compile_variously(convolution(weights, declared, **geometry), seed, [algorithm])
+    assert algorithm in "".join(kernel_names(model))
+    for x in (random(*shape) for shape in shapes):
+        assert_close(model(x), -convolve(x.astype(float), weights, **geometry), 1e-4)
+
+
+@seeds(10, 80)
+def test_grouped_and_dilated_winograd(seed):
+    draw = randomness.Random(seed)
+    groups, depth, width = draw.choice(
+        [(1, 16, 21), (8, 2, 2), (8, 4, 4), (4, 8, 8), (2, 16, 16), (3, 24, 24), (3, 5, 70)]
+    )
+    dilations = [draw.choice([1, 1, 2, 3]) for _ in range(2)]
+    least = [2 * n + 1 for n in dilations]
+    shapes = [(draw.choice([1, 2]), groups * depth, *(n + draw.randrange(20) for n in least))]
+    shapes += [(0, groups * depth, 9, 9), (3, groups * depth, *least)] * (seed % 3 == 0)
+    geometry = {"strides": [1, 1], "dilations": dilations, "pads": draw.choices([0, 1, 3], k=4)}
+    weights = random(groups * width, depth, 3, 3)
+    check(seed, f"winograd{draw.choice([2, 4])}", weights, shapes, group=groups, **geometry)
+
+
+@pytest.mark.parametrize("tile", [2, 4])
+@pytest.mark.parametrize(("depth", "dilation"), [(8, 1), (24, 2)])
+def test_an_outlier_stays_in_its_windows_and_its_group(tile, depth, dilation):
+    geometry = {"strides": [1, 1], "dilations": [dilation] * 2, "pads": [dilation] * 4, "group": 4}
+    weights, x = random(4 * depth, depth, 3, 3), random(1, 4 * depth, 13, 18)
+    model = compile_variously(convolution(weights, x.shape, **geometry), tile, [f"winograd{tile}"])
+    assert f"winograd{tile}" in "".join(kernel_names(model))
+    x[0, depth, 2, 2], x[0, -depth:, 9, 14] = np.inf, 1e7
+    with np.errstate(invalid="ignore"):
+        expected = -convolve(x.astype(float), weights, **geometry)
+        reach = convolve(np.abs(x.astype(float)), np.abs(weights), **geometry)
+    found, finite = model(x), np.isfinite(expected)
+    np.testing.assert_array_equal(np.isfinite(found), finite)
+    assert (np.abs(found[finite] - expected[finite]) <= 1e-5 * reach[finite]).all()
+
+
+@seeds(8, 60)
+def test_clipped_convolution(seed):
+    draw = randomness.Random(seed)
+    rank, groups = draw.choice([1, 2, 2, 3]), draw.choice([1, 1, 2])
+    depth, width = draw.choice([16, 21, 600]), draw.choice([1, 16, 40, 70])
+    dilations = [draw.choice([4, 6, 13]) for _ in range(rank)]
+    sides = [draw.randrange(1, {1: 60, 2: 16, 3: 6}[rank]) for _ in dilations]
+    shapes = [(draw.choice([1, 2]), groups * depth, *sides)]
+    shapes += [(0, *shapes[0][1:]), (3, groups * depth, *[2] * rank)] * (seed % 3 == 0)
+    geometry = {"strides": draw.choices([1, 1, 2], k=rank), "dilations": dilations}
+    weights = random(groups * width, depth, *[3] * rank)
+    check(seed, "clipped", weights, shapes, group=groups, pads=dilations * 2, **geometry)
+
+
+def test_taps_in_the_padding_cost_nothing():
+    x = random(1, 32, 28, 28)
+    source = convolution(random(32, 32, 3, 3), x.shape, dilations=[36, 36], pads=[36] * 4)
+    kernels = graphkiln.compile(source).summary()["kernels"]
+    assert sum(kernel["flops"] for kernel in kernels) < 1.1 * 2 * 32 * x.size

@@ -87,8 +87,13 @@ def scan(combine: Combine, operand: Tensor, axis: int) -> Tensor:
     return Tensor(primitives.Scan(operand, axis, combine), operand.shape, operand.dtype)
 
 
-def argsort(operand: Tensor, axis: int, descending: bool = False) -> Tensor:
-    return Tensor(primitives.Sort(operand, axis, descending), operand.shape, INT64)
+def argsort(
+    operand: Tensor, axis: int, descending: bool = False, count: Size | None = None
+) -> Tensor:
+    """With a `count`, only the first so many positions. The caller vouches that they exist."""
+    shape = list(operand.shape)
+    shape[axis] = shape[axis] if count is None else count
+    return Tensor(primitives.Sort(operand, axis, descending), shape, INT64)
 
 
 def scatter(

@@ -13,8 +13,10 @@ from typing import TYPE_CHECKING, Any, Literal, TypeAlias
 import numpy as np
 
 from graphkiln.ir import expr, sizes
+from graphkiln.ir.addressing import extent_of, indices_of
+from graphkiln.ir.dtypes import FLOAT32
 from graphkiln.ir.expr import Combine, Expr
-from graphkiln.ir.sizes import Shape, Sym, Symbol
+from graphkiln.ir.sizes import Index, Shape, Size, Sym, Symbol
 
 if TYPE_CHECKING:
     from graphkiln.ir.graph import Graph
@@ -22,6 +24,10 @@ if TYPE_CHECKING:
     from graphkiln.ir.tensor import Tensor
 
 ZeroedRows: TypeAlias = Literal["none", "masked", "nan"]
+# Fewer adjacent elements than this are not worth a vector.
+_SHORTEST_ROW = 8
+# So many equal float32 terms, added one by one, are off by up to about 1e-4.
+MOST_PLAIN_TERMS = 8192
 
 
 @dataclass(frozen=True)
@@ -116,7 +122,10 @@ class Scan(Op):
 
 @dataclass(frozen=True)
 class Sort(Op):
-    """The int64 positions that sort an axis. Ties keep their order, and NaN is the largest."""
+    """The int64 positions that sort an axis. Ties keep their order, and NaN is the largest.
+
+    The result's axis may be shorter than the operand's. It then has only the first positions.
+    """
 
     operand: Tensor
     axis: int
@@ -137,6 +146,89 @@ class Scatter(Op):
     update: Expr
     when: Expr
     combine: Combine | None
+
+    @cached_property
+    def collisions(self) -> Size:
+        """The most updates of one element. An index that is also a coordinate keeps them apart."""
+        apart = {expr.as_size(position) for position in self.position}
+        return sizes.product(extent_of(i) for i in indices_of(self.extents) if i not in apart)
+
+    @property
+    def is_long_sum(self) -> bool:
+        """Whether it needs more digits than its type has."""
+        is_sum = self.combine == "add" and self.base.dtype == FLOAT32
+        return is_sum and not sizes.at_most(self.collisions, MOST_PLAIN_TERMS)
+
+    @cached_property
+    def row_index(self) -> Index | None:
+        """The innermost index of `extents`, if it only counts along the result's innermost axis."""
+        last = next((i for i in reversed(indices_of(self.extents)) if i != 0), None)
+        axis = max((k for k, extent in enumerate(self.base.shape) if extent != 1), default=None)
+        if (
+            not isinstance(last, Index)
+            or axis is None
+            or sizes.at_most(last.extent + 1, _SHORTEST_ROW)
+        ):
+            return None
+        others = (self.when, *self.position[:axis], *self.position[axis + 1 :])
+        is_own = expr.as_size(self.position[axis]) == last
+        return last if is_own and not any(last in x.free for x in others) else None
+
+
+@dataclass(frozen=True)
+class NonZero(Op):
+    """The int64 coordinates in `extents`, [axes, count], at which a flat bool `mask` holds."""
+
+    mask: Tensor
+    extents: Shape
+
+
+@dataclass(frozen=True)
+class Nms(Op):
+    """Non-maximum suppression along the last axis of `scores`: int32 positions, and then -1.
+
+    Boxes are tried in the order of a descending `Sort`, until the result's last axis is full. One
+    is left out unless its score exceeds `least_score`, or if its intersection over union with one
+    taken before exceeds `most_overlap`. `corners` are a box's two least coordinates and then its
+    two greatest, in the indices of `scores`.
+    """
+
+    scores: Tensor
+    corners: tuple[Expr, ...]
+    most_overlap: Expr
+    least_score: Expr | None
+
+
+@dataclass(frozen=True)
+class RoiPool(Op):
+    """[regions, rows, columns, C] bins, each of which combines pixels of an [N, H, W, C] image.
+
+    Along each of the two axes a bin has its own number of taps, with int32 positions and weights.
+    Those are written in the result's indices and one of `taps`, whose extent bounds the count. They
+    load nothing by the tap. `owner` is a region's image. See `formula` for the rest.
+    """
+
+    image: Tensor
+    owner: Expr
+    taps: Shape
+    counts: tuple[Expr, ...]
+    positions: tuple[Expr, ...]
+    weights: tuple[Expr, ...]
+    combine: Literal["add", "max"]
+
+    def formula(self, channel: Size) -> Expr:
+        """A bin as a reduction. A tap at -1 counts as zero, and so does a bin without taps."""
+        given = (self.owner, *self.positions)
+        at = (expr.lookup(x, n, None) for x, n in zip(given, self.image.shape, strict=False))
+        term = self.image[*at, channel] * (self.weights[0] * self.weights[1])
+        term = expr.where(expr.call("lt", expr.call("min", *self.positions), 0), 0, term)
+        left = [
+            expr.lookup(count, extent_of(tap) + 1, None) - 1 - tap
+            for count, tap in zip(self.counts, self.taps, strict=True)
+        ]
+        term = expr.guarded(left, term, expr.identity_of(self.combine, term.dtype))
+        is_empty = expr.call("le", expr.call("min", *self.counts), 0)
+        return expr.where(is_empty, 0, expr.fold(self.combine, self.taps, term))
 
 
 @dataclass(frozen=True)

@@ -37,6 +37,8 @@ def iteration_space(tensor: Tensor) -> Shape:
     op = tensor.op
     if isinstance(op, p.Attention):
         return op.score_shape
+    if isinstance(op, p.Nms):
+        return op.scores.shape
     return op.extents if isinstance(op, p.Scatter) else tensor.shape
 
 
@@ -50,7 +52,10 @@ def _fault(tensor: Tensor, graph: Graph) -> str | None:
     op = tensor.op
     if any(sizes.interval(extent)[1] < 0 for extent in tensor.shape):
         return "an extent is negative"
-    allowed = set(indices_of(iteration_space(tensor)))
+    allowed = {
+        *indices_of(iteration_space(tensor)),
+        *(op.taps if isinstance(op, p.RoiPool) else ()),
+    }
     for body in op.expressions:
         if stray := [x for x in body.free if isinstance(x, Index) and x not in allowed]:
             return f"{stray} are not among its indices"
@@ -80,6 +85,10 @@ def _fault(tensor: Tensor, graph: Graph) -> str | None:
             expected = (op.weights.shape[-2] * op.groups, op.weights.shape[-1])
             wrong = _differ(expected, (op.image.shape[-1], tensor.shape[-1]))
             return "its channels do not fit" if wrong else None
+        case p.NonZero() if _differ(op.mask.shape, (sizes.product(op.extents),)):
+            return "its mask does not fit"
+        case p.RoiPool() if _differ(op.image.shape[3:], tensor.shape[3:]):
+            return "its channels do not fit"
         case p.Result() if not isinstance(op.source.op, p.If | p.Loop):
             return "its source has no results"
     return None

@@ -24,6 +24,9 @@ _READERS = {
     primitives.Scan: "a scan",
     primitives.Sort: "a sort",
     primitives.Scatter: "a scatter",
+    primitives.NonZero: "a search for non-zero elements",
+    primitives.Nms: "non-maximum suppression",
+    primitives.RoiPool: "pooling of regions",
 }
 
 

@@ -10,6 +10,7 @@ from graphkiln.ir.graph import Graph, symbols_used
 from graphkiln.ir.sizes import Symbol
 from graphkiln.ir.tensor import Tensor
 from graphkiln.plan.homes import Homes
+from graphkiln.plan.prologues import is_prologue
 
 _NO_KERNEL = (p.Input, p.Constant, p.Concat, p.If, p.Loop, p.Result)
 _DEEP = 16
@@ -19,7 +20,8 @@ _DEEP = 16
 class Group:
     """`anchor` is the main operation. `result` is stored: the anchor, or its fused epilogue.
 
-    `views` are operands of the anchor that are never stored, but read through.
+    `views` are operands of the anchor that are never stored, but read through: strided views, and
+    the maps of its prologue.
     """
 
     result: Tensor
@@ -46,9 +48,12 @@ class Group:
     def overwritable(self) -> tuple[Tensor, ...]:
         """The operands that the result may replace, as each element is read just before that."""
         op = self.result.op
+        others = {x for member in self.members[:-1] for x in member.op.operands}
+        if isinstance(op, p.Scatter):
+            others.update(load.tensor for load in op.loads)
+            return (op.base,) if op.base in self.reads and op.base not in others else ()
         if not isinstance(op, p.Map) or has_fold(op.body):
             return ()
-        others = {x for member in self.members[:-1] for x in member.op.operands}
         return tuple(
             x
             for x in op.operands
@@ -61,6 +66,8 @@ def find_groups(graph: Graph, homes: Homes, epilogues: bool) -> list[Group]:
     """The groups of one graph, without those of its subgraphs, each after those that it reads."""
     users, pinned = graph.users(), graph.pinned()
     views = {x for x in users if x not in pinned and _is_read_through(x, users[x], homes)}
+    if epilogues:
+        views |= {x for x in users if x not in pinned and is_prologue(x, users[x], homes)}
     anchors: dict[Tensor, Tensor] = {}
     for tensor, readers in users.items():
         takes_one = epilogues and isinstance(tensor.op, p.HEAVY) and tensor not in pinned

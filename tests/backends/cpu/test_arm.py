@@ -8,13 +8,20 @@ from tests.backends.cpu.chains import test_chain
 from tests.backends.cpu.gemm import test_int8_matmul
 from tests.backends.cpu.machines import assert_close, kernel_names
 from tests.backends.cpu.networks import every_template
-from tests.backends.cpu.templates import test_templates
+from tests.backends.cpu.templates import test_roi_pool, test_scatter, test_selection, test_templates
 from tests.export.programs import Emulated
 from tests.onnx_models import reference
 
 PROPERTIES = [
     test
-    for module in (test_templates, test_chain, test_int8_matmul)
+    for module in (
+        test_templates,
+        test_chain,
+        test_int8_matmul,
+        test_roi_pool,
+        test_scatter,
+        test_selection,
+    )
     for name, test in vars(module).items()
     if name.startswith("test_")
     and test.__code__.co_varnames[: test.__code__.co_argcount] == ("seed",)

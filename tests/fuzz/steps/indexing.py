@@ -85,5 +85,32 @@ def unique(g, x):
     g.add("Unique", x, sorted=g.randrange(2), results=g.randint(1, 4))
 
 
+def scatter_rows(g, x):
+    """As graph networks do: one index for a whole row, and at times very many rows."""
+    need(x.rank == 2 and is_fixed(width := x.shape[1]) and x.dtype != bool)
+    count = g.choice([g.size(), g.size(), 9000])
+    targets = g.add("Expand", _indices(g, [count, 1], x.shape[0], [np.int64]), [count, width])
+    rows = g.add("Gather", x, _indices(g, [count], x.shape[0]))
+    base = x if g.chance(0.5) else g.constant(np.zeros_like(x.runs[0]))
+    need(base.shape == x.shape)
+    g.add("ScatterElements", base, targets, rows, reduction=_reduction(g, x))
+
+
+def _boxes(g, shape, side):
+    """Their corners are quarters, so that no sample falls within rounding of an edge."""
+    runs = [np.float32(np.sort(g.array([*shape, 2, 2], int, (-4, 4 * side)), -2) / 4)] * g.run_count
+    return g.feed([x.reshape(*shape, 4) for x in runs])
+
+
+def suppress(g, x):
+    need(x.rank and not g.in_loop and is_fixed(count := x.shape[-1]) and all(map(least, x.shape)))
+    scores = g.add("Reshape", g.cast(x, np.float32), [1, -1, count])
+    settings = [g.argument([g.choice([1, 3, 20, 2**40])]), g.constant([0.31], np.float32)]
+    if g.chance(0.6):
+        settings.append(g.constant([g.choice([-1, 0, 0.5])], np.float32))
+    boxes = _boxes(g, [1, count], 8)
+    g.add("NonMaxSuppression", boxes, scores, *settings, center_point_box=g.randrange(2))
+
+
 STEPS = [gather, gather, look_up, gather_elements, gather_points, scatter_elements, scatter_points]
-STEPS += [nonzero, compress, unique]
+STEPS += [nonzero, compress, unique, scatter_rows, suppress]

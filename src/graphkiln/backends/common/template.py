@@ -10,7 +10,7 @@ from graphkiln.ir.addressing import Affine, flatten
 from graphkiln.ir.dtypes import UINT8, DType
 from graphkiln.ir.expr import Expr
 from graphkiln.ir.primitives import HEAVY, Conv, WeightOnlyMatmul
-from graphkiln.ir.rewrite import element
+from graphkiln.ir.rewrite import element, replace_loads
 from graphkiln.ir.sizes import Size
 from graphkiln.ir.tensor import Tensor
 from graphkiln.plan.groups import Group
@@ -64,6 +64,13 @@ class BaseTemplate(Generic[ContextT]):
         """An element of one of the anchor's operands, as a load by address."""
         is_view = tensor in self.group.views
         return self.context.lower(element(tensor, indices) if is_view else tensor[indices])
+
+    def lower(self, body: Expr) -> Expr:
+        """One of the anchor's own expressions, with loads by address."""
+        views = self.group.views
+        return self.context.lower(
+            replace_loads(body, lambda x: element(x.tensor, x.indices) if x.tensor in views else x)
+        )
 
     def strided(self, tensor: Tensor) -> tuple[Tensor, Affine]:
         """The stored tensor behind an operand, and the operand's layout from its first element."""

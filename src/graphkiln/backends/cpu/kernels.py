@@ -17,7 +17,12 @@ from graphkiln.backends.cpu.templates.conv_algorithms import convolution
 from graphkiln.backends.cpu.templates.flash_attention import FlashAttention
 from graphkiln.backends.cpu.templates.loops import Loops
 from graphkiln.backends.cpu.templates.matmul import Matmul
-from graphkiln.backends.cpu.templates.sequential import Scan, Scatter, Sort
+from graphkiln.backends.cpu.templates.nms import Nms
+from graphkiln.backends.cpu.templates.nonzero import NonZero
+from graphkiln.backends.cpu.templates.roi_pool import RoiPool
+from graphkiln.backends.cpu.templates.scan import Scan
+from graphkiln.backends.cpu.templates.scatter import Scatter
+from graphkiln.backends.cpu.templates.sort import Sort
 from graphkiln.backends.cpu.templates.stencil import stencil
 from graphkiln.decisions import Choice
 from graphkiln.ir import primitives, sizes
@@ -39,6 +44,9 @@ _TEMPLATES: dict[type[primitives.Op], Callable[[Group, Context], Template]] = {
     primitives.Scan: Scan,
     primitives.Sort: Sort,
     primitives.Scatter: Scatter,
+    primitives.NonZero: NonZero,
+    primitives.Nms: Nms,
+    primitives.RoiPool: RoiPool,
 }
 # A kernel that gives each thread this many tiles of work gains nothing by overlapping others.
 _TILES_THAT_FILL = 24

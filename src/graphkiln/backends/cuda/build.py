@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from graphkiln.backends.common.backend import Backend, Bucket, Generated
 from graphkiln.backends.common.statistics import describe_plan
 from graphkiln.backends.cuda.context import Context
+from graphkiln.backends.cuda.decompose import decompose
 from graphkiln.backends.cuda.kernels import GpuKernel, write_kernel
 from graphkiln.backends.cuda.precision import Precision
 from graphkiln.backends.cuda.steps import GpuListing, RecordWriter, scratch_needs
@@ -46,7 +47,7 @@ class GpuBackend(Backend[Gpu]):
         self._precision = Precision.of(self.options.precision, self.imported)
 
     def passes(self) -> Sequence[Pass]:
-        return [("skip_widening", self._precision.skip_widening)]
+        return [("decompose", decompose), ("skip_widening", self._precision.skip_widening)]
 
     def generate(self, target: Gpu, buckets: Sequence[Bucket], decisions: Decisions) -> Generated:
         listing = GpuListing()

@@ -203,9 +203,35 @@ def saturated(x: tl.tensor, low: tl.tensor, high: tl.tensor, beyond: tl.tensor) 
 
 
 @triton.jit
-def is_before(a: tl.tensor, b: tl.tensor) -> tl.tensor:
-    """In a sort, where NaN is the largest."""
-    return (a < b) | ((a == a) & (b != b))
+def precedes(key: tl.tensor, at: tl.tensor, other: tl.tensor, other_at: tl.tensor) -> tl.tensor:
+    """In a stable sort."""
+    return (key < other) | ((key == other) & (at < other_at))
+
+
+@triton.jit
+def merged_place(
+    key: tl.tensor,
+    at: tl.tensor,
+    keys: tl.tensor,
+    start: tl.tensor,
+    length: tl.tensor,
+    run: tl.constexpr,
+    halvings: tl.constexpr,
+    runs: tl.constexpr,
+) -> tl.tensor:
+    """Where a column of keys goes once some sorted runs of `keys`, from `start` on, are merged."""
+    first = start + tl.arange(0, runs).to(tl.int64)[None, :] * run
+    end = tl.minimum(first + run, length)
+    first, _ = tl.broadcast(first, key)
+    passed = first
+    step = tl.full([], run, tl.int64)
+    for _turn in range(halvings):
+        probe = passed + step - 1
+        exists = probe < end
+        theirs = tl.load(keys + probe, exists, 0)
+        passed = tl.where(exists & precedes(theirs, probe, key, at), probe + 1, passed)
+        step = step >> 1
+    return start + tl.sum(passed - first, 1, keep_dims=True)
 
 
 @triton.jit

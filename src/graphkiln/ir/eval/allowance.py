@@ -84,6 +84,10 @@ def _steps(tensor: Tensor) -> float:
             return count + _count(op.score_shape) * (1 + _count(op.query.shape[-1:]) / in_a_step)
         case p.Scatter():
             return count + _count(op.extents) * _INTERPRETER_STEPS
+        case p.Nms():
+            return count * (_count(op.scores.shape[-1:]) + _INTERPRETER_STEPS)
+        case p.RoiPool():
+            return count * _terms(op.formula(tensor.indices[-1]))
         case p.If():
             return max(map(_graph_steps, op.subgraphs))
         case p.Loop():

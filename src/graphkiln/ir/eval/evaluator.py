@@ -100,7 +100,14 @@ class Evaluator:
             case p.Scan():
                 return _scan(values[op.operand], op)
             case p.Sort():
-                return _argsort(values[op.operand], op.axis, op.descending)
+                order = _argsort(values[op.operand], op.axis, op.descending)
+                return order[tuple(map(slice, self.shape(tensor.shape)))]
+            case p.NonZero():
+                return np.array(np.nonzero(values[op.mask].reshape(self.shape(op.extents))))
+            case p.Nms():
+                return self._nms(op, self.shape(tensor.shape))
+            case p.RoiPool():
+                return self._grid(tensor.shape).full(op.formula(tensor.indices[-1]))
             case p.Scatter():
                 return self._scatter(op)
             case p.Matmul():
@@ -126,17 +133,37 @@ class Evaluator:
         raise AssertionError(f"{tensor} has no value")
 
     def _scatter(self, op: p.Scatter) -> Array:
-        result: Array = self.values[op.base].copy()
+        result: Array = self.values[op.base].astype(FLOAT64 if op.is_long_sum else op.base.dtype)
         grid = self._grid(op.extents)
         chosen = grid.full(op.when)
         grid = grid.only(chosen)
-        updates = grid.full(op.update)[chosen]
+        updates = grid.full(op.update)[chosen].astype(result.dtype)
         positions = [grid.full(position)[chosen] for position in op.position]
         for k, update in enumerate(updates):
             at = tuple(position[k] for position in positions)
             result[at] = (
                 FUNCTIONS[op.combine].evaluate(result[at], update) if op.combine else update
             )
+        return result.astype(op.base.dtype)
+
+    def _nms(self, op: p.Nms, shape: tuple[int, ...]) -> Array:
+        scores, grid = self.values[op.scores], self._grid(op.scores.shape)
+        corners = np.stack([grid.full(x) for x in op.corners], -1)
+        result, scalar = np.full(shape, -1, np.int32), self._grid(()).full
+        for line in np.ndindex(shape[:-1]):
+            left = _argsort(scores[line], 0, descending=True)
+            if op.least_score is not None:
+                left = left[scores[line][left] > scalar(op.least_score)]
+            low, high = np.split(corners[line], 2, -1)
+            areas = (high - low).prod(-1)
+            for turn in range(shape[-1]):
+                if not left.size:
+                    break
+                result[*line, turn], best, left = left[0], left[0], left[1:]
+                sides = np.minimum(high[left], high[best]) - np.maximum(low[left], low[best])
+                shared = np.maximum(sides, 0).prod(-1)
+                overlap = shared / (areas[best] + areas[left] - shared)
+                left = left[~(overlap > scalar(op.most_overlap))]
         return result
 
     def _conv(self, op: p.Conv, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:

@@ -1,25 +1,27 @@
-"""Non-maximum suppression, as a loop that takes one box for every image and class at a time."""
+"""Non-maximum suppression."""
 
 from collections.abc import Sequence
 
 from graphkiln.errors import InputError
-from graphkiln.ir import build, control, expr, scope
-from graphkiln.ir.dtypes import BOOL, INT64
+from graphkiln.ir import build, expr, scope, sizes
+from graphkiln.ir.dtypes import INT32, INT64
 from graphkiln.ir.expr import Expr
+from graphkiln.ir.primitives import Nms
 from graphkiln.ir.sizes import Size
 from graphkiln.ir.tensor import Tensor, apply, tabulate
-from graphkiln.ops.creation import arange, full
-from graphkiln.ops.indexing.gather_scatter import gather_elements, gather_nd, nonzero
-from graphkiln.ops.reductions import reduce
-from graphkiln.ops.views import concat, narrow, split, unsqueeze
+from graphkiln.ops.creation import full
+from graphkiln.ops.elementwise import clip
+from graphkiln.ops.indexing.gather_scatter import nonzero
+from graphkiln.ops.precision import real_type
+from graphkiln.ops.run_time import read_sizes
 
 
-def box_corners(boxes: Tensor, centered: bool) -> Tensor:
-    """The two least coordinates of each box, then the two greatest."""
-    first, second = split(boxes, 2, (2, 2))
+def box_corners(box: Sequence[Expr], centered: bool) -> tuple[Expr, ...]:
+    """The two least coordinates of a box, then the two greatest."""
+    pairs = list(zip(box[:2], box[2:], strict=True))
     if centered:
-        return concat([first - second / 2, first + second / 2], 2)
-    return concat([apply("min", first, second), apply("max", first, second)], 2)
+        return (*(a - b / 2 for a, b in pairs), *(a + b / 2 for a, b in pairs))
+    return tuple(expr.call(extreme, a, b) for extreme in ("min", "max") for a, b in pairs)
 
 
 def box_iou(a: Sequence[Expr], b: Sequence[Expr]) -> Expr:
@@ -45,40 +47,27 @@ def non_max_suppression(
         raise InputError(f"boxes and scores need rank 3, but are {boxes.shape} and {scores.shape}")
     for have, want in zip(boxes.shape[:2], scores.shape[::2], strict=True):
         scope.require_equal(have, want, "every box needs a score")
-    count, corners = scores.shape[2], box_corners(boxes, centered)
+    scope.require_equal(boxes.shape[2], 4, "a box must have four coordinates")
+    count = scores.shape[2]
+    scope.require_at_most(count, sizes.MAX_AXIS, "cannot choose among ", count, " boxes")
     if scores.size == 0:
         return full((0, 3), 0, INT64)
-    order = build.argsort(scores, 2, descending=True)
-    ranked = tabulate(
-        (4, *scores.shape),
-        lambda k, b, c, n: corners[b, build.clamped_index(order[b, c, n], count), k],
+    real, scores = real_type(boxes.dtype), scores.astype(real_type(scores.dtype))
+    image, _, box = scores.indices
+    op = Nms(
+        scores,
+        box_corners([expr.cast(boxes[image, box, k], real) for k in range(4)], centered),
+        expr.cast(most_overlap[()], real),
+        None if least_score is None else expr.cast(least_score[()], scores.dtype),
     )
+    (room,) = read_sizes(clip(most.astype(INT64), 0, sizes.MAX_AXIS))
+    taken = Tensor(op, (*scores.shape[:2], sizes.minimum(room, count)), INT32)
+    found = nonzero(apply("le", 0, taken))
 
-    def step(_: Tensor, carried: Sequence[Tensor]) -> control.Step:
-        (candidates,) = carried
-        places = apply("where", candidates, arange(0, count), count)
-        best = reduce("min", places, axes=[2], keepdims=False)
+    def entry(row: Size, column: Size) -> Expr:
+        at = [build.clamped_index(found[k, row], n) for k, n in enumerate(taken.shape)]
+        return expr.where(
+            expr.call("lt", column, 2), found[column, row], expr.cast(taken[at], INT64)
+        )
 
-        def stays(b: Size, c: Size, n: Size) -> Expr:
-            taken = build.clamped_index(best[b, c], count)
-            overlap = box_iou(*([ranked[k, b, c, i] for k in range(4)] for i in (taken, n)))
-            apart = expr.call("not", expr.call("lt", most_overlap[()], overlap))
-            later = expr.call("lt", best[b, c], n)
-            return expr.call("and", candidates[b, c, n], expr.call("and", later, apart))
-
-        left = tabulate(scores.shape, stays)
-        return _any(left), [left], [best]
-
-    candidates = full(scores.shape, True, BOOL)
-    if least_score is not None:
-        candidates = apply("lt", least_score, gather_elements(scores, order, 2))
-    _, taken = control.loop(most, _any(candidates), [candidates], step)
-    taken = taken.transpose((1, 2, 0))
-    found = nonzero(apply("lt", taken, count)).transpose((1, 0))
-    owners = narrow(found, 1, 0, 2)
-    places = concat([owners, unsqueeze(gather_nd(taken, found), [1])], 1)
-    return concat([owners, unsqueeze(gather_nd(order, places), [1])], 1)
-
-
-def _any(x: Tensor) -> Tensor:
-    return reduce("add", x.astype(INT64), axes=range(x.rank), keepdims=False).astype(BOOL)
+    return tabulate((found.shape[1], 3), entry)

@@ -1,19 +1,20 @@
 """Pooling of boxes in [batch, channels, height, width] images, each into a fixed grid of bins."""
 
-import functools
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from typing import Literal
 
 from graphkiln.errors import InputError
 from graphkiln.ir import build, expr, scope
-from graphkiln.ir.dtypes import INT64
+from graphkiln.ir.addressing import indices_of
+from graphkiln.ir.dtypes import INT32, INT64
 from graphkiln.ir.expr import Expr, call
-from graphkiln.ir.sizes import Shape, Size
-from graphkiln.ir.tensor import Tensor, apply, tabulate
+from graphkiln.ir.primitives import RoiPool
+from graphkiln.ir.rewrite import FIRST_FOLD_VARIABLE
+from graphkiln.ir.sizes import Size
+from graphkiln.ir.tensor import Tensor, apply, elementwise, tabulate
+from graphkiln.ops.creation import full
 from graphkiln.ops.elementwise import clip
-from graphkiln.ops.image.sampling import Tap, taps_around, weighted_neighbours
-from graphkiln.ops.precision import widened
+from graphkiln.ops.precision import real_type
 from graphkiln.ops.reductions import reduce
 from graphkiln.ops.views import narrow
 
@@ -29,57 +30,46 @@ def _sides(x: Tensor, boxes: Tensor, images: Tensor, bins: Sequence[int]) -> lis
         raise InputError(f"the bins need a positive height and width, not {tuple(bins)}")
     scope.require_equal(boxes.shape[1], 4, "a box must have four coordinates")
     scope.require_equal(boxes.shape[0], images.shape[0], "each box must have one image number")
-    return [narrow(widened(boxes), 1, side, 1) for side in range(4)]
+    for extent in x.shape[2:]:
+        scope.require_at_most(1, extent, "an empty image cannot be pooled")
+    return [narrow(boxes.astype(real_type(boxes.dtype)), 1, side, 1) for side in range(4)]
 
 
 def _most(counts: Tensor) -> Size:
     return build.bind_sizes(clip(reduce("max", counts, [0, 1]), 0))[0]
 
 
-def _over_bins(
+def _pooled(
     combine: Literal["add", "max"],
-    shape: Shape,
+    x: Tensor,
+    images: Tensor,
+    bins: Sequence[int],
     counts: Sequence[Tensor],
     limits: Sequence[Size],
-    term: Callable[[Shape, Shape], Expr],
+    tap: Callable[[int, Size, Size, Expr], tuple[Expr, Expr]],
 ) -> Tensor:
-    """Combine the points of each bin. An empty bin gives zero.
+    """`counts` says, for rows and for columns, how many taps each [box, bin] has, up to `limits`.
 
-    `counts` says, for rows and for columns, how many points each [box, bin] has, up to `limits`.
+    `tap` takes the axis, the box, the bin and the tap's number. It gives a position and a weight.
     """
-
-    def at_point(at: Shape, point: Shape) -> Expr:
-        axes = zip(counts, limits, at[2:], point, strict=True)
-        left = [build.clamped_index(n[at[0], i], most + 1) - 1 - k for n, most, i, k in axes]
-        value = term(at, point)
-        return expr.guarded(left, value, expr.identity_of(combine, value.dtype))
-
-    def finished(box: Size, channel: Size, row: Size, column: Size) -> Expr:
-        count, value = (
-            counts[0][box, row] * counts[1][box, column],
-            total[box, channel, row, column],
-        )
-        value = value / expr.cast(count, value.dtype) if combine == "add" else value
-        return expr.where(call("eq", count, 0), 0, value)
-
-    total = build.reduce(combine, shape, limits, at_point)
-    return tabulate(shape, finished)
-
-
-def _spread(
-    start: Tensor, step: Tensor, count: Tensor, bins: int, limit: Size, extent: Size
-) -> list[Tap]:
-    """The neighbours of evenly spread points, [boxes, bins, limit]."""
-
-    def coordinate(box: Size, i: Size, k: Size) -> Expr:
-        centre = expr.size_value(k, step.dtype) + 0.5
-        inner = centre * step[box, 0] / expr.cast(count[box, 0], step.dtype)
-        return start[box, 0] + step[box, 0] * i + inner
-
-    at = tabulate((start.shape[0], bins, limit), coordinate)
-    # Points up to one element outside the image still read its border.
-    near = apply("and", apply("le", -1, at), apply("le", at, extent))
-    return [replace(tap, inside=near) for tap in taps_around(at, extent, "linear", "border")]
+    image = x.astype(real_type(x.dtype)).transpose((0, 2, 3, 1))
+    shape = (counts[0].shape[0], *bins, x.shape[1])
+    (box, *own, _), taps = indices_of(shape), indices_of(limits, FIRST_FOLD_VARIABLE)
+    owners = elementwise(lambda n: expr.size_value(build.checked_index(n, x.shape[0])), images)
+    listed = [tap(k, box, own[k], expr.size_value(taps[k], INT32)) for k in range(2)]
+    last = (expr.size_value(extent - 1, INT32) for extent in x.shape[2:])
+    op = RoiPool(
+        image,
+        owners[box],
+        taps,
+        tuple(count[box, i] for count, i in zip(counts, own, strict=True)),
+        tuple(
+            call("min", expr.cast(at, INT32), n) for (at, _), n in zip(listed, last, strict=True)
+        ),
+        tuple(expr.cast(weight, image.dtype) for _, weight in listed),
+        combine,
+    )
+    return Tensor(op, shape, image.dtype).transpose((0, 3, 1, 2)).astype(x.dtype)
 
 
 def roi_align(
@@ -99,23 +89,27 @@ def roi_align(
     sides = [side * scale - half_pixel / 2 for side in _sides(x, boxes, images, bins)]
     if points < 0:
         raise InputError(f"a bin cannot have {points} sampling points")
-    counts, limits, axes, values = [], [], [], widened(x)
-    for axis, extent in enumerate(x.shape[2:]):
-        start, end = sides[1 - axis], sides[3 - axis]
-        step = clip(end - start, None if half_pixel else 1) / bins[axis]
-        fixed = tabulate(step.shape, lambda *_: expr.const(points, INT64))
-        counts.append(fixed if points else clip(apply("ceil", step).astype(INT64), 0))
-        limits.append(points or _most(counts[axis]))
-        axes.append(_spread(start, step, counts[axis], bins[axis], limits[axis], extent))
+    starts, steps, counts = sides[1::-1], [], []
+    for axis, end in enumerate(sides[:1:-1]):
+        steps.append(step := clip(end - starts[axis], None if half_pixel else 1) / bins[axis])
+        # Each sample has two taps.
+        spanned = clip((apply("ceil", step) * 2).astype(INT64), 0)
+        counts.append(full(step.shape, 2 * points, INT64) if points else spanned)
 
-    def sample(at: Shape, point: Shape) -> Expr:
-        plane = (build.checked_index(images[at[0]], x.shape[0]), at[1])
-        indices = [(at[0], i, k) for i, k in zip(at[2:], point, strict=True)]
-        terms = weighted_neighbours(values, plane, axes, indices)
-        return functools.reduce(functools.partial(call, combine), terms)
+    def tap(axis: int, box: Size, i: Size, number: Expr) -> tuple[Expr, Expr]:
+        step, extent = steps[axis][box, 0], x.shape[2 + axis]
+        samples = expr.cast(counts[axis][box, 0], step.dtype) / 2
+        sample, side = (expr.cast(call(part, number, 1), step.dtype) for part in ("shr", "and"))
+        at = starts[axis][box, 0] + step * i + (sample + 0.5) * step / samples
+        # Points up to one element outside the image still read its border.
+        near = call("and", call("le", -1, at), call("le", at, extent))
+        at = call("min", call("max", at, 0), extent - 1)
+        position = call("floor", at) + side
+        weight = 1 - call("abs", position - at)
+        return expr.where(near, position, -1), weight / samples if combine == "add" else weight
 
-    shape = (boxes.shape[0], x.shape[1], *bins)
-    return _over_bins(combine, shape, counts, limits, sample).astype(x.dtype)
+    limits = [2 * points or _most(count) for count in counts]
+    return _pooled(combine, x, images, bins, counts, limits, tap)
 
 
 def _nearest_whole(x: Tensor) -> Tensor:
@@ -130,7 +124,6 @@ def roi_max_pool(
     sides = [_nearest_whole(side * scale) for side in _sides(x, boxes, images, bins)]
     firsts, counts = [], []
     for axis, extent in enumerate(x.shape[2:]):
-        scope.require_at_most(1, extent, "an empty image cannot be pooled")
         start, end = sides[1 - axis], sides[3 - axis]
         step = clip(end - start + 1, 1) / bins[axis]
         number = tabulate([bins[axis]], expr.size_value).astype(step.dtype)
@@ -139,10 +132,7 @@ def roi_max_pool(
         firsts.append(first)
         counts.append(clip(stop - first, 0))
 
-    def element(at: Shape, point: Shape) -> Expr:
-        axes = zip(firsts, at[2:], point, x.shape[2:], strict=True)
-        position = (build.clamped_index(first[at[0], i] + k, n) for first, i, k, n in axes)
-        return x[build.checked_index(images[at[0]], x.shape[0]), at[1], *position]
+    def tap(axis: int, box: Size, i: Size, number: Expr) -> tuple[Expr, Expr]:
+        return expr.cast(firsts[axis][box, i], INT32) + number, expr.const(1, INT32)
 
-    shape = (boxes.shape[0], x.shape[1], *bins)
-    return _over_bins("max", shape, counts, [_most(count) for count in counts], element)
+    return _pooled("max", x, images, bins, counts, [_most(count) for count in counts], tap)

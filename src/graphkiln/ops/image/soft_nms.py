@@ -12,7 +12,6 @@ from graphkiln.ops.creation import arange, full
 from graphkiln.ops.elementwise import where
 from graphkiln.ops.image.nms import box_corners, box_iou
 from graphkiln.ops.reductions import reduce
-from graphkiln.ops.views import unsqueeze
 
 
 def soft_nms(
@@ -22,7 +21,7 @@ def soft_nms(
     count = scope.require_equal(scores.shape[0], boxes.shape[0], "every box needs a score")
     if count == 0:
         return [full([0], 0, INT64), scores]
-    corners = box_corners(unsqueeze(boxes, [0]), centered=False)
+    scope.require_equal(boxes.shape[1], 4, "a box must have four coordinates")
 
     def above(x: Tensor) -> Tensor:
         return where(apply("lt", least_score, x), x, -math.inf)
@@ -37,7 +36,8 @@ def soft_nms(
 
         def lowered(n: Size) -> Expr:
             taken = build.clamped_index(best[()], count)
-            overlap = box_iou(*([corners[0, i, k] for k in range(4)] for i in (taken, n)))
+            pair = ([boxes[i, k] for k in range(4)] for i in (taken, n))
+            overlap = box_iou(*(box_corners(box, centered=False) for box in pair))
             weight = expr.call("exp", overlap * overlap * (-0.5 / sigma[()]))
             score = expr.where(expr.call("lt", 0, overlap), left[n] * weight, left[n])
             return expr.where(expr.call("eq", best[()], n), -math.inf, score)

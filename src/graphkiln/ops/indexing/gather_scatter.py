@@ -7,14 +7,15 @@ from collections.abc import Sequence
 
 from graphkiln.errors import InputError
 from graphkiln.ir import build, dtypes, expr, scope, sizes
-from graphkiln.ir.addressing import dense_strides, unflatten
-from graphkiln.ir.dtypes import BOOL, INT64
+from graphkiln.ir.addressing import unflatten
+from graphkiln.ir.dtypes import BOOL, INT32, INT64
 from graphkiln.ir.eval.undecided import undecided
 from graphkiln.ir.expr import Combine, Expr
+from graphkiln.ir.primitives import NonZero
 from graphkiln.ir.sizes import Shape, Size
-from graphkiln.ir.tensor import Tensor, apply, elementwise, tabulate
+from graphkiln.ir.tensor import Tensor, elementwise, tabulate
 from graphkiln.ops.creation import full
-from graphkiln.ops.views import normalize_axes, normalize_axis, replaced, stack
+from graphkiln.ops.views import normalize_axes, normalize_axis, replaced
 
 
 def _index(value: Expr, extent: Size, from_end: bool = True) -> Size:
@@ -180,40 +181,37 @@ def reverse_sequences(x: Tensor, lengths: Tensor, batch_axis: int, time_axis: in
 
 def _count_nonzero(x: Tensor) -> Size:
     """Selections by one mask share a size, so what they give is known to fit together."""
+    counter = INT32 if sizes.at_most(x.size, sizes.MAX_AXIS) else INT64
 
     def one(_: Sequence[Size], point: Sequence[Size]) -> expr.Expr:
-        return expr.cast(expr.cast(x[unflatten(point[0], x.shape)], BOOL), INT64)
+        return expr.cast(expr.cast(x[unflatten(point[0], x.shape)], BOOL), counter)
 
     total = build.reduce("add", (), [x.size], one)
     for symbol, binding in scope.current_graph().bindings.items():
-        if (binding.tensor.op, binding.tensor.shape) == (total.op, ()):
+        # A count in 32 bits is bound through a cast.
+        source = binding.tensor
+        counts = (source,) if counter == INT64 else source.op.operands
+        if any(
+            (y.op, y.shape) == (total.op, ()) and source.op == y.astype(INT64).op for y in counts
+        ):
             return symbol
     return build.bind_sizes(total, 0, int(min(sizes.interval(x.size)[1], sizes.MAX_AXIS)))[0]
 
 
+def _coordinates(x: Tensor, extents: Shape) -> Tensor:
+    op = NonZero(x.astype(BOOL).reshape([x.size]), extents)
+    return Tensor(op, (len(extents), _count_nonzero(x)), INT64)
+
+
 def flat_nonzero(x: Tensor) -> Tensor:
     """The row-major positions of the elements that are not zero."""
-    chosen = x.astype(BOOL).reshape([x.size])
-    ones = chosen.astype(INT64)
-    count = _count_nonzero(x)
-    running = build.scan("add", ones, 0)
-    return build.scatter(
-        full([count], 0, INT64),
-        chosen.shape,
-        lambda i: [build.clamped_index(running[i] - 1, count)],
-        expr.size_value,
-        when=lambda i: chosen[i],
-    )
+    positions = _coordinates(x, (x.size,))
+    return positions.reshape(positions.shape[1:])
 
 
 def nonzero(x: Tensor) -> Tensor:
     """The coordinates of the elements that are not zero: one row for each axis."""
-    positions = flat_nonzero(x)
-    rows = [
-        apply("mod", positions / stride, extent) if axis else positions / stride
-        for axis, (extent, stride) in enumerate(zip(x.shape, dense_strides(x.shape), strict=True))
-    ]
-    return stack(rows, 0) if rows else full((0, *positions.shape), 0, INT64)
+    return _coordinates(x, x.shape) if x.rank else full((0, _count_nonzero(x)), 0, INT64)
 
 
 def compress(x: Tensor, condition: Tensor, axis: int) -> Tensor:

@@ -9,12 +9,7 @@ from graphkiln.ir.expr import Combine, Expr
 from graphkiln.ir.sizes import Size
 from graphkiln.ir.tensor import Tensor, constant, tabulate
 from graphkiln.ops.creation import arange, full, size_scalar
-from graphkiln.ops.indexing.gather_scatter import (
-    flat_nonzero,
-    gather,
-    gather_elements,
-    scatter_elements,
-)
+from graphkiln.ops.indexing.gather_scatter import flat_nonzero, gather, scatter_elements
 from graphkiln.ops.views import concat, flatten, flip, move_axis, narrow, normalize_axis, replaced
 
 
@@ -37,8 +32,12 @@ def top_k(x: Tensor, k: Size, axis: int = -1, largest: bool = True) -> tuple[Ten
     axis = normalize_axis(axis, x.rank)
     scope.require_at_most(0, k, "cannot take the top ", k)
     scope.require_at_most(k, x.shape[axis], "cannot take the top ", k, " of ", x.shape[axis])
-    positions = narrow(build.argsort(x, axis, descending=largest), axis, 0, k)
-    return gather_elements(x, positions, axis), positions
+    positions = build.argsort(x, axis, descending=largest, count=k)
+
+    def value(*at: Size) -> Expr:
+        return x[replaced(at, axis, build.clamped_index(positions[at], x.shape[axis]))]
+
+    return tabulate(positions.shape, value), positions
 
 
 class Distinct(NamedTuple):

@@ -22,6 +22,7 @@ from graphkiln.ir.primitives import (
     Map,
     Matmul,
     Op,
+    Sort,
     WeightOnlyMatmul,
 )
 from graphkiln.ir.rewrite import Rewriter, bind, substitute
@@ -83,7 +84,7 @@ def _symbols(box: _Box) -> frozenset[sizes.Symbol]:
 def _box_to_compute(tensor: Tensor, users: list[Tensor]) -> _Box | None:
     """What the users read, widened to what the operation can compute on its own."""
     op = tensor.op
-    if not isinstance(op, (Map, Concat, *HEAVY)):
+    if not isinstance(op, (Map, Concat, Sort, *HEAVY)):
         return None
     # A bad index stays an error, even where its result is never read.
     if any(x.node is not None for node in expr.walk(*op.expressions) for x in node.lookups):
@@ -108,6 +109,8 @@ def _box_to_compute(tensor: Tensor, users: list[Tensor]) -> _Box | None:
         box[-1] = _whole(tensor.shape[-1])
     if isinstance(op, Concat):
         box[op.axis] = _whole(tensor.shape[op.axis])
+    elif isinstance(op, Sort):
+        box[op.axis] = _whole(sizes.maximum(box[op.axis].last + 1, 0))
     elif isinstance(op, WeightOnlyMatmul):
         box[-1] = _whole(tensor.shape[-1])
     elif isinstance(op, Conv):
@@ -191,6 +194,9 @@ def _restricted(tensor: Tensor, box: _Box) -> Op:
             return Map(substitute(op.body, bind(tensor.indices, _positions(box))))
         case Concat():
             return replace(op, pieces=tuple(_part(piece, *cut) for piece in op.pieces))
+        case Sort():
+            cut[op.axis] = None
+            return replace(op, operand=_part(op.operand, *cut))
         case Matmul():
             batch = cut[: op.right.rank - 2]
             return Matmul(_part(op.left, *cut[:-1], None), _part(op.right, *batch, None, cut[-1]))

@@ -2,7 +2,6 @@
 #pragma once
 
 #include "abi.h"
-#include "sort.h"
 #include "sums.h"
 #include "underflow.h"
 #include "vector.h"
@@ -54,6 +53,17 @@ GK_INLINE vf32 fma_unfused(vf32 a, vf32 b, vf32 sum) {
 #define GK_SPREAD(v, width, member) \
     __builtin_shufflevector(v, v, GK_EACH_LANE(GK_MEMBER, ((width) * GK_LANES + (member))))
 #define GK_MEMBER(lane, both) (lane - lane % (both / GK_LANES) + both % GK_LANES)
+
+/* Moves each lane up by `distance`. The lowest come from `fill`. */
+#define GK_SHIFT_UP(v, fill, distance) \
+    __builtin_shufflevector(fill, v, GK_EACH_LANE(GK_PLUS, (GK_LANES - (distance))))
+
+/* A step of Kahan's summation. Infinity loses nothing. */
+GK_INLINE vf32 gk_add_compensated(vf32 total, vf32 *lost, vf32 term) {
+    vf32 addend = term + *lost, sum = total + addend, rest = addend - (sum - total);
+    *lost = (vf32)((vi32)rest & (abs_f32(rest) < __builtin_inff()));
+    return sum;
+}
 
 /* Moves bytes to a lower address. The ranges may overlap. */
 GK_INLINE void gk_move_down(char *to, const char *from, int64_t bytes) {

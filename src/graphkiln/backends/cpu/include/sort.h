@@ -1,41 +1,55 @@
-/* A stable sort of positions by unsigned keys, and keys that order as their values do. */
+/* Stable selection and sorting of signed keys, of 32 or 64 bits. Each gives positions. */
 #pragma once
 
-#include <stdint.h>
+#include "bits.h"
+#include "vector.h"
 
-typedef struct gk_keyed {
-    uint64_t key;
-    int64_t position;
-} gk_keyed;
+typedef struct gk_order {
+    const int64_t *positions;
+    int64_t count;
+} gk_order;
 
-static inline uint64_t gk_unsigned_key(uint64_t value) { return value; }
-static inline uint64_t gk_signed_key(int64_t value) { return (uint64_t)value ^ 1ull << 63; }
+/* The scratch memory of gk_sort is a table of this many int64, the keys, and four more arrays. */
+enum { GK_DIGIT_BITS = 11, GK_DIGITS = 1 << GK_DIGIT_BITS };
 
-/* NaN is the largest value, and the two zeros are equal. */
-static inline uint64_t gk_float_key(double value) {
-    if (value != value) return UINT64_MAX;
-    uint64_t bits;
-    value += 0.0;
-    __builtin_memcpy(&bits, &value, sizeof bits);
-    return bits >> 63 ? ~bits : bits | 1ull << 63;
-}
+GK_INLINE void *gk_sort_keys(char *scratch) { return scratch + GK_DIGITS * sizeof(int64_t); }
 
-/* `items` has room for twice `count`. Returns the half in which the sorted items ended up. */
-static inline const gk_keyed *gk_sort(gk_keyed *items, int64_t count) {
-    gk_keyed *from = items, *to = items + count;
-    for (int64_t run = 1; run < count; run *= 2) {
-        for (int64_t start = 0; start < count; start += 2 * run) {
-            int64_t middle = start + run < count ? start + run : count;
-            int64_t end = middle + run < count ? middle + run : count;
-            int64_t left = start, right = middle;
-            for (int64_t k = start; k < end; k++) {
-                int take_right = left == middle || (right < end && from[right].key < from[left].key);
-                to[k] = from[take_right ? right++ : left++];
-            }
+/* The elements in each of those arrays. */
+GK_INLINE int64_t gk_sort_room(int64_t count) { return (count + 2 * GK_WORD - 1) & -GK_WORD; }
+
+GK_INLINE int gk_bit_width(uint64_t value) { return value ? 64 - __builtin_clzll(value) : 0; }
+
+/* An LSD radix sort by `bits` bits, from bit `low` on. The two arrays swap at each digit. */
+static void gk_radix_sort(uint64_t *arrays[2], int64_t *starts, int64_t count, int low, int bits) {
+    int widest = gk_min(gk_max(gk_bit_width(count) - 2, 6), GK_DIGIT_BITS);
+    for (int passes = (bits + widest - 1) / widest; passes; passes--) {
+        int width = (bits + passes - 1) / passes;
+        uint64_t *from = arrays[0], *to = arrays[1], mask = (UINT64_C(1) << width) - 1;
+        for (uint64_t digit = 0; digit <= mask; digit++) starts[digit] = 0;
+        for (int64_t k = 0; k < count; k++) starts[from[k] >> low & mask]++;
+        for (uint64_t digit = 0, start = 0; digit <= mask; digit++) {
+            int64_t items = starts[digit];
+            starts[digit] = start;
+            start += items;
         }
-        gk_keyed *sorted = to;
-        to = from;
-        from = sorted;
+        for (int64_t k = 0; k < count; k++) to[starts[from[k] >> low & mask]++] = from[k];
+        arrays[0] = to, arrays[1] = from;
+        low += width, bits -= width;
     }
-    return from;
 }
+
+#define GK_JOIN(name, S) name##_##S
+#define GK_SUFFIXED(name, S) GK_JOIN(name, S)
+#define GK_KEYED(name) GK_SUFFIXED(name, GK_KEY)
+
+#define GK_KEY i32
+#define GK_HIGHEST_KEY INT32_MAX
+#define gk_key gk_i32
+#define vkey vi32
+#include "sort_keys.h"
+
+#define GK_KEY i64
+#define GK_HIGHEST_KEY INT64_MAX
+#define gk_key gk_i64
+#define vkey vi64
+#include "sort_keys.h"

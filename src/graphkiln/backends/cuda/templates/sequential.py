@@ -2,7 +2,9 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
+from functools import partial
 
+from graphkiln.backends.common.sort_keys import sort_key
 from graphkiln.backends.cuda.codegen.code import Code
 from graphkiln.backends.cuda.codegen.map_reduce import MapReduce
 from graphkiln.backends.cuda.codegen.values import COMBINERS, Values, literal, needs_compensation
@@ -11,7 +13,7 @@ from graphkiln.backends.cuda.template import Launch, Template
 from graphkiln.ir import expr, primitives, sizes
 from graphkiln.ir.addressing import flatten, indices_of, unflatten
 from graphkiln.ir.dtypes import INT64
-from graphkiln.ir.expr import Const, Expr
+from graphkiln.ir.expr import Const, Expr, Load
 from graphkiln.ir.rewrite import bind, substitute
 from graphkiln.ir.sizes import Atom, Index, Shape, Size
 from graphkiln.plan.groups import Group
@@ -20,6 +22,11 @@ _ELEMENTS_IN_A_TILE = 1024
 _UPDATES_IN_A_TILE = 256
 # Beyond this many updates that may collide, finding the last by atomics beats taking turns.
 _MOST_TURNS = 16
+# A sort ranks runs of this length, and then merges so many runs at a time.
+_FIRST_RUN = 64
+_MERGED_RUNS = 16
+# No GPU has the memory to sort a longer line.
+_LONGEST_LINE = 2**34
 
 
 class _AlongAxis(Template, ABC):
@@ -31,7 +38,7 @@ class _AlongAxis(Template, ABC):
         assert isinstance(result.op, primitives.Scan | primitives.Sort)
         self.source, self.axis = result.op.operand, result.op.axis
         self.others = result.shape[: self.axis] + result.shape[self.axis + 1 :]
-        self.lines, self.length = sizes.product(self.others), result.shape[self.axis]
+        self.lines, self.length = sizes.product(self.others), self.source.shape[self.axis]
         self.title, self.launches = self.titled(*result.shape), [Launch(self._write)]
 
     @abstractmethod
@@ -80,31 +87,82 @@ class Scan(_AlongAxis):
 
 
 class Sort(_AlongAxis):
-    """A rank sort: each element counts those that come before it, which gives its place."""
+    """A merge sort by ranks: an element's place is the number of those that come before it.
+
+    The first launch counts them within short runs. Each later one merges runs, and counts by a
+    binary search in each. Keys and positions alternate between two copies in scratch memory.
+    """
 
     name = "sort"
 
-    def _write(self, code: Code) -> Size:
-        values, result, lanes = Values(code), self.group.result, self.lanes(self.length, 64)
-        op = result.op
-        assert isinstance(op, primitives.Sort)
+    def __init__(self, group: Group, context: Context) -> None:
+        super().__init__(group, context)
+        self.staged, self.runs = Buffer(Scratch(), INT64), [_FIRST_RUN]
+        while self.runs[-1] < min(sizes.interval(self.length)[1], _LONGEST_LINE):
+            self.launches.append(Launch(partial(self._merge, len(self.runs))))
+            self.runs.append(self.runs[-1] * _MERGED_RUNS)
+        self.scratch_bytes = min(len(self.runs) - 1, 2) * 2 * self.source.size * INT64.itemsize
+
+    def _staged(self, step: int, line: Size, at: Size) -> tuple[Load, Load]:
+        """Where a launch leaves a key, and the position that it came from."""
+        start = ((step % 2) * self.lines + line) * 2 * self.length
+        return self.staged.at(start + at), self.staged.at(start + self.length + at)
+
+    def _block(self, code: Code, lanes: int) -> tuple[Size, Index, Size, Size]:
+        """A program's line, its elements and the first of them, and the number of programs."""
         grid = (self.lines, sizes.ceildiv(self.length, lanes))
         line, block = unflatten(code.program(sizes.product(grid)), grid)
-        own, other, place = (Index(number, self.length) for number in (-2, -3, -4))
+        own = Index(-2, self.length)
         code.lanes(own, "position", code.size(block * lanes), (lanes, 1))
-        mine = values.value(self.operand(self.source, self.at(line, own)))
-        counts = code.variable("counts", literal(0, code.index_type, (lanes, lanes)))
-        with values.block_loop(other, "other", (1, lanes)):
-            theirs = values.value(self.operand(self.source, self.at(line, other)))
-            a, b = (mine, theirs) if op.descending else (theirs, mine)
-            is_earlier = f"({code.size(other)} < {code.size(own)}) & ~gk.is_before({b}, {a})"
-            precedes = code.let("precedes", f"gk.is_before({a}, {b}) | ({is_earlier})")
-            exists = code.bound[other].mask
-            counted = f"({precedes} & {exists})" if exists else precedes
-            code.line(f"{counts} += {code.as_index(counted)}")
-        code.bind(place, code.let("place", f"tl.sum({counts}, 1, keep_dims=True)"), (lanes, 1))
-        values.store(self.context.place(result, self.at(line, place)), code.size(own), over=[own])
-        return sizes.product(grid)
+        return line, own, block * lanes, sizes.product(grid)
+
+    def _write(self, code: Code) -> Size:
+        values, op = Values(code), self.group.result.op
+        assert isinstance(op, primitives.Sort)
+        lanes = min(max(power_of_two(int(sizes.interval(self.length)[1])), 2), _FIRST_RUN)
+        line, own, first, programs = self._block(code, lanes)
+        code.lanes(other := Index(-3, self.length), "other", code.size(first), (1, lanes))
+        keys = (
+            sort_key(self.operand(self.source, self.at(line, i)), op.descending)
+            for i in (own, other)
+        )
+        mine, theirs = map(values.value, keys)
+        precedes = f"gk.precedes({theirs}, {code.size(other)}, {mine}, {code.size(own)})"
+        exists = code.bound[other].mask
+        counted = code.as_index(f"({precedes} & {exists})" if exists else precedes)
+        place = f"{code.size(first)} + tl.sum({counted}, 1, keep_dims=True)"
+        self._put(values, 0, (line, own), place, (mine, code.size(own)))
+        return programs
+
+    def _merge(self, step: int, code: Code) -> Size:
+        values, run = Values(code), self.runs[step - 1]
+        line, own, first, programs = self._block(code, _FIRST_RUN)
+        key, origin = map(values.value, self._staged(step - 1, line, own))
+        keys, _ = values.access(self._staged(step - 1, line, 0)[0], "keys")
+        start = code.size(first // self.runs[step] * self.runs[step])
+        among = (
+            f"{keys}, {start}, {code.size(self.length)}, {run}, {run.bit_length()}, {_MERGED_RUNS}"
+        )
+        place = code.as_index(f"gk.merged_place({key}, {code.size(own)}, {among})")
+        self._put(values, step, (line, own), place, (key, origin))
+        return programs * sizes.minimum(sizes.maximum(self.length - run, 0), 1)
+
+    def _put(
+        self, values: Values, step: int, at: tuple[Size, Index], place: str, item: tuple[str, str]
+    ) -> None:
+        """Store keys and positions for the next launch or, once the line is one run, the result."""
+        code, result, (line, own) = values.code, self.group.result, at
+        target, block = Index(-4, self.length), code.bound[own].block
+        code.bind(target, code.let("place", place), block)
+        if step + 1 < len(self.runs):
+            for part, value in zip(self._staged(step, line, target), item, strict=True):
+                values.store(part, value, over=[own])
+        if sizes.interval(self.length)[0] <= self.runs[step]:
+            wanted = [result.shape[self.axis] - 1 - target]
+            if step + 1 < len(self.runs):
+                wanted.append(self.runs[step] - self.length)
+            with values.guard(*values.conditions(wanted)):
+                values.store(self.context.place(result, self.at(line, target)), item[1], over=[own])
 
 
 class Scatter(Template):
@@ -168,7 +226,7 @@ class Scatter(Template):
         """Call `apply` with the position and the value of those updates that take place."""
 
         def lowered(part: Expr) -> Expr:
-            return self.context.lower(substitute(part, moved))
+            return self.lower(substitute(part, moved))
 
         code, bound = values.code, values.code.bound[lanes]
         wanted = values.filled(lowered(self.op.when), bound.block)

@@ -1,0 +1,202 @@
+"""Scatter: updates at positions that come from data, applied in order."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+
+from graphkiln.backends.cpu.codegen.unit import Function
+from graphkiln.backends.cpu.codegen.values import Values
+from graphkiln.backends.cpu.context import Context
+from graphkiln.backends.cpu.costs import TILE_CYCLES
+from graphkiln.backends.cpu.template import Region, Template, aligned
+from graphkiln.ir import expr, primitives, sizes
+from graphkiln.ir.addressing import extent_of, flatten, indices_of
+from graphkiln.ir.dtypes import FLOAT64
+from graphkiln.ir.expr import Expr, Load
+from graphkiln.ir.rewrite import substitute
+from graphkiln.ir.sizes import Atom, Index, Size
+from graphkiln.plan.groups import Group
+
+# Testing whether an update belongs to a tile is a branch that is hard to predict.
+_TEST_CYCLES = 10
+# As in scattered_sums.h.
+_PLAIN_UPDATES = 1024
+
+
+class Scatter(Template):
+    """A row is one position along an axis of the result, so each element has a single writer.
+
+    A tile copies its part of the base, unless the result has replaced that. Then it goes through
+    the updates that may land there. One that writes a run of adjacent elements does so in vectors.
+    """
+
+    name = "scatter"
+
+    def __init__(self, group: Group, context: Context) -> None:
+        super().__init__(group, context)
+        result, estimate = group.result, context.estimate
+        assert isinstance(result.op, primitives.Scatter)
+        self.op, self.title = result.op, self.titled(*result.shape)
+        self.point = [i for i in indices_of(self.op.extents) if isinstance(i, Index)]
+        self.lane = self.op.row_index
+        self.when, self.update = self.lower(self.op.when), self.lower(self.op.update)
+        self.position = [self.lower(x) for x in self.op.position]
+
+        each = (estimate.work(self.update) + 4) / (context.lanes if self.lane else 2)
+        updating = each * estimate(sizes.product(self.op.extents))
+        self.cycles = updating + estimate(result.size) * 2 / context.lanes
+        # The axis that tiles divide, and the updates' own index along it, if they have one.
+        self.axis: int | None = None
+        self.in_step: Size | None = None
+        self.rows = 1
+        if long := [k for k, extent in enumerate(result.shape) if estimate(extent) > 1]:
+            self._divide(long[0])
+
+    def _divide(self, axis: int) -> None:
+        extent, estimate = self.group.result.shape[axis], self.context.estimate
+        own, threads = expr.as_size(self.op.position[axis]), self.context.threads
+        if own in self.point:
+            if own != self.lane:
+                self.axis, self.in_step, self.rows = axis, own, extent
+                self.tile_rows = max(int(TILE_CYCLES * estimate(extent) / max(self.cycles, 1)), 1)
+            return
+        tested = self.point[: self._depth(self.position[axis], self.when)]
+        testing = _TEST_CYCLES * estimate(sizes.product(i.extent for i in tested))
+        if self.cycles / threads + testing + TILE_CYCLES < self.cycles:
+            self.axis, self.rows = axis, extent
+            self.tile_rows = sizes.maximum(sizes.ceildiv(extent, threads), 1)
+
+    def _depth(self, *parts: Expr) -> int:
+        """How many of the loops over the updates must enclose these expressions."""
+        used = (k + 1 for k, i in enumerate(self.point) if any(i in x.free for x in parts))
+        return max(used, default=0)
+
+    def _destinations(self, rows: Size) -> list[Size]:
+        """The shape of a tile with so many rows, counted in what one update writes."""
+        axes = enumerate(zip(self.group.result.shape, self.op.position, strict=True))
+        return [1 if self.lane in x.free else rows if k == self.axis else n for k, (n, x) in axes]
+
+    def _counters_bytes(self, rows: Size) -> Size:
+        return aligned(4 * sizes.product(self._destinations(rows)))
+
+    def scratch_bytes(self, most_rows: Size) -> Size:
+        if not self.op.is_long_sum:
+            return 0
+        sums = sizes.product(i.extent for i in self.point if i != self.lane) // _PLAIN_UPDATES
+        return self._counters_bytes(most_rows) + aligned(sums * 8 * (1 + extent_of(self.lane or 0)))
+
+    def emit(self, code: Function, region: Region) -> None:
+        values, result, base = Values(code), self.group.result, self.op.base
+        differs = ""
+        if base in self.group.overwritable():
+            pointers = [code.pointer(self.context.buffer(x)) for x in (result, base)]
+            differs = f"if ({' != '.join(pointers)})"
+        with code.block(differs):
+            self._copy(values, region)
+        # An index is checked outside the loops that it does not need, but not if they are empty.
+        with code.block(f"if ({code.size(sizes.product(self.op.extents))} > 0)"):
+            if self.op.is_long_sum:
+                self._long_sums(values, region)
+            else:
+                with self._each_update(values, region) as at:
+                    self._apply(values, self.context.place(result, at), self.update)
+
+    def _long_sums(self, values: Values, region: Region) -> None:
+        code, result, (begin, end) = values.code, self.group.result, region.rows
+        code.unit.include("scattered_sums.h")
+        counters, lane = code.size(self._counters_bytes(end - begin)), self.lane or 0
+        parts = f"(int32_t *)scratch, scratch + {counters}, {code.size(extent_of(lane))}, 0"
+        sums = code.declare("gk_side_sums", "side_sums", f"{{{parts}}}")
+        is_long = f"{code.size(self.op.collisions)} > {primitives.MOST_PLAIN_TERMS}"
+        is_long = code.declare("const int", "is_long", is_long)
+        code.line(f"if ({is_long}) __builtin_memset(scratch, 0, {counters});")
+        with self._each_update(values, region) as at:
+            first = [0 if i == lane else i for i in at]
+            own = [i - begin if k == self.axis else i for k, i in enumerate(first)]
+            number = code.size(flatten(own, self._destinations(end - begin)))
+            start, place = (self.context.place(result, x) for x in (first, at))
+            address = f"{code.pointer(start.tensor, 'result')} + {code.size(start.indices[0])}"
+            counted = f"{is_long} ? gk_count_update(&{sums}, {number}, {address}) : 0"
+            side = code.local_buffer("side_sum", FLOAT64, counted)
+            with code.block(f"if (!{code.pointer(side)})"):
+                self._apply(values, place, self.update)
+            with code.block("else"):
+                self._apply(values, side.at(lane), expr.cast(self.update, FLOAT64))
+        step = sizes.slope_of(place.indices[0], self.lane) if self.lane else 0
+        code.line(f"gk_add_side_sums(&{sums}, {code.size(step or 0)});")
+
+    def _copy(self, values: Values, region: Region) -> None:
+        code, result = values.code, self.group.result
+        place = self.context.place(result, result.indices)
+        base = self.operand(self.op.base, result.indices)
+        outer = [i for i in result.indices if isinstance(i, Index)]
+        if not outer:
+            values.store(place, values.value(base))
+            return
+        spans: dict[Size, tuple[Size, Size]] = {i: (0, i.extent) for i in outer}
+        divided = None if self.axis is None else result.indices[self.axis]
+        if divided is not None:
+            spans[divided] = region.rows
+        run, accesses = [outer.pop()], expr.loads(place, base)
+        while outer and run[0] != divided and all(_continues(x, outer[-1], run) for x in accesses):
+            run.insert(0, outer.pop())
+        with ExitStack() as nest:
+            for variable in outer:
+                counter = nest.enter_context(code.loop("line", *spans[variable]))
+                code.define(variable, "outer", counter)
+            start, stop = (x * sizes.product(i.extent for i in run[1:]) for x in spans[run[0]])
+            count = code.let("count", stop - start)
+            offset = self.variable(count)
+            flat: dict[Atom, Size] = {**dict.fromkeys(run, 0), run[-1]: start + offset}
+            target = substitute(place, flat)
+            assert isinstance(target, Load)
+            source = substitute(base, flat)
+            steps = {sizes.slope_of(x.indices[0], run[-1]) for x in accesses}
+            if not isinstance(source, Load) or steps != {1}:
+                values.store_along(offset, "column", count, target, source)
+                return
+            # The C library knows how to copy much memory without reading the target first.
+            code.define(offset, "first", 0)
+            ends = (
+                f"{code.pointer(x.tensor)} + {code.size(x.indices[0])}" for x in (target, source)
+            )
+            byte_count = code.size(count * result.dtype.itemsize)
+            code.line(f"__builtin_memcpy({', '.join(ends)}, {byte_count});")
+
+    @contextmanager
+    def _each_update(self, values: Values, region: Region) -> Iterator[list[Size]]:
+        """Loops over the updates that land in a tile, and gives their position."""
+        code, (begin, end) = values.code, region.rows
+        outer = [i for i in self.point if i != self.lane]
+        at: list[Size] = [self.lane or 0] * len(self.position)
+        with ExitStack() as nest:
+            for depth, variable in enumerate((None, *outer)):
+                if variable is not None:
+                    span: tuple[Size, Size] = (0, variable.extent)
+                    if variable == self.in_step:
+                        span = (begin, sizes.minimum(end, variable.extent))
+                    code.define(variable, "at", nest.enter_context(code.loop("update", *span)))
+                if depth == self._depth(self.when):
+                    nest.enter_context(code.block(f"if ({values.scalar(self.when)})"))
+                for axis, part in enumerate(self.position):
+                    if depth == self._depth(part, self.when):
+                        at[axis] = code.let("position", values.scalar(part))
+                        if axis == self.axis and self.in_step is None:
+                            offset, count = code.size(at[axis] - begin), code.size(end - begin)
+                            inside = f"(uint64_t)({offset}) < (uint64_t)({count})"
+                            nest.enter_context(code.block(f"if ({inside})"))
+            yield at
+
+    def _apply(self, values: Values, place: Load, update: Expr) -> None:
+        value = expr.call(self.op.combine, place, update) if self.op.combine else update
+        if self.lane is None:
+            values.store(place, values.value(value))
+        else:
+            values.hoist(update, [self.lane])
+            values.store_along(self.lane, "column", self.lane.extent, place, value)
+
+
+def _continues(access: Load, variable: Index, run: Sequence[Index]) -> bool:
+    """Whether a step of a variable leads to the element after the last of the inner loops."""
+    address, step = access.indices[0], sizes.slope_of(access.indices[0], run[-1])
+    length = sizes.product(i.extent for i in run)
+    return step is not None and sizes.slope_of(address, variable) == step * length

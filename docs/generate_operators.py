@@ -83,6 +83,7 @@ names the node, as is an index out of range.
 | `If` whose condition is known at compile time | Only the chosen branch is read |
 | `If` with a branch whose shapes are inconsistent | Taking that branch is an `InputError` |
 | A sequence of known length, used at known positions | Costs nothing at run time |
+| A sequence to which a loop appends items of one shape | Grows in place |
 | Any other sequence | Is stored in one padded tensor, which each insertion copies |
 | `DFT` and `STFT` of a fixed length | An FFT in float64 |
 | The same, of an open or prime length | Quadratic time |

@@ -33,6 +33,8 @@ def lower_loop(graph: Graph, op: Loop, results: Mapping[int, Tensor], body: s.Pl
     updated, collected = outputs[:split], outputs[split:]
     count, proceed = fresh_symbol("iteration"), fresh_symbol("proceed")
     appends = [s.Append(value, count) for value in collected]
+    taken_over = {x.source for x in body.steps if isinstance(x, s.Move | s.Grow)}
+    released = (condition, *(x for x in carried if x not in taken_over), *collected)
 
     def take_shapes(values: Sequence[Tensor]) -> s.SetSizes:
         return _bind_extents(op.body, {x: y.shape for x, y in zip(carried, values, strict=True)})
@@ -43,12 +45,13 @@ def lower_loop(graph: Graph, op: Loop, results: Mapping[int, Tensor], body: s.Pl
             s.Alias(captured, op.arguments),
             *map(s.Clone, carried, op.carried),
             take_shapes(op.carried),
+            *(s.SetSizes({x.capacity: 0}) for x in body.steps if isinstance(x, s.Grow)),
         ],
         body=[
             *body.steps,
             s.Read(proceed, condition),
             *appends,
-            *map(s.Release, (condition, *carried, *collected)),
+            *map(s.Release, released),
             s.Alias(carried, updated),
             take_shapes(updated),
         ],

@@ -10,6 +10,7 @@ from graphkiln.ir.primitives import Concat, If, Loop, Result, Seed
 from graphkiln.ir.sizes import Size, Symbol
 from graphkiln.ir.tensor import Tensor
 from graphkiln.plan.arena import pack
+from graphkiln.plan.carried import reuse_carried
 from graphkiln.plan.checks import lower_check, read_size
 from graphkiln.plan.control_flow import lower_if, lower_loop
 from graphkiln.plan.homes import Homes, byte_count
@@ -33,17 +34,19 @@ class Planner:
     # A back end may keep a tensor in a smaller dtype than its own.
     byte_count: Callable[[Tensor], Size] = byte_count
 
-    def plan(self, graph: Graph) -> Plan:
-        return _GraphPlanner(self, graph).plan()
+    def plan(self, graph: Graph, carried: int = 0) -> Plan:
+        """For a loop's body, `carried` is the number of values that the loop carries."""
+        return _GraphPlanner(self, graph, carried if self.reuse_memory else 0).plan()
 
 
 class _GraphPlanner:
     """Round k runs stage k, binds the sizes that it computed, then runs the control flow of k."""
 
-    def __init__(self, settings: Planner, graph: Graph) -> None:
+    def __init__(self, settings: Planner, graph: Graph, carried: int) -> None:
         self.settings, self.graph, self.homes = settings, graph, settings.homes
         self.tensors, self.bound = graph.tensors(), frozenset(graph.bindings)
         self.kernels = {kernel.result: kernel for kernel in settings.kernels_of(graph)}
+        self.reused = reuse_carried(graph, carried, self.kernels, self.homes)
         self.round: dict[Tensor, int] = defaultdict(int)
         self._assign_rounds()
 
@@ -95,7 +98,7 @@ class _GraphPlanner:
 
         now_bound(())
         for number in range(max(rounds, default=-1) + 1):
-            steps += [Allocate(x) for x in starting[number] if x in shared]
+            steps += [self.reused.get(x) or Allocate(x) for x in starting[number] if x in shared]
             for owner in starting[number]:
                 named = self.homes.named_sizes.get(owner, {})
                 steps += [SetSizes({name: size}) for name, size in named.items()]
@@ -142,7 +145,7 @@ class _GraphPlanner:
 
     def _control_flow(self, op: If | Loop, results: Mapping[int, Tensor]) -> list[Step]:
         if isinstance(op, Loop):
-            return lower_loop(self.graph, op, results, self.settings.plan(op.body))
+            return lower_loop(self.graph, op, results, self.settings.plan(op.body, len(op.carried)))
         return lower_if(self.graph, op, results, [self.settings.plan(x) for x in op.subgraphs])
 
     def _needs(self, kernels: Sequence[Kernel]) -> list[list[int]]:

@@ -53,6 +53,20 @@ class Move:
 
 
 @dataclass(frozen=True)
+class Grow:
+    """`target` takes over the allocation of `source`, whose first elements are `kept`.
+
+    If that has less room than `target` needs, both move to one with twice as much. `capacity` is
+    the room in bytes, or 0 if nothing is known of it.
+    """
+
+    target: Tensor
+    source: Tensor
+    kept: Tensor
+    capacity: Symbol
+
+
+@dataclass(frozen=True)
 class BindSeed:
     """Points a tensor at the run's `seed` or `run_number`."""
 
@@ -123,7 +137,7 @@ class Repeat:
 
 
 Step: TypeAlias = (
-    Stage | Allocate | Release | Clone | Alias | Move | Append
+    Stage | Allocate | Release | Clone | Alias | Move | Grow | Append
     | BindSeed | Read | SetSizes | Require | Branch | Repeat
 )  # fmt: skip
 

@@ -73,7 +73,11 @@ def growing_loop(g, x):
     need(x.rank and not g.in_loop and least(x.shape[0]))
     step, proceed, state = (g.named("i", runs) for runs in ([np.array(0)], [np.True_], x.runs))
     inner = g.body(in_loop=True)
-    longer = inner.add("Concat", state, inner.add("Slice", state, [-1], [2**31]), axis=0)
+    row = inner.add("Slice", state, [-1], [2**31])
+    if g.chance(0.3):
+        longer = inner.add("ScatterND", state, inner.constant([[0]]), row)
+    else:
+        longer = inner.add("Concat", state, row, axis=0)
     body = make_graph(
         inner.nodes,
         {y.name: (y.dtype, [None] * y.rank) for y in (step, proceed, state)},

@@ -119,6 +119,10 @@ class RecordWriter:
                 yield p.Assign(list(map(self.word, targets)), list(map(self._address, sources)))
             case s.Move(target, moved):
                 yield p.Assign([self.word(target)], [self.word(moved)])
+            case s.Grow(target, source, kept, capacity):
+                counts = self.word(capacity), self._bytes(kept), self._bytes(target)
+                yield self._grow(self.word(source), *counts)
+                yield from self._step(s.Move(target, source))
             case s.Append():
                 yield from self._append(step)
             case s.BindSeed():
@@ -157,16 +161,23 @@ class RecordWriter:
 
     def _append(self, append: s.Append) -> Iterator[p.Step]:
         buffer, capacity = self.word(append), self.word((append, "capacity"))
-        count, each, old = self.word(append.count), self._bytes(append.value), self.word()
-        filled = ("mul", count, each)
-        grow: list[p.Step] = [
-            p.Assign([old, capacity], [buffer, ("add", count, count, 16)]),
-            p.Allocate(buffer, ("mul", capacity, each)),
-            p.Copy(buffer, old, filled),
+        each = self._bytes(append.value)
+        filled = ("mul", self.word(append.count), each)
+        yield self._grow(buffer, capacity, filled, ("add", filled, each), spare=("mul", 14, each))
+        yield p.Copy(("add", buffer, filled), self._address(append.value), each)
+
+    def _grow(
+        self, buffer: str, capacity: str, kept: Formula, needed: Formula, spare: Formula = 0
+    ) -> p.Step:
+        """Makes room for the bytes that are `needed`, of which the first are `kept`."""
+        old = self.word()
+        move: list[p.Step] = [
+            p.Assign([old, capacity], [buffer, ("add", needed, needed, spare)]),
+            p.Allocate(buffer, capacity),
+            p.Copy(buffer, old, kept),
             p.Release(old),
         ]
-        yield p.Branch(("sub", capacity, count), [], grow)
-        yield p.Copy(("add", buffer, filled), self._address(append.value), each)
+        return p.Branch(("sub", needed, capacity), move, [])
 
     def _stage(self, stage: Stage) -> p.Stage:
         slot_of: dict[Hashable, int | None] = {

@@ -1,7 +1,8 @@
 """Sequences of tensors, lowered to tensors.
 
 While the length and every position are known at compile time, a sequence is a `StaticSequence`,
-and costs nothing. Otherwise it is a `PaddedSequence`, which each insertion or removal copies.
+and costs nothing. Otherwise it is a `PaddedSequence`, which each insertion or removal copies,
+unless a loop appends items of one shape to it: see `plan/carried.py`.
 """
 
 from collections.abc import Sequence

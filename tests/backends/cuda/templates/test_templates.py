@@ -10,6 +10,7 @@ from graphkiln import UnsupportedError
 from graphkiln.backends.cuda.codegen import map_reduce
 from tests.cuda.models import Arbitrary, assert_close, kernel_names, on_gpu, product_types
 from tests.onnx_models import assert_same, make_model, node, operator_model, random, reference
+from tests.plan import test_carried
 
 pytestmark = pytest.mark.usefixtures("gpu")
 TOLERANCES = {"original": 2e-5, "float16": 3e-3, "bfloat16": 3e-2}
@@ -220,6 +221,36 @@ def test_scan_and_sort(seed):
     constants = {"axis": np.int64(axis), "count": np.array([shape[axis]])}
     model = make_model(nodes, {"x": declared(draw, x)}, ["sums", "top", "where"], constants)
     check(model, {"x": x}, seed)
+
+
+@pytest.mark.parametrize("open_axes", [False, True])
+def test_a_long_sort_merges_runs(open_axes):
+    x = np.round(random(1, 1100), 1)
+    x[0, ::97] = np.nan
+    model, _ = operator_model("TopK", x, [40], largest=0, outputs=2, open_axes=open_axes)
+    compiled = on_gpu(model)
+    for length in (1100, 64, 65) if open_axes else (1100,):
+        found = compiled.run({"x0": x[:, :length]})["y1"]
+        np.testing.assert_array_equal(found, np.argsort(x[:, :length], kind="stable")[:, :40])
+
+
+def test_primitives_without_a_kernel_are_decomposed():
+    nodes = [
+        node("NonMaxSuppression", "boxes,scores,most,overlap,least", "taken"),
+        node("Squeeze", "boxes", "regions"),
+        node("RoiAlign", "x,regions,images", "pooled", output_height=2, output_width=2),
+    ]
+    corners = np.sort(abs(random(1, 9, 2, 2)) * 3, 2).reshape(1, 9, 4)
+    feeds = {"boxes": corners, "scores": random(1, 2, 9), "x": random(1, 3, 6, 6)}
+    constants = {"most": [4], "overlap": np.float32([0.1]), "least": np.float32([-0.5])}
+    constants["images"] = np.zeros(9, np.int64)
+    check(make_model(nodes, feeds, ["taken", "pooled"], constants), feeds, 0)
+
+
+@pytest.mark.parametrize("name", ["append", "update"])
+def test_a_loop_reuses_its_carried_buffer(name):
+    model = test_carried.looping(test_carried.BODIES[name][0])
+    check(model, {"count": np.array(9), "x": random(5, 20)}, 0)
 
 
 @pytest.mark.parametrize("count", [5, 40])

@@ -127,6 +127,10 @@ class DriverWriter(Code):
                 self._steps(list(map(s.Move, targets, sources)))
             case s.Move(target, moved):
                 self.line(f"{self._word(target)} = {self._word(moved)};")
+            case s.Grow(target, source, kept, capacity):
+                counts = f"&{self.size(capacity)}, {self._bytes(kept)}, {self._bytes(target)}"
+                self.line(f"GK_TRY(gk_grow(call, &{self._word(source)}, {counts}));")
+                self._step(s.Move(target, source))
             case s.Append(value):
                 self.line(f"GK_TRY(gk_append(call, &{self.names[step]}, {self._contents(value)}));")
             case s.BindSeed(tensor, name):

@@ -86,6 +86,18 @@ static inline gk_status gk_place_and_run(gk_call *call, const gk_stage *stage, c
     return status;
 }
 
+/* Makes room for `needed` bytes, of which the first `kept` stay as they are. */
+static inline gk_status gk_grow(gk_call *call, gk_word *word, int64_t *capacity, int64_t kept,
+                                int64_t needed) {
+    if (needed <= *capacity) return GK_OK;
+    gk_word old = *word;
+    *capacity = 2 * needed;
+    GK_TRY(gk_allocate(call, word, *capacity));
+    __builtin_memcpy(word->pointer, old.pointer, kept);
+    gk_release(call, old);
+    return GK_OK;
+}
+
 /* The values that a loop collects, one after another. */
 typedef struct gk_list {
     gk_word data;
@@ -93,13 +105,7 @@ typedef struct gk_list {
 } gk_list;
 
 static inline gk_status gk_append(gk_call *call, gk_list *list, const void *from, int64_t bytes) {
-    if (list->bytes + bytes > list->capacity) {
-        gk_word old = list->data;
-        list->capacity = 2 * (list->bytes + bytes);
-        GK_TRY(gk_allocate(call, &list->data, list->capacity));
-        __builtin_memcpy(list->data.pointer, old.pointer, list->bytes);
-        gk_release(call, old);
-    }
+    GK_TRY(gk_grow(call, &list->data, &list->capacity, list->bytes, list->bytes + bytes));
     __builtin_memcpy((char *)list->data.pointer + list->bytes, from, bytes);
     list->bytes += bytes;
     return GK_OK;

@@ -104,7 +104,9 @@ def mamba2() -> nn.Module:
 
 def t5_encoder() -> nn.Module:
     """Four layers of the small model, with gated GELU and biases for relative positions."""
-    config = transformers.T5Config(WORDS, d_ff=1024, num_layers=4, feed_forward_proj="gated-gelu")
+    config = transformers.T5Config(
+        vocab_size=WORDS, d_ff=1024, num_layers=4, feed_forward_proj="gated-gelu"
+    )
     return FirstOutput(transformers.T5EncoderModel(config))
 
 

@@ -171,12 +171,17 @@ def attention(
 ) -> Tensor:
     """See `Attention`. `score` takes the raw score, then batch, head, query and key indices."""
     dtype = _same_type(query, key, value)
-    _common("attention's batches and heads must agree", *(x.shape[:2] for x in (query, key, value)))
+    _common("attention's batches must agree", *(x.shape[:1] for x in (query, key, value)))
+    shared = scope.require_equal(key.shape[1], value.shape[1], "keys and values need equal heads")
+    group_size = 1 if query.shape[1] == shared else query.shape[1] // shared
+    scope.require_equal(
+        group_size * shared, query.shape[1], "the query heads must make equal groups"
+    )
     scope.require_equal(query.shape[3], key.shape[3], "queries and keys must have one size")
     scope.require_equal(key.shape[2], value.shape[2], "there must be as many keys as values")
     batch, heads, queries, _ = query.shape
     body = score(primitives.raw_score(dtype), *indices_of((batch, heads, queries, key.shape[2])))
-    op = primitives.Attention(query, key, value, body, zeroed_rows)
+    op = primitives.Attention(query, key, value, body, zeroed_rows, group_size)
     return Tensor(op, (batch, queries, heads, value.shape[3]), dtype)
 
 

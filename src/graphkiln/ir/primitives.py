@@ -275,6 +275,8 @@ class Attention(Op):
     scale, bias and mask. The softmax of a row that is masked whole with minus infinity is NaN, as
     is that of a row with a NaN score. `zeroed_rows` says which give zeros instead: none of them,
     the "masked" ones, or all that are "nan".
+
+    In grouped-query attention, `group_size` consecutive heads share one head of keys and values.
     """
 
     query: Tensor
@@ -282,6 +284,7 @@ class Attention(Op):
     value: Tensor
     score: Expr
     zeroed_rows: ZeroedRows
+    group_size: Size = 1
 
     @property
     def score_shape(self) -> Shape:

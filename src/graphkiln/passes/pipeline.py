@@ -23,6 +23,7 @@ from graphkiln.passes.lower.split_reductions import split_reductions
 from graphkiln.passes.quantize.keep_quantized import keep_quantized
 from graphkiln.passes.recognise.attention import recognise_attention
 from graphkiln.passes.recognise.composites import expand_composites
+from graphkiln.passes.recognise.grouped_query import share_key_heads
 from graphkiln.passes.recognise.patterns import recognise_patterns
 from graphkiln.passes.simplify.algebra import simplify
 from graphkiln.passes.simplify.constants import fold_constants
@@ -66,6 +67,7 @@ def rewrites(decisions: Decisions, optimize: bool) -> list[Pass]:
         ("composites", expand_composites),
         ("fold_padding", fold_padding),
         ("canonicalize", canonicalize),
+        ("grouped_query", share_key_heads),
         ("algebra", simplify),
         ("views", compose_views),
         ("trim_unread", trim_unread),

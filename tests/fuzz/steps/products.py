@@ -30,6 +30,18 @@ def matmul_of_two(g, x):
     g.add("MatMul", x, g.add("Transpose", g.like(x.shape, x.dtype), perm=order))
 
 
+def matrix_by_vectors(g, x):
+    """Two inputs, in either order and layout, of which one has only a few rows."""
+    need(x.rank > 1 and all(map(least, x.shape[-2:])))
+    x, order = g.floating(x), [*range(x.rank - 2), x.rank - 1, x.rank - 2]
+    matrix = g.add("Transpose", x, perm=order) if g.chance(0.5) else x
+    batch, count = g.choice([(), x.shape[:-2]]), g.choice([1, 1, 2, 3, 7])
+    if g.chance(0.5):
+        g.add("MatMul", matrix, g.like([*batch, matrix.shape[-1], count], x.dtype))
+    else:
+        g.add("MatMul", g.like([*batch, count, matrix.shape[-2]], x.dtype), matrix)
+
+
 def gemm(g, x):
     x = g.floating(x if x.rank == 2 else g.add("Flatten", x, axis=g.randint(0, x.rank)))
     flip_x, flip_w, columns = g.randrange(2), g.randrange(2), g.choice(SIZES)
@@ -81,12 +93,27 @@ def _keys_and_values(g, query, heads):
     return [g.like([batch, heads, count, n], query.dtype) for n in widths]
 
 
+def _repeated(g, x, times):
+    """Each head several times in a row."""
+    copies = g.add("Expand", g.add("Unsqueeze", x, [2]), [1, 1, times, 1, 1])
+    return g.add("Reshape", copies, [0, x.shape[1] * times, -1, x.shape[3]])
+
+
 def spelled_attention(g, x):
     query = _heads(g, x)
-    key, value = _keys_and_values(g, query, g.choice([query.shape[1]] * 3 + [1]))
+    heads = query.shape[1]
+    groups = [n for n in (2, 3, 4) if is_fixed(heads) and heads % n == 0]
+    if groups and g.chance(0.4):
+        times = g.choice(groups)
+        key, value = (_repeated(g, y, times) for y in _keys_and_values(g, query, heads // times))
+    else:
+        key, value = _keys_and_values(g, query, g.choice([heads] * 3 + [1]))
+    if g.chance(0.3):
+        query = g.like([*query.shape[:2], g.choice([1, 1, 2]), query.shape[3]], query.dtype)
     scale, early = g.constant(query.shape[-1] ** -0.5, query.dtype), g.chance(0.3)
     query = g.add("Mul", query, scale) if early else query
-    scores = g.add("MatMul", query, g.add("Transpose", key, perm=[0, 1, 3, 2]))
+    key = g.add("Transpose", key, perm=[0, 1, 3, 2])
+    scores = g.add("MatMul", query, g.like(key.shape, key.dtype) if g.chance(0.2) else key)
     scores = scores if early else g.add("Mul", scores, scale)
     mask, hidden = g.randrange(4), g.constant(g.choice([-np.inf, -1e4]), query.dtype)
     if mask == 1:
@@ -140,5 +167,5 @@ STEPS = (
     [recurrent]
     + [matmul] * 4
     + [spelled_attention] * 2
-    + [matmul_of_two, gemm, einsum, siblings, attention]
+    + [matmul_of_two, matrix_by_vectors, gemm, einsum, siblings, attention]
 )

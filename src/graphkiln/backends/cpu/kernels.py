@@ -17,6 +17,7 @@ from graphkiln.backends.cpu.templates.conv_algorithms import convolution
 from graphkiln.backends.cpu.templates.flash_attention import FlashAttention
 from graphkiln.backends.cpu.templates.loops import Loops
 from graphkiln.backends.cpu.templates.matmul import Matmul
+from graphkiln.backends.cpu.templates.matvec import matmul
 from graphkiln.backends.cpu.templates.nms import Nms
 from graphkiln.backends.cpu.templates.nonzero import NonZero
 from graphkiln.backends.cpu.templates.roi_pool import RoiPool
@@ -37,7 +38,7 @@ from graphkiln.runtime.format.manifest import KernelInfo
 
 _TEMPLATES: dict[type[primitives.Op], Callable[[Group, Context], Template]] = {
     primitives.Map: Loops,
-    primitives.Matmul: Matmul,
+    primitives.Matmul: matmul,
     primitives.WeightOnlyMatmul: Matmul,
     primitives.Attention: FlashAttention,
     primitives.Stencil: stencil,

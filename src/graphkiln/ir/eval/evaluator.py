@@ -193,6 +193,7 @@ class Evaluator:
 
     def _attention(self, op: p.Attention) -> Array:
         query, key, value = (self.values[x] for x in (op.query, op.key, op.value))
+        key, value = (np.repeat(x, self.shape([op.group_size])[0], axis=1) for x in (key, value))
         grid = self._grid(op.score_shape)
         grid.done[p.raw_score(query.dtype)] = (query @ key.swapaxes(2, 3)).astype(query.dtype)
         scores = grid.full(op.score).astype(np.float64)

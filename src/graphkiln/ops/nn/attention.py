@@ -105,13 +105,17 @@ def _scorer(query: Tensor, key: Tensor, scoring: Scoring) -> Callable[..., Expr]
     return score
 
 
+def _require_heads(query: Tensor, key: Tensor) -> None:
+    if (query.rank, key.rank) != (4, 4):
+        raise InputError(f"attention needs operands of rank 4, not {query.shape} and {key.shape}")
+
+
 def _rows_by_key_head(query: Tensor, key: Tensor) -> tuple[Tensor, Size]:
-    """Grouped-query attention: heads that share a key head become its rows, so no key is copied.
+    """For a matmul: heads that share a key head become its rows, so that no key is copied.
 
     Also gives how many share one. Row `s * group + g` is query `s` of the group's head `g`.
     """
-    if (query.rank, key.rank) != (4, 4):
-        raise InputError(f"attention needs operands of rank 4, not {query.shape} and {key.shape}")
+    _require_heads(query, key)
     (batch, heads, queries, features), shared = query.shape, key.shape[1]
     if heads == shared:
         return widened(query), 1
@@ -137,26 +141,23 @@ def _may_hide_rows(query: Tensor, key: Tensor, scoring: Scoring) -> bool:
 
 def attend(query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
     """A query that sees no key gives zeros."""
-    rows, group = _rows_by_key_head(query, key)
+    _require_heads(query, key)
     hides = _may_hide_rows(query, key, scoring)
     score, keys, sinks = _scorer(query, key, scoring), key.shape[2], scoring.sinks
     if sinks is not None:
         _require_vector(sinks, query.shape[1], "there must be a sink for each head")
         key, value = (pad(x, [(0, 0), (0, 0), (0, 1), (0, 0)]) for x in (key, value))
 
-    def row_score(product: Expr, batch: Size, shared: Size, row: Size, column: Size) -> Expr:
-        head = shared * group + row % group
-        found = score(product, batch, head, row // group, column)
+    def row_score(product: Expr, batch: Size, head: Size, row: Size, column: Size) -> Expr:
+        found = score(product, batch, head, row, column)
         if sinks is None:
             return found
         return expr.guarded([keys - 1 - column], found, expr.cast(sinks[head], found.dtype))
 
+    rows = widened(query)
     key, value = key.astype(rows.dtype), value.astype(rows.dtype)
     result = build.attention(rows, key, value, row_score, "masked" if hides else "none")
-    return tabulate(
-        (*query.shape[:3], value.shape[3]),
-        lambda b, h, s, i: result[b, s * group + h % group, h // group, i],
-    ).astype(query.dtype)
+    return result.transpose([0, 2, 1, 3]).astype(query.dtype)
 
 
 def attention_scores(query: Tensor, key: Tensor, scoring: Scoring) -> Tensor:

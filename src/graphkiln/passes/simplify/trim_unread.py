@@ -184,6 +184,18 @@ def _part(tensor: Tensor, *spans: _Span | None) -> Tensor:
     return tabulate([span.count for span in box], lambda *_: tensor[_positions(box)])
 
 
+def _ungrouped(op: Attention) -> Attention:
+    """With a head of keys and values for each head of queries."""
+
+    def repeated(x: Tensor) -> Tensor:
+        shape = (x.shape[0], op.query.shape[1], *x.shape[2:])
+        return tabulate(shape, lambda b, h, *at: x[b, h // op.group_size, *at])
+
+    if op.group_size == 1:
+        return op
+    return replace(op, key=repeated(op.key), value=repeated(op.value), group_size=1)
+
+
 def _restricted(tensor: Tensor, box: _Box) -> Op:
     """The operation that computes just this box of a tensor."""
     op = tensor.op
@@ -206,6 +218,7 @@ def _restricted(tensor: Tensor, box: _Box) -> Op:
             b, rows, h, features = cut
             keys = _whole(op.score_shape[3])
             moved = bind(indices_of(op.score_shape), _positions([box[0], box[2], box[1], keys]))
+            op = op if h is None else _ungrouped(op)
             return replace(
                 op,
                 query=_part(op.query, b, h, rows, None),

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from tests.backends.cpu.machines import compile_variously
+from tests.backends.cpu.machines import assert_close, compile_variously, kernel_names
 from tests.onnx_models import make_model, node, random
 
 
@@ -37,3 +37,47 @@ def test_masked_and_spoilt_rows(queries, zero_nan_rows):
             weights /= weights.sum(3, keepdims=True)
         expected = (np.nan_to_num(weights) if zero_nan_rows else weights) @ v
         np.testing.assert_allclose(model(q, k, v, mask), expected, atol=1e-4)
+
+
+def grouped_step(queries, heads, turned):
+    """With two heads of keys, repeated as `transformers` does. `turned` ones come transposed."""
+    nodes, inputs = [], {"q": (np.float32, (2, heads, queries, 24))}
+    for name, width in (("k", 24), ("v", 37)):
+        shape = (width, "keys") if name in turned else ("keys", width)
+        inputs[name] = (np.float32, (2, 2, *shape))
+        order = [0, 1, 3, 2] if (name in turned) == (name == "v") else [0, 1, 2, 3]
+        nodes += [
+            node("Transpose", name, f"{name}1", perm=order),
+            node("Unsqueeze", f"{name}1,axis", f"{name}2"),
+            node("Expand", f"{name}2,copies", f"{name}3"),
+            node("Shape", f"{name}1", f"{name}_sides", start=2),
+            node("Concat", f"leading,{name}_sides", f"{name}_shape", axis=0),
+            node("Reshape", f"{name}3,{name}_shape", f"{name}4", allowzero=1),
+        ]
+    nodes += [
+        node("MatMul", "q,k4", "raw"),
+        node("Add", "raw,bias", "scores"),
+        node("Softmax", "scores", "weights"),
+        node("MatMul", "weights,v4", "y"),
+    ]
+    inputs["bias"] = (np.float32, (heads, queries, "keys"))
+    constants = {"axis": [2], "copies": [1, 1, heads // 2, 1, 1], "leading": [2, heads]}
+    return make_model(nodes, inputs, ["y"], {name: np.array(x) for name, x in constants.items()})
+
+
+@pytest.mark.parametrize(
+    ("seed", "queries", "heads", "turned"),
+    [(0, 1, 14, ""), (1, 1, 2, "k"), (2, "queries", 6, "kv"), (0, 2, 20, "v"), (3, 19, 4, "")],
+)
+def test_grouped_heads_in_each_layout(seed, queries, heads, turned):
+    model = compile_variously(grouped_step(queries, heads, turned), seed)
+    # With several queries, the bias and the result are transposed. Keys and values never are.
+    assert len(kernel_names(model)) == (1 if queries == 1 else 3)
+    for count in (1, 2, 4, 9) if queries == "queries" else [queries]:
+        for keys in (1, 17, 300):
+            q, bias = random(2, heads, count, 24) / 4, random(heads, count, keys, seed=3)
+            given = {"k": random(2, 2, keys, 24, seed=1), "v": random(2, 2, keys, 37, seed=2)}
+            k, v = (x.repeat(heads // 2, 1).astype(float) for x in given.values())
+            weights = np.exp(q @ k.swapaxes(2, 3) + bias)
+            given |= {name: given[name].swapaxes(2, 3).copy() for name in turned}
+            assert_close(model(q, *given.values(), bias), weights @ v / weights.sum(3)[..., None])

@@ -144,7 +144,8 @@ def test_attention(seed):
     draw = seeded.Random(seed)
     queries, keys = draw.choice([1, 7, 40, 70]), draw.choice([1, 16, 45, 130])
     depth, width = draw.choice([(8, 8), (32, 20), (64, 64), (150, 140)])
-    query, key = random(2, 2, queries, depth), random(2, 2, keys, depth, seed=1)
+    group = 1 + seed % 4 // 2
+    query, key = random(2, 2 * group, queries, depth), random(2, 2, keys, depth, seed=1)
     value, kind = random(2, 2, keys, width, seed=2), ["plain", "causal", "masked"][seed // 3 % 3]
     mask = random(queries, keys, dtype=bool) if kind == "masked" else None
     if mask is not None:
@@ -162,7 +163,9 @@ def test_attention(seed):
         is_causal=int(kind == "causal"),
         open_axes=seed % 2 == 1,
     )
-    expected = attended(query, key, value, np.where(visible, 0, -np.inf))
+    expected = attended(
+        query, *(x.repeat(group, 1) for x in (key, value)), np.where(visible, 0, -np.inf)
+    )
     compiled = check(model, feeds, seed, precision_for(seed), expected=[expected])
     assert any(x.startswith("attention") for x in kernel_names(compiled))
 

@@ -21,6 +21,7 @@ class Attention(Template):
         self.queries, self.keys = op.score_shape[2:]
         self.depth, self.value_depth = op.query.shape[3], op.value.shape[3]
         self.at = tuple(map(self.variable, op.score_shape))
+        self.key_head = self.at[1] // op.group_size
         self.term, self.feature = self.variable(self.depth), self.variable(self.value_depth)
         self.score = context.lower(substitute(op.score, bind(indices_of(op.score_shape), self.at)))
         self.epilogue = Epilogue(group, context, (self.at[0], self.at[2], self.at[1], self.feature))

@@ -1,68 +1,136 @@
-"""Decode attention: a single query against a KV cache, as in each step of generating text.
+"""Decode attention: a query or a few against a KV cache, as in each step of generating text.
 
-One query would leave all but one lane empty, so the features run across the lanes instead.
+They would leave most lanes empty, so each query makes two GEMVs instead: with the keys, and with
+the values. Heads that share those go together, and read them once.
 """
+
+import itertools
 
 import numpy as np
 
 from graphkiln.backends.common.causal_mask import visible_keys
+from graphkiln.backends.cpu.codegen.transposes import Span
 from graphkiln.backends.cpu.codegen.unit import Function
-from graphkiln.backends.cpu.codegen.values import TERMS_IN_A_BLOCK, Values
+from graphkiln.backends.cpu.codegen.values import Values
 from graphkiln.backends.cpu.context import Buffer
+from graphkiln.backends.cpu.gemm.gemv import MOST_VECTORS, Gemv
+from graphkiln.backends.cpu.template import aligned
 from graphkiln.backends.cpu.templates.attention import Attention
 from graphkiln.ir import expr, primitives, sizes
-from graphkiln.ir.expr import Expr, Load
+from graphkiln.ir.expr import Expr
+from graphkiln.ir.rewrite import Rewriter, bind, substitute
 from graphkiln.ir.sizes import Size
 
+_SOFTMAX_CYCLES = 15
 
-def decode_attention(template: Attention, code: Function, weights: Buffer, sums: Buffer) -> None:
-    """`weights` has room for every key, and `sums` for every feature twice."""
-    op, dtype, values = template.op, template.dtype, Values(code)
-    batch, head, query, key = template.at
-    term, feature = template.term, template.feature
 
-    def store_along(variable: Size, stop: Size, place: Load, body: Expr) -> None:
-        values.store_along(variable, "column", stop, place, body)
+class DecodeAttention:
+    """`heads` consecutive heads go together, and `member` counts them."""
 
-    def computed(hint: str, body: Expr) -> Expr:
-        code.names[result := expr.Placeholder(hint, dtype)] = values.value(body)
-        return result
+    def __init__(self, template: Attention) -> None:
+        self.template, op = template, template.op
+        batch, head, query, key = template.at
+        self.visible = visible_keys(op, batch, head, query)
+        shared = op.group_size
+        if not isinstance(shared, int) or head in sizes.free_of(self.visible):
+            shared = 1
+        self.heads = max(x for x in range(1, MOST_VECTORS + 1) if shared % x == 0)
+        self.first_head, self.member = map(template.variable, (op.score_shape[1], self.heads))
+        self.weights = Buffer(template.dtype)
+        self.products = self._products(key)
 
-    code.define(query, "query", 0)
-    # Always a variable: without a loop around it, a load would be reused after a store.
-    visible = code.let("visible", code.size(sizes.maximum(visible_keys(op, batch, head, 0), 0)))
-    product = template.operand(op.query, (batch, head, 0, term))
-    product *= template.operand(op.key, (batch, head, key, term))
-    with code.loop("key", 0, visible) as position:
-        code.define(key, "at", position)
-        code.names[primitives.raw_score(dtype)] = values.value(expr.fold("add", [term], product))
-        values.store(weights.at(key), values.value(template.score))
+    def _products(self, key: Size) -> tuple[Gemv, Gemv]:
+        template, op, member = self.template, self.template.op, self.member
+        (batch, _, query, _), term, feature = template.at, template.term, template.feature
+        shared = (batch, self.first_head // op.group_size, key)
+        queries = template.operand(op.query, (batch, self.first_head + member, query, term))
+        return (
+            Gemv(template.operand(op.key, (*shared, term)), queries, member, key, term),
+            Gemv(
+                template.operand(op.value, (*shared, feature)),
+                self._weight(key),
+                member,
+                feature,
+                key,
+            ),
+        )
 
-    seen = template.variable(visible)
-    weight = weights.at(seen)
-    # Not minus infinity, so that a hidden score gives exp(-inf) and never exp(inf - inf).
-    lowest = float(np.finfo(dtype).min)
-    peak = computed("peak", expr.call("max", expr.fold("max", [seen], weight), lowest))
-    store_along(seen, visible, weight, expr.call("exp", weight - peak))
-    total = computed("total", expr.fold("add", [seen], weight))
+    def _weight(self, key: Size) -> expr.Load:
+        return self.weights.at(self.member * self._padded(self.template.keys) + key)
 
-    value, features = template.operand(op.value, (batch, head, key, feature)), template.value_depth
-    whole, partial = sums.at(feature), sums.at(features + feature)
-    store_along(feature, features, whole, expr.const(0, dtype))
-    with code.loop("first_key", 0, visible, TERMS_IN_A_BLOCK) as first:
-        store_along(feature, features, partial, expr.const(0, dtype))
-        with code.loop("key", first, sizes.minimum(first + TERMS_IN_A_BLOCK, visible)) as position:
-            code.define(key, "at", position)
-            share = computed("share", weights.at(key))
-            store_along(feature, features, partial, partial + share * value)
-        store_along(feature, features, whole, whole + partial)
+    def _padded(self, count: Size) -> Size:
+        return sizes.ceildiv(count, self.template.context.lanes) * self.template.context.lanes
 
-    result = whole / total
-    if op.zeroed_rows != "none":
-        result = expr.where(expr.call(template.keeps_row, 0, total), result, 0)
-    result = expr.guarded([template.keys - 1], result, 0)
+    def head_cycles(self) -> float:
+        """For one query."""
+        template, context = self.template, self.template.context
+        keys, features = (
+            context.estimate(self._padded(x)) // context.lanes
+            for x in (template.keys, template.value_depth)
+        )
+        scores, mixing = (x.vector_cycles(context) / self.heads for x in self.products)
+        return keys * (scores + _SOFTMAX_CYCLES) + features * mixing
 
-    def finish() -> None:
-        template.epilogue.finish(values, values.value(result))
+    def _scratch_parts(self) -> list[Size]:
+        """In bytes: the weights, their totals, and what either GEMV needs."""
+        template, lanes = self.template, self.template.context.lanes
+        scores, mixing = self.products
+        room = sizes.maximum(
+            scores.scratch_elements(template.keys, lanes),
+            mixing.scratch_elements(template.value_depth, lanes),
+        )
+        counts = (self.heads * self._padded(template.keys), self.heads, room)
+        return [aligned(count * template.dtype.itemsize) for count in counts]
 
-    values.vector_loop(feature, "column", 0, features, finish)
+    def scratch_bytes(self) -> Size:
+        return sizes.total(self._scratch_parts())
+
+    def emit(self, code: Function, head: Size) -> None:
+        """The first of the heads that go together does the work of them all."""
+        template, values = self.template, Values(code)
+        offsets = itertools.accumulate(self._scratch_parts(), initial=0)
+        weights, totals, room = (
+            code.local_buffer(hint, template.dtype, f"scratch + {code.size(offset)}")
+            for hint, offset in zip(("weights", "totals", "room"), offsets, strict=False)
+        )
+        code.names[self.weights] = code.pointer(weights)
+        code.define(self.first_head, "first_head", head)
+        leads = f"if ({code.size(head % self.heads)} == 0)" if self.heads > 1 else ""
+        with code.block(leads), code.over(template.at[2], "query"):
+            # Always a variable: without a loop around it, a load would be reused after a store.
+            visible = code.let("visible", code.size(sizes.maximum(self.visible, 0)))
+            seen, total = template.variable(visible), totals.at(self.member)
+            scores, mixing = self._products(seen)
+            scores.emit(
+                values, Span.whole(seen), room, lambda x: values.store(self._weight(seen), x)
+            )
+            with code.over(self.member, "member", unroll=False):
+                values.store(total, values.value(self._softmax(values, seen, visible)))
+
+            mixed = expr.Placeholder("mixed", template.dtype)
+            result = mixed / total
+            if template.op.zeroed_rows != "none":
+                result = expr.where(expr.call(template.keeps_row, 0, total), result, 0)
+            result = expr.guarded([template.keys - 1], result, 0)
+
+            def finish(sums: str) -> None:
+                code.names[mixed] = sums
+                code.define(template.at[1], "head", self.first_head + self.member)
+                template.epilogue.finish(values, values.value(result))
+
+            mixing.emit(values, Span.whole(template.feature), room, finish)
+
+    def _softmax(self, values: Values, seen: Size, visible: Size) -> Expr:
+        """Turns a head's products into weights that are not yet divided, and gives their sum."""
+        template, code, weight = self.template, values.code, self._weight(seen)
+        code.define(template.at[1], "head", self.first_head + self.member)
+        raw = primitives.raw_score(template.dtype)
+        score = substitute(template.score, bind(template.at[3:], (seen,)))
+        score = Rewriter(visit=lambda node: weight if node is raw else node).expr(score)
+        values.store_along(seen, "key", visible, weight, score)
+        # Not minus infinity, so that a hidden score gives exp(-inf) and never exp(inf - inf).
+        lowest = float(np.finfo(template.dtype).min)
+        peak = expr.Placeholder("peak", template.dtype)
+        code.names[peak] = values.value(expr.call("max", expr.fold("max", [seen], weight), lowest))
+        values.store_along(seen, "key", visible, weight, expr.call("exp", weight - peak))
+        return expr.fold("add", [seen], weight)

@@ -23,7 +23,7 @@ from graphkiln.backends.cpu.gemm.micro_kernel import micro_kernel_for
 from graphkiln.backends.cpu.gemm.tiles import Terms, Tile
 from graphkiln.backends.cpu.template import ALIGNMENT, Region, aligned
 from graphkiln.backends.cpu.templates.attention import Attention
-from graphkiln.backends.cpu.templates.decode_attention import decode_attention
+from graphkiln.backends.cpu.templates.decode_attention import DecodeAttention
 from graphkiln.ir import expr, primitives, sizes
 from graphkiln.ir.addressing import unflatten
 from graphkiln.ir.dtypes import FLOAT32, short_name
@@ -35,6 +35,8 @@ _SOFTMAX_CYCLES = 10
 # The softmax keeps a maximum and a sum in registers for each vector of queries.
 _MOST_VECTORS = 4
 _MANY_QUERIES = 128
+# Decode attention is the faster while the queries fill at most this share of the lanes.
+_FEW_OF_THE_LANES = 2
 
 
 @dataclass(frozen=True)
@@ -67,6 +69,15 @@ class FlashAttention(Attention):
         panels = max(estimate(self.columns), 1)
         self.tile_rows = units_per_tile(estimate(self.rows), head_cycles, context.threads)
         self.tile_columns = units_per_tile(panels, head_cycles / panels, 1)
+        self.few = context.lanes // _FEW_OF_THE_LANES
+        self.decoder = DecodeAttention(self) if self._may_decode() else None
+        self.only_decodes = self.decoder is not None and sizes.at_most(self.queries, self.few)
+        if self.decoder and self.only_decodes:
+            together, head_cycles = self.decoder.heads, self.decoder.head_cycles() * queries
+            self.cycles, count = head_cycles * estimate(self.rows), estimate(self.rows) // together
+            self.tile_rows = together * units_per_tile(
+                count, together * head_cycles, context.threads
+            )
         self.value_stride = sizes.ceildiv(self.value_depth, context.lanes) * context.lanes
         terms = sizes.product(op.score_shape) * (self.depth + self.value_depth)
         self.operations = {self.dtype: 2 * terms}
@@ -111,7 +122,8 @@ class FlashAttention(Attention):
         return {"copied": ALIGNMENT} | {x: n * self.dtype.itemsize for x, n in counts.items()}
 
     def scratch_bytes(self, most_rows: Size) -> Size:
-        return aligned(sizes.total(self.scratch_parts().values()))
+        in_panels = 0 if self.only_decodes else aligned(sizes.total(self.scratch_parts().values()))
+        return sizes.maximum(in_panels, self.decoder.scratch_bytes() if self.decoder else 0)
 
     def _kinds(self) -> list[int]:
         """The widths of panel that get code, in vectors, widest first."""
@@ -127,12 +139,11 @@ class FlashAttention(Attention):
             image, head = unflatten(row, self.op.score_shape[:2])
             code.define(self.at[0], "batch", image)
             code.define(self.at[1], "head", head)
-            if self._may_decode():
-                with code.block(f"if ({code.size(self.queries)} == 1)"):
-                    buffers = self.buffers(code)
-                    decode_attention(self, code, buffers["values"], buffers["sums"])
+            if self.decoder:
+                with code.block(f"if ({code.size(self.queries)} <= {self.few})"):
+                    self.decoder.emit(code, head)
                     code.line("continue;")
-                if self.queries == 1:
+                if self.only_decodes:
                     return
             code.line("int64_t *copied = (int64_t *)scratch;")
             code.line(
@@ -144,10 +155,11 @@ class FlashAttention(Attention):
                 _PanelWriter(self, code, Span(self.at[2], start, stop)).emit(self._kinds())
 
     def _may_decode(self) -> bool:
-        """Whether to write decode attention too, which needs contiguous features."""
-        steps = [self.strided(x)[1].strides[3] for x in (self.op.key, self.op.value)]
-        # Where every key is a query too, one query is no work either way.
-        return steps == [1, 1] and self.queries != self.keys and not sizes.at_most(2, self.queries)
+        """Whether to write decode attention too, which needs contiguous features or keys."""
+        in_order = all(1 in self.strided(x)[1].strides[2:] for x in (self.op.key, self.op.value))
+        # Where every key is a query too, a few queries are no work either way.
+        may_be_few = self.queries != self.keys and not sizes.at_most(self.few + 1, self.queries)
+        return in_order and may_be_few
 
     def buffers(self, code: Function) -> dict[str, Buffer]:
         parts = self.scratch_parts()
@@ -223,7 +235,8 @@ class _PanelWriter:
     def _row(self, operand: Tensor, key: Size) -> str:
         source, layout = self.template.strided(operand)
         pointer = self.code.pointer(self.code.context.buffer(source))
-        return f"{pointer} + {self.code.size(layout.at((*self.template.at[:2], key, 0)))}"
+        at = (self.template.at[0], self.template.key_head, key, 0)
+        return f"{pointer} + {self.code.size(layout.at(at))}"
 
     def _multiply_keys(self, tile: Tile, first: Size, count: Size) -> None:
         code, template, width = self.code, self.template, tile.vectors * self.lanes
@@ -298,7 +311,8 @@ class _PanelWriter:
         """Pack the values: at their own stride, they would alias in a few sets of the cache."""
         code, template, values = self.code, self.template, self.values
         key, feature = template.at[3], Span.whole(template.feature)
-        value = template.operand(template.op.value, (*template.at[:2], key, feature.variable))
+        at = (template.at[0], template.key_head, key, feature.variable)
+        value = template.operand(template.op.value, at)
         place = self.copy.at(key * template.value_stride + feature.variable)
         with code.loop("key", code.let("done", "*copied"), stop) as position:
             code.define(key, "at", position)

@@ -130,7 +130,7 @@ class FlashAttention(Template):
             fade = code.let("fade", f"tl.exp2(({top} - {shift}) * {factor!r})")
             with values.scope():
                 code.lanes(key, "key", first, (tile.keys, 1))
-                value = self.operand(op.value, (batch, head, key, feature))
+                value = self.operand(op.value, (batch, head // op.group_size, key, feature))
                 rows = self._operand(values, value, key, (tile.keys, self.width_lanes))
             converted = f"{weights}.to({type_name(self.dtype)})"
             code.line(f"{sums} = tl.dot({converted}, {rows}, {sums} * {fade}, {_DOT})")
@@ -167,7 +167,7 @@ class FlashAttention(Template):
         self, values: Values, at: Shape, term: Index, first_key: str, queries: str | None
     ) -> str:
         code, tile, (batch, head, _, key) = values.code, self.tile, at
-        block = (tile.queries, tile.keys)
+        block, key_head = (tile.queries, tile.keys), head // self.op.group_size
         with values.scope():
             code.lanes(key, "key", first_key, (1, tile.keys))
             products = code.variable("products", literal(0, FLOAT32, block))
@@ -175,7 +175,7 @@ class FlashAttention(Template):
             def multiply(left: str, first_term: str) -> None:
                 with values.scope():
                     code.lanes(term, "term", first_term, (self.depth_lanes, 1))
-                    element = self.operand(self.op.key, (batch, head, key, term))
+                    element = self.operand(self.op.key, (batch, key_head, key, term))
                     right = self._operand(values, element, term, (self.depth_lanes, tile.keys))
                 code.line(f"{products} = tl.dot({left}, {right}, {products}, {_DOT})")
 

@@ -1,6 +1,8 @@
 """The pipeline: a source model in, a runnable one out."""
 
-from collections.abc import Callable, Mapping, Sequence
+import gc
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -30,6 +32,7 @@ Progress = Callable[[str, int, int], None]
 
 # Whether to verify the graph after each pass even without `dump_dir`. The tests set it.
 ALWAYS_VERIFY = False
+_COLLECTOR_THRESHOLDS = (20_000, 50, 100)
 
 
 def compile_model(
@@ -49,12 +52,28 @@ def compile_model(
     chosen, banks = chosen_targets(options), search_order(options)
     advice = {x: [*advisers, BankAdviser(banks, x.name, options.threads)] for x in chosen}
     report("Reading", 0, 1)
-    try:
+    with _making_many_objects():
         model = import_model(source, example_inputs, shapes=shapes, inputs=inputs, outputs=outputs)
         file, _ = build(model, buckets or {}, options, advice, report)
+    return Model(file, threads=options.threads, max_memory_bytes=options.max_memory_bytes)
+
+
+@contextmanager
+def _making_many_objects() -> Iterator[None]:
+    """Python's collector would search a growing graph again and again, for a quarter of the time.
+
+    Of compilations that overlap, the first sets its thresholds and restores them.
+    """
+    usual = gc.get_threshold()
+    is_first = 0 < usual[0] < _COLLECTOR_THRESHOLDS[0]
+    try:
+        if is_first:
+            gc.set_threshold(*_COLLECTOR_THRESHOLDS)
+        yield
     finally:
         forget_answers()
-    return Model(file, threads=options.threads, max_memory_bytes=options.max_memory_bytes)
+        if is_first:
+            gc.set_threshold(*usual)
 
 
 def chosen_targets(options: Options) -> Sequence[Target | Gpu]:
@@ -67,13 +86,15 @@ def build(
     options: Options,
     advice: Mapping[Target | Gpu, Sequence[Adviser]],
     report: Progress = lambda *_: None,
+    *,
+    incremental: bool = False,
 ) -> tuple[KilnFile, list[Decisions]]:
     """Compile for the targets in `advice`, and give what was decided. The graph is modified."""
     dumps, writer = Dumps(options.dump_dir, model.files), KilnWriter()
     takes = input_specs(model)
     open_sizes = open_size_names(takes)
     kind: type[Backend[Any]] = GpuBackend if options.for_gpus else CpuBackend
-    backend = kind(list(advice), options, model.graph, open_sizes, writer.add_weight)
+    backend = kind(list(advice), options, model.graph, open_sizes, writer.add_weight, incremental)
 
     # One graph for any sizes, and a copy for each bucket.
     fixed_sizes = [{}, *bucket_sizes(buckets, open_sizes)]

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import lru_cache
 from typing import TYPE_CHECKING
 
 from graphkiln.ir import sizes
@@ -64,15 +65,16 @@ class Graph:
 
     def sources(self, symbols: frozenset[Symbol]) -> list[Tensor]:
         """The tensors of this graph that bind any of these symbols."""
-        bound = sorted(symbols & self.bindings.keys(), key=sizes.key_of)
-        return [self.bindings[symbol].tensor for symbol in bound]
+        return [self.bindings[x].tensor for x in _in_order(symbols) if x in self.bindings]
 
-    def dependencies(self, tensor: Tensor) -> list[Tensor]:
+    def dependencies(self, tensor: Tensor) -> Sequence[Tensor]:
         """What must exist before a tensor can: its operands, and whatever binds its sizes."""
-        if not self.bindings or self.bindings.keys().isdisjoint(used := symbols_used(tensor)):
-            return list(tensor.op.operands)
-        binders = self.sources(used)
-        return [*tensor.op.operands, *(x for x in binders if x is not tensor)]
+        if not self.bindings:
+            return tensor.op.operands
+        binders = self.sources(symbols_used(tensor))
+        if tensor in binders:
+            binders = [x for x in binders if x is not tensor]
+        return (*tensor.op.operands, *binders)
 
     def roots(self) -> list[Tensor]:
         checked = frozenset[Symbol]().union(*(check.symbols for check in self.checks))
@@ -122,12 +124,19 @@ class Graph:
         return used - self.bindings.keys()
 
 
+@lru_cache(256)
+def _in_order(symbols: frozenset[Symbol]) -> list[Symbol]:
+    return sorted(symbols, key=sizes.key_of)
+
+
 def symbols_of(*parts: Size) -> frozenset[Symbol]:
     return frozenset().union(*[part.symbols for part in parts if isinstance(part, Sym)])
 
 
 def symbols_used(tensor: Tensor) -> frozenset[Symbol]:
-    used = symbols_of(*tensor.shape) | tensor.op.own_symbols
+    used = tensor.shape_symbols
+    if not (own := tensor.op.own_symbols) <= used:
+        used |= own
     for subgraph in tensor.op.subgraphs:
         used |= subgraph.outer_symbols()
     return used

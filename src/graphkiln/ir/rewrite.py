@@ -60,9 +60,14 @@ class Rewriter:
         return self.done[root]
 
     def _rebuild(self, node: Expr) -> Expr:
-        children = [self.done[child] for child in node.children]
         if isinstance(node, Load):
-            return self.tensors.get(node.tensor, node.tensor)[tuple(map(self.size, node.indices))]
+            tensor = self.tensors.get(node.tensor, node.tensor)
+            at = (
+                tuple(map(self.size, node.indices)) if self.values or node.lookups else node.indices
+            )
+            is_same = tensor is node.tensor and at == node.indices and tensor.value is None
+            return node if is_same else tensor[at]
+        children = [self.done[child] for child in node.children]
         if isinstance(node, SizeValue):
             return expr.size_value(self.size(node.size), node.dtype)
         if isinstance(node, Guarded):

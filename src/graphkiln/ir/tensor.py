@@ -13,9 +13,10 @@ from graphkiln.ir import expr, limits, scope, sizes
 from graphkiln.ir.addressing import indices_of, reshaped
 from graphkiln.ir.dtypes import DType
 from graphkiln.ir.expr import Expr, Load, Number
+from graphkiln.ir.graph import symbols_of
 from graphkiln.ir.interning import cached
 from graphkiln.ir.primitives import Constant, Map, Op
-from graphkiln.ir.sizes import Shape, Size, Sym
+from graphkiln.ir.sizes import Shape, Size, Sym, Symbol
 
 _serials = itertools.count()
 
@@ -41,6 +42,10 @@ class Tensor:
     def indices(self) -> Shape:
         """The loop variables in terms of which this tensor's body is written."""
         return indices_of(self.shape)
+
+    @cached
+    def shape_symbols(self) -> frozenset[Symbol]:
+        return symbols_of(*self.shape)
 
     @property
     def value(self) -> np.ndarray[Any, Any] | None:

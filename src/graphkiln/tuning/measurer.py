@@ -219,7 +219,7 @@ class Measurer:
     def _compile(self, answers: Answers, storage: _AnonymousFile, dump: bool) -> Build:
         options = self.options if dump else replace(self.options, dump_dir=None)
         advice = {self.target: [_Overlay(answers, self.sources), self.banks]}
-        file, decided = compiler.build(self.model, self.buckets, options, advice)
+        file, decided = compiler.build(self.model, self.buckets, options, advice, incremental=True)
         with os.fdopen(storage.descriptor, "wb") as stream:
             stream.write(file.data)
         taken: dict[Topic, frozenset[str]] = defaultdict(frozenset)

@@ -45,6 +45,8 @@ class Backend(ABC, Generic[AnyTarget]):
     open_sizes: Sequence[str]
     # Puts an array among the model's weights, and gives its offset there.
     store_weights: Callable[[np.ndarray[Any, Any]], int]
+    # Whether more builds will follow that differ in a few kernels, as the tuner's do.
+    incremental: bool = False
     # Whether 16-bit floats stay in 16 bits between operators.
     keeps_halves: ClassVar[bool] = False
 

@@ -1,6 +1,6 @@
 """The CPU back end: optimised graphs in, the C of one target's library out."""
 
-from collections.abc import Hashable, Iterable, Mapping, Sequence
+from collections.abc import Collection, Hashable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -32,8 +32,10 @@ from graphkiln.toolchain.libraries import CSource, build_library, build_runtime
 
 # vector.h defines these without being asked.
 _BUILT_IN_DTYPES = frozenset((BOOL, INT32, FLOAT32))
-# Starting the C compiler takes longer than compiling a small kernel, so those share a file.
-_CHARACTERS_IN_A_FILE = 12_000
+# Starting the C compiler takes longer than compiling a kernel, so kernels share a file. But small
+# files keep more cores busy, and the cache can reuse more of them.
+_SMALL_FILE, _LARGE_FILE = 12_000, 100_000
+_FEWEST_FILES = 6
 _STREAMS_FOR_A_THREAD = 2
 
 
@@ -52,7 +54,7 @@ class CpuBackend(Backend[Target]):
         kernels = {x.kernel.function: x.kernel for x in tasks if isinstance(x.kernel, CpuKernel)}
         listing = Listing()
         entry = write_entry(plans, self.open_sizes, list(kernels), listing)
-        sources = [_source_file(batch, target) for batch in _batches(kernels.values())]
+        sources = [_source_file(batch, target) for batch in self._batches(kernels.values())]
         sources.append(CSource("model.c", entry, optimize=False))
         general, context = plans[0].plan, plans[0].context
 
@@ -74,6 +76,18 @@ class CpuBackend(Backend[Target]):
 
     def runtimes(self) -> Mapping[str, bytes]:
         return {runtime_key(x.os, x.arch): build_runtime(x.arch) for x in self.targets}
+
+    def _batches(self, kernels: Collection[CpuKernel]) -> list[list[CpuKernel]]:
+        share = 0 if self.incremental else sum(len(x.text) for x in kernels) // _FEWEST_FILES
+        limit, room = min(max(share, _SMALL_FILE), _LARGE_FILE), 0
+        files: list[list[CpuKernel]] = []
+        for kernel in sorted(kernels, key=lambda x: (len(x.text), x.function)):
+            if len(kernel.text) > room:
+                files.append([])
+                room = limit
+            files[-1].append(kernel)
+            room -= len(kernel.text)
+        return files
 
     def _plan(
         self, target: Target, bucket: Bucket, decisions: Decisions, packings: dict[Hashable, Any]
@@ -108,15 +122,6 @@ class CpuBackend(Backend[Target]):
         streams = options.streams or automatic
         planner = Planner(homes, estimate, kernels_of, streams, options.reuse_memory)
         return BucketPlan(bucket.sizes, planner.plan(graph), context)
-
-
-def _batches(kernels: Iterable[CpuKernel]) -> list[list[CpuKernel]]:
-    files: list[list[CpuKernel]] = []
-    for kernel in sorted(kernels, key=lambda x: (len(x.text), x.function)):
-        if not files or sum(len(x.text) for x in (*files[-1], kernel)) > _CHARACTERS_IN_A_FILE:
-            files.append([])
-        files[-1].append(kernel)
-    return files
 
 
 def _source_file(kernels: Sequence[CpuKernel], target: Target) -> CSource:

@@ -345,7 +345,7 @@ def total(parts: Iterable[Size]) -> Size:
 
 
 def product(parts: Iterable[Size]) -> Size:
-    return reduce(operator.mul, parts, 1)
+    return math.prod(parts)
 
 
 @memoized

@@ -4,6 +4,7 @@ from graphkiln.ir import expr
 from graphkiln.ir.addressing import Affine, affine, dense_strides, flatten
 from graphkiln.ir.expr import Expr, Fold, Guarded, Load, Lookup
 from graphkiln.ir.primitives import Map
+from graphkiln.ir.sizes import Shape
 from graphkiln.ir.tensor import Tensor
 
 
@@ -29,6 +30,14 @@ def checked_lookups(body: Expr) -> set[Lookup]:
 
 def has_fold(body: Expr) -> bool:
     return any(isinstance(node, Fold) for node in expr.walk(body))
+
+
+def term_of(fold: Fold) -> tuple[Expr, Shape]:
+    """A reduction's term, and the conditions under which it counts."""
+    body = fold.body
+    if isinstance(body, Guarded) and body.otherwise is expr.identity_of(fold.combine, fold.dtype):
+        return body.value, body.conditions
+    return body, ()
 
 
 def reads_in_step(reader: Tensor, operand: Tensor) -> bool:

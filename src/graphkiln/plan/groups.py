@@ -105,5 +105,6 @@ def _wants_adjacent_channels(op: p.Op, image: Tensor) -> bool:
     """Grouped convolution and Winograd's load vectors of channels. Others gain by it if deep."""
     if not isinstance(op, p.Conv) or op.image is not image:
         return False
-    *window, depth, _ = op.weights.shape
-    return op.groups > 1 or (sizes.at_most(_DEEP, depth) and sizes.product(window) != 1)
+    *window, depth, filters = op.weights.shape
+    is_deep = sizes.at_most(_DEEP, sizes.minimum(depth, filters))
+    return op.groups > 1 or (is_deep and sizes.product(window) != 1)

@@ -74,8 +74,9 @@ def atrous_conv(g, x):
     x = g.floating(image(g, x))
     rank, channels, step = x.rank - 2, g.choice([16, 32, 48]), g.choice([1, 1, 2, 3, 6, 12])
     x = g.add("Conv", x, g.weight([channels, x.shape[1], *[1] * rank], x.dtype))
-    group = g.choice([1, 2, channels // 8, channels // 4])
-    shape = [channels, channels // group, *[3] * rank]
+    group = g.choice([1, 1, 2, channels // 8, channels // 4])
+    taps, count = g.choice([3, 3, 5]), g.choice([channels, channels, 2 * group])
+    shape = [count, channels // group, *[3] * (rank - 1), taps]
     weights = g.weight(shape, x.dtype, scale=math.prod(shape[1:]) ** -0.5)
     g.add("Conv", x, weights, group=group, dilations=[step] * rank, pads=[step] * 2 * rank)
 

@@ -19,6 +19,7 @@ from graphkiln.ir.dtypes import BOOL, FLOAT32, INT32, short_name
 from graphkiln.ir.estimate import Estimate
 from graphkiln.ir.graph import Graph
 from graphkiln.passes.lower.channels_last import put_channels_last
+from graphkiln.passes.lower.few_filters import spread_taps
 from graphkiln.passes.lower.stencils import find_stencils
 from graphkiln.passes.pipeline import Pass
 from graphkiln.plan.facts import reasons_to_store
@@ -43,7 +44,11 @@ class CpuBackend(Backend[Target]):
     def passes(self) -> Sequence[Pass]:
         if not self.options.optimize:
             return ()
-        return [("stencils", find_stencils), ("channels_last", put_channels_last)]
+        return [
+            ("stencils", find_stencils),
+            ("channels_last", put_channels_last),
+            ("few_filters", spread_taps),
+        ]
 
     def generate(
         self, target: Target, buckets: Sequence[Bucket], decisions: Decisions

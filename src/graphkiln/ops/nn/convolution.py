@@ -12,6 +12,8 @@ from graphkiln.ops.nn.norms import per_channel
 from graphkiln.ops.nn.windows import Window, spatial_shape
 from graphkiln.ops.precision import as_factor
 
+_SMALL_MULTIPLIERS = (2, 3, 4)
+
 
 def _convolve(x: Tensor, filters: Tensor, windows: Sequence[Window], groups: int) -> Tensor:
     """`filters` and the result have the primitive's layout."""
@@ -36,11 +38,24 @@ def _biased(x: Tensor, bias: Tensor | None) -> Tensor:
     return x if bias is None else x + per_channel(bias, x)
 
 
+def _repeated(x: Tensor, times: Size) -> Tensor:
+    shape = (x.shape[0], x.shape[1] * times, *x.shape[2:])
+    return tabulate(shape, lambda image, channel, *at: x[image, channel // times, *at])
+
+
 def conv(
     x: Tensor, weights: Tensor, bias: Tensor | None, windows: Sequence[Window], groups: int = 1
 ) -> Tensor:
     """`weights` is [filters, channels / groups, *taps]."""
     require_fit(x, weights, windows)
+    filters, depth = weights.shape[:2]
+    if (
+        depth == 1
+        and x.shape[1] == groups > 1
+        and filters in [groups * n for n in _SMALL_MULTIPLIERS]
+    ):
+        # Each channel is repeated for its few filters, which would otherwise leave lanes idle.
+        x, groups = _repeated(x, filters // groups), filters
     result = _convolve(x, weights.transpose([*range(2, x.rank), 1, 0]), windows, groups)
     return _biased(result.transpose([0, x.rank - 1, *range(1, x.rank - 1)]), bias).astype(x.dtype)
 

@@ -1,10 +1,12 @@
 """Pooling of [batch, channels, *spatial] tensors."""
 
+import math
 from collections.abc import Callable, Sequence
 
 from graphkiln.errors import InputError
 from graphkiln.ir import build, expr, scope, sizes
 from graphkiln.ir.addressing import flatten, unflatten
+from graphkiln.ir.dtypes import DType
 from graphkiln.ir.expr import Combine, Expr
 from graphkiln.ir.sizes import Shape, Size
 from graphkiln.ir.tensor import Tensor, apply, tabulate
@@ -65,18 +67,34 @@ def max_pool_indices(x: Tensor, windows: Sequence[Window], column_major: bool = 
     return tabulate(first.shape, index)
 
 
+def _taps_counted(window: Window, extent: Size, count_padding: bool, dtype: DType) -> Tensor:
+    """For each window of an axis, the taps that its mean counts."""
+    start, stop = (-window.before, extent + window.after) if count_padding else (0, extent)
+    whole = not window.overhang and (count_padding or window.before == window.after == 0)
+
+    def count(i: Size) -> Expr:
+        # Clipped as floats, which vectorise. Distances too large to be exact are clipped away.
+        skipped, reached = (
+            expr.size_value(sizes.ceildiv(end - window.position(i, 0), window.dilation), dtype)
+            for end in (start, stop)
+        )
+        return expr.call("min", reached, window.taps) - expr.call("max", skipped, 0)
+
+    return tabulate(
+        [window.count(extent)], lambda i: expr.const(window.taps, dtype) if whole else count(i)
+    )
+
+
 def average_pool(x: Tensor, windows: Sequence[Window], count_padding: bool = False) -> Tensor:
     total = _pool("add", widened(x), windows)
+    axes = zip(windows, x.shape[2:], strict=True)
+    counts = [_taps_counted(window, extent, count_padding, total.dtype) for window, extent in axes]
 
-    def divisor(*at: Size) -> Expr:
-        result = expr.const(1, total.dtype)
-        for window, i, extent in zip(windows, at, x.shape[2:], strict=True):
-            ends = (-window.before, extent + window.after) if count_padding else (0, extent)
-            whole = not window.overhang and (count_padding or window.before == window.after == 0)
-            result = result * (window.taps if whole else window.taps_between(i, *ends))
-        return result
+    def mean(*at: Size) -> Expr:
+        factors = (count[i] for count, i in zip(counts, at[2:], strict=True))
+        return total[at] / math.prod(factors, start=expr.const(1, total.dtype))
 
-    return tabulate(total.shape, lambda *at: total[at] / divisor(*at[2:])).astype(x.dtype)
+    return tabulate(total.shape, mean).astype(x.dtype)
 
 
 def norm_pool(x: Tensor, windows: Sequence[Window], order: float) -> Tensor:

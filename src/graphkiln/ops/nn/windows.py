@@ -81,11 +81,6 @@ class Window:
             return 0, self.taps
         return first, sizes.maximum(stop - first, 0)
 
-    def taps_between(self, window: Size, start: Size, stop: Size) -> Size:
-        first = self.position(window, 0)
-        skipped = sizes.maximum(sizes.ceildiv(start - first, self.dilation), 0)
-        return sizes.minimum(sizes.ceildiv(stop - first, self.dilation), self.taps) - skipped
-
 
 def spatial_shape(x: Tensor, windows: Sequence[object]) -> Shape:
     """The axes after batch and channels, of which there must be one for each window."""

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from graphkiln.ir import expr, scope, sizes
+from graphkiln.ir.access import term_of
 from graphkiln.ir.addressing import indices_of, loop_variables
 from graphkiln.ir.dtypes import BOOL, FLOAT32
 from graphkiln.ir.estimate import Estimate
@@ -50,9 +51,12 @@ def _is_plain(position: Size, index: Size) -> bool:
 
 
 def _slides(position: Size, index: Index) -> bool:
-    """Whether a position comes from a window, a table or an enlargement, and is no mere view."""
+    """Whether a position comes from a window, a table or a shifted enlargement.
+
+    A plain enlargement is a reshape of a broadcast, which needs no stencil.
+    """
     kinds = {type(atom) for atom in sizes.atoms(position)}
-    enlarges = sizes.Div in kinds and sizes.Mod not in kinds
+    enlarges = sizes.Div in kinds and not kinds.isdisjoint((sizes.Min, sizes.Max))
     return loop_variables(position) != {index} or expr.Lookup in kinds or enlarges
 
 
@@ -145,11 +149,7 @@ class _Window:
 
     def _pool(self, fold: Fold) -> Stencil | None:
         """For a fold whose terms depend on the window only through their load."""
-        term, conditions = fold.body, list[Size]()
-        if isinstance(term, Guarded) and term.otherwise is expr.identity_of(
-            fold.combine, fold.dtype
-        ):
-            term, conditions = term.value, list(term.conditions)
+        term, conditions = term_of(fold)
         if len(self.loads) != 1 or any(isinstance(x, Guarded | Fold) for x in expr.walk(term)):
             return None
         (load,) = self.loads

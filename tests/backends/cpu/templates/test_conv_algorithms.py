@@ -47,12 +47,60 @@ def test_an_outlier_stays_in_its_windows_and_its_group(tile, depth, dilation):
     model = compile_variously(convolution(weights, x.shape, **geometry), tile, [f"winograd{tile}"])
     assert f"winograd{tile}" in "".join(kernel_names(model))
     x[0, depth, 2, 2], x[0, -depth:, 9, 14] = np.inf, 1e7
+    assert_errors_stay_within_windows(model, x, weights, geometry)
+
+
+def assert_errors_stay_within_windows(model, x, weights, geometry):
     with np.errstate(invalid="ignore"):
         expected = -convolve(x.astype(float), weights, **geometry)
         reach = convolve(np.abs(x.astype(float)), np.abs(weights), **geometry)
     found, finite = model(x), np.isfinite(expected)
     np.testing.assert_array_equal(np.isfinite(found), finite)
     assert (np.abs(found[finite] - expected[finite]) <= 1e-5 * reach[finite]).all()
+
+
+@seeds(8, 80)
+def test_winograd_along_one_axis(seed):
+    draw = randomness.Random(seed)
+    window = draw.choice([[3], [4], [7], [11], [5, 5], [7, 1], [2, 3], [3, 3, 3], [3, 1, 1]])
+    depth, width = draw.choice([16, 21, 48]), draw.choice([16, 21, 70])
+    dilations = [draw.choice([1, 1, 2, 3]) for _ in window]
+    least = [(k - 1) * d + 1 for k, d in zip(window, dilations, strict=True)]
+    spare = {1: 90, 2: 14, 3: 5}[len(window)]
+    shapes = [(draw.choice([1, 2]), depth, *(n + draw.randrange(spare) for n in least))]
+    shapes += [(0, depth, *least), (3, depth, *least)] * (seed % 3 == 0)
+    geometry = {
+        "strides": [1 if k > 2 else draw.choice([1, 2]) for k in window],
+        "dilations": dilations,
+        "pads": draw.choices([0, 1, 5], k=2 * len(window)),
+    }
+    check(seed, "line_winograd", random(width, depth, *window), shapes, group=1, **geometry)
+
+
+@pytest.mark.parametrize("taps", [3, 7, 8])
+def test_an_outlier_along_one_axis_stays_in_its_windows(taps):
+    geometry = {"strides": [1], "dilations": [2], "pads": [taps] * 2, "group": 1}
+    weights, x = random(20, 19, taps), random(1, 19, 400)
+    model = compile_variously(convolution(weights, x.shape, **geometry), taps, ["line_winograd"])
+    assert "line_winograd" in "".join(kernel_names(model))
+    x[0, 18, 10], x[0, :, 40:370:37] = np.inf, 1e7
+    assert_errors_stay_within_windows(model, x, weights, geometry)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_few_filters_take_their_taps_as_further_filters(seed):
+    window, filters = [[7], [3, 3], [2, 3, 1]][seed], [1, 3, 4][seed]
+    shapes = [(2, 17, *[9] * len(window))] + [(1, 17, *[16] * len(window))] * (seed % 2)
+    geometry = {"strides": [1] * len(window), "dilations": [seed + 1] * len(window), "group": 1}
+    pointwise = f"conv_{'1x' * len(window)}17x{np.prod(window) * filters}_"
+    check(
+        seed, pointwise, random(filters, 17, *window), shapes, pads=[2, 1] * len(window), **geometry
+    )
+
+
+def test_a_small_channel_multiplier_stays_depthwise():
+    geometry = {"strides": [2, 1], "dilations": [1, 1], "pads": [1] * 4, "group": 7}
+    check(0, "depthwise", random(21, 1, 3, 3), [(2, 7, 9, 11)], **geometry)
 
 
 @seeds(8, 60)

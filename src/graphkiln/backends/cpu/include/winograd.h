@@ -1,6 +1,6 @@
 /* Winograd's transforms for a window of 3 by 3, with tiles of 2 by 2 or 4 by 4 results. The points
- * are 0, infinity, and on both sides of 0 either 1 or the two below; winograd.py holds the matching
- * transform of the weights. */
+ * are 0, infinity, and on both sides of 0 either 1 or the two below; winograd_base.py holds the
+ * matching transform of the weights. */
 #pragma once
 
 #include "kernel.h"

@@ -5,8 +5,10 @@ from graphkiln.backends.cpu.template import Template
 from graphkiln.backends.cpu.templates.clipped_convolution import ClippedConvolution, suits_clipping
 from graphkiln.backends.cpu.templates.convolution import Convolution
 from graphkiln.backends.cpu.templates.depthwise import Depthwise, is_depthwise
+from graphkiln.backends.cpu.templates.line_winograd import LineWinograd, axis_to_transform
 from graphkiln.backends.cpu.templates.narrow_winograd import NarrowWinograd
 from graphkiln.backends.cpu.templates.winograd import TILE_SIZES, Winograd, suits_winograd
+from graphkiln.backends.cpu.templates.winograd_base import can_transform
 from graphkiln.ir import primitives
 from graphkiln.plan.groups import Group
 
@@ -38,9 +40,12 @@ def _alternatives(group: Group, context: Context, direct: Template) -> list[Temp
     is_narrow = isinstance(direct, Depthwise)
     if is_narrow and (depth == 1 or filters % context.lanes != 0):
         return []
-    if suits_winograd(group, direct):
-        winograd = NarrowWinograd if is_narrow else Winograd
-        found += (winograd(group, context, tile) for tile in TILE_SIZES)
+    if can_transform(group, direct):
+        if suits_winograd(group.anchor):
+            winograd = NarrowWinograd if is_narrow else Winograd
+            found += (winograd(group, context, tile) for tile in TILE_SIZES)
+        elif (axis := axis_to_transform(group.anchor)) is not None:
+            found.append(LineWinograd(group, context, axis))
     if suits_clipping(group.anchor, context.estimate):
         found.append(ClippedConvolution(group, context))
     return found

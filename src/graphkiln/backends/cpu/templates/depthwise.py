@@ -7,6 +7,8 @@ is then broadcast over the group's lanes.
 import itertools
 from contextlib import ExitStack
 
+import numpy as np
+
 from graphkiln.backends.cpu.codegen.unit import Function, vector_type
 from graphkiln.backends.cpu.codegen.values import Values
 from graphkiln.backends.cpu.context import Context
@@ -27,12 +29,22 @@ _MOST_UNROLLED_TAPS = 9
 # So many products of two bytes add up exactly in float32, whose FMA is quicker than the integers'.
 _MOST_EXACT_TERMS = 2**24 // (255 * 128)
 _MOST_FIXED_TILES = 4
+# How much longer a product takes if its operand is first spread over a group's lanes.
+_WITH_SHUFFLES = 1.5
 
 
 def is_depthwise(op: primitives.Conv, lanes: int) -> bool:
     depth, filters = op.weights.shape[-2:]
     divides_vector = depth in range(1, lanes) and lanes % depth == 0
     return op.groups > 1 and divides_vector and filters == depth * op.groups
+
+
+def _is_inside(code: Function, position: Size, extent: Size) -> str:
+    return f"(uint64_t)({code.size(position)}) < (uint64_t)({code.size(extent)})"
+
+
+def _when_inside(code: Function, position: Size, extent: Size) -> str:
+    return f"if ({_is_inside(code, position, extent)})"
 
 
 class Depthwise(Template):
@@ -58,9 +70,11 @@ class Depthwise(Template):
         else:
             self.bias = self.epilogue.take_bias(self.channel)
         self.taps = [self.variable(extent) for extent in op.weights.shape[:-2]]
+        self.runs = self._fixed_runs()
         self.columns = sizes.ceildiv(self.channels, context.lanes)
         self.operations = {self.dtype: (operations := 2 * group.anchor.size * terms)}
-        self.cycles = estimate(operations) / context.lanes / 3 + self.epilogue.cycles
+        shuffling = 1 if op.weights.shape[-2] == 1 else _WITH_SHUFFLES
+        self.cycles = estimate(operations) / context.lanes / 3 * shuffling + self.epilogue.cycles
         self.title = self.titled(*op.weights.shape, at=group.anchor.shape[1:-1])
 
         rows, columns = max(estimate(self.rows), 1), max(estimate(self.columns), 1)
@@ -89,20 +103,21 @@ class Depthwise(Template):
                 code.define(self.row, "at", row)
                 self._tile(code, first, count, checked, channels)
 
-        if (runs := self._fixed_runs()) is not None:
-            for start, end, count, checked in runs:
+        if self.runs is not None:
+            for start, end, count, checked in self.runs:
                 with code.loop("pixel", start, end, count, unroll=False) as pixel:
                     strip(start if end - start == count else pixel, count, checked)
             return
-        name = code.fresh("pixel")
-        with code.block(f"for (int64_t {name} = 0; {name} < {code.size(self.width)};)"):
-            pixel = code.symbol(name)
-            for count in (_PIXELS, _PIXELS // 2, 1):
-                holds = " && ".join(f"{code.size(x)} >= 0" for x in self._interior(pixel, count))
-                test = f"if ({holds})" if count > 1 else ""
-                with code.block(test if count == _PIXELS else f"else {test}".strip()):
-                    strip(pixel, count, count == 1)
-                    code.line(f"{name} += {count};")
+        with code.loop("pixel", 0, self.width, _PIXELS, unroll=False) as pixel:
+            holds = " && ".join(f"{code.size(x)} >= 0" for x in self._interior(pixel, _PIXELS))
+            is_long = f"{code.size(self.width - pixel)} > {_PIXELS // 2}"
+            for header, count, checked in (
+                (f"if ({holds})", _PIXELS, False),
+                (f"else if ({is_long})", _PIXELS, True),
+                ("else", _PIXELS // 2, True),
+            ):
+                with code.block(header):
+                    strip(pixel, count, checked)
 
     def _source(self, axis: int, position: Size, tap: Size) -> Size:
         op = self.op
@@ -142,7 +157,11 @@ class Depthwise(Template):
                 code.line(f"{sums}[{p}] = {bias};")
             self._accumulate(values, sums, first, count, checked)
             values.hoist(self.epilogue.body, [self.pixel])
-            with code.loop("p", 0, count, unroll=self.epilogue.is_short) as p:
+            may_overhang = checked and self.runs is None
+            with (
+                code.loop("p", 0, count, unroll=self.epilogue.is_short) as p,
+                code.block(_when_inside(code, first + p, self.width) if may_overhang else ""),
+            ):
                 code.define(self.pixel, "at", first + p)
                 total, wanted = f"{sums}[{p}]", self.group.anchor.dtype
                 if self.dtype != wanted:
@@ -155,16 +174,18 @@ class Depthwise(Template):
         self, values: Values, sums: str, first: Size, count: int, checked: bool
     ) -> None:
         code, op = values.code, self.op
-
-        def when_inside(position: Size, extent: Size) -> str:
-            return f"if ((uint64_t)({code.size(position)}) < (uint64_t)({code.size(extent)}))"
-
+        zeros = None
+        if checked and self.runs is None:
+            channels = self.context.estimate(self.channels)
+            zeros = code.packed(np.full(channels, op.zero, op.image.dtype))
         with ExitStack() as nest:
             source = []
             for axis, tap in enumerate(self.taps[:-1]):
                 nest.enter_context(code.over(tap, "tap", unroll=False))
                 source.append(self._source(axis, self.at[axis + 1], tap))
-                nest.enter_context(code.block(when_inside(source[-1], op.image.shape[axis + 1])))
+                nest.enter_context(
+                    code.block(_when_inside(code, source[-1], op.image.shape[axis + 1]))
+                )
             depth = self.context.estimate(op.weights.shape[-2])
             for member in range(depth):
                 with ExitStack() as inner:
@@ -172,14 +193,27 @@ class Depthwise(Template):
                     at = (*self.taps, member, self.channel)
                     weight = values.value(self._factor(op.weights, at))
                     x = self._source(-1, first + p, self.taps[-1])
-                    test = when_inside(x, op.image.shape[-2]) if checked else ""
-                    inner.enter_context(code.block(test))
-                    at = (self.at[0], *source, x, self.channel)
-                    element = values.value(self._factor(op.image, at) - op.zero)
+                    at = (self.at[0], *source, x)
+                    if zeros:
+                        factor = self._pixel_or(code, zeros, at)
+                    else:
+                        test = _when_inside(code, x, op.image.shape[-2]) if checked else ""
+                        inner.enter_context(code.block(test))
+                        factor = self._factor(op.image, (*at, self.channel))
+                    element = values.value(factor - op.zero)
                     if depth > 1:
                         element = f"GK_SPREAD({element}, {depth}, {member})"
                     total, fma = f"{sums}[{p}]", f"fma_{short_name(self.dtype)}"
                     code.line(f"{total} = {fma}({element}, {weight}, {total});")
+
+    def _pixel_or(self, code: Function, zeros: str, at: Shape) -> Expr:
+        """Choosing a pointer needs no branch, so neighbouring results still share their loads."""
+        image, (source, layout) = self.op.image, self.strided(self.op.image)
+        pixel = f"{code.pointer(self.context.buffer(source))} + {code.size(layout.at((*at, 0)))}"
+        chosen = f"{_is_inside(code, at[-1], image.shape[-2])} ? {pixel} : {zeros}"
+        return expr.cast(
+            code.local_buffer("read", image.dtype, chosen).at(self.channel), self.dtype
+        )
 
     def _factor(self, operand: Tensor, at: Shape) -> Expr:
         return expr.cast(self.operand(operand, at), self.dtype)

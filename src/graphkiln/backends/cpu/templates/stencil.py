@@ -1,8 +1,8 @@
 """Pools and resizes: each line of the operand is computed into scratch memory, and read from there.
 
-The lanes go across the channels, if those follow the window's axis. Otherwise they go across a
-block of lines, which is transposed on the way in and on the way out. Either way, a tap's position
-and weight are the same in all lanes, so no load is a gather.
+The lanes go across the channels, if those follow the window's axis. Otherwise they go along the
+line, for a pool with a short stride, or across a block of lines, which is transposed on the way in
+and on the way out. So no load is a gather.
 """
 
 import functools
@@ -10,6 +10,7 @@ import itertools
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 
+from graphkiln.backends.cpu.codegen.accesses import widest_stride
 from graphkiln.backends.cpu.codegen.unit import Function
 from graphkiln.backends.cpu.codegen.values import Values
 from graphkiln.backends.cpu.context import Buffer, Context
@@ -18,11 +19,13 @@ from graphkiln.backends.cpu.template import Chaining, Epilogue, Region, Template
 from graphkiln.backends.cpu.templates.footprint import Footprint
 from graphkiln.decisions import sizes_text
 from graphkiln.ir import expr, primitives, sizes
-from graphkiln.ir.addressing import unflatten
+from graphkiln.ir.access import term_of
+from graphkiln.ir.addressing import Affine, affine, unflatten
 from graphkiln.ir.dtypes import FLOAT32
 from graphkiln.ir.expr import Expr, Fold, Load
 from graphkiln.ir.rewrite import Rewriter, bind, replace_loads, substitute
-from graphkiln.ir.sizes import Atom, Index, Shape, Size
+from graphkiln.ir.sizes import Index, Shape, Size
+from graphkiln.ir.tensor import Tensor
 from graphkiln.plan.facts import operations_in
 from graphkiln.plan.groups import Group
 
@@ -30,13 +33,40 @@ _MOST_UNROLLED_TAPS = 4
 # A long line is transposed in parts of so many elements, which stay in the cache.
 _PART = 1024
 _TRANSPOSING_WORK = 10
+# Short lines are staged together, up to so many elements and so many lines.
+_STAGED_TOGETHER = 4096
+_MOST_TOGETHER = 8
 
 
 def stencil(group: Group, context: Context) -> Template:
     op = group.anchor.op
     assert isinstance(op, primitives.Stencil)
     channels = context.estimate(sizes.product(group.anchor.shape[op.axis + 1 :]))
-    return (AcrossChannels if 2 * channels >= context.lanes else AcrossLines)(group, context)
+    if 2 * channels >= context.lanes:
+        return AcrossChannels(group, context)
+    options: list[Template] = [AcrossLines(group, context)]
+    if pool := _even_pool(group.anchor, context.lanes):
+        options.append(AlongLines(group, context, *pool))
+    return min(options, key=lambda template: template.cycles)
+
+
+def _even_pool(result: Tensor, lanes: int) -> tuple[Fold, Affine] | None:
+    """A pool along the last axis with a short stride: its fold, unguarded, and where it reads."""
+    op = result.op
+    assert isinstance(op, primitives.Stencil)
+    if not isinstance(fold := op.body, Fold) or sizes.product(result.shape[op.axis + 1 :]) != 1:
+        return None
+    term, conditions = term_of(fold)
+    if not isinstance(term, Load) or term.tensor is not op.lines or len(fold.variables) != 1:
+        return None
+    position = term.indices[op.axis]
+    form = affine(position, (result.indices[op.axis], *fold.variables))
+    if form is None or not {*conditions} <= {*expr.inside([position], [op.lines.shape[op.axis]])}:
+        return None
+    stride, dilation = form.strides
+    is_short = isinstance(stride, int) and 0 < stride <= widest_stride(lanes)
+    unguarded = Fold(fold.combine, fold.variables, term, fold.dtype)
+    return (unguarded, form) if is_short and sizes.at_most(1, dilation) else None
 
 
 def _unrolled(node: Expr) -> Expr:
@@ -61,6 +91,7 @@ class _Stencil(Template):
         op, shape = group.anchor.op, group.anchor.shape
         assert isinstance(op, primitives.Stencil)
         self.op, self.extents, self.inner_extents = op, shape[: op.axis], shape[op.axis + 1 :]
+        self.body = op.body
         self.outer = tuple(map(self.variable, self.extents))
         self.line_count, self.channels = map(sizes.product, (self.extents, self.inner_extents))
         self.length, self.width = op.lines.shape[op.axis], shape[op.axis]
@@ -86,24 +117,25 @@ class _Stencil(Template):
             self.operand(self.op.lines, self._indices(position, channel))
         )
 
-    def _result(self, position: Size, channel: Size, staged: Buffer, step: int, lane: Size) -> Expr:
-        """A line's elements lie `step` apart in `staged`, from `lane` on."""
+    def _result(
+        self, position: Size, channel: Size, staged: Buffer, step: int, start: Size
+    ) -> Expr:
+        """A line's elements lie `step` apart in `staged`, from `start` on."""
 
         def from_scratch(load: Load) -> Expr:
             if load.tensor is not self.op.lines:
                 return load
-            return staged.at((load.indices[self.op.axis] * self.channels + channel) * step + lane)
+            return staged.at((load.indices[self.op.axis] * self.channels + channel) * step + start)
 
         at = bind(self.group.anchor.indices, self._indices(position, channel))
-        body = replace_loads(substitute(self.op.body, at), from_scratch)
+        body = replace_loads(substitute(self.body, at), from_scratch)
         return self.context.lower(Rewriter(visit=_unrolled).expr(body))
 
-    def _line_cycles(self, element: Expr, extra_work: float) -> float:
-        """For one vector of channels, or of lines."""
-        estimate = self.context.estimate
-        staging = (estimate.work(element) + 1 + extra_work) * estimate(self.length)
-        sliding = estimate.work(self.op.body) + self.epilogue.work + 1 + extra_work
-        return (staging + sliding * estimate(self.width)) / 2
+    def _cycles(self, element: Expr, read: float, written: float, extra_work: float = 0) -> float:
+        """For so many vectors of a line and of the result."""
+        work = self.context.estimate.work
+        sliding = work(self.body) + self.epilogue.work + 1
+        return (read * (work(element) + 1) + written * sliding + extra_work) / 2
 
     @contextmanager
     def _each_line(self, code: Function, first: Size, count: Size) -> Iterator[Size]:
@@ -138,7 +170,9 @@ class AcrossChannels(_Stencil):
         self.epilogue = Epilogue(group, context, self._indices(self.written, self.channel))
         self.rows, self.columns = self.line_count, sizes.ceildiv(self.channels, context.lanes)
         rows, columns = max(estimate(self.rows), 1), max(estimate(self.columns), 1)
-        self.cycles = self._line_cycles(self.element, 0) * rows * columns
+        self.cycles = (
+            self._cycles(self.element, estimate(self.length), estimate(self.width)) * rows * columns
+        )
         self.tile_rows = units_per_tile(rows, self.cycles / rows, context.threads)
         self.tile_columns = (
             self.columns if isinstance(self.columns, int) else sizes.maximum(self.columns, 1)
@@ -191,6 +225,59 @@ class AcrossChannels(_Stencil):
                 )
 
 
+class AlongLines(_Stencil):
+    """A row is one line. It is staged between margins that hold the pool's identity."""
+
+    def __init__(self, group: Group, context: Context, fold: Fold, position: Affine) -> None:
+        super().__init__(group, context)
+        estimate, lanes, (taps,) = context.estimate, context.lanes, fold.sizes
+        self.body, self.identity = fold, expr.identity_of(fold.combine, FLOAT32)
+        self.read, self.written = self.variable(self.length), self.variable(self.width)
+        self.element = self._element(self.read, 0)
+        self.epilogue = Epilogue(group, context, self._indices(self.written, 0))
+        self.margin = sizes.ceildiv(sizes.maximum(-position.offset, 0), lanes) * lanes
+        # Loads need no mask, since they may run on to the end of a vector.
+        end = position.at((sizes.ceildiv(self.width, lanes) * lanes - 1, taps - 1)) + 1
+        self.pitch = self.margin + sizes.ceildiv(sizes.maximum(end, self.length), lanes) * lanes
+        self.together = min(
+            max(_STAGED_TOGETHER // max(estimate(self.pitch), 1), 1), _MOST_TOGETHER
+        )
+        self.rows = self.line_count
+        read, written = (-(-estimate(x) // lanes) for x in (self.length, self.width))
+        # Even an unshuffled load mostly straddles two cache lines.
+        shuffling = written * estimate(taps) * (2 * estimate(position.strides[0]) - 1)
+        row_cycles = self._cycles(self.element, read, written, shuffling)
+        self.cycles = row_cycles * max(estimate(self.rows), 1)
+        self.tile_rows = units_per_tile(max(estimate(self.rows), 1), row_cycles, context.threads)
+
+    def scratch_bytes(self, most_rows: Size) -> Size:
+        return aligned(self.together * self.pitch * FLOAT32.itemsize)
+
+    def emit(self, code: Function, region: Region) -> None:
+        values, lanes = Values(code), self.context.lanes
+        lines, pitch = code.local_buffer("lines", FLOAT32, "scratch"), code.let("pitch", self.pitch)
+        used = sizes.minimum(region.rows[1] - region.rows[0], self.together) * pitch
+        with code.loop("k", 0, used, lanes, unroll=False) as k:
+            code.line(f"store_f32({code.pointer(lines)} + {k}, {values.value(self.identity)});")
+        # A load that straddles recent stores waits for them, so several lines are staged first.
+        with code.loop("first_line", *region.rows, self.together, unroll=False) as first:
+            count = code.let("line_count", sizes.minimum(region.rows[1] - first, self.together))
+            with self._each_line(code, first, count) as line:
+                values.hoist(self.element, [self.read])
+                place = lines.at(line * pitch + self.margin + self.read)
+                values.store_along(self.read, "read", self.length, place, self.element)
+            with self._each_line(code, first, count) as line:
+                result = self._result(self.written, 0, lines, 1, line * pitch + self.margin)
+
+                def vector() -> None:
+                    with values.across(self.written):
+                        pooled = values.value(result)
+                    self.epilogue.finish(values, pooled)
+
+                values.hoist(self.epilogue.body, [self.written])
+                values.vector_loop(self.written, "written", 0, self.width, vector)
+
+
 class AcrossLines(_Stencil):
     """A row is a block of as many lines as there are lanes."""
 
@@ -209,7 +296,11 @@ class AcrossLines(_Stencil):
         self.epilogue = Epilogue(group, context, self._indices(*self.at))
         self.rows = sizes.ceildiv(self.line_count, lanes)
         rows = max(estimate(self.rows), 1)
-        row_cycles = self._line_cycles(self.element, _TRANSPOSING_WORK) * estimate(self.channels)
+        read, written = (
+            -(-estimate(x) // lanes) * lanes for x in (self.read_count, self.written_count)
+        )
+        transposing = (read + written) * _TRANSPOSING_WORK
+        row_cycles = self._cycles(self.element, read, estimate(self.written_count), transposing)
         self.cycles = row_cycles * rows
         self.tile_rows = units_per_tile(rows, row_cycles, context.threads)
         longest = min(
@@ -260,8 +351,7 @@ class AcrossLines(_Stencil):
     ) -> None:
         values = Values(code)
         with self._each_line(code, *block) as line:
-            if isinstance(self.read, Atom):
-                values.hoist(self.element, [self.read])
+            values.hoist(self.element, [self.read])
             place = lines.at(line * self.pitch + self.read - part[0])
             values.store_along(self.read, "read", part[1], place, self.element, start=part[0])
 
@@ -289,8 +379,7 @@ class AcrossLines(_Stencil):
     ) -> None:
         values = Values(code)
         with self._each_line(code, *block) as line:
-            if isinstance(self.written, Atom):
-                values.hoist(self.epilogue.body, [self.written])
+            values.hoist(self.epilogue.body, [self.written])
             raw = lines.at(line * self.pitch + self.written - part[0])
             values.vector_loop(
                 self.written,

@@ -22,7 +22,10 @@ erfc: Curve = np.vectorize(math.erfc)
 
 @dataclass(frozen=True)
 class Problem:
-    """Find P of `degree` that minimises the largest `weight * |P ** power - curve|`."""
+    """Find P of `degree` that minimises the largest `weight * |P ** power - curve|`.
+
+    With `extended`, the error is measured in long double, as a float64 function needs.
+    """
 
     name: str
     meaning: str
@@ -32,17 +35,22 @@ class Problem:
     degree: int
     power: int = 1
     double: bool = False
+    extended: bool = False
 
 
 def solve(problem: Problem) -> list[float]:
     """Coefficients, lowest first. Each is rounded in turn, and the later ones make up for it."""
     low, high = problem.interval
     x = low + (high - low) * (1 - np.cos(np.pi * (np.arange(600) + 0.5) / 600)) / 2
+    x = x.astype(np.longdouble if problem.extended else float)
     basis = polynomial.polyvander(x, problem.degree)
     curve, weight, power = problem.curve(x), problem.weight(x), problem.power
 
     def least_squares(columns: Array, values: Array, emphasis: Array) -> Array:
-        return np.linalg.lstsq(columns * emphasis[:, None], values * emphasis)[0]
+        matrix, wanted = (columns * emphasis[:, None]).astype(float), values * emphasis
+        # High powers of a short interval are tiny, and would be taken for noise.
+        scale = np.abs(matrix).max(0) if problem.extended else 1
+        return (np.linalg.lstsq(matrix / scale, wanted.astype(float))[0] / scale).astype(x.dtype)
 
     root = curve ** (1 / power)
     fitted = least_squares(basis, root, weight * root ** (power - 1))
@@ -58,14 +66,28 @@ def solve(problem: Problem) -> list[float]:
             fitted[first:] -= 0.7 * least_squares(
                 basis[:, first:] * slope[:, None], error, emphasis
             )
-        if not problem.double:
-            fitted[first] = np.float32(fitted[first])
+        fitted[first] = (np.float64 if problem.double else np.float32)(fitted[first])
     return [float(coefficient) for coefficient in fitted]
 
 
 HALF_LN2 = 0.3467
 # Rounding in the choice of a quadrant lets the remainder pass pi/4.
 QUADRANT = 0.88
+
+
+def odd(name: str, function: Curve, largest: float, degree: int, double: bool = False) -> Problem:
+    """For a function that starts as x does."""
+    return Problem(
+        f"{name}_{'f64' if double else 'f32'}",
+        f"{name}(sqrt x) = sqrt x (1 + x P(x))",
+        lambda x: (function(np.sqrt(x)) / np.sqrt(x) - 1) / x,
+        lambda x: x * np.sqrt(x) / function(np.sqrt(x)),
+        (0, largest**2),
+        degree,
+        double=double,
+        extended=double,
+    )
+
 
 PROBLEMS = (
     Problem(
@@ -167,6 +189,41 @@ PROBLEMS = (
         (-0.5, 0.5),
         degree=5,
         double=True,
+    ),
+    odd("asin", np.arcsin, 0.5, degree=4),
+    odd("atan", np.arctan, 0.5, degree=4),
+    odd("asin", np.arcsin, 0.5, degree=11, double=True),
+    odd("atan", np.arctan, 0.5, degree=11, double=True),
+    odd("sin", np.sin, 0.786, degree=5, double=True),
+    Problem(
+        "cos_f64",
+        "cos(sqrt x) = 1 + x P(x)",
+        lambda x: (np.cos(np.sqrt(x)) - 1) / x,
+        lambda x: x / np.cos(np.sqrt(x)),
+        (0, 0.786**2),
+        degree=6,
+        double=True,
+        extended=True,
+    ),
+    Problem(
+        "expm1_f64",
+        "expm1(x) = x + x^2 P(x)",
+        lambda x: (np.expm1(x) - x) / x**2,
+        lambda x: x**2 / np.expm1(x),
+        (-HALF_LN2, HALF_LN2),
+        degree=9,
+        double=True,
+        extended=True,
+    ),
+    Problem(
+        "log_f64",
+        "2 atanh(sqrt x) = sqrt x (2 + x P(x))",
+        lambda x: (2 * np.arctanh(np.sqrt(x)) / np.sqrt(x) - 2) / x,
+        lambda x: x / 2,
+        (0, 0.0295),
+        degree=6,
+        double=True,
+        extended=True,
     ),
 )
 

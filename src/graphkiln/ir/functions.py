@@ -89,7 +89,8 @@ def _erf(x: _Array) -> Any:
 
 
 def _sigmoid(x: _Array) -> Any:
-    return 1 / (1 + np.exp(-x))
+    small = np.exp(-np.abs(x))
+    return np.where(x < 0, small, 1) / (1 + small)
 
 
 def _softplus(x: _Array) -> Any:
@@ -141,9 +142,6 @@ def _transcendental(
     return _define(name, 1, is_float, formula, f"{module}.{name}({{}})", cost, precision=FLOAT64)
 
 
-# A call into the C library for each lane.
-_LANE_BY_LANE = 200
-
 FUNCTIONS: dict[str, Function] = {
     function.name: function
     for function in (
@@ -151,8 +149,8 @@ FUNCTIONS: dict[str, Function] = {
         _define("sub", 2, _is_number, np.subtract, "{} - {}"),
         _define("mul", 2, _is_number, np.multiply, "{} * {}"),
         _define("div", 2, _is_number, _div, "gk.div({}, {})", 6),
-        _define("mod", 2, _is_number, np.mod, "gk.mod({}, {})", _LANE_BY_LANE),
-        _define("fmod", 2, _is_number, np.fmod, "gk.fmod({}, {})", _LANE_BY_LANE),
+        _define("mod", 2, _is_number, np.mod, "gk.mod({}, {})", 28),
+        _define("fmod", 2, _is_number, np.fmod, "gk.fmod({}, {})", 22),
         _define("pow", 2, _is_number, _pow, "gk.power({}, {})", 120),
         _define("neg", 1, _is_number, np.negative, "gk.neg({})"),
         _define("abs", 1, _is_number, np.abs, "tl.abs({})"),
@@ -190,14 +188,14 @@ FUNCTIONS: dict[str, Function] = {
         _transcendental("gelu_tanh", _gelu_tanh, 14, "gk"),
         _transcendental("sin", np.sin, 20),
         _transcendental("cos", np.cos, 20),
-        _transcendental("tan", np.tan, _LANE_BY_LANE),
-        _transcendental("asin", np.arcsin, _LANE_BY_LANE),
-        _transcendental("acos", np.arccos, _LANE_BY_LANE),
-        _transcendental("atan", np.arctan, _LANE_BY_LANE),
-        _transcendental("sinh", np.sinh, _LANE_BY_LANE),
-        _transcendental("cosh", np.cosh, _LANE_BY_LANE),
-        _transcendental("asinh", np.arcsinh, _LANE_BY_LANE),
-        _transcendental("acosh", np.arccosh, _LANE_BY_LANE),
-        _transcendental("atanh", np.arctanh, _LANE_BY_LANE),
+        _transcendental("tan", np.tan, 34),
+        _transcendental("asin", np.arcsin, 26),
+        _transcendental("acos", np.arccos, 28),
+        _transcendental("atan", np.arctan, 26),
+        _transcendental("sinh", np.sinh, 38),
+        _transcendental("cosh", np.cosh, 36),
+        _transcendental("asinh", np.arcsinh, 56),
+        _transcendental("acosh", np.arccosh, 50),
+        _transcendental("atanh", np.arctanh, 42),
     )
 }

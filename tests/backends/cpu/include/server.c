@@ -35,14 +35,9 @@ void *mmap(void *address, size_t bytes, int protection, int flags, int file, lon
         return a;                                                                   \
     }
 
-FROM_THE_TEST(exp) FROM_THE_TEST(expm1) FROM_THE_TEST(log) FROM_THE_TEST(log1p)
 FROM_THE_TEST(erf) FROM_THE_TEST(pow) FROM_THE_TEST(fmod)
-FROM_THE_TEST(sin) FROM_THE_TEST(cos) FROM_THE_TEST(tan)
-FROM_THE_TEST(asin) FROM_THE_TEST(acos) FROM_THE_TEST(atan)
-FROM_THE_TEST(sinh) FROM_THE_TEST(cosh) FROM_THE_TEST(tanh)
-FROM_THE_TEST(asinh) FROM_THE_TEST(acosh) FROM_THE_TEST(atanh)
+FROM_THE_TEST(sin) FROM_THE_TEST(cos)
 
-/* The compiler narrows fmod, which is exact, when its operands are floats. */
 float fmodf(float a, float b) { return fmod(a, b, 0); }
 
 void _start(void) {

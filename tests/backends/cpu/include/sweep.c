@@ -46,10 +46,10 @@ static void fill_by_chords(const job *job, const float *x, double *y, int last) 
 
 /* Sine and cosine have no chords far out, and the C library is slow there. The angle sum's error
  * is absolute, about 1e-15, so the small results still come from the library. */
-static void fill_by_rotation(const job *job, const float *x, double *y) {
+static void fill_by_rotation(double exact(double), const float *x, double *y) {
     double derivative[BLOCK];
-    y[0] = job->exact(x[0]);
-    derivative[0] = job->exact == sin ? cos(x[0]) : -sin(x[0]);
+    y[0] = exact(x[0]);
+    derivative[0] = exact == sin ? cos(x[0]) : -sin(x[0]);
     for (int done = 1; done < BLOCK; done *= 2) {
         double angle = x[done] - x[0], c = cos(angle), s = sin(angle);
         for (int k = 0; k < done; k++) {
@@ -58,12 +58,18 @@ static void fill_by_rotation(const job *job, const float *x, double *y) {
         }
     }
     for (int k = 0; k < BLOCK; k++)
-        if (fabs(y[k]) < 0x1p-12) y[k] = job->exact(x[k]);
+        if (fabs(y[k]) < 0x1p-12) y[k] = exact(x[k]);
 }
 
 static void fill(const job *job, const float *x, double *y) {
-    if ((job->exact == sin || job->exact == cos) && fabs(x[0]) >= 1 && isfinite(x[0])) {
-        fill_by_rotation(job, x, y);
+    bool is_far = fabs(x[0]) >= 1 && isfinite(x[0]);
+    if (is_far && (job->exact == sin || job->exact == cos)) {
+        fill_by_rotation(job->exact, x, y);
+    } else if (is_far && job->exact == tan) {
+        double cosine[BLOCK];
+        fill_by_rotation(sin, x, y);
+        fill_by_rotation(cos, x, cosine);
+        for (int k = 0; k < BLOCK; k++) y[k] /= cosine[k];
     } else {
         y[0] = exact_at(job, x[0]);
         y[BLOCK - 1] = exact_at(job, x[BLOCK - 1]);

@@ -212,3 +212,34 @@ def test_size_arithmetic(build):
         "gk_max": list(map(max, pairs)),
     }.items():
         assert build.run(name, INT64, a, b).tolist() == expected, name
+
+
+@pytest.mark.parametrize("name", ["div", "mod", "fmod"])
+def test_integers_divide_exactly_beside_a_multiple(build, name):
+    """Whole vectors have operands of one width, since that decides how they are divided."""
+    rng = np.random.default_rng(0)
+    for dtype in filter(dtypes.is_integer, build.dtypes):
+        bits = np.repeat(np.arange(2, min(8 * dtype.itemsize, 62) + 1), 64)
+        b = rng.integers(1, 1 << rng.integers(1, bits + 1))
+        a = rng.integers(0, 1 << bits) // b * b + rng.integers(-1, 2, len(b))
+        signs = rng.choice([-1, 1] if dtype.kind == "i" else [1], (2, len(b)))
+        a, b = (signs * [np.maximum(a, 0), b]).astype(dtype)
+        probe = f"{name}_{short_name(dtype)}"
+        assert_same(build.run(probe, dtype, a, b), FUNCTIONS[name].evaluate(a, b), probe)
+
+
+@pytest.mark.parametrize("name", ["mod", "fmod"])
+def test_remainders_are_exact_for_any_quotient(build, name):
+    rng = np.random.default_rng(0)
+    for dtype in {FLOAT32, FLOAT64} & set(build.dtypes):
+        limits = np.finfo(dtype)
+        gap = np.repeat(np.arange(-4, limits.maxexp - 4, limits.maxexp // 128), 32)
+        scale = rng.integers(limits.minexp - limits.nmant, limits.maxexp - 5 - gap)
+        b = np.ldexp(rng.uniform(1, 2, len(gap)) * rng.choice([-1, 1], len(gap)), scale).astype(
+            dtype
+        )
+        a = np.ldexp(rng.uniform(-2, 2, len(gap)), scale + gap).astype(dtype)
+        multiples = (np.trunc(a / b) * b).astype(dtype)
+        probe = f"{name}_{short_name(dtype)}"
+        for x in (a, multiples, np.nextafter(multiples, 0)):
+            assert_same(build.run(probe, dtype, x, b), FUNCTIONS[name].evaluate(x, b), probe)

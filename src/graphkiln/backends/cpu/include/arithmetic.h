@@ -2,7 +2,7 @@
  * graphkiln.ir.functions. */
 #pragma once
 
-#include "instructions.h"
+#include "moves.h"
 
 #define GK_UNARY(NAME, S, value) GK_INLINE v##S NAME##_##S(v##S x) { return value; }
 #define GK_BINARY(NAME, S, value) GK_INLINE v##S NAME##_##S(v##S a, v##S b) { return value; }
@@ -15,7 +15,7 @@
 /* clang 22 gets the truth table wrong when it folds a blend into the `vpternlog` before it (LLVM's
  * pull request 209782 has the fix). This hides from it where a blend's operand comes from. */
 #if defined(__clang__) && GK_LANES == 16
-#define GK_CONCEAL(x)                                                 \
+#define GK_CONCEAL(x)                                                \
     for (unsigned part = 0; part < sizeof(x) / sizeof(vi32); part++) \
     __asm__("" : "+v"(((vi32 *)&(x))[part]))
 #else
@@ -87,20 +87,54 @@
         return GK_BLEND(S, within == count, x >> within, x >> (GK_BITS(gk_##S) - 1) >> 1); \
     }
 
-/* The processor may trap on a divisor of 0 or -1, so it divides by 1 in their place. */
-#define GK_DEFINE_DIVISION(S)                                       \
-    GK_INLINE v##S gk_divisor_##S(v##S b) {                         \
-        v##S size = GK_IS_SIGNED(gk_##S) ? abs_##S(b) : b;          \
-        return GK_BLEND(S, size >> 1 == 0, splat_##S(1), b);        \
-    }                                                               \
-    GK_INLINE v##S div_##S(v##S a, v##S b) {                        \
-        v##S divisor = gk_divisor_##S(b);                           \
-        return GK_BLEND(S, divisor == b, a / divisor, a * b);       \
-    }                                                               \
-    GK_BINARY(fmod, S, a % gk_divisor_##S(b))                       \
-    GK_INLINE v##S mod_##S(v##S a, v##S b) {                        \
-        v##S rest = fmod_##S(a, b);                                 \
-        return rest + (b & (v##S)((rest != 0) & ((rest ^ b) < 0))); \
+/* Adding this to a float64 below 2^51 rounds it to an integer, which its lowest bits then hold. So
+ * int64 converts both ways without AVX-512. */
+#define GK_ROUNDER_F64 0x1.8p52
+#define GK_ROUNDER_BITS 0x4338000000000000
+
+GK_INLINE vf64 gk_small_as_f64(vi64 x) { return (vf64)(x + GK_ROUNDER_BITS) - GK_ROUNDER_F64; }
+GK_INLINE vi64 gk_small_as_i64(vf64 x) { return (vi64)(x + GK_ROUNDER_F64) - GK_ROUNDER_BITS; }
+
+/* No vector instruction divides integers. But where a float holds both operands with a bit to
+ * spare, their quotient cannot round up to the next integer. A constant divisor is left to the
+ * compiler, which multiplies instead. */
+#define GK_DEFINE_QUOTIENT(S)                                                                  \
+    GK_INLINE v##S gk_quotient_##S(v##S a, v##S b) {                                           \
+        if (sizeof(gk_##S) < 8 && __builtin_constant_p(b[0])) return a / b;                    \
+        if (sizeof(gk_##S) < 4) {                                                              \
+            vi32 wide_a = GK_CONVERT(a, vi32), wide_b = GK_CONVERT(b, vi32);                   \
+            vf32 quotient = GK_CONVERT(wide_a, vf32) / GK_CONVERT(wide_b, vf32);               \
+            return GK_CONVERT(GK_CONVERT(quotient, vi32), v##S);                               \
+        }                                                                                      \
+        if (sizeof(gk_##S) < 8)                                                                \
+            return GK_CONVERT(GK_CONVERT(a, vf64) / GK_CONVERT(b, vf64), v##S);                \
+        const uint64_t offset = (uint64_t)GK_IS_SIGNED(gk_##S) << 50;                          \
+        vu64 excess = ((GK_CONVERT(a, vu64) + offset) | (GK_CONVERT(b, vu64) + offset)) >> 51; \
+        if (__builtin_expect(any_lane(GK_CONVERT(excess, vi32) != 0), 0)) return a / b;        \
+        vf64 quotient = gk_small_as_f64(GK_CONVERT(a, vi64));                                  \
+        quotient /= gk_small_as_f64(GK_CONVERT(b, vi64));                                      \
+        return GK_CONVERT(gk_small_as_i64(GK_ELEMENTWISE(trunc, quotient)), v##S);             \
+    }
+
+/* The processor may trap on a divisor of 0 or -1, so it divides by 1 in their place. A blend would
+ * conceal that a divisor is constant. */
+#define GK_DEFINE_DIVISION(S)                                                     \
+    GK_DEFINE_QUOTIENT(S)                                                         \
+    GK_INLINE v##S gk_divisor_##S(v##S b) {                                       \
+        v##S divisor = b - (v##S)(b == 0);                                        \
+        return divisor + ((v##S)((b < 0) & (~b == 0)) & 2);                       \
+    }                                                                             \
+    GK_INLINE v##S div_##S(v##S a, v##S b) {                                      \
+        v##S divisor = gk_divisor_##S(b), quotient = gk_quotient_##S(a, divisor); \
+        return GK_BLEND(S, divisor == b, quotient, -a & b);                       \
+    }                                                                             \
+    GK_INLINE v##S fmod_##S(v##S a, v##S b) {                                     \
+        v##S divisor = gk_divisor_##S(b);                                         \
+        return a - gk_quotient_##S(a, divisor) * divisor;                         \
+    }                                                                             \
+    GK_INLINE v##S mod_##S(v##S a, v##S b) {                                      \
+        v##S rest = fmod_##S(a, b);                                               \
+        return rest + (b & (v##S)((rest != 0) & ((rest ^ b) < 0)));               \
     }
 
 /* A negative power truncates to 0, unless the base is 1 or -1. */
@@ -112,8 +146,6 @@
             power = GK_BLEND(S, (exponent & 1) != 0, power * base, power);             \
         return power;                                                                  \
     }
-
-#define GK_FROM_LIBM(NAME, S) GK_UNARY(NAME, S, GK_LANE_BY_LANE(v##S, __builtin_##NAME(x[lane])))
 
 #define GK_DEFINE_FLOAT(S)                                                                       \
     GK_DEFINE_NUMBER(S)                                                                          \
@@ -128,19 +160,24 @@
     GK_UNARY(ceil, S, GK_ELEMENTWISE(ceil, x))                                                   \
     GK_UNARY(round, S, GK_ELEMENTWISE(rint, x))                                                  \
     GK_UNARY(trunc, S, GK_ELEMENTWISE(trunc, x))                                                 \
-    GK_UNARY(sqrt, S, GK_ELEMENTWISE(sqrt, x))                                                   \
-    GK_BINARY(fmod, S, GK_LANE_BY_LANE(v##S, __builtin_fmod(a[lane], b[lane])))                  \
-    GK_INLINE v##S mod_##S(v##S a, v##S b) {                                                     \
-        v##S rest = fmod_##S(a, b);                                                              \
-        rest = GK_BLEND(S, (rest != 0) & ((rest < 0) ^ (b < 0)), rest + b, rest);                \
-        return gk_copysign_##S(rest, b);                                                         \
-    }                                                                                            \
-    GK_FROM_LIBM(tan, S)                                                                         \
-    GK_FROM_LIBM(asin, S)                                                                        \
-    GK_FROM_LIBM(acos, S)                                                                        \
-    GK_FROM_LIBM(atan, S)                                                                        \
-    GK_FROM_LIBM(sinh, S)                                                                        \
-    GK_FROM_LIBM(cosh, S)                                                                        \
-    GK_FROM_LIBM(asinh, S)                                                                       \
-    GK_FROM_LIBM(acosh, S)                                                                       \
-    GK_FROM_LIBM(atanh, S)
+    GK_UNARY(sqrt, S, GK_ELEMENTWISE(sqrt, x))
+
+/* An FMA gives the remainder of a rounded quotient exactly, so each turn removes as many bits as
+ * the float has. The C library, which is exact too, takes a quotient that overflows. */
+#define GK_DEFINE_REMAINDERS(S, LIBM_FMOD)                                        \
+    GK_INLINE v##S fmod_##S(v##S a, v##S b) {                                     \
+        v##S rest = abs_##S(a), size = abs_##S(b), quotient = rest / size;        \
+        if (!GK_HAS_FMA || __builtin_expect(any_lane(isinf_##S(quotient)), 0))    \
+            return GK_LANE_BY_LANE(v##S, LIBM_FMOD(a[lane], b[lane]));            \
+        for (;; quotient = rest / size) {                                         \
+            v##S less = fma_##S(-trunc_##S(quotient), size, rest);                \
+            rest = GK_BLEND(S, abs_##S(rest) < size, rest, less);                 \
+            if (!any_lane(le_##S(size, abs_##S(rest)))) break;                    \
+        }                                                                         \
+        return gk_copysign_##S(GK_BLEND(S, rest < 0, rest + size, rest), a);      \
+    }                                                                             \
+    GK_INLINE v##S mod_##S(v##S a, v##S b) {                                      \
+        v##S rest = fmod_##S(a, b);                                               \
+        rest = GK_BLEND(S, (rest != 0) & ((rest < 0) ^ (b < 0)), rest + b, rest); \
+        return gk_copysign_##S(rest, b);                                          \
+    }

@@ -1,21 +1,16 @@
 /* The elementary functions of float32, in vector code. docs/numerics.md gives their errors. */
 #pragma once
 
-#include "arithmetic.h"
-#include "polynomials.h"
+#include "derived.h"
 
-#define GK_COUNT(array) (sizeof array / sizeof *array)
-#define GK_POLYNOMIAL(terms, x) gk_horner_f32(terms, GK_COUNT(terms), x)
-#define GK_POLYNOMIAL_F64(terms, x) gk_horner_f64(terms, GK_COUNT(terms), x)
+GK_DEFINE_HORNER(f32)
+GK_DEFINE_REMAINDERS(f32, __builtin_fmodf)
 
-GK_INLINE vf32 gk_horner_f32(const float *terms, int count, vf32 x) {
-    vf32 sum = splat_f32(terms[count - 1]);
-    GK_UNROLLED for (int power = GK_MOST_TERMS - 2; power >= 0; power--)
-        if (power < count - 1) sum = fma_f32(sum, x, splat_f32(terms[power]));
-    return sum;
-}
+#define GK_POLYNOMIAL(terms, x) GK_POLYNOMIAL_OF(f32, terms, x)
+#define GK_POLYNOMIAL_F64(terms, x) gk_unfused_horner(terms, GK_COUNT(terms), x)
 
-GK_INLINE vf64 gk_horner_f64(const double *terms, int count, vf64 x) {
+/* For kernels in which float64 is not defined. */
+GK_INLINE vf64 gk_unfused_horner(const double *terms, int count, vf64 x) {
     vf64 sum = terms[count - 1] + (vf64){0};
     GK_UNROLLED for (int power = GK_MOST_TERMS - 2; power >= 0; power--)
         if (power < count - 1) sum = sum * x + terms[power];
@@ -139,19 +134,14 @@ GK_INLINE gk_binade gk_split_binade(vf32 x) {
 }
 
 /* log(x) + small, for a term that would be lost if it were added afterwards. */
-GK_INLINE vf32 gk_log_plus(vf32 x, vf32 small) {
+GK_INLINE vf32 gk_log_plus_f32(vf32 x, vf32 small) {
     gk_binade binade = gk_split_binade(x);
     vf32 f = binade.fraction - 1;
     vf32 curve = fma_f32(GK_POLYNOMIAL(gk_log_terms, f), f * f, small);
     return fma_f32(binade.exponent, splat_f32(GK_LN2), f + curve);
 }
 
-GK_INLINE vf32 log_f32(vf32 x) { return gk_log_plus(x, splat_f32(-0.0f)); }
-
-GK_INLINE vf32 log1p_f32(vf32 x) {
-    vf32 sum = 1 + x, lost = (x - (sum - 1)) / sum;
-    return gk_copysign_f32(gk_log_plus(sum, where_f32(lost == lost, lost, splat_f32(0))), x);
-}
+GK_INLINE vf32 log_f32(vf32 x) { return gk_log_plus_f32(x, splat_f32(-0.0f)); }
 
 /* 2^(y log2 x), in float64: the product reaches 128, and its absolute error is the result's
  * relative error. A power that float32 can hold, such as 3^2, thus comes out exactly. */
@@ -161,7 +151,7 @@ GK_INLINE vf32 gk_pow_nonnegative(vf32 x, vf32 y) {
     vf64 log2 = ratio * GK_POLYNOMIAL_F64(gk_log2_terms, ratio * ratio);
     vf64 power = (log2 + GK_CONVERT(binade.exponent, vf64)) * GK_CONVERT(y, vf64);
 
-    const double rounder = 0x1.8p52 + 1023;
+    const double rounder = GK_ROUNDER_F64 + 1023;
     vf64 biased = power + rounder, rest = power - (biased - rounder);
     vf64 result = (1 + rest * GK_POLYNOMIAL_F64(gk_exp2_terms, rest)) * (vf64)((vi64)biased << 52);
 
@@ -273,3 +263,5 @@ GK_INLINE vf32 gk_shifted_sin(vf32 x, int quadrants) {
 
 GK_INLINE vf32 sin_f32(vf32 x) { return where_f32(x == 0, x, gk_shifted_sin(x, 0)); }
 GK_INLINE vf32 cos_f32(vf32 x) { return gk_shifted_sin(x, 1); }
+
+GK_DEFINE_DERIVED(f32)

@@ -77,6 +77,8 @@ GK_INLINE vu16 gk_pack_bf16(vf32 x) {
     GK_DEFINE_REDUCTIONS(S)                                                     \
     GK_INLINE v##S fma_##S(v##S a, v##S b, v##S c) { return fma_f32(a, b, c); } \
     GK_ALIAS_2(pow, S)                                                          \
+    GK_ALIAS_2(fmod, S)                                                         \
+    GK_ALIAS_2(mod, S)                                                          \
     GK_ALIAS_1(exp, S)                                                          \
     GK_ALIAS_1(expm1, S)                                                        \
     GK_ALIAS_1(log, S)                                                          \
@@ -87,6 +89,15 @@ GK_INLINE vu16 gk_pack_bf16(vf32 x) {
     GK_ALIAS_1(softplus, S)                                                     \
     GK_ALIAS_1(gelu, S)                                                         \
     GK_ALIAS_1(gelu_tanh, S)                                                    \
+    GK_ALIAS_1(tan, S)                                                          \
+    GK_ALIAS_1(asin, S)                                                         \
+    GK_ALIAS_1(acos, S)                                                         \
+    GK_ALIAS_1(atan, S)                                                         \
+    GK_ALIAS_1(sinh, S)                                                         \
+    GK_ALIAS_1(cosh, S)                                                         \
+    GK_ALIAS_1(asinh, S)                                                        \
+    GK_ALIAS_1(acosh, S)                                                        \
+    GK_ALIAS_1(atanh, S)                                                        \
     GK_ALIAS_1(sin, S)                                                          \
     GK_ALIAS_1(cos, S)
 

@@ -12,6 +12,7 @@ from pathlib import Path
 
 import numpy as np
 import onnx
+from onnx.reference import ReferenceEvaluator
 
 import graphkiln
 import graphkiln.compiler  # once, rather than in each fork
@@ -92,13 +93,30 @@ def _race(name: str, drawn: Drawn, method: Method, folder: Path) -> Outcome | Fa
         kernel, share = _slowest_kernel(model, drawn.feeds)
     measure = _in_cpu_time if method.cpu_time else _in_wall_time
     seconds, outputs = measure(files, drawn.feeds, method)
-    tolerance = default_tolerance(x.dtype for x in (*drawn.feeds.values(), *outputs[_PEER]))
-    for position, pair in enumerate(zip(outputs[_OURS], outputs[_PEER], strict=True)):
+    reason = _difference(drawn, outputs[_OURS], outputs[_PEER])
+    if reason and not _matches_the_standard(drawn, outputs[_OURS]):
+        return Failure(name, drawn.description, reason)
+    return Outcome(name, drawn.description, seconds[_OURS], seconds[_PEER], kernel, share)
+
+
+def _difference(
+    drawn: Drawn, found: Sequence[np.ndarray], expected: Sequence[np.ndarray]
+) -> str | None:
+    tolerance = default_tolerance(x.dtype for x in (*drawn.feeds.values(), *expected))
+    for position, pair in enumerate(zip(found, expected, strict=True)):
         difference = compare(f"output {position}", *pair, tolerance)
         if not difference.agrees:
-            reason = f"{difference.name} differs: {difference.detail}"
-            return Failure(name, drawn.description, reason)
-    return Outcome(name, drawn.description, seconds[_OURS], seconds[_PEER], kernel, share)
+            return f"{difference.name} differs: {difference.detail}"
+    return None
+
+
+def _matches_the_standard(drawn: Drawn, found: Sequence[np.ndarray]) -> bool:
+    """ONNX Runtime may be the one that is off, as its Fourier transform of 16,000 samples is."""
+    try:
+        expected = ReferenceEvaluator(drawn.model).run(None, drawn.feeds)
+    except Exception:
+        return False
+    return _difference(drawn, found, expected) is None
 
 
 def _slowest_kernel(model: graphkiln.Model, feeds: _Feeds) -> tuple[str, float]:

@@ -160,19 +160,20 @@ class Scatter(Op):
         return is_sum and not sizes.at_most(self.collisions, MOST_PLAIN_TERMS)
 
     @cached_property
-    def row_index(self) -> Index | None:
-        """The innermost index of `extents`, if it only counts along the result's innermost axis."""
-        last = next((i for i in reversed(indices_of(self.extents)) if i != 0), None)
-        axis = max((k for k, extent in enumerate(self.base.shape) if extent != 1), default=None)
-        if (
-            not isinstance(last, Index)
-            or axis is None
-            or sizes.at_most(last.extent + 1, _SHORTEST_ROW)
-        ):
-            return None
-        others = (self.when, *self.position[:axis], *self.position[axis + 1 :])
-        is_own = expr.as_size(self.position[axis]) == last
-        return last if is_own and not any(last in x.free for x in others) else None
+    def row_indices(self) -> tuple[Index, ...]:
+        """The last indices of `extents` that only count along the result's last axes.
+
+        They span the row that one position from data stands for, if that is worth a vector.
+        """
+        point = [i for i in indices_of(self.extents) if isinstance(i, Index)]
+        position = [x for x, n in zip(self.position, self.base.shape, strict=True) if n != 1]
+        row: list[Index] = []
+        while point and position and expr.as_size(position.pop()) == (last := point.pop()):
+            if sum(last in x.free for x in (self.when, *self.position)) > 1:
+                break
+            row.insert(0, last)
+        is_short = sizes.at_most(sizes.product(i.extent for i in row) + 1, _SHORTEST_ROW)
+        return () if is_short else tuple(row)
 
 
 @dataclass(frozen=True)

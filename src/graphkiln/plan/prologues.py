@@ -43,4 +43,4 @@ def _reads_once(op: p.Op, operand: Tensor, body: expr.Expr) -> bool:
     # A bad index stays an error, even in an update that is not applied.
     if checked_lookups(body) and not isinstance(op.when, expr.Const):
         return False
-    return op.row_index is not None and all(x.indices == indices_of(op.extents) for x in loads)
+    return bool(op.row_indices) and all(x.indices == indices_of(op.extents) for x in loads)

@@ -32,6 +32,21 @@ def test_updates_are_applied_in_order(seed):
     assert_same([found], reference(source, feeds), 0, 0)
 
 
+@pytest.mark.parametrize(("reduction", "count"), [("none", 6), ("add", 9000)])
+def test_slices_with_short_axes_move_in_vectors(reduction, count, tmp_path):
+    """As a detector gathers the pooled boxes of each level, from a channels-last layout."""
+    nodes = [
+        node("Transpose", "pooled", "slices", perm=[0, 3, 1, 2]),
+        node("ScatterND", "x,at,slices", "y", reduction=reduction),
+    ]
+    feeds = {"x": random(7, 20, 3, 3), "at": np.arange(count)[:, None] * 5 % 7}
+    feeds["pooled"] = random(count, 3, 3, 20)
+    source = make_model(nodes, feeds, ["y"])
+    model = graphkiln.compile(source, dump_dir=tmp_path)
+    assert "GK_TRANSPOSE" in next(tmp_path.rglob("scatter*.c")).read_text()
+    assert_same([model.run(feeds)["y"]], reference(source, feeds), atol=1e-3)
+
+
 def message_passing(nodes, edges, width):
     steps = [
         node("Gather", "x,sources", "a"),

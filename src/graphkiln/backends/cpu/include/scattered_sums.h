@@ -37,11 +37,3 @@ static inline double *gk_count_update(gk_side_sums *all, int64_t number, float *
     }
     return gk_side_sum_at(all, *updates - GK_PLAIN_UPDATES - 1)->terms;
 }
-
-/* `step` is the distance between a destination's elements. */
-static inline void gk_add_side_sums(const gk_side_sums *all, int64_t step) {
-    for (int64_t number = 0; number < all->count; number++) {
-        const gk_side_sum *sum = gk_side_sum_at(all, number);
-        for (int64_t k = 0; k < all->width; k++) sum->destination[k * step] += sum->terms[k];
-    }
-}

@@ -2,16 +2,19 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from functools import partial
 
+from graphkiln.backends.cpu.codegen.transposes import Span, parts_to_transpose, rearrange
 from graphkiln.backends.cpu.codegen.unit import Function
 from graphkiln.backends.cpu.codegen.values import Values
 from graphkiln.backends.cpu.context import Context
 from graphkiln.backends.cpu.costs import TILE_CYCLES
 from graphkiln.backends.cpu.template import Region, Template, aligned
 from graphkiln.ir import expr, primitives, sizes
-from graphkiln.ir.addressing import extent_of, flatten, indices_of
-from graphkiln.ir.dtypes import FLOAT64
+from graphkiln.ir.addressing import flatten, indices_of
+from graphkiln.ir.dtypes import FLOAT32, FLOAT64
 from graphkiln.ir.expr import Expr, Load
+from graphkiln.ir.loop_nests import collapse_loops
 from graphkiln.ir.rewrite import substitute
 from graphkiln.ir.sizes import Atom, Index, Size
 from graphkiln.plan.groups import Group
@@ -37,11 +40,11 @@ class Scatter(Template):
         assert isinstance(result.op, primitives.Scatter)
         self.op, self.title = result.op, self.titled(*result.shape)
         self.point = [i for i in indices_of(self.op.extents) if isinstance(i, Index)]
-        self.lane = self.op.row_index
+        self.row = self.op.row_indices
         self.when, self.update = self.lower(self.op.when), self.lower(self.op.update)
         self.position = [self.lower(x) for x in self.op.position]
 
-        each = (estimate.work(self.update) + 4) / (context.lanes if self.lane else 2)
+        each = (estimate.work(self.update) + 4) / (context.lanes if self.row else 2)
         updating = each * estimate(sizes.product(self.op.extents))
         self.cycles = updating + estimate(result.size) * 2 / context.lanes
         # The axis that tiles divide, and the updates' own index along it, if they have one.
@@ -55,7 +58,8 @@ class Scatter(Template):
         extent, estimate = self.group.result.shape[axis], self.context.estimate
         own, threads = expr.as_size(self.op.position[axis]), self.context.threads
         if own in self.point:
-            if own != self.lane:
+            if own not in self.row[-1:]:
+                self.row = self.row[self.row.index(own) + 1 :] if own in self.row else self.row
                 self.axis, self.in_step, self.rows = axis, own, extent
                 self.tile_rows = max(int(TILE_CYCLES * estimate(extent) / max(self.cycles, 1)), 1)
             return
@@ -73,7 +77,10 @@ class Scatter(Template):
     def _destinations(self, rows: Size) -> list[Size]:
         """The shape of a tile with so many rows, counted in what one update writes."""
         axes = enumerate(zip(self.group.result.shape, self.op.position, strict=True))
-        return [1 if self.lane in x.free else rows if k == self.axis else n for k, (n, x) in axes]
+        return [
+            1 if expr.as_size(x) in self.row else rows if k == self.axis else n
+            for k, (n, x) in axes
+        ]
 
     def _counters_bytes(self, rows: Size) -> Size:
         return aligned(4 * sizes.product(self._destinations(rows)))
@@ -81,8 +88,9 @@ class Scatter(Template):
     def scratch_bytes(self, most_rows: Size) -> Size:
         if not self.op.is_long_sum:
             return 0
-        sums = sizes.product(i.extent for i in self.point if i != self.lane) // _PLAIN_UPDATES
-        return self._counters_bytes(most_rows) + aligned(sums * 8 * (1 + extent_of(self.lane or 0)))
+        sums = sizes.product(i.extent for i in self.point if i not in self.row) // _PLAIN_UPDATES
+        width = sizes.product(i.extent for i in self.row)
+        return self._counters_bytes(most_rows) + aligned(sums * 8 * (1 + width))
 
     def emit(self, code: Function, region: Region) -> None:
         values, result, base = Values(code), self.group.result, self.op.base
@@ -103,14 +111,17 @@ class Scatter(Template):
     def _long_sums(self, values: Values, region: Region) -> None:
         code, result, (begin, end) = values.code, self.group.result, region.rows
         code.unit.include("scattered_sums.h")
-        counters, lane = code.size(self._counters_bytes(end - begin)), self.lane or 0
-        parts = f"(int32_t *)scratch, scratch + {counters}, {code.size(extent_of(lane))}, 0"
+        counters, extents = (
+            code.size(self._counters_bytes(end - begin)),
+            [i.extent for i in self.row],
+        )
+        parts = f"(int32_t *)scratch, scratch + {counters}, {code.size(sizes.product(extents))}, 0"
         sums = code.declare("gk_side_sums", "side_sums", f"{{{parts}}}")
         is_long = f"{code.size(self.op.collisions)} > {primitives.MOST_PLAIN_TERMS}"
         is_long = code.declare("const int", "is_long", is_long)
         code.line(f"if ({is_long}) __builtin_memset(scratch, 0, {counters});")
         with self._each_update(values, region) as at:
-            first = [0 if i == lane else i for i in at]
+            first = [0 if i in self.row else i for i in at]
             own = [i - begin if k == self.axis else i for k, i in enumerate(first)]
             number = code.size(flatten(own, self._destinations(end - begin)))
             start, place = (self.context.place(result, x) for x in (first, at))
@@ -120,9 +131,14 @@ class Scatter(Template):
             with code.block(f"if (!{code.pointer(side)})"):
                 self._apply(values, place, self.update)
             with code.block("else"):
-                self._apply(values, side.at(lane), expr.cast(self.update, FLOAT64))
-        step = sizes.slope_of(place.indices[0], self.lane) if self.lane else 0
-        code.line(f"gk_add_side_sums(&{sums}, {code.size(step or 0)});")
+                wide = expr.cast(self.update, FLOAT64)
+                self._apply(values, side.at(flatten(self.row, extents)), wide)
+        with code.loop("sum", 0, code.let("count", f"{sums}.count")) as k:
+            found = f"gk_side_sum_at(&{sums}, {k})"
+            side = code.local_buffer("side_sum", FLOAT64, f"{found}->terms")
+            row = code.local_buffer("destination", FLOAT32, f"{found}->destination")
+            narrow = expr.cast(side.at(flatten(self.row, extents)), FLOAT32)
+            self._apply(values, row.at(place.indices[0] - start.indices[0]), narrow)
 
     def _copy(self, values: Values, region: Region) -> None:
         code, result = values.code, self.group.result
@@ -166,8 +182,8 @@ class Scatter(Template):
     def _each_update(self, values: Values, region: Region) -> Iterator[list[Size]]:
         """Loops over the updates that land in a tile, and gives their position."""
         code, (begin, end) = values.code, region.rows
-        outer = [i for i in self.point if i != self.lane]
-        at: list[Size] = [self.lane or 0] * len(self.position)
+        outer = [i for i in self.point if i not in self.row]
+        at: list[Size] = [expr.as_size(x) or 0 for x in self.position]
         with ExitStack() as nest:
             for depth, variable in enumerate((None, *outer)):
                 if variable is not None:
@@ -188,11 +204,23 @@ class Scatter(Template):
 
     def _apply(self, values: Values, place: Load, update: Expr) -> None:
         value = expr.call(self.op.combine, place, update) if self.op.combine else update
-        if self.lane is None:
+        if not self.row:
             values.store(place, values.value(value))
-        else:
-            values.hoist(update, [self.lane])
-            values.store_along(self.lane, "column", self.lane.extent, place, value)
+            return
+        values.hoist(update, self.row)
+        (*outer, lane), (target, value) = collapse_loops(self.row, [place, value])
+        assert isinstance(target, Load)
+        estimate = self.context.estimate
+        turned = next((i for i in outer if parts_to_transpose(value, i, lane, estimate)), None)
+        with ExitStack() as nest:
+            for variable in outer:
+                if variable != turned:
+                    nest.enter_context(values.code.over(variable, "line"))
+            if turned is None:
+                values.store_along(lane, "column", lane.extent, target, value)
+            else:
+                spans = Span.whole(turned), Span.whole(lane)
+                rearrange(values, value, *spans, partial(values.store, target))
 
 
 def _continues(access: Load, variable: Index, run: Sequence[Index]) -> bool:

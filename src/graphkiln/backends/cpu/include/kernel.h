@@ -58,10 +58,10 @@ GK_INLINE vf32 fma_unfused(vf32 a, vf32 b, vf32 sum) {
 #define GK_SHIFT_UP(v, fill, distance) \
     __builtin_shufflevector(fill, v, GK_EACH_LANE(GK_PLUS, (GK_LANES - (distance))))
 
-/* A step of Kahan's summation. Infinity loses nothing. */
-GK_INLINE vf32 gk_add_compensated(vf32 total, vf32 *lost, vf32 term) {
-    vf32 addend = term + *lost, sum = total + addend, rest = addend - (sum - total);
-    *lost = (vf32)((vi32)rest & (abs_f32(rest) < __builtin_inff()));
+/* Kahan's summation: adds `*part`, and leaves in it what rounding lost. Infinity loses nothing. */
+GK_INLINE vf32 gk_add_compensated(vf32 total, vf32 *part) {
+    vf32 sum = total + *part, lost = *part - (sum - total);
+    *part = (vf32)((vi32)lost & (abs_f32(lost) < __builtin_inff()));
     return sum;
 }
 

@@ -87,8 +87,8 @@ class Scan(AlongAxis):
         start = region.columns[0] * lanes
         stop = code.let("stop", sizes.minimum(region.columns[1] * lanes, extent_of(self.lane)))
         totals = code.pointer(code.local_buffer("totals", self.wide, "scratch"))
-        # A long sum keeps what rounding has taken from it beside its total.
-        kept = ["total", "lost"] if self.compensates else ["total"]
+        # A long sum adds a few steps to a part, which starts as what rounding took from the total.
+        kept = ["total", "part"] if self.compensates else ["total"]
         vectors = sizes.ceildiv(stop - start, lanes) * len(kept)
         with code.loop("column", 0, vectors * lanes, lanes) as column:
             code.line(f"store_{name}({totals} + {column}, {identity});")
@@ -100,12 +100,13 @@ class Scan(AlongAxis):
                 code.declare(vector_type(self.wide), hint, f"load_{name}({home})")
                 for hint, home in zip(kept, homes, strict=True)
             ]
-            function = "gk_add_compensated" if self.compensates else self.function
             with code.loop("step", first, end, unroll=False) as step:
                 code.define(self.along, "at", step)
                 term = values.value(expr.cast(self.source, self.wide))
-                code.line(f"{state[0]} = {function}({', &'.join(state)}, {term});")
-                self._store(values, state[0])
+                code.line(f"{state[-1]} = {self.function}({state[-1]}, {term});")
+                self._store(values, f"({' + '.join(state)})")
+            if self.compensates:
+                code.line(f"{state[0]} = gk_add_compensated({state[0]}, &{state[1]});")
             for home, value in zip(homes, state, strict=True):
                 code.line(f"store_{name}({home}, {value});")
 

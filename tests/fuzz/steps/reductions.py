@@ -80,5 +80,18 @@ def channel_norm(g, x):
     return g.add(f"{kind}Normalization", x, *weights, epsilon=2**-7, num_groups=groups)
 
 
+def exported_group_norm(g, x):
+    """As PyTorch writes it, over one axis that joins a group's channels and the pixels."""
+    need(x.rank > 2 and is_fixed(channels := x.shape[1]))
+    x = _nonempty(g.floating(x))
+    need(x.dtype != np.float64)
+    groups = g.choice([n for n in range(1, channels + 1) if channels % n == 0])
+    weights = [g.weight([groups], x.dtype) for _ in range(2)]
+    joined = g.add("Reshape", x, [0, groups, -1])
+    normal = g.add("InstanceNormalization", joined, *weights, epsilon=2**-7)
+    g.add("Reshape", normal, g.add("Shape", x))
+
+
 STEPS = [reduce] * 4 + [softmax] * 2
 STEPS += [extreme_position, cumulate, top, layer_norm, spelled_norm, channel_norm]
+STEPS += [exported_group_norm]

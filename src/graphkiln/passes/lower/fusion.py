@@ -178,7 +178,9 @@ class _Fusion:
             if evaluations > count or repeated:
                 return "its reduction would be repeated"
             return None
-        allowance = _SECOND_PASS if len(roots) == 1 and len(sites) == 2 else _STORE_AND_LOAD
+        reduced = any(not set(site.loops) <= set(site.root.indices) for site in sites)
+        in_passes = len(sites) == 2 or (reduced and evaluations == len(sites) * count)
+        allowance = _SECOND_PASS if len(roots) == 1 and in_passes else _STORE_AND_LOAD
         work, times = self._work(tensor), evaluations / count
         excess = (evaluations - count) * work / (count * allowance + _LAUNCH)
         cuts = ("stored", "inlined") if excess > 1 else ("inlined", "stored")

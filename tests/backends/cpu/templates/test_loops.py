@@ -93,6 +93,16 @@ def test_pixel_shuffle_interleaves_whole_vectors(block, tmp_path):
     np.testing.assert_array_equal(model(x), blocks.reshape(2, 2, 5 * block, 37 * block))
 
 
+def test_pixel_shuffle_of_a_channels_last_image_transposes_and_interleaves(tmp_path):
+    x = random(1, 5, 37, 4 * 19)
+    nodes = [node("Transpose", "x", "t", perm=[0, 3, 1, 2])]
+    nodes.append(node("DepthToSpace", "t", "y", blocksize=2))
+    model, text = compiled_with_source(model_of(nodes, x, (1, 2)), tmp_path)
+    assert not goes_lane_by_lane(text)
+    expected = x.reshape(5, 37, 2, 2, 19).transpose(4, 0, 2, 1, 3).reshape(1, 19, 10, 74)
+    np.testing.assert_array_equal(model(x), expected)
+
+
 @pytest.mark.parametrize("seed", range(len(DTYPES)))
 @pytest.mark.parametrize("shape", [(70, 83), (3, 101), (101, 3)])
 def test_transposes_of_every_type(shape, seed):
@@ -122,11 +132,28 @@ def test_strided_slices(seed, step):
 @pytest.mark.parametrize(("seed", "mode"), [*enumerate(["edge", "reflect", "wrap"] * 2)])
 def test_clamped_and_wrapped_indices(seed, mode):
     x = random(2, 70)
-    source = operator_of("Pad", x, [0, 5, 0, 7], mode=mode, open_axes=[1] * (seed // 3))
+    source = operator_of("Pad", x, [0, 5, 0, 14], mode=mode, open_axes=[1] * (seed // 3))
     model = compile_variously(source, seed)
-    for length in (70, 8, 11, 27, 28, 43) if seed // 3 else (70,):
+    for length in (70, 15, 27, 28, 43) if seed // 3 else (70,):
         part = x[:, :length]
-        np.testing.assert_array_equal(model(part), np.pad(part, [(0, 0), (5, 7)], mode))
+        np.testing.assert_array_equal(model(part), np.pad(part, [(0, 0), (5, 14)], mode))
+
+
+@pytest.mark.parametrize("mode", ["edge", "reflect", "wrap"])
+def test_the_middle_of_a_padded_row_moves_whole_vectors(mode, tmp_path):
+    x = random(2, 70)
+    source = operator_of("Pad", x, [1, 3, 1, 2], mode=mode, open_axes=[1])
+    model, text = compiled_with_source(source, tmp_path)
+    assert not goes_lane_by_lane(text)
+    for part in (x, x[:, :4], x[:, :33]):
+        np.testing.assert_array_equal(model(part), np.pad(part, [(1, 1), (3, 2)], mode))
+
+
+def test_a_softmax_takes_each_exponential_once(tmp_path):
+    x = random(5, 256)
+    model, text = compiled_with_source(operator_of("Softmax", x), tmp_path)
+    assert text.count("exp_f32(") == 1
+    assert_close(model(x), softmax(x, 1))
 
 
 def softmax(x, axis):

@@ -13,6 +13,7 @@ from graphkiln.backends.cpu.codegen.unit import vector_type
 from graphkiln.backends.cpu.codegen.values import Values
 from graphkiln.backends.cpu.context import Context
 from graphkiln.ir import expr, sizes
+from graphkiln.ir.addressing import extent_of
 from graphkiln.ir.expr import Expr, Fold, Guarded, Load
 from graphkiln.ir.sizes import Index, Size
 
@@ -62,6 +63,17 @@ def _outermost(body: Expr, wanted: Callable[[Expr], bool]) -> Iterator[Expr]:
 
 def store_by_blocks(values: Values, columns: Span, place: Load, body: Expr) -> None:
     """Store a body that holds `column_folds`."""
+    code, least = values.code, _LEAST_VECTORS * values.width
+    if sizes.at_most(least, extent_of(columns.variable)):
+        _store_blocks(values, columns, place, body)
+        return
+    with code.block(f"if ({code.size(extent_of(columns.variable))} < {least})"):
+        values.store_along(columns.variable, "column", columns.stop, place, body, columns.start)
+    with code.block("else"):
+        _store_blocks(values, columns, place, body)
+
+
+def _store_blocks(values: Values, columns: Span, place: Load, body: Expr) -> None:
     code = values.code
     if sizes.at_most(columns.stop - columns.start, _COLUMNS_IN_A_BLOCK):
         _Block(values, columns).store(place, body)

@@ -11,7 +11,7 @@ from graphkiln.backends.cpu.codegen.accesses import scattered_accesses
 from graphkiln.backends.cpu.codegen.unit import vector_type
 from graphkiln.ir import expr, sizes
 from graphkiln.ir.dtypes import FLOAT32, short_name
-from graphkiln.ir.expr import Call, Expr, Fold, Guarded, Lookup
+from graphkiln.ir.expr import Call, Expr, Fold, Guarded, Load, Lookup
 from graphkiln.ir.sizes import Atom, Index, Size
 
 if TYPE_CHECKING:
@@ -70,8 +70,12 @@ def _bounded_by(condition: Size, variables: Sequence[Index], lane: Size | None) 
 
 
 class FoldWriter:
-    def __init__(self, values: Values, fold: Fold, lane: Atom | None) -> None:
-        self.values, self.code, self.fold = values, values.code, fold
+    """`lane` is the variable that runs across the lanes. Each term is also stored at `keep_at`."""
+
+    def __init__(
+        self, values: Values, fold: Fold, lane: Atom | None, keep_at: Load | None = None
+    ) -> None:
+        self.values, self.code, self.fold, self.keep_at = values, values.code, fold, keep_at
         self.clipped = Clipped.of(fold, lane)
         self.body, self.name = self.clipped.body, short_name(fold.dtype)
         self.identity = values.value(expr.identity_of(fold.combine, fold.dtype))
@@ -102,6 +106,8 @@ class FoldWriter:
 
     def accumulate(self, total: str, mask: str | None = None) -> None:
         name, body, value = self.name, self.body, self.values.value
+        if self.keep_at is not None:
+            self.values.store(self.keep_at, value(body))
         if self.fold.combine == "add" and isinstance(body, Call) and body.name == "mul":
             combined = f"fma_{name}({', '.join(map(value, body.arguments))}, {total})"
         else:

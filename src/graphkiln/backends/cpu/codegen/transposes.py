@@ -1,6 +1,6 @@
 """Transposes in registers, where loads and stores are contiguous along different variables."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 from graphkiln.backends.cpu.codegen.accesses import scattered_accesses
@@ -50,7 +50,7 @@ def rearrange(
     """Call `write` with the body's values, `written` across the lanes, over both spans."""
     code = values.code
     if parts := parts_to_transpose(body, other.variable, written.variable, code.context.estimate):
-        _by_squares(values, parts, other, written, lambda: write(values.value(body)))
+        by_squares(values, parts, other, written, lambda: write(values.value(body)))
         return
     with code.loop("line", other.start, other.stop) as line:
         code.define(other.variable, "at", line)
@@ -63,9 +63,10 @@ def rearrange(
         )
 
 
-def _by_squares(
-    values: Values, parts: list[Expr], read: Span, written: Span, write: Callable[[], None]
+def by_squares(
+    values: Values, parts: Sequence[Expr], read: Span, written: Span, write: Callable[[], None]
 ) -> None:
+    """Call `write` over both spans, `written` across the lanes, with the parts' values known."""
     code = values.code
 
     def strip() -> None:

@@ -166,6 +166,13 @@ class Values:
         else:
             scatter()
 
+    def move(self, place: Load, source: Load, count: Size) -> None:
+        """Copy so many adjacent elements."""
+        code = self.code
+        to = f"{code.pointer(place.tensor, 'result')} + {self.size(place.indices[0])}"
+        origin = f"{code.pointer(source.tensor)} + {self.size(source.indices[0])}"
+        code.line(f"__builtin_memmove({to}, {origin}, {code.size(count * place.dtype.itemsize)});")
+
     def store_interleaved(self, first: Load, vectors: Sequence[str]) -> None:
         """The vectors' elements in turn, from the place of the first vector's first lane on."""
         target = f"{self.code.pointer(first.tensor, 'result')} + {self.size(first.indices[0])}"

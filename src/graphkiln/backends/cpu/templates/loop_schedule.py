@@ -8,10 +8,11 @@ from graphkiln.backends.cpu.codegen.transposes import parts_to_transpose
 from graphkiln.backends.cpu.context import Context
 from graphkiln.ir import expr, sizes
 from graphkiln.ir.addressing import extent_of
-from graphkiln.ir.expr import Expr, Fold, Load
+from graphkiln.ir.dtypes import UINT16, is_float
+from graphkiln.ir.expr import Expr, Fold, Guarded, Load
 from graphkiln.ir.loop_nests import collapse_loops, split_loops
 from graphkiln.ir.primitives import Map
-from graphkiln.ir.rewrite import Rewriter
+from graphkiln.ir.rewrite import Rewriter, substitute
 from graphkiln.ir.sizes import Index, Size
 from graphkiln.ir.tensor import Tensor
 
@@ -20,6 +21,8 @@ _LONG_ROW = 4
 _TRANSPOSING_WORK = 8
 _ROW_WORK = 4
 _COMBINING_WORK = 12
+# And the least for which storing a value and loading it again beats computing it twice.
+_COSTLY_TERM = 8
 
 
 class LoopSchedule:
@@ -42,16 +45,25 @@ class LoopSchedule:
         self.place, self.folds = place, _folds_in(self.body)
         self.inner: Size = self.outer.pop() if self.outer and self._runs_across() else 0
         self.unrolled: Index | None = None
-        self.transposed = None if self.folds else self._variable_to_transpose()
+        # The body at each position along the unrolled axis.
+        self.members: Sequence[Expr] = [self.body]
+        self.transposed = self._variable_to_transpose(self.inner, self.outer)
         if self.transposed is None and self._interleaves():
-            assert isinstance(self.inner, Index)
-            self.inner, self.unrolled = self.outer.pop(), self.inner
+            short = self.inner
+            assert isinstance(short, Index)
+            self.inner, self.unrolled = self.outer.pop(), short
+            positions = range(self.estimate(short.extent))
+            self.members = [substitute(self.body, {short: k}) for k in positions]
+            self.transposed = self._variable_to_transpose(self.inner, self.outer)
+        if (self.transposed or self.unrolled) and isinstance(self.body, Load):
+            self.place, *self.members = map(_as_bits, (self.place, *self.members))
         # The reductions that a row computes once.
         self.shared = [fold for fold in self.folds if self.inner not in fold.free]
+        self.kept = self._fold_to_keep()
         self.estimate = context.estimate
         self.row_work, self.vector_work = self._work(self.inner, self.unrolled)
         if self.transposed is not None:
-            self.vector_work = context.estimate.work(self.body) + 1 + _TRANSPOSING_WORK
+            self.vector_work = self._transposed_work(len(self.members))
 
     def _new_variable(self, extent: Size) -> Size:
         return sizes.index(next(self._numbers), extent)
@@ -99,15 +111,16 @@ class LoopSchedule:
         along_result = sum(cost(fold, last) for fold in varying)
         return along_result <= sum(min(cost(fold, v) for v in fold.variables) for fold in varying)
 
-    def _variable_to_transpose(self) -> Index | None:
+    def _variable_to_transpose(self, inner: Size, outer: Sequence[Index]) -> Index | None:
         """An outer variable along which loads are contiguous, if a transpose can use that."""
         estimate, enough = self.estimate, self.context.lanes // 2
-        if estimate(extent_of(self.inner)) < enough:
+        if self.folds or estimate(extent_of(inner)) < enough:
             return None
-        wide = (v for v in reversed(self.outer) if estimate(v.extent) >= enough)
-        return next(
-            (v for v in wide if parts_to_transpose(self.body, v, self.inner, estimate)), None
-        )
+        wide = (v for v in reversed(outer) if estimate(v.extent) >= enough)
+        return next((v for v in wide if parts_to_transpose(self.body, v, inner, estimate)), None)
+
+    def _transposed_work(self, members: int) -> float:
+        return members * (self.estimate.work(self.body) + members + _TRANSPOSING_WORK)
 
     def _interleaves(self) -> bool:
         """Whether the last axis is so short that the lanes had better go along the one before."""
@@ -121,7 +134,32 @@ class LoopSchedule:
         once, each = self._work(short, None)
         plain = (_ROW_WORK + once + each) * self.estimate(before.extent)
         once, each = self._work(before, short)
+        if self._variable_to_transpose(before, self.outer[:-1]):
+            each = self._transposed_work(short.extent)
         return once + each * self._vectors(before) < plain
+
+    def _fold_to_keep(self) -> Fold | None:
+        """A reduction whose costly terms the result needs too, such as a softmax's weights.
+
+        They can wait in the result's own row.
+        """
+        inner, place = self.inner, self.place
+        if not isinstance(inner, Index) or self.unrolled or self._vectors(inner) < 2:
+            return None
+        # 16-bit floats have more digits in registers than in memory.
+        if sizes.slope_of(place.indices[0], inner) != 1 or place.dtype.itemsize < 4:
+            return None
+        nodes = set(expr.walk(self.body))
+        if any(isinstance(node, Guarded) for node in nodes):
+            return None
+        for fold in self.shared:
+            is_outermost = all(x in self.outer for x in fold.free if isinstance(x, Index))
+            if is_outermost and fold.sizes == (inner.extent,) and fold.dtype == place.dtype:
+                terms = substitute(fold.body, {fold.variables[0]: inner})
+                own = self.estimate.work(terms) - sum(map(self.estimate.work, _folds_in(terms)))
+                if terms in nodes and own >= _COSTLY_TERM:
+                    return fold
+        return None
 
     def _work(self, inner: Size, unrolled: Index | None) -> tuple[float, float]:
         """The instructions that a row takes once, and those that it takes for each vector."""
@@ -139,6 +177,16 @@ class LoopSchedule:
             hoisted = min(sum(map(work, common)), each)
             each = hoisted + count * (each - hoisted + count - 1)
         return once / lanes + _COMBINING_WORK * len(shared), each
+
+
+def _as_bits(load: Expr) -> Load:
+    """16-bit floats that are only moved need not be widened on the way."""
+    assert isinstance(load, Load)
+    return (
+        Load(load.tensor, load.indices, UINT16)
+        if load.dtype.itemsize == 2 and is_float(load.dtype)
+        else load
+    )
 
 
 def _folds_in(*roots: Expr) -> list[Fold]:

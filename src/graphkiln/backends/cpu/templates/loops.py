@@ -1,11 +1,14 @@
 """Element-wise work, reductions and copies: any map, as a vectorised loop nest."""
 
+import itertools
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
 
 from graphkiln.backends.cpu.codegen.column_folds import column_folds, store_by_blocks
-from graphkiln.backends.cpu.codegen.transposes import Span, rearrange
+from graphkiln.backends.cpu.codegen.folds import FoldWriter
+from graphkiln.backends.cpu.codegen.partition import SteadyState, store_partitioned
+from graphkiln.backends.cpu.codegen.transposes import Span, by_squares, parts_to_transpose
 from graphkiln.backends.cpu.codegen.unit import Function, vector_type
 from graphkiln.backends.cpu.codegen.values import Values
 from graphkiln.backends.cpu.context import Context
@@ -15,14 +18,19 @@ from graphkiln.backends.cpu.templates.footprint import Footprint
 from graphkiln.backends.cpu.templates.loop_schedule import LoopSchedule
 from graphkiln.ir import expr, sizes
 from graphkiln.ir.addressing import extent_of, unflatten
-from graphkiln.ir.expr import Load
+from graphkiln.ir.dtypes import BOOL
+from graphkiln.ir.expr import Expr, Fold, Load
 from graphkiln.ir.primitives import Map
+from graphkiln.ir.rewrite import substitute
 from graphkiln.ir.sizes import Atom, Index, Size
 from graphkiln.ir.tensor import Tensor
+from graphkiln.passes.matching import replaced
 from graphkiln.plan.facts import operations_in
 from graphkiln.plan.groups import Group
 
 _TILES_FOR_A_THREAD = 2
+# For bytes. Vectors of wider elements fill more of a register, so they keep up for longer.
+_LONG_COPY = 64
 
 
 class Loops(Template):
@@ -91,7 +99,7 @@ class Loops(Template):
     def emit(self, code: Function, region: Region) -> None:
         values, lanes, schedule = Values(code), self.context.lanes, self.schedule
         body, place, inner = schedule.body, schedule.place, schedule.inner
-        columns = Span.whole(inner)
+        columns, store = Span.whole(inner), partial(self._store, values)
         if self.splits_rows:
             stop = code.let("stop", sizes.minimum(region.columns[1] * lanes, self.length))
             columns = Span(inner, region.columns[0] * lanes, stop)
@@ -100,16 +108,27 @@ class Loops(Template):
                 first = code.let("first", strip * self.strip)
                 last = sizes.minimum(first + self.strip, schedule.transposed.extent)
                 lines = Span(schedule.transposed, first, code.let("last", last))
-                rearrange(values, body, lines, columns, partial(values.store, place))
+                estimate = self.context.estimate
+                parts = (
+                    parts_to_transpose(x, lines.variable, inner, estimate) for x in schedule.members
+                )
+                by_squares(values, [*itertools.chain(*parts)], lines, columns, store)
                 return
+            if schedule.kept is not None:
+                values.hoist(schedule.kept.body, schedule.kept.variables)
+                body = self._keep_terms(values, schedule.kept)
             if isinstance(inner, Atom):
                 values.hoist_divisions([body], ())
                 values.hoist(body, [inner, schedule.unrolled or 0])
             if schedule.unrolled is not None:
-                vector = partial(self._interleave, values, schedule.unrolled)
-                values.vector_loop(inner, "column", columns.start, columns.stop, vector)
+                values.vector_loop(inner, "column", columns.start, columns.stop, store)
             elif self.by_blocks:
                 store_by_blocks(values, columns, place, body)
+            elif isinstance(body, Load) and self._copies_runs(body):
+                code.define(inner, "column", columns.start)
+                values.move(place, body, columns.stop - columns.start)
+            elif not schedule.folds and (steady := SteadyState.of(body, inner, self.context)):
+                store_partitioned(values, columns, place, body, steady)
             else:
                 values.store_along(inner, "column", columns.stop, place, body, columns.start)
 
@@ -159,13 +178,32 @@ class Loops(Template):
                 code.line(f"{name} = 0;")
             code.line(f"{counters[0]}++;")
 
-    def _interleave(self, values: Values, short: Index) -> None:
-        """One vector for each position along the short last axis, stored together."""
-        code, body, count = values.code, self.schedule.body, self.context.estimate(short.extent)
-        values.hoist(body, [short])
-        name = code.fresh("members")
-        code.line(f"{vector_type(body.dtype)} {name}[{count}];")
-        with code.over(short, "member", unroll=True):
-            code.line(f"{name}[{code.size(short)}] = {values.value(body)};")
-        code.define(short, "member", 0)
-        values.store_interleaved(self.schedule.place, [f"{name}[{k}]" for k in range(count)])
+    def _copies_runs(self, body: Load) -> bool:
+        """Whether a row is a plain copy, and long enough for the C library's to be the fastest."""
+        inner = self.schedule.inner
+        if not isinstance(inner, Index) or body.dtype == BOOL:
+            return False
+        is_long = self.context.estimate(inner.extent) >= _LONG_COPY * body.dtype.itemsize**2
+        loads = (body, self.schedule.place)
+        return is_long and all(sizes.slope_of(x.indices[0], inner) == 1 for x in loads)
+
+    def _keep_terms(self, values: Values, fold: Fold) -> Expr:
+        """Reduce, leaving the terms in the result's row. Gives the body that reads them there."""
+        schedule, (term,) = self.schedule, fold.variables
+        assert isinstance(schedule.inner, Index)
+        place = substitute(schedule.place, {schedule.inner: term})
+        assert isinstance(place, Load)
+        total = FoldWriter(values, fold, None, keep_at=place).across_lanes()
+        values.code.names[fold] = values.code.declare(vector_type(fold.dtype), "total", total)
+        terms = substitute(fold.body, {term: schedule.inner})
+        return replaced(schedule.body, {terms: schedule.place, fold: fold})
+
+    def _store(self, values: Values) -> None:
+        """One vector, or one for each position along a short last axis."""
+        schedule = self.schedule
+        vectors = [values.value(member) for member in schedule.members]
+        if schedule.unrolled is None:
+            values.store(schedule.place, *vectors)
+        else:
+            values.code.define(schedule.unrolled, "member", 0)
+            values.store_interleaved(schedule.place, vectors)

@@ -83,8 +83,8 @@ def concat(pieces: Sequence[Tensor], axis: int) -> Tensor:
     return Tensor(primitives.Concat(tuple(pieces), axis), shape, dtype)
 
 
-def scan(combine: Combine, operand: Tensor, axis: int) -> Tensor:
-    return Tensor(primitives.Scan(operand, axis, combine), operand.shape, operand.dtype)
+def scan(combine: Combine, operand: Tensor, axis: int, from_end: bool = False) -> Tensor:
+    return Tensor(primitives.Scan(operand, axis, combine, from_end), operand.shape, operand.dtype)
 
 
 def argsort(

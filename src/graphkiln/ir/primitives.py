@@ -118,6 +118,7 @@ class Scan(Op):
     operand: Tensor
     axis: int
     combine: Combine
+    from_end: bool = False
 
 
 @dataclass(frozen=True)

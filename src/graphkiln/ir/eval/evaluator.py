@@ -226,7 +226,9 @@ def _scan(array: Array, op: p.Scan) -> Array:
     wide = array.dtype
     if is_float(wide):
         wide = FLOAT64 if op.combine == "add" or wide == FLOAT64 else FLOAT32
-    result: Array = COMBINERS[op.combine].accumulate(array.astype(wide), op.axis, wide)
+    flipped = (op.axis,) if op.from_end else ()
+    totals = COMBINERS[op.combine].accumulate(np.flip(array, flipped).astype(wide), op.axis, wide)
+    result: Array = np.flip(totals, flipped)
     return result.astype(array.dtype)
 
 

@@ -17,14 +17,14 @@ def cumulative(
     combine: Combine, x: Tensor, axis: int, exclusive: bool = False, reverse: bool = False
 ) -> Tensor:
     axis = normalize_axis(axis, x.rank)
-    if reverse:
-        return flip(cumulative(combine, flip(x, axis), axis, exclusive), axis)
-    running, start = build.scan(combine, x, axis), expr.identity_of(combine, x.dtype)
 
     def before(*at: Size) -> Expr:
-        return expr.guarded([at[axis] - 1], running[replaced(at, axis, at[axis] - 1)], start)
+        position = at[axis] + (1 if reverse else -1)
+        inside = expr.inside([position], [x.shape[axis]])
+        start = expr.identity_of(combine, x.dtype)
+        return expr.guarded(inside, x[replaced(at, axis, position)], start)
 
-    return tabulate(x.shape, before) if exclusive else running
+    return build.scan(combine, tabulate(x.shape, before) if exclusive else x, axis, reverse)
 
 
 def top_k(x: Tensor, k: Size, axis: int = -1, largest: bool = True) -> tuple[Tensor, Tensor]:

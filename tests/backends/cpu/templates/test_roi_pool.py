@@ -49,6 +49,14 @@ def test_a_convolutions_result_is_pooled_where_it_lies():
     assert_close(model.run(feeds)["y"], reference(source, feeds)[0])
 
 
+def test_a_few_boxes_do_not_transpose_a_large_image():
+    arguments = random(1, 150, 40, 33), boxes_in(40, 3, 0), np.zeros(3, int)
+    source, feeds = operator_model("RoiAlign", *arguments, output_height=2, output_width=3)
+    model = graphkiln.compile(source)
+    assert "copy_1x40x33x150" not in kernel_names(model)
+    assert_close(model.run(feeds)["y0"], reference(source, feeds)[0])
+
+
 @pytest.mark.parametrize("side", [600, 50_000])
 def test_one_vast_bin_keeps_its_digits(side):
     x, box = np.full((1, 1, 600, 600), 0.1, np.float32), np.float32([[0, 0, side, side]])

@@ -22,6 +22,8 @@ class AlongAxis(Template):
         self.outer = [i for i in self.at if isinstance(i, Index) and i != self.along]
         # Whether a line's elements are adjacent in memory.
         self.is_last = not any(isinstance(i, Index) for i in self.at[op.axis + 1 :])
+        if isinstance(op, primitives.Scan) and op.from_end:
+            self.at = (*self.at[: op.axis], self.length - 1 - self.along, *self.at[op.axis + 1 :])
         self.lane: Size = 0
         self.source = self.operand(op.operand, self.at)
         self.title = self.titled(*group.result.shape)

@@ -110,10 +110,8 @@ class RoiPool(Template):
             )
 
         with code.loop("y", 0, code.let("height", f"{rows}.count"), unroll=False) as y:
-            top, down = (
-                code.let("top", f"{rows}.listed[{y}].position"),
-                f"{rows}.listed[{y}].weight",
-            )
+            top = code.let("top", f"{rows}.listed[{y}].position")
+            down = f"{rows}.listed[{y}].weight"
             parts = [code.declare(vector, "part", zero) for _ in totals if self.is_sum]
             with code.loop("x", 0, code.let("width", f"{columns}.count"), unroll=False) as x:
                 left = code.let("left", f"{columns}.listed[{x}].position")
@@ -134,4 +132,4 @@ class RoiPool(Template):
 
     def _pixel(self, at: tuple[Size, Size, Size], offset: int) -> expr.Expr:
         source, layout = self.strided(self.op.image)
-        return self.context.buffer(source).at(layout.at((*at, self.channel)) + offset)
+        return self.context.buffer(source).at(layout.at((*at, self.channel + offset)))

@@ -71,7 +71,7 @@ class Scan(_AlongAxis):
         is_long = needs_compensation(op.combine, result.dtype, self.length, width)
         before, lost = code.variable("before", first), is_long and code.variable("lost", first)
         with values.block_loop(position, "position", (1, width)):
-            at = self.at(line, position)
+            at = self.at(line, self.length - 1 - position if op.from_end else position)
             terms = values.filled(self.operand(self.source, at), (height, width))
             within = f"tl.associative_scan({terms}, 1, {combine})"
             within = code.variable("within", f"{lost} + {within}" if lost else within)

@@ -35,7 +35,8 @@ from graphkiln.toolchain.libraries import CSource, build_library, build_runtime
 _BUILT_IN_DTYPES = frozenset((BOOL, INT32, FLOAT32))
 # Starting the C compiler takes longer than compiling a kernel, so kernels share a file. But small
 # files keep more cores busy, and the cache can reuse more of them.
-_SMALL_FILE, _LARGE_FILE = 12_000, 100_000
+_CHARACTERS_IN_A_FILE = 12_000
+_CHARACTERS_IN_A_LARGE_FILE = 100_000
 _FEWEST_FILES = 6
 _STREAMS_FOR_A_THREAD = 2
 
@@ -84,7 +85,7 @@ class CpuBackend(Backend[Target]):
 
     def _batches(self, kernels: Collection[CpuKernel]) -> list[list[CpuKernel]]:
         share = 0 if self.incremental else sum(len(x.text) for x in kernels) // _FEWEST_FILES
-        limit, room = min(max(share, _SMALL_FILE), _LARGE_FILE), 0
+        limit, room = max(min(share, _CHARACTERS_IN_A_LARGE_FILE), _CHARACTERS_IN_A_FILE), 0
         files: list[list[CpuKernel]] = []
         for kernel in sorted(kernels, key=lambda x: (len(x.text), x.function)):
             if len(kernel.text) > room:

@@ -17,7 +17,7 @@ def sample(model: Any, batch: int = 1, seed: int = 0) -> np.ndarray:
     return random.standard_normal((batch, *given.shape[1:]), np.float32)
 
 
-def calibrate(model: Any, example: np.ndarray) -> None:
+def calibrate(model: Any, example: np.ndarray, shift: float = 0) -> None:
     """Seed and fit the batch norms. Without that, a seeded network's output ignores its input."""
     from keras import layers
 
@@ -27,7 +27,7 @@ def calibrate(model: Any, example: np.ndarray) -> None:
             layer.scale = 1.0
         if isinstance(layer, layers.BatchNormalization):
             layer.momentum = 0.0
-            layer.beta.assign(random.normal(0, 0.1, layer.beta.shape))
+            layer.beta.assign(random.normal(shift, 0.1, layer.beta.shape))
             if layer.scale:
                 layer.gamma.assign(random.uniform(0.5, 1, layer.gamma.shape))
     model(example, training=True)

@@ -79,6 +79,7 @@ def _from_keras(case: Case, build: Any, path: Path) -> None:
     dtype = example.dtype.name
     given = keras.Input(batch_shape=shape, dtype=dtype, name=name)
     model = keras.Model(given, build(given))
-    calibrate(model, example)
+    # With half of its units cut off by each ReLU, a deep seeded network amplifies rounding errors.
+    calibrate(model, example, shift=0.5)
     signature = [keras.InputSpec(dtype, shape, name=name)]
     model.export(path, "onnx", verbose=False, input_signature=signature, opset_version=_OPSET)

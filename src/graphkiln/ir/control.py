@@ -102,32 +102,42 @@ def loop(
     carried: Sequence[Tensor],
     step: Callable[[Tensor, Sequence[Tensor]], Step],
 ) -> list[Tensor]:
-    """`step(iteration, carried)` is traced again until it is clear which axes change."""
+    """`step(iteration, carried)` is traced again until it is clear which axes change.
+
+    A value that the body only hands on is not carried. Converters from TensorFlow pass weights
+    that way, and the body must see them as constants.
+    """
     limit, condition = limit.reshape(()).astype(INT64), condition.reshape(())
     boundary = constant(0).serial
     shapes: list[list[Size | None]] = [list(x.shape) for x in carried]
+    changing = list(range(len(carried)))
     while True:
         with scope.tracing() as body:
-            iteration = graph_input("iteration", (), INT64)
-            before = [_carried_input(x.dtype, n) for x, n in zip(carried, shapes, strict=True)]
+            iteration, before = graph_input("iteration", (), INT64), list(carried)
+            for k in changing:
+                before[k] = _carried_input(carried[k].dtype, shapes[k])
             with scope.iterating(iteration):
                 proceed, after, collected = step(iteration, before)
-            body.outputs = [proceed.reshape(()), *after, *collected]
+            body.outputs = [proceed.reshape(()), *(after[k] for k in changing), *collected]
         for old, new in zip(before, after, strict=True):
             _require_alike(old, new, "a value that a loop carries")
         widened = [
             [n if n == m else None for n, m in zip(shape, new.shape, strict=True)]
             for shape, new in zip(shapes, after, strict=True)
         ]
-        if widened == shapes:
+        # While shapes still widen, a trace shows only the first iteration.
+        changed = [k for k in changing if widened != shapes or after[k] is not before[k]]
+        if (widened, changed) == (shapes, changing):
             break
-        shapes = widened
+        shapes, changing = widened, changed
     if any(symbols_of(*x.shape) & body.bindings.keys() for x in collected):
         raise UnsupportedError("a loop collects values whose shape may change between iterations")
-    source = _source(Loop(limit, condition, tuple(carried), _close([body], boundary), body))
-    results = [_result(source, k, shapes[k], x.dtype) for k, x in enumerate(carried)]
+    starts, results = tuple(carried[k] for k in changing), list(carried)
+    source = _source(Loop(limit, condition, starts, _close([body], boundary), body))
+    for position, k in enumerate(changing):
+        results[k] = _result(source, position, shapes[k], carried[k].dtype)
     count: Size | None = None
-    for position, value in enumerate(collected, len(carried)):
+    for position, value in enumerate(collected, len(changing)):
         results.append(_result(source, position, [count, *value.shape], value.dtype))
         count = results[-1].shape[0]
     return results

@@ -15,7 +15,15 @@ from graphkiln.passes.simplify.sink_constants import sink_constants
 from graphkiln.runtime.model import file_of
 from tests.backends.cpu.machines import kernel_names
 from tests.onnx_models import assert_same, make_graph, make_model, node, random, reference
-from tests.passes.rewriting import Weights, everything, graph_of, of_kind, rewritten
+from tests.passes.rewriting import (
+    Weights,
+    assert_alike,
+    everything,
+    graph_of,
+    of_kind,
+    rewritten,
+    run,
+)
 
 FLAG, COUNT, FLOATS = (bool, ()), (np.int64, ()), (np.float32, None)
 
@@ -144,3 +152,22 @@ def test_an_onnx_loop_gets_the_same_kernel_and_one_copy_of_the_weights(storage, 
     assert matmuls(model) == matmuls(flat) * 2
     assert stored.nbytes <= file_of(model).weight_bytes < 1.1 * stored.nbytes
     assert_same(list(model.run(feeds).values()), reference(source, feeds), atol=1e-4)
+
+
+def test_weights_that_a_loop_only_hands_on_are_constants_in_it():
+    def model(x):
+        def body(_, carried):
+            weights, h, offset = carried
+            return constant(True), [weights, ops.matmul(h, weights) + offset, offset], [h]
+
+        return control.loop(constant(3), constant(True), [Weights()(8, 8), x, x * 2], body)
+
+    graph = graph_of(model, (2, 8))
+    weights, last, offset, steps = run(rewritten(graph), [x := random(2, 8)])
+    expected = [x]
+    for _ in range(3):
+        expected.append(expected[-1] @ Weights()(8, 8).value + 2 * x)
+    assert_alike([weights, offset], [Weights()(8, 8).value, 2 * x])
+    assert_alike([steps, last], [np.stack(expected[:-1]), expected[-1]])
+    assert [len(op.carried) for op in nested_of_kind(graph, Loop)] == [1]
+    assert [op.right.value is not None for op in nested_of_kind(graph, Matmul)] == [True]

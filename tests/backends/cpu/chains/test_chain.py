@@ -1,11 +1,14 @@
 """Chains of kernels, run in bands, against ONNX Runtime."""
 
 import random as randomness
+from collections import Counter
+from itertools import pairwise
 
 import numpy as np
 import pytest
 
 import graphkiln
+from graphkiln.runtime.timing import trace
 from tests.backends.cpu.machines import assert_close, compile_variously, kernel_names
 from tests.backends.cpu.templates.test_templates import seeds
 from tests.onnx_models import make_model, node, random, reference
@@ -51,7 +54,7 @@ def test_where_a_thread_joins_a_chain_changes_no_bit(tmp_path):
     weights = {"first": random(64, 256, 3), "second": random(64, 64, 3)}
     turned = [node("Transpose", "given", "x", perm=[0, 2, 1]), *nodes]
     source = make_model(turned, {"given": (np.float32, [1, None, 256])}, ["y"], weights)
-    model = compile_variously(source, 0, LONG_CHAINS, threads=2)
+    model = compile_variously(source, 0, [*LONG_CHAINS, "conv"], threads=2)
     assert any("conv" in name.partition("+")[0] and "+" in name for name in kernel_names(model))
     model.save(tmp_path / "model.kiln")
     alone, shared = (graphkiln.load(tmp_path / "model.kiln", threads=n) for n in (1, 8))
@@ -118,3 +121,44 @@ def test_a_norm_and_two_matmuls_with_a_residual(seed):
     for rows in (333, 1, 20) if seed % 2 else (333,):
         feeds = {"x": random(rows, 40)}
         assert_close(model.run(feeds)["y"], reference(source, feeds)[0])
+
+
+def perceptron(rows, widths):
+    nodes, weights = [], {}
+    for k, shape in enumerate(pairwise(widths)):
+        weights[f"w{k}"] = random(*shape, seed=k) / np.float32(shape[0] ** 0.5)
+        nodes += [node("MatMul", f"x{k},w{k}", f"a{k}"), node("Relu", f"a{k}", f"x{k + 1}")]
+    inputs = {"x0": (np.float32, [*rows, widths[0]])}
+    return make_model(nodes, inputs, [nodes[-1].output[0]], weights)
+
+
+def tiles_of_each(model, x):
+    counts = Counter()
+    for event in trace(model, {"x0": x}):
+        counts[event.kernel] += event.tiles
+    return list(counts.values())
+
+
+def test_open_rows_are_shared_evenly_at_any_size():
+    source = perceptron([1, "length"], (64, 256, 64))
+    model = compile_variously(source, 0, ["links=2 band=64"], threads=2)
+    for length, bands in ((1, 1), (20, 2), (128, 2)):
+        x = random(1, length, 64)
+        assert tiles_of_each(model, x) == [bands]
+        assert_close(model(x), reference(source, {"x0": x})[0])
+
+
+def test_an_open_batch_gets_bands_of_many_rows():
+    model = graphkiln.compile(perceptron(["batch"], (256, 256, 256)), threads=1, use_banks=False)
+    assert all(tiles <= 16 for tiles in tiles_of_each(model, random(256, 256)))
+
+
+def test_an_open_batch_of_a_narrow_layer_has_a_tile_for_each_thread():
+    model = graphkiln.compile(perceptron(["batch"], (100, 100)), threads=2, use_banks=False)
+    assert tiles_of_each(model, random(1, 100)) == [1]
+    assert tiles_of_each(model, random(256, 100))[0] >= 2
+
+
+def test_large_weights_are_not_chained_over_open_rows():
+    model = graphkiln.compile(perceptron([1, "length"], (1024, 2048, 1024)), use_banks=False)
+    assert kernel_names(model) == ["matmul_Nx1024x2048", "matmul_Nx2048x1024"]

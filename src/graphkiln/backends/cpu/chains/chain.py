@@ -8,6 +8,7 @@ both bands share to the front, and computes only the rest.
 
 import itertools
 from collections.abc import Sequence
+from functools import cached_property
 
 from graphkiln.backends.cpu.codegen.unit import KERNEL_NAME, Function, Unit, element_type
 from graphkiln.backends.cpu.template import Region, SourceBounds, Template, aligned
@@ -31,15 +32,24 @@ def bounds(link: Template) -> SourceBounds:
 
 
 class Chain:
+    """A band has at most `band` rows. Open rows make near-equal bands, as many for each thread."""
+
     def __init__(self, links: Sequence[Template], band: int) -> None:
-        self.links, self.band = links, band
-        self.bands = sizes.ceildiv(links[-1].rows, band)
+        self.links, self.band, self.rows = links, band, links[-1].rows
+        self.threads = max(link.context.threads for link in links)
         self.most_rows: list[Size] = [band]
         for link, reader in reversed(list(itertools.pairwise(links))):
             span, length = bounds(reader).source_span(self.most_rows[0]), row_length(link)
             start = bounds(reader).source_range(_ANY_ROW, _ANY_ROW + 1)[0]
             partial_row = 0 if sizes.mod(start, length) == 0 else 1
             self.most_rows.insert(0, sizes.ceildiv(span, length) + partial_row)
+
+    @cached_property
+    def bands(self) -> Size:
+        if isinstance(self.rows, int) or self.threads == 1:
+            return sizes.ceildiv(self.rows, self.band)
+        turns = sizes.ceildiv(self.rows, self.threads * self.band)
+        return sizes.minimum(self.threads * turns, self.rows)
 
     def kept_bytes(self) -> list[Size]:
         """The scratch memory for the rows of each link but the last."""
@@ -60,8 +70,11 @@ class Chain:
         def named(begin: Size, end: Size) -> Range:
             return (code.let("begin", begin), code.let("end", end)) if code else (begin, end)
 
-        rows = self.links[-1].rows
-        result = [named(band * self.band, sizes.minimum((band + 1) * self.band, rows))]
+        if code is None or isinstance(self.rows, int):
+            result = [named(band * self.band, sizes.minimum((band + 1) * self.band, self.rows))]
+        else:
+            rows, bands = code.let("rows", self.rows, 1), code.let("bands", self.bands, 1)
+            result = [named(band * rows // bands, (band + 1) * rows // bands)]
         for link, reader in reversed(list(itertools.pairwise(self.links))):
             begin, end = bounds(reader).source_range(*result[0])
             length = row_length(link)

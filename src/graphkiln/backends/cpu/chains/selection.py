@@ -49,10 +49,19 @@ def link(graph: Graph, templates: Sequence[Template], context: Context) -> list[
             cut = choice.value
             links = run[position : position + cut.links]
             first.outer_choices.append(choice)
-            placed[links[-1]] = Chain(links, cut.band) if cut.links > 1 else links[0]
+            placed[links[-1]] = _chain(links, cut.band) if cut.links > 1 else links[0]
             position += cut.links
             links[-1].ends_chain = position < len(run)
     return [placed[template] for template in templates if template in placed]
+
+
+def _chain(links: Sequence[Template], band: int) -> Chain:
+    """If a typical run has one band for each thread, a larger run does while the cache holds it."""
+    chain, context = Chain(links, band), links[-1].context
+    if isinstance(chain.rows, int) or band * chain.threads < context.estimate(chain.rows):
+        return chain
+    needed = context.estimate(sizes.total(chain.kept_bytes()))
+    return Chain(links, max(band, band * (context.target.l2_bytes // 4) // max(needed, 1)))
 
 
 def _runs(graph: Graph, templates: Sequence[Template], context: Context) -> list[list[Template]]:
@@ -113,7 +122,7 @@ def _bands(links: Sequence[Template], context: Context) -> list[int]:
 def _extra_cycles(chain: Chain, context: Context) -> float:
     """How much longer the links take as a chain than one after another."""
     estimate, threads, target = context.estimate, context.threads, context.target
-    links, bands = chain.links, max(estimate(chain.bands), 1)
+    links, bands = chain.links, max(-(-estimate(chain.rows) // chain.band), 1)
     own_bands = -(-bands // threads)
     share = min(own_bands * chain.band / max(estimate(links[-1].rows), 1), 1)
     apart = sum(link.cycles / threads + _LAUNCH_CYCLES for link in links)
@@ -135,4 +144,8 @@ def _extra_cycles(chain: Chain, context: Context) -> float:
         far = max(evicted(2 * stored, target), _HANDED_OVER if threads > 1 else 0)
         apart += stored * far / FAR_BYTES_PER_CYCLE
         arithmetic += stored * evicted(footprint, target) / FAR_BYTES_PER_CYCLE
-    return elapsed(arithmetic, weights * passes, passes / own_bands) - apart
+    extra = elapsed(arithmetic, weights * passes, passes / own_bands) - apart
+    if not isinstance(chain.rows, int):
+        # At another size, weights that do not stay cached may be read for too few rows at a time.
+        extra += weights * evicted(weights, target) / FAR_BYTES_PER_CYCLE
+    return extra

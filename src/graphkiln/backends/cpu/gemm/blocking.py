@@ -8,7 +8,13 @@ import math
 from dataclasses import dataclass, replace
 from functools import cache
 
-from graphkiln.backends.cpu.costs import FAR_BYTES_PER_CYCLE, elapsed, evicted, units_per_tile
+from graphkiln.backends.cpu.costs import (
+    FAR_BYTES_PER_CYCLE,
+    TILE_CYCLES,
+    elapsed,
+    evicted,
+    units_per_tile,
+)
 from graphkiln.backends.cpu.gemm.micro_kernel import MicroKernel
 from graphkiln.backends.cpu.gemm.panels import Panels
 from graphkiln.backends.cpu.gemm.tiles import MOST_VECTORS, rows_cycles, tallest
@@ -23,6 +29,7 @@ _TILE_OVERHEAD = 200
 # Initialising and storing a register tile takes as long as this many terms.
 _TILE_TERMS = 4
 _MANY_ROWS = 48
+_TILES_FOR_A_THREAD = 4
 _LOSS_ON_MANY_ROWS = 1.2
 
 
@@ -102,6 +109,12 @@ class BlockedTemplate(Template):
         if not isinstance(self.rows, int) and blocking.rows >= problem.rows:
             # A typical run is one block. A larger one is too, for as long as the cache holds it.
             cached_rows = target.l2_bytes // 2 * problem.rows // max(problem.left_bytes, 1)
+            # Unless its panels are too few to share out: then the threads need several blocks.
+            across = -(-context.estimate(self.columns) // split.panels)
+            if context.threads > 1 and across < _TILES_FOR_A_THREAD * context.threads:
+                many = -(-_MANY_ROWS // max(problem.row_height, 1))
+                cycles = block_cycles(problem, target, vectors, many) / max(across, 1)
+                cached_rows = min(cached_rows, many * math.ceil(TILE_CYCLES / max(cycles, 1)))
             self.tile_rows = max(blocking.rows, cached_rows)
         # The best guess's cycles, whatever was chosen, so that no answer reorders later candidates.
         self.cycles = ranked[0].cycles * context.threads

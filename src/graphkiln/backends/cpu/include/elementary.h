@@ -73,8 +73,15 @@ GK_INLINE vf32 gk_exp_in_steps(vf32 x, vf32 last) {
 #define GK_EXP_ZERO (-110.2f)
 
 GK_INLINE vf32 exp_f32(vf32 x) {
+#if GK_LANES == 16
+    /* AVX-512 applies any scale in one step, with the same rounding. */
+    gk_octave octave = gk_split_octave(at_most_f32(x, splat_f32(89)));
+    return __builtin_ia32_scalefps512_mask(gk_exp_near_zero(octave.rest), octave.n, (vf32){0},
+                                           gk_lane_bits(~(x < GK_EXP_ZERO)), GK_CURRENT_ROUNDING);
+#else
     vf32 last = where_f32(x > 0, splat_f32(2), GK_EXP_STEP);
     return gk_exp_in_steps(gk_clamp(x, GK_EXP_ZERO, 89), last);
+#endif
 }
 
 /* For attention: x is at most 0, or NaN. With FMA, ln 2 in one part saves an instruction, and only

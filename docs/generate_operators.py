@@ -85,8 +85,8 @@ names the node, as is an index out of range.
 | A sequence of known length, used at known positions | Costs nothing at run time |
 | A sequence to which a loop appends items of one shape | Grows in place |
 | Any other sequence | Is stored in one padded tensor, which each insertion copies |
-| `DFT` and `STFT` of a fixed length | An FFT in float64 |
-| The same, of an open or prime length | Quadratic time |
+| `DFT` and `STFT` | An FFT in float64, of any length, fixed or open |
+| The same on a GPU, of an open or prime length | Quadratic time |
 
 ## Random operators
 

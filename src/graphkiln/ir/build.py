@@ -117,6 +117,11 @@ def scatter(
     return Tensor(op, base.shape, base.dtype)
 
 
+def fourier(operand: Tensor, axis: int, inverse: bool, bins: Size, parts: int) -> Tensor:
+    shape = (*operand.shape[:axis], bins, *operand.shape[axis + 1 : -1], parts)
+    return Tensor(primitives.Fourier(operand, axis, inverse), shape, operand.dtype)
+
+
 def _with_depth(x: Tensor, depth: Size, what: str) -> Tensor:
     """A size from data gives way to the weights' number, by which they are packed."""
     scope.require_equal(x.shape[-1], depth, what)

@@ -234,6 +234,19 @@ class RoiPool(Op):
 
 
 @dataclass(frozen=True)
+class Fourier(Op):
+    """The discrete Fourier transform along an axis, of float32 or float64, summed in float64.
+
+    The last axis holds a number's real part and, if it has size 2, its imaginary one. The result
+    has as many of the first bins, and of the parts, as its shape has room for.
+    """
+
+    operand: Tensor
+    axis: int
+    inverse: bool
+
+
+@dataclass(frozen=True)
 class Matmul(Op):
     """[*batch, M, K] times [*batch, K, N], or times one [K, N] matrix for the whole batch.
 

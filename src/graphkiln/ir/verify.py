@@ -77,6 +77,10 @@ def _fault(tensor: Tensor, graph: Graph) -> str | None:
             joined = list(op.pieces[0].shape)
             joined[op.axis] = sizes.total(piece.shape[op.axis] for piece in op.pieces)
             return "its pieces do not fill it" if _differ(tuple(joined), tensor.shape) else None
+        case p.Fourier():
+            signals = (x.shape[: op.axis] + x.shape[op.axis + 1 : -1] for x in (tensor, op.operand))
+            wrong = _differ(*signals) or tensor.shape[-1] not in (1, 2)
+            return "its signals do not fit" if wrong or tensor.dtype.itemsize < 4 else None
         case p.Matmul() | p.WeightOnlyMatmul():
             expected = (*op.left.shape[:-1], op.right.shape[-1])
             wrong = _differ(op.left.shape[-1:], op.right.shape[-2:-1])

@@ -21,6 +21,7 @@ _READERS = {
     primitives.Conv: "a convolution",
     primitives.Attention: "attention",
     primitives.Stencil: "a pool or a resize",
+    primitives.Fourier: "a Fourier transform",
     primitives.Scan: "a scan",
     primitives.Sort: "a sort",
     primitives.Scatter: "a scatter",

@@ -15,6 +15,7 @@ from graphkiln.backends.cpu.gemm.template import Gemm
 from graphkiln.backends.cpu.template import Region, Template
 from graphkiln.backends.cpu.templates.conv_algorithms import convolution
 from graphkiln.backends.cpu.templates.flash_attention import FlashAttention
+from graphkiln.backends.cpu.templates.fourier import Fourier
 from graphkiln.backends.cpu.templates.loops import Loops
 from graphkiln.backends.cpu.templates.matmul import Matmul
 from graphkiln.backends.cpu.templates.matvec import matmul
@@ -42,6 +43,7 @@ _TEMPLATES: dict[type[primitives.Op], Callable[[Group, Context], Template]] = {
     primitives.WeightOnlyMatmul: Matmul,
     primitives.Attention: FlashAttention,
     primitives.Stencil: stencil,
+    primitives.Fourier: Fourier,
     primitives.Scan: Scan,
     primitives.Sort: Sort,
     primitives.Scatter: Scatter,

@@ -5,6 +5,7 @@ from dataclasses import replace
 from functools import partial
 
 from graphkiln import ops
+from graphkiln.backends.cuda.fourier import stockham
 from graphkiln.ir import build, control, expr, scope
 from graphkiln.ir import primitives as p
 from graphkiln.ir.addressing import unflatten
@@ -23,6 +24,8 @@ def decompose(graph: Graph) -> None:
             match op := tensor.op:
                 case p.NonZero():
                     tensor.become(_nonzero(op, tensor.shape))
+                case p.Fourier():
+                    tensor.op = p.Map(stockham(tensor, op))
                 case p.Nms():
                     tensor.become(_nms(op, tensor.shape))
                 case p.RoiPool():

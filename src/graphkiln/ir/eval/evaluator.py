@@ -110,6 +110,8 @@ class Evaluator:
                 return self._grid(tensor.shape).full(op.formula(tensor.indices[-1]))
             case p.Scatter():
                 return self._scatter(op)
+            case p.Fourier():
+                return _fourier(values[op.operand], op, self.shape(tensor.shape))
             case p.Matmul():
                 left, right = (np.asarray(values[x], tensor.dtype) for x in (op.left, op.right))
                 return np.matmul(left, right).astype(tensor.dtype)
@@ -219,6 +221,15 @@ class Evaluator:
             np.array([step[k] for step in steps], x.dtype).reshape(len(steps), *self.shape(x.shape))
             for k, x in enumerate(op.body.outputs[1 + len(carried) :])
         ]
+
+
+def _fourier(array: Array, op: p.Fourier, shape: Sequence[int]) -> Array:
+    numbers = array[..., 0].astype(np.complex128)
+    numbers.imag = array[..., 1] if array.shape[-1] == 2 else 0
+    if numbers.size:
+        numbers = (np.fft.ifft if op.inverse else np.fft.fft)(numbers, axis=op.axis)
+    parts = np.stack([numbers.real, numbers.imag], -1)
+    return parts[tuple(map(slice, shape))].astype(array.dtype)
 
 
 def _scan(array: Array, op: p.Scan) -> Array:

@@ -47,7 +47,7 @@ def _nonzero(op: p.NonZero, shape: Shape) -> Tensor:
         return chosen
 
     return build.scatter(
-        ops.full(shape, 0, INT64),
+        tabulate(shape, lambda *_: expr.const(0, INT64)),
         (shape[0], *op.mask.shape),
         lambda axis, i: [axis, build.clamped_index(running[i] - 1, shape[1])],
         coordinate,

@@ -240,6 +240,7 @@ def test_a_long_sort_merges_runs(open_axes):
 def test_primitives_without_a_kernel_are_decomposed():
     nodes = [
         node("NonMaxSuppression", "boxes,scores,most,overlap,least", "taken"),
+        node("NonZero", "empty", "nowhere"),
         node("Squeeze", "boxes", "regions"),
         node("RoiAlign", "x,regions,images", "pooled", output_height=2, output_width=2),
     ]
@@ -247,7 +248,8 @@ def test_primitives_without_a_kernel_are_decomposed():
     feeds = {"boxes": corners, "scores": random(1, 2, 9), "x": random(1, 3, 6, 6)}
     constants = {"most": [4], "overlap": np.float32([0.1]), "least": np.float32([-0.5])}
     constants["images"] = np.zeros(9, np.int64)
-    check(make_model(nodes, feeds, ["taken", "pooled"], constants), feeds, 0)
+    feeds["empty"] = random(0, 3)
+    check(make_model(nodes, feeds, ["taken", "nowhere", "pooled"], constants), feeds, 0)
 
 
 @pytest.mark.parametrize("name", ["append", "update"])

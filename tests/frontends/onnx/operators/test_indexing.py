@@ -217,6 +217,7 @@ def test_model_still_runs_after_an_index_out_of_range():
     (variant("ReverseSequence", X, np.array([-1, 1, 1])), "out of range"),
     (variant("Compress", X[0], np.ones(4, bool), axis=0), "out of range"),
     (variant("TopK", X, [6], outputs=2), "top 6 of 5"),
+    (variant("CumSum", X, [0, 1]), "axis"),
     (variant("Range", 0, 5, 0), "cannot be 0"),
     (variant("ConstantOfShape", [2, -1]), "the size -1"),
     (variant("Constant", value_string="a"), "string"),

@@ -10,13 +10,13 @@ from graphkiln.ir.tensor import Tensor, constant
 
 @converts("CumSum", since=11)
 def cumulative_sum(x: Tensor, axis: Tensor, *, exclusive: int = 0, reverse: int = 0) -> Tensor:
-    (along,) = ints_argument(axis, "axis")
+    (along,) = ints_argument(ops.as_scalar(axis, "axis"), "axis")
     return ops.cumulative("add", x, along, bool(exclusive), bool(reverse))
 
 
 @converts("CumProd", since=26)
 def cumulative_product(x: Tensor, axis: Tensor, *, exclusive: int = 0, reverse: int = 0) -> Tensor:
-    (along,) = ints_argument(axis, "axis")
+    (along,) = ints_argument(ops.as_scalar(axis, "axis"), "axis")
     return ops.cumulative("mul", x, along, bool(exclusive), bool(reverse))
 
 

@@ -18,6 +18,7 @@ from graphkiln.decisions import Decisions
 from graphkiln.ir.dtypes import BOOL, FLOAT32, INT32, short_name
 from graphkiln.ir.estimate import Estimate
 from graphkiln.ir.graph import Graph
+from graphkiln.passes.lower.channels_first import keep_channels_first
 from graphkiln.passes.lower.channels_last import put_channels_last
 from graphkiln.passes.lower.few_filters import spread_taps
 from graphkiln.passes.lower.stencils import find_stencils
@@ -46,6 +47,7 @@ class CpuBackend(Backend[Target]):
         if not self.options.optimize:
             return ()
         return [
+            ("channels_first", keep_channels_first),
             ("stencils", find_stencils),
             ("channels_last", put_channels_last),
             ("few_filters", spread_taps),

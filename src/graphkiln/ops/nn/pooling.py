@@ -2,11 +2,12 @@
 
 import math
 from collections.abc import Callable, Sequence
+from typing import TypeAlias
 
 from graphkiln.errors import InputError
-from graphkiln.ir import build, expr, scope, sizes
-from graphkiln.ir.addressing import flatten, unflatten
-from graphkiln.ir.dtypes import DType
+from graphkiln.ir import build, dtypes, expr, scope, sizes
+from graphkiln.ir.addressing import address, dense_strides, flatten
+from graphkiln.ir.dtypes import INT32, INT64, DType
 from graphkiln.ir.expr import Combine, Expr
 from graphkiln.ir.sizes import Shape, Size
 from graphkiln.ir.tensor import Tensor, apply, tabulate
@@ -16,19 +17,20 @@ from graphkiln.ops.precision import widened
 from graphkiln.ops.reductions import attains, require_order
 from graphkiln.ops.views import require_shape
 
+# From the result's indices, a tap's place in its window, and the element there.
+_Term: TypeAlias = Callable[[Shape, Shape, Expr], Expr]
 
-def _slide(
-    combine: Combine, x: Tensor, windows: Sequence[Window], term: Callable[[Shape, Shape], Expr]
-) -> Tensor:
-    """Combine `term(result's indices, indices in x)` over each window, leaving out the padding."""
+
+def _slide(combine: Combine, x: Tensor, windows: Sequence[Window], term: _Term) -> Tensor:
+    """Combine a term over each window, leaving out the padding."""
     spatial = spatial_shape(x, windows)
     counts = [window.count(extent) for window, extent in zip(windows, spatial, strict=True)]
     reached = list(map(Window.taps_inside, windows, spatial, counts))
 
-    def at_tap(at: Shape, taps: Shape) -> Expr:
-        axes = zip(windows, at[2:], reached, taps, strict=True)
-        source = [window.position(i, first + tap) for window, i, (first, _), tap in axes]
-        value = term(at, (*at[:2], *source))
+    def at_tap(at: Shape, point: Shape) -> Expr:
+        taps = tuple(first + k for (first, _), k in zip(reached, point, strict=True))
+        source = list(map(Window.position, windows, at[2:], taps))
+        value = term(at, taps, x[*at[:2], *source])
         nothing = expr.identity_of(combine, value.dtype)
         return expr.guarded(expr.inside(source, spatial), value, nothing)
 
@@ -36,7 +38,7 @@ def _slide(
 
 
 def _pool(combine: Combine, x: Tensor, windows: Sequence[Window]) -> Tensor:
-    return _slide(combine, x, windows, lambda _, source: x[source])
+    return _slide(combine, x, windows, lambda at, taps, element: element)
 
 
 def max_pool(x: Tensor, windows: Sequence[Window]) -> Tensor:
@@ -49,20 +51,27 @@ def max_pool_indices(x: Tensor, windows: Sequence[Window], column_major: bool = 
     With `column_major`, the spatial axes are flattened in reverse order.
     """
     largest, spatial = max_pool(x, windows), x.shape[2:]
-    plane = sizes.product(spatial)
+    plane, extents = sizes.product(spatial), [window.taps for window in windows]
+    # Taps are numbered within their window, so the numbers are small, and alike in all windows.
+    dtype = INT32 if math.prod(extents) <= dtypes.highest(INT32) else INT64
 
-    def offset(at: Shape, source: Shape) -> Expr:
-        here = expr.size_value(flatten(source[2:], spatial))
-        return expr.where(attains(x[source], largest[at]), here, plane)
+    def number(at: Shape, taps: Shape, element: Expr) -> Expr:
+        here = expr.size_value(flatten(taps, extents), dtype)
+        return expr.where(attains(element, largest[at]), here, dtypes.highest(dtype))
 
-    first = _slide("min", x, windows, offset)
+    first = _slide("min", x, windows, number)
+    steps = dense_strides(spatial[::-1])[::-1] if column_major else dense_strides(spatial)
 
     def index(*at: Size) -> Expr:
-        start = flatten(at[:2], x.shape[:2]) * plane
-        if not column_major:
-            return expr.call("min", first[at], sizes.maximum(plane - 1, 0)) + start
-        inside = unflatten(build.clamped_index(first[at], plane), spatial)
-        return expr.size_value(start + flatten(inside[::-1], spatial[::-1]))
+        offset = expr.size_value(
+            address([w.position(i, 0) for w, i in zip(windows, at[2:], strict=True)], steps)
+        )
+        for window, inner, step in zip(windows, dense_strides(extents), steps, strict=True):
+            tap = expr.call("fmod", first[at] / inner, window.taps)
+            offset = offset + expr.cast(tap, INT64) * (window.dilation * step)
+        # A dilated window may hold nothing but padding.
+        inside = expr.call("max", expr.call("min", offset, plane - 1), 0)
+        return inside + flatten(at[:2], x.shape[:2]) * plane
 
     return tabulate(first.shape, index)
 

@@ -23,6 +23,8 @@ from graphkiln.plan.groups import Group
 
 # From this many pixels on, tiles stay within a line, where their addresses need no division.
 _LONG_LINE = 24
+# A group reads a short run of each pixel, which the cache neither prefetches nor keeps well.
+_GROUP_TAP_CYCLES = 6
 
 
 class Convolution(Gemm):
@@ -100,6 +102,8 @@ class Convolution(Gemm):
             estimate(op.image.size), estimate(pixels * sizes.product(window) * depth) * op.groups
         )
         staging = 3 * read / context.lanes if self.is_staged else 0
+        if op.groups > 1:
+            staging += estimate(pixels * sizes.product(window)) * op.groups * _GROUP_TAP_CYCLES
         self.configure(operands, row_height, read * micro_kernel.left.itemsize, staging)
         self.title = self.titled(*window, depth, filters, at=spatial)
         if self.lines.can_chain:

@@ -1,0 +1,94 @@
+"""Computes a shallow convolution channels-first, where that is the form in which it is wanted.
+
+With few terms, transposing the result takes as long as computing it. As a matmul of the weights by
+the image's windows (im2col), it has the pixels across the lanes, and needs no transpose.
+"""
+
+from collections.abc import Mapping, Sequence
+
+from graphkiln.decisions import Decisions
+from graphkiln.ir import build, expr, scope, sizes
+from graphkiln.ir.access import reads_in_step, viewed
+from graphkiln.ir.dtypes import FLOAT32
+from graphkiln.ir.estimate import Estimate
+from graphkiln.ir.expr import Expr
+from graphkiln.ir.graph import Graph
+from graphkiln.ir.primitives import Conv, Input
+from graphkiln.ir.sizes import Size
+from graphkiln.ir.tensor import Tensor, constant, tabulate
+from graphkiln.passes.lower.layout import assign_layouts
+from graphkiln.passes.simplify.views import compose_views
+
+_MOST_TERMS = 64
+_FEW_PIXELS = 255
+
+
+def keep_channels_first(graph: Graph) -> None:
+    users, estimate = graph.users(), Estimate.of(graph)
+    found = [
+        tensor
+        for tensor in users
+        if _is_shallow(tensor) and _ends_channels_first(tensor, users, graph.outputs)
+        if not sizes.at_most(sizes.product(tensor.shape[1:-1]), _FEW_PIXELS)
+    ]
+    for tensor in found:
+        with scope.origin(*tensor.nodes):
+            tensor.become(_by_im2col(tensor))
+    if found:
+        compose_views(graph)
+        assign_layouts(graph, estimate, Decisions(()))
+        compose_views(graph)
+
+
+def _is_shallow(tensor: Tensor) -> bool:
+    """Its windows, written out, must also be small beside its result."""
+    op = tensor.op
+    if not isinstance(op, Conv) or op.groups > 1 or tensor.dtype != FLOAT32:
+        return False
+    if (weights := op.weights.value) is None or weights.size == 0:
+        return False
+    image = viewed(op.image)
+    is_given = isinstance((image.tensor if image else op.image).op, Input)
+    is_planar = op.image.shape[-1] == 1 or (
+        image is not None and op.image.indices[-1] not in sizes.free_of(image.indices[-1])
+    )
+    filters = weights.shape[-1]
+    terms, is_pointwise = weights.size // filters, {*weights.shape[:-2], *op.strides} == {1}
+    most = filters if is_pointwise else filters // 2
+    return is_given and is_planar and terms <= min(most, _MOST_TERMS)
+
+
+def _ends_channels_first(
+    tensor: Tensor, users: Mapping[Tensor, list[Tensor]], outputs: Sequence[Tensor]
+) -> bool:
+    """Whether only element-wise maps lie between it and an output that is their transpose."""
+    end, order = tensor, [0, tensor.rank - 1, *range(1, tensor.rank - 1)]
+    while len(users[end]) == 1 and end not in outputs:
+        (reader,) = users[end]
+        if reader.shape == end.shape and reads_in_step(reader, end):
+            end = reader
+            continue
+        turned = end.transpose(order)
+        return reader in outputs and (reader.shape, reader.op) == (turned.shape, turned.op)
+    return False
+
+
+def _by_im2col(tensor: Tensor) -> Tensor:
+    op, (batch, *spatial, filters) = tensor.op, tensor.shape
+    assert isinstance(op, Conv)
+    assert op.weights.value is not None
+    *window, depth, _ = op.weights.shape
+    rank, terms = len(window), sizes.product((*window, depth))
+
+    def element(image: Size, *at: Size) -> Expr:
+        axes = zip(at[-rank:], op.strides, at[:rank], op.dilations, op.padding, strict=True)
+        source = [i * stride + tap * step - before for i, stride, tap, step, before in axes]
+        inside = expr.inside(source, op.image.shape[1:-1])
+        return expr.guarded(inside, op.image[image, *source, at[rank]], 0)
+
+    windows = tabulate((batch, *window, depth, *spatial), element)
+    columns = windows.reshape((batch, terms, sizes.product(spatial)))
+    weights = constant(op.weights.value.reshape(-1, op.weights.value.shape[-1]).T.copy())
+    left = tabulate((batch, filters, terms), lambda _, *at: weights[at])
+    product = build.matmul(left, columns).reshape((batch, filters, *spatial))
+    return product.transpose([0, *range(2, rank + 2), 1])

@@ -10,7 +10,7 @@ from graphkiln.backends.common.listing import Listing
 from graphkiln.backends.common.statistics import arenas_of, describe_plan
 from graphkiln.backends.cpu.chains.chain import Chain
 from graphkiln.backends.cpu.chains.selection import link
-from graphkiln.backends.cpu.context import Context
+from graphkiln.backends.cpu.context import Context, Routine
 from graphkiln.backends.cpu.driver.entry import BucketPlan, write_entry
 from graphkiln.backends.cpu.kernels import CpuKernel, templates_for, write_kernel
 from graphkiln.backends.cpu.template import Template
@@ -41,6 +41,8 @@ _CHARACTERS_IN_A_LARGE_FILE = 100_000
 _FEWEST_FILES = 6
 _STREAMS_FOR_A_THREAD = 2
 
+_Compiled = CpuKernel | Routine
+
 
 class CpuBackend(Backend[Target]):
     def passes(self) -> Sequence[Pass]:
@@ -62,7 +64,9 @@ class CpuBackend(Backend[Target]):
         kernels = {x.kernel.function: x.kernel for x in tasks if isinstance(x.kernel, CpuKernel)}
         listing = Listing()
         entry = write_entry(plans, self.open_sizes, list(kernels), listing)
-        sources = [_source_file(batch, target) for batch in self._batches(kernels.values())]
+        routines = {name: x for plan in plans for name, x in plan.context.routines.items()}
+        batches = self._batches([*kernels.values(), *routines.values()])
+        sources = [_source_file(batch, target) for batch in batches]
         sources.append(CSource("model.c", entry, optimize=False))
         general, context = plans[0].plan, plans[0].context
 
@@ -85,10 +89,13 @@ class CpuBackend(Backend[Target]):
     def runtimes(self) -> Mapping[str, bytes]:
         return {runtime_key(x.os, x.arch): build_runtime(x.arch) for x in self.targets}
 
-    def _batches(self, kernels: Collection[CpuKernel]) -> list[list[CpuKernel]]:
+    def _batches(self, kernels: Collection[_Compiled]) -> list[list[_Compiled]]:
+        share = 0 if self.incremental else sum(len(x.text) for x in kernels) // _FEWEST_FILES
+
+    def _batches(self, kernels: Collection[_Compiled]) -> list[list[_Compiled]]:
         share = 0 if self.incremental else sum(len(x.text) for x in kernels) // _FEWEST_FILES
         limit, room = max(min(share, _CHARACTERS_IN_A_LARGE_FILE), _CHARACTERS_IN_A_FILE), 0
-        files: list[list[CpuKernel]] = []
+        files: list[list[_Compiled]] = []
         for kernel in sorted(kernels, key=lambda x: (len(x.text), x.function)):
             if len(kernel.text) > room:
                 files.append([])
@@ -132,7 +139,7 @@ class CpuBackend(Backend[Target]):
         return BucketPlan(bucket.sizes, planner.plan(graph), context)
 
 
-def _source_file(kernels: Sequence[CpuKernel], target: Target) -> CSource:
+def _source_file(kernels: Sequence[_Compiled], target: Target) -> CSource:
     body = "\n\n".join(kernel.text for kernel in kernels)
     lines = [f"#define GK_LANES {target.vector_bytes // 4}"]
     dtypes = {dtype for kernel in kernels for dtype in kernel.dtypes} - _BUILT_IN_DTYPES

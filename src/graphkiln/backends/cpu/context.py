@@ -22,6 +22,16 @@ class Buffer(BaseBuffer):
         self.source = source
 
 
+@dataclass(frozen=True)
+class Routine:
+    """A C function that kernels share, with the headers and the dtypes that it needs."""
+
+    function: str
+    text: str
+    headers: frozenset[str]
+    dtypes: frozenset[DType]
+
+
 @dataclass(kw_only=True)
 class Context(BaseContext):
     target: Target
@@ -32,6 +42,7 @@ class Context(BaseContext):
     shares_weights: bool = False
     # The results that threads share out by columns rather than by rows.
     split_by_columns: set[Tensor] = field(default_factory=set)
+    routines: dict[str, Routine] = field(default_factory=dict)
     _buffers: dict[Tensor, Buffer] = field(default_factory=dict)
     _offsets: dict[Tensor, int] = field(default_factory=dict)
 

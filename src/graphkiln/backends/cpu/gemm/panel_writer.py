@@ -16,7 +16,6 @@ from graphkiln.ir.addressing import affine
 from graphkiln.ir.dtypes import short_name
 from graphkiln.ir.sizes import Size
 
-_FEW_ROWS = 4
 _MOST_STREAMS = 12
 _PAGE = 4096
 _RANGE_OF_SIZES = 8
@@ -84,7 +83,7 @@ class PanelWriter:
         if gemm.slice and len(loops) == 1 and isinstance(gemm.loops[0].extent, int):
             divisor = math.gcd(gemm.slice, gemm.loops[0].extent)
 
-        def tile_at(row: Size, height: int) -> None:
+        def tile_at(row: Size, height: Size) -> None:
             def left(r: Size) -> str:
                 code.define(gemm.operands.row, "left_row", row + r)
                 return f"{self.left} + {code.size(gemm.operands.address)} + {code.size(offset)}"
@@ -98,13 +97,19 @@ class PanelWriter:
                 offset = code.size(r * self.width + v * self.lanes)
                 return f"load_{name}({spilled(row)} + {offset})"
 
-            tile, biases = Tile(height, self.tile.vectors), code.fresh("biases")
+            tile = tiles.tile_of(height, self.tile.vectors, self.rows[1] - self.rows[0])
+            biases = code.fresh("biases")
             if gemm.bias is not None:
                 code.line(f"{vector_type(self.dtype)} {biases}[{tile.vectors}];")
                 for vector in self._each_vector():
                     code.line(f"{biases}[{vector}] = {self.values.value(gemm.bias)};")
-            streams = self._streams(loops, panel, divisor, height)
-            prefetches = [*prefetch, *self._prefetch_results(row + height)] if streams == 1 else []
+            is_edge = not isinstance(tile, Tile)
+            streams = self._streams(
+                loops, panel, divisor, tile.height if isinstance(tile, Tile) else 1
+            )
+            prefetches = prefetch if is_edge else []
+            if streams == 1 and not is_edge:
+                prefetches = [*prefetch, *self._prefetch_results(row + height)]
             sums = tiles.multiply(
                 code,
                 gemm.micro_kernel,
@@ -121,10 +126,12 @@ class PanelWriter:
             if resumed and gemm.is_long:
                 with code.block(f"if ({resumed})"), tiles.each_sum(code, tile) as (r, v):
                     code.line(f"{sums}[{r}][{v}] += {so_far(r, v)};")
-            if gemm.in_registers:
+            if not gemm.in_registers:
+                tiles.spill(code, self.dtype, tile, sums, spilled(row), self.width)
+            elif isinstance(tile, Tile):
                 self._finish_in_registers(row, tile, sums)
             else:
-                tiles.spill(code, self.dtype, tile, sums, spilled(row), self.width)
+                self._finish_from_memory(row, height, f"({element_type(self.dtype)} *){sums}")
 
         def finish(row: Size, height: Size) -> None:
             with code.block(when_complete):
@@ -134,13 +141,13 @@ class PanelWriter:
         then = None if gemm.in_registers else finish
         if gemm.operands.line is None:
             known = [x * scale for x in counts] if counts and isinstance(scale, int) else None
-            tiles.over_rows(code, self.rows, known, self.tile.height, tile_at, then)
+            tiles.over_rows(code, self.rows, known, self.tile.height, tile_at, then, edge=tile_at)
             return
         with code.loop("line", *self.region.rows) as line:
             code.define(gemm.operands.line, "at", line)
             self.rows_before = (line - self.region.rows[0]) * scale
             known = [scale] if isinstance(scale, int) else None
-            tiles.over_rows(code, (0, scale), known, self.tile.height, tile_at, then)
+            tiles.over_rows(code, (0, scale), known, self.tile.height, tile_at, then, edge=tile_at)
 
     def _streams(
         self, loops: Sequence[Terms], panel: Slice, divisor: int | None, height: int
@@ -148,7 +155,7 @@ class PanelWriter:
         """With few rows a GEMM is memory-bound. The hardware prefetcher follows each page on its
         own, so reading a panel as several streams gets more bandwidth."""
         gemm, terms = self.gemm, divisor or loops[0].extent
-        few = height <= _FEW_ROWS and gemm.operands.line is None and not self.region.shifts
+        few = height <= tiles.FEW_ROWS and gemm.operands.line is None and not self.region.shifts
         if isinstance(rows := gemm.rows * gemm.row_height, int):
             few = rows <= self.tile.height
         if not few or panel.stored != panel.address or loops[1:] or not isinstance(terms, int):

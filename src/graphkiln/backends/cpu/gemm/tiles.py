@@ -7,9 +7,12 @@ panel: for each term of the sum, the tile's columns side by side.
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from functools import partial
 from typing import TypeAlias
 
 from graphkiln.backends.cpu.codegen.unit import Function, element_type, vector_type
+from graphkiln.backends.cpu.gemm import edge_tiles
+from graphkiln.backends.cpu.gemm.edge_tiles import Ahead, EdgeTile, Steps
 from graphkiln.backends.cpu.gemm.micro_kernel import MicroKernel
 from graphkiln.backends.cpu.gemm.panels import STRIP, Strips
 from graphkiln.ir import sizes
@@ -19,6 +22,8 @@ from graphkiln.targets import Target
 
 CACHE_LINE = 64
 MOST_VECTORS = 6
+# With so few rows a GEMM is bound by memory.
+FEW_ROWS = 4
 # Rows that lie a multiple of 4 KiB apart share a set of the first-level cache, which has 8 ways.
 _MOST_ROWS = 8
 _MOST_UNROLLED_FMAS = 48
@@ -40,6 +45,10 @@ class Terms:
 
 # Writes the prefetches of one turn of the innermost loop, given its first term and how many it has.
 Prefetch: TypeAlias = Callable[[Size, int], None]
+
+
+def tile_of(height: Size, vectors: int, rows: Size = 0) -> Tile | EdgeTile:
+    return Tile(height, vectors) if isinstance(height, int) else EdgeTile(height, vectors, rows)
 
 
 def tallest(target: Target, micro_kernel: MicroKernel, vectors: int) -> Tile:
@@ -101,29 +110,68 @@ def over_rows(
     most: int,
     body: Callable[[Size, int], None],
     then: Callable[[Size, Size], None] | None = None,
+    *,
+    edge: Callable[[Size, Size], None] | None = None,
 ) -> None:
     """Cover some rows with near-equal tiles. `counts` are the numbers of rows that can occur.
 
     `body` takes a first row and a height, and is written once for each height; `then` once for all.
+    Without `counts`, an `edge` is written once for all heights but the tallest: see `EdgeTile`.
     """
-    if counts is None:
-        heights = {most, most - 1, min(4, most), min(2, most), 1} - {0}
-    else:
-        heights = {height for count in counts for height in _heights(count, most)} or {1}
     row_name, height_name = code.fresh("row"), code.fresh("height")
     start, stop = map(code.size, rows)
     bounds = f"int64_t {row_name} = {start}, {height_name}; {row_name} < {stop}"
     with code.block(f"for ({bounds}; {row_name} += {height_name})"):
-        row = code.symbol(row_name)
-        if len(heights) > 1:
-            code.line(f"{height_name} = gk_next_height({stop} - {row_name}, {most});")
-        for height in sorted(heights, reverse=True):
-            test = "" if height == min(heights) else f"if ({height_name} >= {height})"
-            with code.block(test if height == max(heights) else f"else {test}".strip()):
-                code.line(f"{height_name} = {height};")
-                body(row, height)
+        row, left = code.symbol(row_name), f"{stop} - {row_name}"
+        if counts is None and edge:
+            # A very low tile cannot hide the latency of its sums, so the last two share their rows.
+            left = code.declare("int64_t", "rows_left", left)
+            uneven = f"{left} > {most} && {left} < {most + most // 2}"
+            code.line(f"{height_name} = {uneven} ? ({left} + 1) / 2 : gk_min({left}, {most});")
+            with code.block(f"if ({height_name} == {most})"):
+                body(row, most)
+            if most > 1:
+                with code.block("else"):
+                    edge(row, sizes.minimum(code.symbol(height_name, 1), most - 1))
+        else:
+            heights = {most, most - 1, min(4, most), min(2, most), 1} - {0}
+            if counts is not None:
+                heights = {height for count in counts for height in _heights(count, most)} or {1}
+            if len(heights) > 1:
+                code.line(f"{height_name} = gk_next_height({left}, {most});")
+            for height in sorted(heights, reverse=True):
+                test = "" if height == min(heights) else f"if ({height_name} >= {height})"
+                with code.block(test if height == max(heights) else f"else {test}".strip()):
+                    code.line(f"{height_name} = {height};")
+                    body(row, height)
         if then:
             then(row, code.symbol(height_name, 1))
+
+
+@dataclass(frozen=True)
+class _PanelPrefetch:
+    """`pointer` moves on by `term_bytes` for each term: a pass's share of `row_bytes`."""
+
+    code: Function
+    pointer: str
+    offsets: Sequence[Size]
+    term_bytes: Size
+    row_bytes: int
+    typical_passes: int
+
+    def __call__(self, first: Size, terms: int) -> None:
+        code, count = self.code, -(-self.row_bytes * terms // (self.typical_passes * CACHE_LINE))
+        step = sizes.minimum(sizes.ceildiv(self.term_bytes * terms, count), CACHE_LINE)
+        for _ in range(count):
+            for offset in self.offsets:
+                code.line(f"GK_PREFETCH({self.pointer} + {code.size(offset)});")
+            code.line(f"{self.pointer} += {code.size(step)};")
+
+    def for_routine(self) -> Ahead:
+        if self.offsets[1:]:
+            return Ahead(self.pointer, len(self.offsets), self.offsets[1], self.term_bytes)
+        lines = -(-self.row_bytes // CACHE_LINE)
+        return Ahead(self.pointer, lines, sizes.ceildiv(self.term_bytes, lines), self.term_bytes)
 
 
 def prefetch_panel(
@@ -136,20 +184,11 @@ def prefetch_panel(
 ) -> Prefetch:
     """Prefetch the next panel, a share in each of the `passes` through the current one.
 
-    With several `offsets` in bytes, there is such a panel at each.
+    With several evenly spaced `offsets` in bytes, there is such a panel at each.
     """
     pointer = code.declare("const char *", "ahead", f"(const char *)({address})")
     term_bytes = code.let("ahead_bytes", sizes.ceildiv(row_bytes, passes))
-
-    def emit(first: Size, terms: int) -> None:
-        count = -(-row_bytes * terms // (typical_passes * CACHE_LINE))
-        step = sizes.minimum(sizes.ceildiv(term_bytes * terms, count), CACHE_LINE)
-        for _ in range(count):
-            for offset in offsets:
-                code.line(f"GK_PREFETCH({pointer} + {code.size(offset)});")
-            code.line(f"{pointer} += {code.size(step)};")
-
-    return emit
+    return _PanelPrefetch(code, pointer, offsets, term_bytes, row_bytes, typical_passes)
 
 
 def prefetch_rows(
@@ -172,9 +211,9 @@ def prefetch_rows(
 
 
 @contextmanager
-def each_sum(code: Function, tile: Tile) -> Iterator[tuple[Size, Size]]:
+def each_sum(code: Function, tile: Tile | EdgeTile) -> Iterator[tuple[Size, Size]]:
     with (
-        code.loop("r", 0, tile.height, unroll=True) as row,
+        code.loop("r", 0, tile.height, unroll=isinstance(tile, Tile)) as row,
         code.loop("v", 0, tile.vectors, unroll=True) as vector,
     ):
         yield row, vector
@@ -183,7 +222,7 @@ def each_sum(code: Function, tile: Tile) -> Iterator[tuple[Size, Size]]:
 def multiply(
     code: Function,
     micro_kernel: MicroKernel,
-    tile: Tile,
+    tile: Tile | EdgeTile,
     *,
     left: Callable[[Size], str],
     loops: Sequence[Terms],
@@ -207,13 +246,34 @@ def multiply(
         code.unit.extensions.update(filter(None, [micro_kernel.extension]))
     name, vector, lanes = short_name(dtype), vector_type(dtype), code.context.lanes
     sums, rows = code.fresh("sums"), code.fresh("left")
-    code.line(f"{vector} {sums}[{tile.height}][{tile.vectors}];")
+    most = tile.height if isinstance(tile, Tile) else tile.most
+    code.line(f"{vector} {sums}[{most}][{tile.vectors}];")
     with each_sum(code, tile) as (r, v):
         code.line(f"{sums}[{r}][{v}] = {start(r, v) if start else f'splat_{name}(0)'};")
-    code.line(f"const {element_type(micro_kernel.left)} *{rows}[{tile.height}];")
-    with code.loop("r", 0, tile.height, unroll=True) as r:
+    code.line(f"const {element_type(micro_kernel.left)} *{rows}[{most}];")
+    with code.loop("r", 0, tile.height, unroll=isinstance(tile, Tile)) as r:
         code.line(f"{rows}[{r}] = {left(r)};")
     right = code.declare(f"const {element_type(micro_kernel.panel)} *", "right", panel)
+    width, apart = (STRIP, strips.apart) if strips else (tile.vectors * lanes, 0)
+    if isinstance(tile, EdgeTile):
+        call = partial(
+            edge_tiles.accumulate,
+            code,
+            micro_kernel,
+            tile,
+            sums=sums,
+            rows=rows,
+            panel=right,
+            strips_apart=apart or STRIP,
+        )
+        if streams > 1:
+            with code.block(f"if ({code.size(tile.rows)} <= {FEW_ROWS})"):
+                call(loops=_in_streams(loops[0], width, streams))
+        # The other prefetches are for the rows that follow, and an edge has few.
+        ahead = (x.for_routine() for x in prefetches if isinstance(x, _PanelPrefetch))
+        with code.block("else" if streams > 1 else ""):
+            call(loops=_in_order(loops, width), ahead=next(ahead, None))
+        return sums
     *outer, last = loops
     unrolled = _unrolling(unroll_within or last.extent, tile) if streams == 1 else 1
     with ExitStack() as nest:
@@ -228,7 +288,6 @@ def multiply(
             prefetch(first, unrolled)
         term = first + nest.enter_context(code.loop("u", 0, unrolled, unroll=True))
         row = code.declare(f"const {element_type(micro_kernel.panel)} *", "panel_row", right)
-        width, apart = (STRIP, strips.apart) if strips else (tile.vectors * lanes, 0)
         code.line(f"{right} += {width};")
         skipped = part * nest.enter_context(code.loop("part", 0, streams, unroll=True))
         offset += (term + skipped) * last.stride
@@ -247,6 +306,16 @@ def multiply(
     return sums
 
 
+def _in_order(loops: Sequence[Terms], width: int) -> list[Steps]:
+    inner = (sizes.product(x.extent for x in loops[k + 1 :]) for k in range(len(loops)))
+    return [Steps(x.extent, x.stride, n * width) for x, n in zip(loops, inner, strict=True)]
+
+
+def _in_streams(loop: Terms, width: int, streams: int) -> list[Steps]:
+    part = loop.extent // streams
+    return [Steps(part, loop.stride, width), Steps(streams, part * loop.stride, part * width)]
+
+
 def _unrolling(extent: Size, tile: Tile) -> int:
     if not isinstance(extent, int):
         return 1
@@ -256,7 +325,9 @@ def _unrolling(extent: Size, tile: Tile) -> int:
     return next(count for count in (4, 2, 1) if count <= most and extent % count == 0)
 
 
-def spill(code: Function, dtype: DType, tile: Tile, sums: str, to: str, row_stride: Size) -> None:
+def spill(
+    code: Function, dtype: DType, tile: Tile | EdgeTile, sums: str, to: str, row_stride: Size
+) -> None:
     with each_sum(code, tile) as (r, v):
         offset = code.size(r * row_stride + v * code.context.lanes)
         code.line(f"store_{short_name(dtype)}({to} + {offset}, {sums}[{r}][{v}]);")

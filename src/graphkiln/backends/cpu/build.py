@@ -91,9 +91,6 @@ class CpuBackend(Backend[Target]):
 
     def _batches(self, kernels: Collection[_Compiled]) -> list[list[_Compiled]]:
         share = 0 if self.incremental else sum(len(x.text) for x in kernels) // _FEWEST_FILES
-
-    def _batches(self, kernels: Collection[_Compiled]) -> list[list[_Compiled]]:
-        share = 0 if self.incremental else sum(len(x.text) for x in kernels) // _FEWEST_FILES
         limit, room = max(min(share, _CHARACTERS_IN_A_LARGE_FILE), _CHARACTERS_IN_A_FILE), 0
         files: list[list[_Compiled]] = []
         for kernel in sorted(kernels, key=lambda x: (len(x.text), x.function)):

@@ -8,7 +8,14 @@ from tests.backends.cpu.chains import test_chain
 from tests.backends.cpu.gemm import test_int8_matmul
 from tests.backends.cpu.machines import assert_close, kernel_names
 from tests.backends.cpu.networks import every_template
-from tests.backends.cpu.templates import test_roi_pool, test_scatter, test_selection, test_templates
+from tests.backends.cpu.templates import (
+    test_conv_algorithms,
+    test_roi_pool,
+    test_scatter,
+    test_selection,
+    test_stencil,
+    test_templates,
+)
 from tests.export.programs import Emulated
 from tests.onnx_models import reference
 
@@ -21,6 +28,8 @@ PROPERTIES = [
         test_roi_pool,
         test_scatter,
         test_selection,
+        test_stencil,
+        test_conv_algorithms,
     )
     for name, test in vars(module).items()
     if name.startswith("test_")

@@ -14,6 +14,7 @@ import numpy as np
 from graphkiln.ir import expr, sizes
 from graphkiln.ir.eval.allowance import Allowance
 from graphkiln.ir.eval.evaluator import Evaluator
+from graphkiln.ir.eval.float_sizes import through_floats
 from graphkiln.ir.expr import Expr, Fold, Load
 from graphkiln.ir.graph import symbols_used
 from graphkiln.ir.primitives import Concat, Constant, Input, Map
@@ -53,7 +54,7 @@ class _Resolver:
 
     def _visit(self, node: Expr) -> Expr:
         if node not in self.done:
-            opened = self._open(node)
+            opened = self._open(through_floats(node))
             resolved = node if opened is node else self.resolve(opened)
             # Once data is involved nothing more will fold, so the expression need not grow.
             self.done[node] = node if expr.loads(resolved) else resolved

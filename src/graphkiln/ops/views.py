@@ -11,6 +11,7 @@ from graphkiln.ir.sizes import Shape, Size
 from graphkiln.ir.tensor import Tensor, broadcast_load, broadcast_shape, stretches, tabulate
 
 PadMode = Literal["constant", "edge", "reflect", "wrap"]
+_LARGEST_BLOCK = 32
 
 
 def normalize_axis(axis: int, rank: int) -> int:
@@ -56,7 +57,28 @@ def reshape(x: Tensor, shape: Sequence[Size]) -> Tensor:
         shape = [sizes.product(own) // sizes.product(others) if n == -1 else n for n in shape]
     shape = require_shape(shape)
     scope.require_equal(x.size, sizes.product(shape), "a reshape must keep the number of elements")
-    return x.reshape(shape)
+    return _in_whole_blocks(x, sizes.product(shape)).reshape(shape)
+
+
+def _in_whole_blocks(x: Tensor, count: Size) -> Tensor:
+    """The same tensor, with open sides spelled as the multiples that a `count` shows them to be.
+
+    Cutting an image into patches rounds each side the same way. The count can then stay the same
+    only if no side changes, and saying so keeps the axes apart.
+    """
+    if count == x.size:
+        return x
+    for divide in (sizes.floordiv, sizes.ceildiv):
+        shape, rest = list(x.shape), count
+        for axis, extent in enumerate(x.shape):
+            for block in () if isinstance(extent, int) else range(1, _LARGEST_BLOCK + 1):
+                whole = divide(extent, block) * block
+                if whole != 0 and (others := sizes.exact_quotient(rest, whole)) is not None:
+                    shape[axis], rest = whole, others
+                    break
+        if sizes.product(shape) == count:
+            return tabulate(shape, lambda *at: x[at])
+    return x
 
 
 def as_scalar(tensor: Tensor, what: str) -> Tensor:

@@ -4,8 +4,11 @@ import ml_dtypes
 import numpy as np
 import pytest
 
+import graphkiln
 from graphkiln import UnsupportedError
 from graphkiln.frontends import import_model
+from graphkiln.ir.access import viewed
+from graphkiln.passes.simplify.views import compose_views
 from tests.frontends.onnx.variants import (
     check_refused,
     check_variants,
@@ -15,7 +18,7 @@ from tests.frontends.onnx.variants import (
     seeds,
     variant,
 )
-from tests.onnx_models import operator_model, random
+from tests.onnx_models import make_model, node, operator_model, random
 
 X = random(2, 3, 4)
 LAST, FIRST = 2**63 - 1, -(2**63)
@@ -184,3 +187,29 @@ def test_storage_types_are_moved():
 )
 def test_refusals(bad, message):
     check_refused(bad, message)
+
+
+@pytest.mark.parametrize("rounding", ["Floor", "Ceil"])
+def test_patches_of_an_open_image_keep_its_axes_apart(rounding):
+    nodes = [
+        node("Shape", "x", "sides", start=1),
+        node("Cast", "sides", "floats", to=1),
+        node("Div", "floats,two", "halves"),
+        node(rounding, "halves", "whole"),
+        node("Cast", "whole", "counts", to=7),
+        node("Split", "counts", "down,across", num_outputs=2),
+        node("Concat", "three,down,pair,across,pair", "shape", axis=0),
+        node("Reshape", "x,shape", "patches", allowzero=1),
+        node("Transpose", "patches", "y", perm=[0, 1, 3, 2, 4]),
+    ]
+    constants = {"two": np.float32(2), "three": np.array([3]), "pair": np.array([2])}
+    source = make_model(nodes, {"x": (np.float32, [3, "height", "width"])}, ["y"], constants)
+    graph = import_model(source).graph
+    compose_views(graph)
+    (y,) = graph.outputs
+    channel, down, across, row, column = y.indices
+    assert viewed(y).indices == (channel, 2 * down + row, 2 * across + column)
+    model, x = graphkiln.compile(source), random(3, 6, 10)
+    np.testing.assert_array_equal(model(x), x.reshape(3, 3, 2, 5, 2).swapaxes(2, 3))
+    with pytest.raises(graphkiln.InputError, match="number of elements"):
+        model(random(3, 5, 4))

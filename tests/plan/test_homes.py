@@ -6,7 +6,8 @@ from graphkiln.ir import sizes
 from graphkiln.plan.homes import Homes
 from tests.onnx_models import check_model, make_model, node, random
 
-PIECES = 20
+# Enough for a driver that is too long to be optimised.
+PIECES = 70
 
 
 def long_concat(axis):

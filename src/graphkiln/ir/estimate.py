@@ -7,6 +7,7 @@ from graphkiln.ir import expr, sizes
 from graphkiln.ir.expr import Call, Cast, Expr, Fold, Load
 from graphkiln.ir.functions import FUNCTIONS
 from graphkiln.ir.graph import Graph, symbols_of
+from graphkiln.ir.interning import cached
 from graphkiln.ir.sizes import Size, Symbol
 
 _TYPICAL_BATCH = 1
@@ -40,7 +41,7 @@ class Estimate:
                     typical.setdefault(extent.identity, guess)
         return Estimate(typical)
 
-    @property
+    @cached
     def batched(self) -> "Estimate":
         """With a large batch: for choices that cost little at a batch of 1, and save much later."""
         return Estimate({key: n for key, n in self.typical.items() if n != _TYPICAL_BATCH})

@@ -18,6 +18,9 @@ from graphkiln.plan import steps as s
 from graphkiln.plan.model import Stage
 from graphkiln.runtime.format.manifest import CheckText
 
+# Optimising a longer plan would take the C compiler seconds, to save each run microseconds.
+_MOST_OPTIMIZED_CHARACTERS = 20_000
+
 
 def _check_number(listing: Listing, text: CheckText) -> int:
     """In the ABI, 0 means that no check has failed."""
@@ -71,8 +74,9 @@ class DriverWriter(Code):
         extents = (extent for output in graph.outputs for extent in output.shape)
         for position, extent in enumerate(extents):
             self.line(f"call->output_shapes[{position}] = {self.size(extent)};")
+        is_long = sum(map(len, self.lines)) > _MOST_OPTIMIZED_CHARACTERS
         head = [
-            f"static gk_status {self.name}(gk_call *call) {{",
+            f"static {'GK_UNOPTIMIZED ' if is_long else ''}gk_status {self.name}(gk_call *call) {{",
             "    gk_word *const frame = call->frame;",
             "    gk_fault *const fault = &call->fault;",
         ]

@@ -18,6 +18,12 @@
         }                                               \
     } while (0)
 
+#ifdef __clang__
+#define GK_UNOPTIMIZED __attribute__((optnone, noinline))
+#else
+#define GK_UNOPTIMIZED
+#endif
+
 /* No memory is this large, and sums of such counts do not overflow. */
 #define GK_TOO_MANY (INT64_C(1) << 60)
 

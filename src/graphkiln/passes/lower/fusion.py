@@ -167,7 +167,11 @@ class _Fusion:
         if any(own * _length(site.indices) > _LONGEST_INDEX for site in sites):
             return "its indices would grow too long"
         count = max(self.estimate(tensor.size), 1)
-        evaluations = sum(self.estimate(sizes.product(v.extent for v in s.loops)) for s in sites)
+        loops = sizes.total(sizes.product(v.extent for v in site.loops) for site in sites)
+        evaluations, batched = self.estimate(loops), self.estimate.batched
+        if any(site.guarded for site in sites):
+            # The parts of a reduction over a batch cover more than a batch of 1, but skip the rest.
+            evaluations = min(evaluations, count * batched(loops) // max(batched(tensor.size), 1))
         if has_fold(tensor.op.body):
             if roots & self.epilogue_ends or any(site.guarded for site in sites):
                 return "a reduction cannot run in an epilogue or under a condition"

@@ -16,6 +16,8 @@ from graphkiln.ir.sizes import Index, Shape, Size
 from graphkiln.ir.tensor import Tensor
 
 _FEW_RESULTS = 8
+# Fewer stay in one core's cache, where a softmax that is one kernel beats one in parts.
+_MANY_TERMS = 2**18
 _TERMS_IN_A_PART = 16384
 _MANY_ELEMENTS = 65536
 _ROWS_IN_A_PART = 32
@@ -68,18 +70,18 @@ def _split_if_long(tensor: Tensor, fold: Fold, estimate: Estimate) -> None:
     results, estimate = estimate(tensor.size), estimate.batched
     terms = estimate(sizes.product(fold.sizes))
     within_row = _loops_within_a_row(tensor, fold)
-    if within_row and terms * results >= _MANY_ELEMENTS // 4:
-        rows = terms // max(estimate(sizes.product(v.extent for v in within_row)), 1)
+    rows = terms // max(estimate(sizes.product(v.extent for v in within_row or ())), 1)
+    if within_row and rows >= _ROWS_IN_A_PART and terms * results >= _MANY_ELEMENTS // 4:
         in_a_part = max(_ROWS_IN_A_PART, rows // _MOST_PARTS)
         _split(tensor, fold, within_row, in_a_part, estimate)
         return
     if results < _FEW_RESULTS:
-        least = in_a_part = _TERMS_IN_A_PART
-    elif within_row is not None and terms * results >= _MANY_ELEMENTS:
-        least, in_a_part = _ROWS_IN_A_PART, max(_ROWS_IN_A_PART, terms // _MOST_PARTS)
+        least, in_a_part = _MANY_TERMS, _TERMS_IN_A_PART
+    elif within_row == () and terms * results >= _MANY_ELEMENTS:
+        least, in_a_part = 4 * _ROWS_IN_A_PART, max(_ROWS_IN_A_PART, terms // _MOST_PARTS)
     else:
         return
-    if terms >= 4 * least and estimate(fold.sizes[0]) > _step(fold.sizes, in_a_part, estimate):
+    if terms >= least and estimate(fold.sizes[0]) > _step(fold.sizes, in_a_part, estimate):
         _split(tensor, fold, (), in_a_part, estimate)
 
 

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import graphkiln
-from tests.backends.cpu.machines import assert_close, compile_variously
+from tests.backends.cpu.machines import assert_close, compile_variously, kernel_names
 from tests.onnx_models import make_model, node, random
 
 DTYPES = [np.float32, np.uint8, np.float16, np.int64, np.int16, np.bool_, np.float64, np.int32]
@@ -156,6 +156,22 @@ def test_a_softmax_takes_each_exponential_once(tmp_path):
     assert_close(model(x), softmax(x, 1))
 
 
+@pytest.mark.parametrize("seed", range(3))
+def test_rows_go_through_their_reductions_in_batches(seed):
+    source = operator_of("LogSoftmax" if seed else "Softmax", random(1, 1), open_axes=(0, 1))
+    model = compile_variously(source, seed)
+    for shape in [(1, 1), (7, 49), (8, 16), (531, 81), (5, 700), (3, 5000)]:
+        expected = softmax(x := random(*shape), 1)
+        assert_close(model(x), np.log(expected) if seed else expected)
+
+
+def test_a_sum_over_an_open_batch_does_not_store_its_terms():
+    x = random(300, 1000)
+    model = graphkiln.compile(operator_of("ReduceL1", x, [0, 1], open_axes=[0]))
+    assert all(name.startswith("reduce") for name in kernel_names(model))
+    assert_close(model(x), np.abs(x).sum(dtype=np.float64, keepdims=True))
+
+
 def softmax(x, axis):
     weights = np.exp(x.astype(np.float64) - x.max(axis, keepdims=True))
     return weights / weights.sum(axis, keepdims=True)
@@ -163,7 +179,13 @@ def softmax(x, axis):
 
 @pytest.mark.parametrize(
     ("seed", "shape", "axis"),
-    [(0, (301, 2), 1), (1, (77, 3), 1), (2, (2, 21, 1100), 1), (3, (1, 70001), 1), (4, (9, 70), 0)],
+    [
+        (0, (301, 2), 1),
+        (1, (77, 3), 1),
+        (2, (2, 21, 1100), 1),
+        (3, (1, 270001), 1),
+        (4, (9, 70), 0),
+    ],
 )
 def test_softmax_and_argmax(seed, shape, axis):
     x = np.round(random(*shape) * 2)

@@ -174,7 +174,7 @@ def test_convolution_with_narrow_groups(seed):
 def test_long_reductions(seed):
     draw = randomness.Random(seed)
     shape, axes = draw.choice(
-        [((2, 45, 31, 70), (1, 2)), ((3001, 37), (0,)), ((3, 70001), (1,)), ((300, 301), (0, 1))]
+        [((2, 45, 31, 70), (1, 2)), ((3001, 37), (0,)), ((3, 270001), (1,)), ((900, 301), (0, 1))]
     )
     operator, formula = draw.choice([("ReduceMean", np.mean), ("ReduceMax", np.max)])
     declared = [None if seed % 3 == 0 and k in axes else n for k, n in enumerate(shape)]

@@ -116,12 +116,12 @@ class FoldWriter:
             combined = f"where_{name}({mask}, {combined}, {total})"
         self.code.line(f"{total} = {combined};")
 
-    def _blocked_sum(self, terms: Size) -> str | None:
+    def blocked_sum(self, terms: Size) -> str | None:
         if not self.clipped.needs_blocks(terms):
             return None
         return self.code.declare("gk_blocked_sum", "blocks", "{0}")
 
-    def _count_term(self, blocks: str | None, *totals: str) -> None:
+    def count_term(self, blocks: str | None, *totals: str) -> None:
         if blocks:
             with self.code.block(f"if (gk_ends_block(&{blocks}, {TERMS_IN_A_BLOCK}))"):
                 for total in totals:
@@ -129,44 +129,65 @@ class FoldWriter:
 
     def in_each_lane(self) -> str:
         total = self.code.declare(vector_type(self.fold.dtype), "total", self.identity)
-        blocks = self._blocked_sum(sizes.product(self.fold.sizes))
+        blocks = self.blocked_sum(sizes.product(self.fold.sizes))
         with self.if_any_term(), self.nest(self.fold.variables):
             self.accumulate(total)
-            self._count_term(blocks, total)
+            self.count_term(blocks, total)
         return f"gk_sum_total(&{blocks}, {total})" if blocks else total
 
-    def across_lanes(self) -> str:
-        code, values, fold = self.code, self.values, self.fold
-        estimate, width = code.context.estimate, values.width
-        variable = min(
-            reversed(fold.variables), key=lambda v: scattered_accesses(self.body, v, estimate) > 0
-        )
-        start, stop = self.ranges[variable]
-        step = _PARTIAL_SUMS * width
-        count = _PARTIAL_SUMS if estimate(variable.extent) >= 2 * step else 1
-        bulk = stop - sizes.mod(stop - start, step) if count > 1 else start
-        totals, starts = code.fresh("totals"), ", ".join([self.identity] * count)
-        code.line(f"{vector_type(fold.dtype)} {totals}[] = {{{starts}}};")
-        others = [v for v in fold.variables if v != variable]
-        parts = [f"{totals}[{k}]" for k in range(count)]
-        turns = sizes.ceildiv(variable.extent, count * width)
-        blocks = self._blocked_sum(turns * sizes.product(v.extent for v in others))
 
-        def add_rest() -> None:
-            self.accumulate(parts[0], values.mask)
-            self._count_term(blocks, *parts)
+def reduce_across_lanes(*writers: FoldWriter) -> list[str]:
+    """Several reductions share one pass if they have the same variables, and none is clipped."""
+    first = writers[0]
+    code, values, variables = first.code, first.values, first.fold.variables
+    estimate, width = code.context.estimate, values.width
+    variable = min(
+        reversed(variables), key=lambda v: scattered_accesses(first.body, v, estimate) > 0
+    )
+    others, (start, stop) = [v for v in variables if v != variable], first.ranges[variable]
+    step = _PARTIAL_SUMS * width
+    count = _PARTIAL_SUMS if estimate(variable.extent) >= 2 * step else 1
+    bulk = stop - sizes.mod(stop - start, step) if count > 1 else start
+    turns = sizes.ceildiv(variable.extent, count * width) * sizes.product(v.extent for v in others)
+    totals, blocks = {}, {}
+    for writer in writers:
+        totals[writer], starts = code.fresh("totals"), ", ".join([writer.identity] * count)
+        code.line(f"{vector_type(writer.fold.dtype)} {totals[writer]}[] = {{{starts}}};")
+        blocks[writer] = writer.blocked_sum(turns)
 
-        with code.block(), values.across(None), self.if_any_term(), self.nest(others, [variable]):
+    def parts(writer: FoldWriter) -> list[str]:
+        return [f"{totals[writer]}[{k}]" for k in range(count)]
+
+    def add(part: Size) -> None:
+        for writer in writers:
+            writer.accumulate(f"{totals[writer]}[{part}]", values.mask)
+
+    def count_term() -> None:
+        for writer in writers:
+            writer.count_term(blocks[writer], *parts(writer))
+
+    def add_rest() -> None:
+        add(0)
+        count_term()
+
+    def result(writer: FoldWriter) -> str:
+        function, left = f"{writer.fold.combine}_{writer.name}", parts(writer)
+        while len(left) > 1:
+            left = [*left[2:], f"{function}({left[0]}, {left[1]})"]
+        total = f"gk_sum_total(&{blocks[writer]}, {left[0]})" if blocks[writer] else left[0]
+        return f"across_{function}({total})"
+
+    with code.block(), values.across(None), first.if_any_term():
+        for writer in writers[1:]:
+            values.hoist(writer.body, variables)
+        with first.nest(others, [variable]):
             if count > 1:
-                with code.loop("terms", start, bulk, step, unroll=False) as first:
+                with code.loop("terms", start, bulk, step, unroll=False) as position:
                     with code.loop("part", 0, count, unroll=True) as part, values.across(variable):
-                        code.define(variable, "term", first + part * width)
-                        self.accumulate(f"{totals}[{part}]")
-                    self._count_term(blocks, *parts)
+                        code.define(variable, "term", position + part * width)
+                        add(part)
+                    count_term()
             if bulk != stop:
-                aligned = variable not in self.clipped.ranges
+                aligned = variable not in first.clipped.ranges
                 values.vector_loop(variable, "term", bulk, stop, add_rest, aligned=aligned)
-        while len(parts) > 1:
-            parts = [*parts[2:], f"{fold.combine}_{self.name}({parts[0]}, {parts[1]})"]
-        total = f"gk_sum_total(&{blocks}, {parts[0]})" if blocks else parts[0]
-        return f"across_{fold.combine}_{self.name}({total})"
+    return list(map(result, writers))

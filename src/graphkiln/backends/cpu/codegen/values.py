@@ -13,7 +13,7 @@ from graphkiln.backends.common.indices import out_of_range_text, runs_at_most_on
 from graphkiln.backends.cpu.codegen.accesses import is_shuffled, run_of
 from graphkiln.backends.cpu.codegen.code import integer
 from graphkiln.backends.cpu.codegen.folds import TERMS_IN_A_BLOCK as TERMS_IN_A_BLOCK
-from graphkiln.backends.cpu.codegen.folds import FoldWriter
+from graphkiln.backends.cpu.codegen.folds import FoldWriter, reduce_across_lanes
 from graphkiln.backends.cpu.codegen.shuffles import load_strided, store_interleaved
 from graphkiln.backends.cpu.codegen.unit import Function, element_type, vector_type
 from graphkiln.ir import dtypes, expr, sizes
@@ -224,7 +224,7 @@ class Values:
             case Fold() if self._varies(node):
                 return FoldWriter(self, node, self.lane).in_each_lane()
             case Fold():
-                return FoldWriter(self, node, self.lane).across_lanes()
+                return reduce_across_lanes(FoldWriter(self, node, self.lane))[0]
         raise AssertionError(f"{node} has no value here")
 
     def _bit_cast(self, node: expr.BitCast) -> str:

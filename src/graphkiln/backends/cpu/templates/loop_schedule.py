@@ -15,12 +15,14 @@ from graphkiln.ir.primitives import Map
 from graphkiln.ir.rewrite import Rewriter, substitute
 from graphkiln.ir.sizes import Index, Size
 from graphkiln.ir.tensor import Tensor
+from graphkiln.passes.matching import replaced
 
 _LONG_ROW = 4
+_SHORT_REDUCTION = 256
 # In instructions: for each vector of a transpose, to start a row, and to combine a vector's lanes.
 _TRANSPOSING_WORK = 8
 _ROW_WORK = 4
-_COMBINING_WORK = 12
+_COMBINING_WORK = 16
 # And the least for which storing a value and loading it again beats computing it twice.
 _COSTLY_TERM = 8
 
@@ -59,7 +61,10 @@ class LoopSchedule:
             self.place, *self.members = map(_as_bits, (self.place, *self.members))
         # The reductions that a row computes once.
         self.shared = [fold for fold in self.folds if self.inner not in fold.free]
-        self.kept = self._fold_to_keep()
+        self.kept, self.passes = self._fold_to_keep(), self._passes()
+        # A short row's passes wait for one another, whereas those of different rows overlap.
+        terms = (self.estimate(sizes.product(x[0].sizes)) for x in self.passes)
+        self.is_batched = bool(self.outer and self.passes[1:]) and max(terms) <= _SHORT_REDUCTION
         self.estimate = context.estimate
         self.row_work, self.vector_work = self._work(self.inner, self.unrolled)
         if self.transposed is not None:
@@ -104,7 +109,10 @@ class LoopSchedule:
             others = estimate(
                 sizes.product(v.extent for v in (last, *fold.variables) if v != variable)
             )
-            work = estimate.work(fold.body) + 1 + self._scattered(fold.body, variable)
+            # An inner reduction that is hoisted has a cost of its own.
+            hoisted = (x for x in _folds_in(fold.body) if x.free.isdisjoint(fold.variables))
+            body = replaced(fold.body, {x: expr.Placeholder("total", x.dtype) for x in hoisted})
+            work = estimate.work(body) + 1 + self._scattered(body, variable)
             finish = 0 if variable is last else _COMBINING_WORK * estimate(last.extent)
             return others * self._vectors(variable) * work + finish
 
@@ -138,6 +146,26 @@ class LoopSchedule:
             each = self._transposed_work(short.extent)
         return once + each * self._vectors(before) < plain
 
+    def _row_reductions(self) -> list[Fold]:
+        """Those that every row computes just once, each after those that it needs."""
+        guarded = _folds_in(*(x for x in expr.walk(self.body) if isinstance(x, Guarded)))
+        return [
+            fold
+            for fold in self.shared
+            if fold not in guarded
+            and all(x in self.outer for x in fold.free if isinstance(x, Index))
+        ]
+
+    def _passes(self) -> list[list[Fold]]:
+        """A row's reductions, in groups that can share their loops."""
+        passes: list[list[Fold]] = []
+        for fold in self._row_reductions():
+            if passes and _can_share_loops(fold, passes[-1]):
+                passes[-1].append(fold)
+            else:
+                passes.append([fold])
+        return passes
+
     def _fold_to_keep(self) -> Fold | None:
         """A reduction whose costly terms the result needs too, such as a softmax's weights.
 
@@ -152,9 +180,8 @@ class LoopSchedule:
         nodes = set(expr.walk(self.body))
         if any(isinstance(node, Guarded) for node in nodes):
             return None
-        for fold in self.shared:
-            is_outermost = all(x in self.outer for x in fold.free if isinstance(x, Index))
-            if is_outermost and fold.sizes == (inner.extent,) and fold.dtype == place.dtype:
+        for fold in self._row_reductions():
+            if fold.sizes == (inner.extent,) and fold.dtype == place.dtype:
                 terms = substitute(fold.body, {fold.variables[0]: inner})
                 own = self.estimate.work(terms) - sum(map(self.estimate.work, _folds_in(terms)))
                 if terms in nodes and own >= _COSTLY_TERM:
@@ -177,6 +204,12 @@ class LoopSchedule:
             hoisted = min(sum(map(work, common)), each)
             each = hoisted + count * (each - hoisted + count - 1)
         return once / lanes + _COMBINING_WORK * len(shared), each
+
+
+def _can_share_loops(fold: Fold, earlier: Sequence[Fold]) -> bool:
+    is_guarded = any(isinstance(x.body, Guarded) for x in (fold, *earlier))
+    is_independent = set(earlier).isdisjoint(_folds_in(fold))
+    return fold.sizes == earlier[0].sizes and is_independent and not is_guarded
 
 
 def _as_bits(load: Expr) -> Load:

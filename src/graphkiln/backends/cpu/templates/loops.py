@@ -1,12 +1,11 @@
 """Element-wise work, reductions and copies: any map, as a vectorised loop nest."""
 
-import itertools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
 
 from graphkiln.backends.cpu.codegen.column_folds import column_folds, store_by_blocks
-from graphkiln.backends.cpu.codegen.folds import FoldWriter
+from graphkiln.backends.cpu.codegen.folds import FoldWriter, reduce_across_lanes
 from graphkiln.backends.cpu.codegen.partition import SteadyState, store_partitioned
 from graphkiln.backends.cpu.codegen.transposes import Span, by_squares, parts_to_transpose
 from graphkiln.backends.cpu.codegen.unit import Function, vector_type
@@ -19,9 +18,9 @@ from graphkiln.backends.cpu.templates.loop_schedule import LoopSchedule
 from graphkiln.ir import expr, sizes
 from graphkiln.ir.addressing import extent_of, unflatten
 from graphkiln.ir.dtypes import BOOL
-from graphkiln.ir.expr import Expr, Fold, Load
+from graphkiln.ir.expr import Fold, Load
 from graphkiln.ir.primitives import Map
-from graphkiln.ir.rewrite import substitute
+from graphkiln.ir.rewrite import Rewriter, bind, substitute
 from graphkiln.ir.sizes import Atom, Index, Size
 from graphkiln.ir.tensor import Tensor
 from graphkiln.passes.matching import replaced
@@ -29,6 +28,9 @@ from graphkiln.plan.facts import operations_in
 from graphkiln.plan.groups import Group
 
 _TILES_FOR_A_THREAD = 2
+# The rows that go through their reductions together must stay in L1.
+_ROWS_IN_A_BATCH = 8
+_TERMS_IN_A_BATCH = 2048
 # For bytes. Vectors of wider elements fill more of a register, so they keep up for longer.
 _LONG_COPY = 64
 
@@ -45,10 +47,12 @@ class Loops(Template):
         # A transpose reads whole cache lines.
         narrowest = min((x.dtype.itemsize for x in expr.loads(schedule.body)), default=ALIGNMENT)
         self.strip = 1 if schedule.transposed is None else max(ALIGNMENT // narrowest, lanes)
-        self.extents = [
-            sizes.ceildiv(v.extent, self.strip) if v == schedule.transposed else v.extent
+        # The outer loops' variables, with a number of strips for the transposed one.
+        self.counters = [
+            Index(v.number, sizes.ceildiv(v.extent, self.strip)) if v == schedule.transposed else v
             for v in schedule.outer
         ]
+        self.extents = [counter.extent for counter in self.counters]
         self.rows = sizes.product(self.extents)
         is_copy = isinstance(schedule.body, Load)
         self.name = "reduce" if schedule.folds else "copy" if is_copy else "map"
@@ -98,77 +102,123 @@ class Loops(Template):
 
     def emit(self, code: Function, region: Region) -> None:
         values, lanes, schedule = Values(code), self.context.lanes, self.schedule
-        body, place, inner = schedule.body, schedule.place, schedule.inner
-        columns, store = Span.whole(inner), partial(self._store, values)
+        columns = Span.whole(schedule.inner)
         if self.splits_rows:
             stop = code.let("stop", sizes.minimum(region.columns[1] * lanes, self.length))
-            columns = Span(inner, region.columns[0] * lanes, stop)
-        with self._each_row(values, region) as strip:
-            if schedule.transposed is not None:
-                first = code.let("first", strip * self.strip)
-                last = sizes.minimum(first + self.strip, schedule.transposed.extent)
-                lines = Span(schedule.transposed, first, code.let("last", last))
-                estimate = self.context.estimate
-                parts = (
-                    parts_to_transpose(x, lines.variable, inner, estimate) for x in schedule.members
-                )
-                by_squares(values, [*itertools.chain(*parts)], lines, columns, store)
+            columns = Span(schedule.inner, region.columns[0] * lanes, stop)
+        with self._each_run(values, region) as rows:
+            if schedule.is_batched:
+                self._in_batches(values, rows, columns)
                 return
-            if schedule.kept is not None:
-                values.hoist(schedule.kept.body, schedule.kept.variables)
-                body = self._keep_terms(values, schedule.kept)
-            if isinstance(inner, Atom):
-                values.hoist_divisions([body], ())
-                values.hoist(body, [inner, schedule.unrolled or 0])
-            if schedule.unrolled is not None:
-                values.vector_loop(inner, "column", columns.start, columns.stop, store)
-            elif self.by_blocks:
-                store_by_blocks(values, columns, place, body)
-            elif isinstance(body, Load) and self._copies_runs(body):
-                code.define(inner, "column", columns.start)
-                values.move(place, body, columns.stop - columns.start)
-            elif not schedule.folds and (steady := SteadyState.of(body, inner, self.context)):
-                store_partitioned(values, columns, place, body, steady)
-            else:
-                values.store_along(inner, "column", columns.stop, place, body, columns.start)
+            with self._each_row(code, rows):
+                for folds in schedule.passes:
+                    self._reduce(values, folds)
+                self._row(values, columns)
+
+    def _row(self, values: Values, columns: Span) -> None:
+        code, schedule = values.code, self.schedule
+        body, place, inner = schedule.body, schedule.place, schedule.inner
+        store = partial(self._store, values)
+        if (across := schedule.transposed) is not None:
+            first = code.let("first", self.counters[schedule.outer.index(across)] * self.strip)
+            last = code.let("last", sizes.minimum(first + self.strip, across.extent))
+            estimate = self.context.estimate
+            parts = [
+                x for y in schedule.members for x in parts_to_transpose(y, across, inner, estimate)
+            ]
+            by_squares(values, parts, Span(across, first, last), columns, store)
+            return
+        if (kept := schedule.kept) is not None:
+            terms = substitute(kept.body, bind(kept.variables, [inner]))
+            body = replaced(body, {terms: place, kept: kept})
+        if isinstance(inner, Atom):
+            values.hoist_divisions([body], ())
+            values.hoist(body, [inner, schedule.unrolled or 0])
+        if schedule.unrolled is not None:
+            values.vector_loop(inner, "column", columns.start, columns.stop, store)
+        elif self.by_blocks:
+            store_by_blocks(values, columns, place, body)
+        elif isinstance(body, Load) and self._copies_runs(body):
+            code.define(inner, "column", columns.start)
+            values.move(place, body, columns.stop - columns.start)
+        elif not schedule.folds and (steady := SteadyState.of(body, inner, self.context)):
+            store_partitioned(values, columns, place, body, steady)
+        else:
+            values.store_along(inner, "column", columns.stop, place, body, columns.start)
+
+    def _in_batches(self, values: Values, rows: tuple[Size, Size], columns: Span) -> None:
+        """Each pass for a few rows, and then the next."""
+        code, passes = values.code, self.schedule.passes
+        terms = sizes.maximum(sizes.product(passes[0][0].sizes), 1)
+        fitting = sizes.maximum(_TERMS_IN_A_BATCH // terms, 1)
+        step = code.let("batch_rows", sizes.minimum(fitting, _ROWS_IN_A_BATCH))
+        with code.loop("batch", *rows, step) as first:
+            batch = first, code.let("batch_end", sizes.minimum(first + step, rows[1]))
+            arrays: dict[Fold, str] = {}
+            for folds in (*passes, []):
+                names = {fold: code.fresh("reduced") for fold in folds}
+                for fold, name in names.items():
+                    code.line(f"{vector_type(fold.dtype)} {name}[{_ROWS_IN_A_BATCH}];")
+                with self._each_row(code, batch, unroll=False) as row:
+                    at = code.size(row - first)
+                    code.names.update({x: f"{array}[{at}]" for x, array in arrays.items()})
+                    if folds:
+                        self._reduce(values, folds)
+                    else:
+                        self._row(values, columns)
+                    for fold, name in names.items():
+                        code.line(f"{name}[{at}] = {values.value(fold)};")
+                arrays |= names
+
+    def _reduce(self, values: Values, folds: Sequence[Fold]) -> None:
+        """One pass over a row. The reduction that is kept leaves its terms in the result's row."""
+        code, schedule, variables = values.code, self.schedule, folds[0].variables
+        writers = []
+        for fold in folds:
+            renamer = Rewriter(bind(fold.variables, variables))
+            # Earlier reductions may use the same variables, and must stay as they are known.
+            renamer.done.update((x, x) for x in expr.walk(fold.body) if x in code.names)
+            renamed = Fold(fold.combine, variables, renamer.expr(fold.body), fold.dtype)
+            values.hoist(renamed.body, variables)
+            place = None
+            if fold is schedule.kept:
+                moved = substitute(schedule.place, bind([schedule.inner], variables))
+                assert isinstance(moved, Load)
+                place = moved
+            writers.append(FoldWriter(values, renamed, None, keep_at=place))
+        for fold, total in zip(folds, reduce_across_lanes(*writers), strict=True):
+            code.names[fold] = code.declare(vector_type(fold.dtype), "total", total)
 
     @contextmanager
-    def _each_row(self, values: Values, region: Region) -> Iterator[Size]:
-        """Defines the outer variables, but for the transposed one, whose strip it gives.
+    def _each_run(self, values: Values, region: Region) -> Iterator[tuple[Size, Size]]:
+        """Gives ranges of the last counter, with the others defined.
 
         They count on from the region's first row, like an odometer, so no row needs a division.
         """
-        code, schedule = values.code, self.schedule
-        begin, end = region.rows
-        counters: list[Size] = []
+        code, (begin, end) = values.code, region.rows
+        if len(self.extents) < 2:
+            yield begin, end
+            return
+        *upper, first = (
+            code.declare("int64_t", "outer", code.size(position))
+            for position in unflatten(begin, self.extents)
+        )
+        left = code.declare("int64_t", "rows_left", code.size(end - begin))
+        with code.block(f"for (; {left} > 0; {first} = 0)"):
+            code.names.update(zip(self.counters, upper, strict=False))
+            end = code.let("run_end", f"gk_min({first} + {left}, {code.size(self.extents[-1])})")
+            code.line(f"{left} -= {end} - {first};")
+            values.hoist_divisions([self.schedule.body], ())
+            yield code.symbol(first), end
+            self._carry(code, upper)
 
-        def count_with(counter: Size) -> None:
-            variable = schedule.outer[len(counters)]
-            counters.append(counter)
-            if variable != schedule.transposed:
-                code.names[variable] = code.size(counter)
-
-        with ExitStack() as nest:
-            if len(self.extents) > 1:
-                *upper, first = (
-                    code.declare("int64_t", "outer", code.size(position))
-                    for position in unflatten(begin, self.extents)
-                )
-                left = code.declare("int64_t", "rows_left", code.size(end - begin))
-                nest.enter_context(code.block(f"for (; {left} > 0; {first} = 0)"))
-                nest.callback(self._carry, code, upper)
-                for name in upper:
-                    count_with(code.symbol(name))
-                begin = code.symbol(first)
-                end = code.let(
-                    "run_end", f"gk_min({first} + {left}, {code.size(self.extents[-1])})"
-                )
-                code.line(f"{left} -= {end} - {first};")
-                values.hoist_divisions([schedule.body], ())
-            row = nest.enter_context(code.loop("row", begin, end))
-            if self.extents:
-                count_with(row)
-            yield counters[schedule.outer.index(schedule.transposed)] if schedule.transposed else 0
+    @contextmanager
+    def _each_row(
+        self, code: Function, rows: tuple[Size, Size], unroll: bool | None = None
+    ) -> Iterator[Size]:
+        with code.loop("row", *rows, unroll=unroll) as row:
+            code.names.update(dict.fromkeys(self.counters[-1:], row.name))
+            yield row
 
     def _carry(self, code: Function, counters: list[str]) -> None:
         """Adds one to the last counter."""
@@ -186,17 +236,6 @@ class Loops(Template):
         is_long = self.context.estimate(inner.extent) >= _LONG_COPY * body.dtype.itemsize**2
         loads = (body, self.schedule.place)
         return is_long and all(sizes.slope_of(x.indices[0], inner) == 1 for x in loads)
-
-    def _keep_terms(self, values: Values, fold: Fold) -> Expr:
-        """Reduce, leaving the terms in the result's row. Gives the body that reads them there."""
-        schedule, (term,) = self.schedule, fold.variables
-        assert isinstance(schedule.inner, Index)
-        place = substitute(schedule.place, {schedule.inner: term})
-        assert isinstance(place, Load)
-        total = FoldWriter(values, fold, None, keep_at=place).across_lanes()
-        values.code.names[fold] = values.code.declare(vector_type(fold.dtype), "total", total)
-        terms = substitute(fold.body, {term: schedule.inner})
-        return replaced(schedule.body, {terms: schedule.place, fold: fold})
 
     def _store(self, values: Values) -> None:
         """One vector, or one for each position along a short last axis."""

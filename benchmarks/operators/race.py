@@ -27,6 +27,8 @@ from graphkiln.workers import ForkedWorker, WorkerError
 _OURS, _PEER = "graphkiln", "onnxruntime"
 # Reading the process's clock is a system call, so quick calls are timed several at once.
 _LEAST_SAMPLE_SECONDS = 5e-4
+# An engine's first calls touch new pages, until its allocator has settled on some to reuse.
+_LEAST_SAMPLES = 4
 _TRACES = 3
 
 _Feeds = dict[str, np.ndarray]
@@ -169,6 +171,6 @@ def _least_cpu_seconds(infer: Infer, feeds: _Feeds, seconds: float) -> float:
         return (time.process_time() - start) / calls
 
     deadline, samples = time.process_time() + seconds, [sample(1)]
-    while time.process_time() < deadline:
+    while len(samples) < _LEAST_SAMPLES or time.process_time() < deadline:
         samples.append(sample(1 + int(_LEAST_SAMPLE_SECONDS / max(min(samples), 1e-6))))
     return min(samples)

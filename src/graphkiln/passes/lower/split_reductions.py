@@ -8,7 +8,7 @@ from graphkiln.ir.access import has_fold
 from graphkiln.ir.addressing import affine, flatten, loop_variables
 from graphkiln.ir.estimate import Estimate
 from graphkiln.ir.expr import Expr, Fold, Load
-from graphkiln.ir.graph import Graph
+from graphkiln.ir.graph import Graph, symbols_of
 from graphkiln.ir.loop_nests import factor_extent
 from graphkiln.ir.primitives import Map
 from graphkiln.ir.rewrite import FIRST_FOLD_VARIABLE, Rewriter, bind, substitute
@@ -67,7 +67,10 @@ def _in_memory_order(fold: Fold, estimate: Estimate) -> Expr:
 
 
 def _split_if_long(tensor: Tensor, fold: Fold, estimate: Estimate) -> None:
-    results, estimate = estimate(tensor.size), estimate.batched
+    results = estimate(tensor.size)
+    # An open first axis that is the only open one may as well be a long list of rows.
+    if len(symbols_of(*fold.sizes)) == 1:
+        estimate = estimate.batched
     terms = estimate(sizes.product(fold.sizes))
     within_row = _loops_within_a_row(tensor, fold)
     rows = terms // max(estimate(sizes.product(v.extent for v in within_row or ())), 1)

@@ -172,6 +172,13 @@ def test_a_sum_over_an_open_batch_does_not_store_its_terms():
     assert_close(model(x), np.abs(x).sum(dtype=np.float64, keepdims=True))
 
 
+def test_the_range_of_an_open_batch_of_sequences_is_one_kernel():
+    x = random(2, 5, 384)
+    model = graphkiln.compile(operator_of("ReduceMax", x, [0, 1, 2], open_axes=(0, 1)))
+    assert len(kernel_names(model)) == 1
+    assert model(x).item() == x.max()
+
+
 def softmax(x, axis):
     weights = np.exp(x.astype(np.float64) - x.max(axis, keepdims=True))
     return weights / weights.sum(axis, keepdims=True)
@@ -182,7 +189,7 @@ def softmax(x, axis):
     [
         (0, (301, 2), 1),
         (1, (77, 3), 1),
-        (2, (2, 21, 1100), 1),
+        (2, (6, 21, 1100), 1),
         (3, (1, 270001), 1),
         (4, (9, 70), 0),
     ],

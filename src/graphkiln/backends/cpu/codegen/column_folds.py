@@ -13,7 +13,7 @@ from graphkiln.backends.cpu.codegen.unit import vector_type
 from graphkiln.backends.cpu.codegen.values import Values
 from graphkiln.backends.cpu.context import Context
 from graphkiln.ir import expr, sizes
-from graphkiln.ir.addressing import extent_of
+from graphkiln.ir.addressing import extent_of, loop_variables
 from graphkiln.ir.expr import Expr, Fold, Guarded, Load
 from graphkiln.ir.sizes import Index, Size
 
@@ -21,6 +21,7 @@ _COLUMNS_IN_A_BLOCK = 1024
 # With fewer vectors each total waits for its last store, and so few rows are few enough streams.
 _LEAST_VECTORS = 4
 _FEW_ROWS = 8
+_CACHED_BYTES = 2**19
 
 
 def column_folds(body: Expr, column: Size, context: Context) -> list[Fold]:
@@ -45,8 +46,14 @@ def _runs_down(fold: Fold, column: Index, context: Context) -> bool:
         sizes.slope_of(x.indices[0], column) == 1
         and all(sizes.slope_of(x.indices[0], v) not in (1, -1) for v in fold.variables)
         for x in terms
-        if isinstance(x, Load)
+        if isinstance(x, Load) and not _stays_cached(x, context)
     )
+
+
+def _stays_cached(load: Load, context: Context) -> bool:
+    """If so, the order of the reads matters less than keeping the totals in registers."""
+    count = sizes.product(v.extent for v in loop_variables(*load.indices))
+    return sizes.at_most(count * load.dtype.itemsize, _CACHED_BYTES)
 
 
 def _outermost(body: Expr, wanted: Callable[[Expr], bool]) -> Iterator[Expr]:

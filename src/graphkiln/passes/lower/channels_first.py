@@ -13,7 +13,7 @@ from graphkiln.ir.dtypes import FLOAT32
 from graphkiln.ir.estimate import Estimate
 from graphkiln.ir.expr import Expr
 from graphkiln.ir.graph import Graph
-from graphkiln.ir.primitives import Conv, Input
+from graphkiln.ir.primitives import Conv, Input, Op
 from graphkiln.ir.sizes import Size
 from graphkiln.ir.tensor import Tensor, constant, tabulate
 from graphkiln.passes.lower.layout import assign_layouts
@@ -21,6 +21,9 @@ from graphkiln.passes.simplify.views import compose_views
 
 _MOST_TERMS = 64
 _FEW_PIXELS = 255
+# With so few terms the stores dominate, and the prefetcher follows only so many runs of them.
+_FEW_TERMS = 16
+_PLANES_AT_ONCE = 16
 
 
 def keep_channels_first(graph: Graph) -> None:
@@ -31,13 +34,20 @@ def keep_channels_first(graph: Graph) -> None:
         if _is_shallow(tensor) and _ends_channels_first(tensor, users, graph.outputs)
         if not sizes.at_most(sizes.product(tensor.shape[1:-1]), _FEW_PIXELS)
     ]
+    if not found:
+        return
+    definitions: dict[Tensor, Op] = {}
     for tensor in found:
         with scope.origin(*tensor.nodes):
-            tensor.become(_by_im2col(tensor))
-    if found:
-        compose_views(graph)
-        assign_layouts(graph, estimate, Decisions(()))
-        compose_views(graph)
+            windows = _im2col(tensor)
+            tensor.become(_product(tensor, windows))
+            # Hidden for now, or the windows would take on the image's order of axes.
+            definitions[windows], windows.op = windows.op, Input("windows")
+    compose_views(graph)
+    assign_layouts(graph, estimate, Decisions(()))
+    for windows, op in definitions.items():
+        windows.op = op
+    compose_views(graph)
 
 
 def _is_shallow(tensor: Tensor) -> bool:
@@ -73,12 +83,11 @@ def _ends_channels_first(
     return False
 
 
-def _by_im2col(tensor: Tensor) -> Tensor:
-    op, (batch, *spatial, filters) = tensor.op, tensor.shape
+def _im2col(tensor: Tensor) -> Tensor:
+    op, (batch, *spatial, _) = tensor.op, tensor.shape
     assert isinstance(op, Conv)
-    assert op.weights.value is not None
     *window, depth, _ = op.weights.shape
-    rank, terms = len(window), sizes.product((*window, depth))
+    rank = len(window)
 
     def element(image: Size, *at: Size) -> Expr:
         axes = zip(at[-rank:], op.strides, at[:rank], op.dilations, op.padding, strict=True)
@@ -86,9 +95,20 @@ def _by_im2col(tensor: Tensor) -> Tensor:
         inside = expr.inside(source, op.image.shape[1:-1])
         return expr.guarded(inside, op.image[image, *source, at[rank]], 0)
 
-    windows = tabulate((batch, *window, depth, *spatial), element)
-    columns = windows.reshape((batch, terms, sizes.product(spatial)))
-    weights = constant(op.weights.value.reshape(-1, op.weights.value.shape[-1]).T.copy())
-    left = tabulate((batch, filters, terms), lambda _, *at: weights[at])
-    product = build.matmul(left, columns).reshape((batch, filters, *spatial))
-    return product.transpose([0, *range(2, rank + 2), 1])
+    return tabulate((batch, *window, depth, *spatial), element)
+
+
+def _product(tensor: Tensor, windows: Tensor) -> Tensor:
+    op, (batch, *spatial, _) = tensor.op, tensor.shape
+    assert isinstance(op, Conv)
+    assert op.weights.value is not None
+    filters, pixels = op.weights.value.shape[-1], sizes.product(spatial)
+    terms = op.weights.value.size // filters
+    is_bound_by_stores = terms <= _FEW_TERMS and filters % _PLANES_AT_ONCE == 0
+    rows = _PLANES_AT_ONCE if is_bound_by_stores else filters
+    weights = constant(op.weights.value.reshape(terms, filters).T.reshape(-1, rows, terms).copy())
+    columns, blocks = windows.reshape((batch, terms, pixels)), (batch, filters // rows)
+    left = tabulate((*blocks, rows, terms), lambda _, *at: weights[at])
+    right = tabulate((*blocks, terms, pixels), lambda image, _, *at: columns[image, *at])
+    product = build.matmul(left, right).reshape((batch, filters, *spatial))
+    return product.transpose([0, *range(2, tensor.rank), 1])

@@ -9,12 +9,12 @@ LAYOUTS = ["ik,kj", "ik,jk", "ki,kj", "ki,jk"]
 
 
 def product(layout, sizes, batch=(), dtype=np.float32):
-    """tanh(a @ b + bias), where either operand may be given transposed."""
+    """relu(a @ b + bias), where either operand may be given transposed."""
     left, right = layout.split(",")
     nodes = [
         node("Einsum", "a,b", "raw", equation=f"...{left},...{right}->...ij"),
         node("Add", "raw,bias", "biased"),
-        node("Tanh", "biased", "y"),
+        node("Relu", "biased", "y"),
     ]
     shapes = {"a": (*batch, *map(sizes.get, left)), "b": (*batch, *map(sizes.get, right))}
     inputs = {name: (dtype, shape) for name, shape in (shapes | {"bias": [sizes["j"]]}).items()}
@@ -27,7 +27,7 @@ def check(model, layout, sizes, batch=(), dtype=np.float32):
     b = random(*batch, *map(sizes.get, right), seed=1).astype(dtype)
     bias = random(sizes["j"], seed=2).astype(dtype)
     raw = np.einsum(f"...{left},...{right}->...ij", a.astype(float), b)
-    assert_close(model(a, b, bias), np.tanh(raw + bias))
+    assert_close(model(a, b, bias), np.maximum(raw + bias, 0))
 
 
 @pytest.mark.parametrize(("seed", "layout"), list(enumerate(LAYOUTS)))

@@ -23,6 +23,7 @@ from graphkiln.ir.sizes import Index, Size
 MOST_VECTORS = 8
 # The runs of addresses that a hardware prefetcher follows at once, and that L1's ways can hold.
 _STREAMS = 8
+_PAGE = 4096
 _MOST_SUMS_IN_A_ROW = 8
 # Rows no longer than this are as good as one run of addresses, so many are summed in registers.
 _SHORT_ROW = 128
@@ -81,6 +82,14 @@ class Gemv:
         if self.by_dots:
             terms = (-(-terms // context.lanes) + _SUMMING_LANES) * context.lanes
         return terms * (self.members + 1) / 2
+
+    def least_span(self, context: Context, matrices: int) -> int:
+        """In vectors. Scaled rows are read in runs of a page, if that leaves each thread some."""
+        if self.by_dots:
+            return 1
+        vectors = context.estimate(sizes.ceildiv(extent_of(self.position), context.lanes))
+        sharing = -(-context.threads // max(matrices, 1))
+        return max(min(_PAGE // context.target.vector_bytes, -(-vectors // sharing)), 1)
 
     def emit(
         self,
@@ -162,6 +171,9 @@ class _Writer:
         fitting = min((self.registers - 1) // members - 1, _STREAMS, values.width)
         if isinstance(count := extent_of(gemv.position), int):
             fitting = min(fitting, count)
+        if values.width < code.context.estimate(self.terms) < _PAGE // self.dtype.itemsize:
+            # Side by side, rows within one page make no run that the prefetcher can follow.
+            fitting = min(fitting, members, 2)
         tile = Tile(members, 1 << max(fitting.bit_length() - 1, 0))
         code.unit.include("dots.h")
 

@@ -141,6 +141,10 @@ class Matmul(Gemm):
         with code.loop("matrix", first // count, sizes.ceildiv(last, count)) as matrix:
             code.define(product.matrix, "at", matrix)
             start, stop = ((x - matrix * count) * panels.width for x in (first, last))
+            if gemv.position == product.column:
+                # A panel may be too narrow. The tile in which a wider span starts takes it all.
+                span = gemv.least_span(self.context, self.problem.groups) * self.context.lanes
+                start, stop = (sizes.ceildiv(x, span) * span for x in (start, stop))
             columns = (
                 code.let("start", sizes.maximum(start, 0)),
                 code.let("stop", sizes.minimum(stop, panels.columns)),
@@ -148,7 +152,8 @@ class Matmul(Gemm):
             along, apart = columns, region.rows
             if gemv.position == product.row:
                 along, apart = apart, along
-            with code.loop("vector", *apart) as vector:
+            has_work = f"if ({code.size(along[0])} < {code.size(along[1])})"
+            with code.block(has_work), code.loop("vector", *apart) as vector:
                 code.define(gemv.member, "at", vector)
                 self._one_gemv(values, gemv, *along, scratch)
 

@@ -15,9 +15,6 @@ from graphkiln.ir.addressing import extent_of
 from graphkiln.ir.sizes import Size
 from graphkiln.plan.groups import Group
 
-# Where rows are scaled and added, a tile takes this much of each, to read memory in long runs.
-_RUN_BYTES = 4096
-
 
 def matmul(group: Group, context: Context) -> Template:
     """The GEMM, or a GEMV if one side of the result has a small fixed size."""
@@ -61,13 +58,8 @@ class Matvec(Template):
         )
         self.cycles = elapsed(each, read) * vectors * matrices
         self.tile_rows = units_per_tile(matrices, self.cycles / matrices, context.threads)
-        self.tile_columns = max(int(TILE_CYCLES / elapsed(each, read)), 1)
-        if not gemv.by_dots:
-            run, sharing = (
-                _RUN_BYTES // context.target.vector_bytes,
-                -(-context.threads // matrices),
-            )
-            self.tile_columns = max(self.tile_columns, min(run, -(-vectors // sharing)))
+        least = gemv.least_span(context, matrices)
+        self.tile_columns = max(int(TILE_CYCLES / elapsed(each, read)), least)
 
     def arithmetic(self, rows: int) -> float:
         return self._arithmetic

@@ -142,7 +142,7 @@ def _noise(tensor, value, operands, rough, plain_sums):
     if isinstance(op, _PRODUCTS):
         # A sum that cancels keeps the error of its terms.
         size = size + _typical(value) + _typical(operands[0]) * _typical(operands[1])
-    elif isinstance(op, primitives.Scan | primitives.Scatter):
+    elif isinstance(op, primitives.Scan | primitives.Scatter | primitives.RoiPool):
         if op.combine not in ("add", "mul"):
             return None
         size = size + _typical(value)

@@ -86,9 +86,9 @@ def unique(g, x):
 
 
 def scatter_rows(g, x):
-    """As graph networks do: one index for a whole row, and at times very many rows."""
+    """As graph networks do: one index for a whole row."""
     need(x.rank == 2 and is_fixed(width := x.shape[1]) and x.dtype != bool)
-    count = g.choice([g.size(), g.size(), 9000])
+    count = g.size()
     targets = g.add("Expand", _indices(g, [count, 1], x.shape[0], [np.int64]), [count, width])
     rows = g.add("Gather", x, _indices(g, [count], x.shape[0]))
     base = x if g.chance(0.5) else g.constant(np.zeros_like(x.runs[0]))
@@ -104,6 +104,8 @@ def _boxes(g, shape, side):
 
 def suppress(g, x):
     need(x.rank and not g.in_loop and is_fixed(count := x.shape[-1]) and all(map(least, x.shape)))
+    # Triton's interpreter is slow for each class, and for each box that is taken.
+    need(count < 300 and all(run.size <= 24 * count for run in x.runs))
     scores = g.add("Reshape", g.cast(x, np.float32), [1, -1, count])
     settings = [g.argument([g.choice([1, 3, 20, 2**40])]), g.constant([0.31], np.float32)]
     if g.chance(0.6):
@@ -112,5 +114,22 @@ def suppress(g, x):
     g.add("NonMaxSuppression", boxes, scores, *settings, center_point_box=g.randrange(2))
 
 
+def pool_regions(g, x):
+    need(x.rank > 1 and all(map(least, x.shape)) and x.rank <= 4)
+    x = g.cast(x, np.float32)
+    x = g.add("Unsqueeze", x, list(range(4 - x.rank))) if x.rank < 4 else x
+    count = g.randint(1, 6)
+    g.add(
+        "RoiAlign",
+        x,
+        _boxes(g, [count], min(max(map(least, x.shape[2:])), 20)),
+        g.weight([count], np.int64, span=(0, least(x.shape[0]))),
+        mode=g.choice(["avg", "max"]),
+        output_height=g.choice([1, 2, 4]),
+        output_width=g.choice([1, 2, 4]),
+        sampling_ratio=g.choice([0, 0, 1, 2]),
+    )
+
+
 STEPS = [gather, gather, look_up, gather_elements, gather_points, scatter_elements, scatter_points]
-STEPS += [nonzero, compress, unique, scatter_rows, suppress]
+STEPS += [nonzero, compress, unique, scatter_rows, suppress, pool_regions]

@@ -2,7 +2,9 @@
 
 import re
 
+import ml_dtypes
 import numpy as np
+import onnx
 import pytest
 
 import graphkiln
@@ -110,6 +112,15 @@ def test_transposes_of_every_type(shape, seed):
     open_axes = [k for k, n in enumerate(shape) if n > 3 and seed % 3 == 1]
     model = compile_variously(operator_of("Transpose", x, open_axes=open_axes), seed + shape[0])
     np.testing.assert_array_equal(model(x), x.T)
+
+
+@pytest.mark.parametrize("narrow", [ml_dtypes.bfloat16, np.int16, np.uint8])
+def test_a_last_lane_on_its_own_leaves_its_neighbours_alone(narrow):
+    x = np.abs(random(33, 17, dtype=np.int32))
+    to = onnx.helper.np_dtype_to_tensor_dtype(np.dtype(narrow))
+    nodes = [node("Cast", "x", "c", to=to), node("Mul", "c,c", "m"), node("Transpose", "m", "y")]
+    found = graphkiln.compile(model_of(nodes, x))(x)
+    np.testing.assert_array_equal(found.astype(np.int32), (x * x).T)
 
 
 def test_only_the_operand_that_lies_crosswise_is_transposed(tmp_path):

@@ -52,6 +52,8 @@ GK_INLINE void gk_read_lanes(void *all, const void *from, int size, vbool mask) 
 
 GK_INLINE void gk_write_lanes(void *to, const void *all, int size, vbool mask) {
     unsigned bits = gk_lane_bits(mask);
+    /* Given a constant mask of one lane, clang 22 stores a narrowed value at its former width. */
+    __asm__("" : "+r"(bits));
     if (size == 1) __builtin_ia32_storedquqi128_mask(to, *(const gk_bytes *)all, bits);
     if (size == 2) __builtin_ia32_storedquhi256_mask(to, *(const gk_shorts *)all, bits);
     if (size == 4) gk_store_lanes(to, (vf32) * (const gk_longs *)all, mask);

@@ -16,6 +16,7 @@ from tests.fuzz.steps import (
     products,
     quantised,
     reductions,
+    signal,
     views,
 )
 
@@ -30,6 +31,7 @@ _FAMILIES = [
     (indexing, 0.3, 1),
     (quantised, 0.15, 2),
     (control, 0.15, 1),
+    (signal, 0.08, 2),
 ]
 
 

@@ -18,7 +18,7 @@ _HALVES = (np.float16, bfloat16)
 _BFLOAT16 = onnx.TensorProto.BFLOAT16
 _INTEGER_PRODUCTS = {"ConvInteger", "MatMulInteger", "QLinearConv", "QLinearMatMul"}
 # In float64, the references compute these in float32 or with its constants.
-ROUGH = {"Elu", "Erf", "Gelu", "HardSigmoid", "HardSwish", "LeakyRelu", "Selu"}
+ROUGH = {"DFT", "Elu", "Erf", "Gelu", "HardSigmoid", "HardSwish", "LeakyRelu", "Selu"}
 _OPTIONS = onnxruntime.SessionOptions()
 _OPTIONS.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
 _OPTIONS.intra_op_num_threads = 1

@@ -146,6 +146,8 @@ def _noise(tensor, value, operands, rough, plain_sums):
         if op.combine not in ("add", "mul"):
             return None
         size = size + _typical(value)
+    elif isinstance(op, primitives.Fourier):
+        size = size + _typical(value) + _typical(operands[0])
     elif isinstance(op, primitives.Map):
         parts = [x for x in expr.walk(op.body) if is_float(x.dtype)]
         names = {x.name for x in parts if isinstance(x, expr.Call)} - _EXACT

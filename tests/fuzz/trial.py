@@ -21,7 +21,7 @@ from tests.fuzz.rounding import Expectation
 
 _MOST_MEMORY = 2**28
 # With these, how far an infinity or a NaN spreads depends on rewrites that the manual allows.
-_REGROUPED = {"Conv", "ConvTranspose", "MatMul", "Gemm", "Einsum", "Attention", "Erf"}
+_REGROUPED = {"Conv", "ConvTranspose", "MatMul", "Gemm", "Einsum", "Attention", "Erf", "DFT"}
 
 
 @dataclass(frozen=True)

@@ -180,8 +180,8 @@ class ClippedConvolution(BlockedTemplate):
                 code, f"{weights} + {self.slice * width}", width * 4, passes, typical
             )
 
-            def tile_at(row: Size, height: int) -> None:
-                tile = tiles.Tile(height, vectors)
+            def tile_at(row: Size, height: Size) -> None:
+                tile = tiles.tile_of(height, vectors)
                 sums = tiles.multiply(
                     code,
                     micro_kernel,
@@ -197,7 +197,7 @@ class ClippedConvolution(BlockedTemplate):
                     place = f"inside[{code.size(row + r)}].total + {code.size(v * context.lanes)}"
                     code.line(f"store_f32({place}, load_f32({place}) + {sums}[{r}][{v}]);")
 
-            tiles.over_rows(code, (0, count), None, most, tile_at)
+            tiles.over_rows(code, (0, count), None, most, tile_at, edge=tile_at)
 
     def _finish(self, code: Function, region: Region, filters: Span) -> None:
         values, column = Values(code), self.column - filters.start if self.column != 0 else 0

@@ -248,13 +248,13 @@ class WinogradBase(BlockedTemplate):
             if self.points_ahead:
                 prefetches.append(tiles.prefetch_panel(code, ahead, width * 4, passes, typical))
 
-            def tile_at(row: Size, height: int) -> None:
+            def tile_at(row: Size, height: Size) -> None:
                 def left(r: Size) -> str:
                     position = (row + r) * self.points + point
                     channel = self.member * self.depth
                     return f"points + {code.size(position * self.point_stride + channel)}"
 
-                tile, terms = tiles.Tile(height, vectors), [tiles.Terms(self.depth, 1)]
+                tile, terms = tiles.tile_of(height, vectors), [tiles.Terms(self.depth, 1)]
                 sums = tiles.multiply(
                     code,
                     self.problem.micro_kernel,
@@ -267,7 +267,7 @@ class WinogradBase(BlockedTemplate):
                 to = f"products + {code.size((row * self.points + point) * width)}"
                 tiles.spill(code, FLOAT32, tile, sums, to, self.points * width)
 
-            tiles.over_rows(code, (0, count), counts, most.height, tile_at)
+            tiles.over_rows(code, (0, count), counts, most.height, tile_at, edge=tile_at)
 
     def _finish_from_points(
         self, code: Function, tile: Size, corner: Shape, vectors: int, filters: Span

@@ -12,7 +12,6 @@ from functools import partial
 from graphkiln.backends.common.indices import out_of_range_text, runs_at_most_once
 from graphkiln.backends.cpu.codegen.accesses import is_shuffled, run_of
 from graphkiln.backends.cpu.codegen.code import integer
-from graphkiln.backends.cpu.codegen.folds import TERMS_IN_A_BLOCK as TERMS_IN_A_BLOCK
 from graphkiln.backends.cpu.codegen.folds import FoldWriter, reduce_across_lanes
 from graphkiln.backends.cpu.codegen.shuffles import load_strided, store_interleaved
 from graphkiln.backends.cpu.codegen.unit import Function, element_type, vector_type

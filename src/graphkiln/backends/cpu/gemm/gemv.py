@@ -8,9 +8,10 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
+from graphkiln.backends.cpu.codegen.folds import TERMS_IN_A_BLOCK
 from graphkiln.backends.cpu.codegen.transposes import Span
 from graphkiln.backends.cpu.codegen.unit import vector_type
-from graphkiln.backends.cpu.codegen.values import TERMS_IN_A_BLOCK, Values
+from graphkiln.backends.cpu.codegen.values import Values
 from graphkiln.backends.cpu.context import Buffer, Context
 from graphkiln.backends.cpu.gemm.micro_kernel import micro_kernel_for
 from graphkiln.backends.cpu.gemm.tiles import Tile, each_sum

@@ -1,7 +1,8 @@
 """Running sums, products and extremes."""
 
+from graphkiln.backends.cpu.codegen.folds import TERMS_IN_A_BLOCK
 from graphkiln.backends.cpu.codegen.unit import Function, element_type, vector_type
-from graphkiln.backends.cpu.codegen.values import TERMS_IN_A_BLOCK, Values
+from graphkiln.backends.cpu.codegen.values import Values
 from graphkiln.backends.cpu.context import Context
 from graphkiln.backends.cpu.template import Region, aligned
 from graphkiln.backends.cpu.templates.along_axis import AlongAxis

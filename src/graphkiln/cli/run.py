@@ -78,7 +78,8 @@ def _statistics(array: Array) -> dict[str, Any]:
     """Statistics of the finite values, since JSON has no others. The rest are counted."""
     low, high, mean, count = np.inf, -np.inf, 0.0, 0
     for chunk in chunks(array):
-        values = chunk.astype(np.float64)
+        with np.errstate(invalid="ignore"):  # Widening a signalling NaN raises that flag.
+            values = chunk.astype(np.float64)
         if (finite := values[np.isfinite(values)]).size:
             low, high, count = min(low, finite.min()), max(high, finite.max()), count + finite.size
             # Dividing first keeps the sum of large float64 values finite.

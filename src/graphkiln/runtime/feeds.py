@@ -267,7 +267,7 @@ def _cast(array: Array, spec: TensorSpec) -> Array:
     elif not np.can_cast(array.dtype, spec.dtype, "unsafe"):
         # Some of ml_dtypes' types have no cast to one another, but float32 holds them all.
         array = array.astype(np.float32)
-    with np.errstate(over="ignore"):
+    with np.errstate(over="ignore", invalid="ignore"):
         return np.require(array, spec.dtype, ("C", "A"))
 
 

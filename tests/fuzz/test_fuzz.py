@@ -9,7 +9,9 @@ import pytest
 from ml_dtypes import bfloat16
 from onnx.parser import parse_graph
 
+from graphkiln.backends.cpu.templates.sort import sort_scratch
 from graphkiln.frontends import import_model
+from graphkiln.ir.dtypes import INT32
 from tests.fuzz.__main__ import report
 from tests.fuzz.case import Case, Setting
 from tests.fuzz.graphs import EXTREMES, draw_case
@@ -75,7 +77,7 @@ SORTED = Case(
     nodes=[node("Mul", "x,w", "a"), node("TopK", "a,k", "y,where")],
     outputs=["y"],
     feeds=[{"x": random(3, 19)}],
-    constants={"w": random(19), "k": np.array([5])},
+    constants={"w": random(19), "k": np.array([17])},
 )
 _BYTE = "(void)((volatile char *)"
 
@@ -85,7 +87,7 @@ _BYTE = "(void)((volatile char *)"
     [
         (r"(gk_f32 \*const (result\w*) = .*;)", rf"\1 {_BYTE}\2)[-1];"),
         (r"(gk_f32 \*const (constant\w*) = .*;)", rf"\1 {_BYTE}\2)[19 * 4];"),
-        (r"(gk_keyed \*items = .*;)", rf"\1 {_BYTE}items)[2 * 19 * sizeof *items + 64];"),
+        (r"(gk_sort_keys\(scratch\).*;)", rf"\1 {_BYTE}scratch)[{sort_scratch(19, INT32) + 64}];"),
     ],
     ids=["before a result", "behind weights", "behind scratch"],
 )

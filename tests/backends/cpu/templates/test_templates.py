@@ -186,9 +186,9 @@ def test_long_reductions(seed):
 
 @seeds(12, 100)
 def test_winograd_convolution(seed):
-    """The input is channels-last, as an image within a network is."""
+    """The input is channels-last, as within a network. One channel or few filters are matmuls."""
     draw, algorithm = randomness.Random(seed), f"winograd{2 + 2 * (seed // 3 % 2)}"
-    depth, width = draw.choice([1, 5, 16, 37]), draw.choice([1, 9, 32, 70])
+    depth, width = draw.choice([2, 5, 16, 37]), draw.choice([5, 9, 32, 70])
     pads = [draw.choice([0, 1, 1, 2]) for _ in range(4)]
     weights = random(width, depth, 3, 3)
     images = [(draw.choice([1, 2]), draw.randrange(3, 30), draw.randrange(3, 30), depth)]

@@ -81,6 +81,9 @@ def _runner(model):
     bfloat = model.graph.input and model.graph.input[0].type.tensor_type.elem_type == _BFLOAT16
     if node.op_type == "Cast" and (bfloat or node.attribute[0].i == _BFLOAT16):
         return ReferenceEvaluator(model)
+    # ONNX Runtime scales before it subtracts the mean, which loses digits in a flat channel.
+    if node.op_type == "InstanceNormalization":
+        return ReferenceEvaluator(model)
     try:
         return onnxruntime.InferenceSession(model.SerializeToString(), _OPTIONS)
     except NoKernel:

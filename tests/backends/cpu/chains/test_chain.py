@@ -97,7 +97,9 @@ def test_random_image_chains(seed):
             shapes.append((2, 8, 61, 103))
     nodes, weights = random_layers(draw, 8)
     source = make_model(nodes, {"x0": (np.float32, declared)}, [nodes[-1].output[0]], weights)
-    model = compile_variously(source, seed, LONG_CHAINS)
+    # The other algorithms for a convolution do not join chains.
+    algorithm = draw.choice(["conv", "winograd2", "winograd4"])
+    model = compile_variously(source, seed, [*LONG_CHAINS, algorithm, "conv"])
     assert any("+" in name for name in kernel_names(model))
     for shape in shapes:
         x = random(*shape)

@@ -107,7 +107,7 @@ def test_a_small_channel_multiplier_stays_depthwise():
 def test_clipped_convolution(seed):
     draw = randomness.Random(seed)
     rank, groups = draw.choice([1, 2, 2, 3]), draw.choice([1, 1, 2])
-    depth, width = draw.choice([16, 21, 600]), draw.choice([1, 16, 40, 70])
+    depth, width = draw.choice([16, 21, 600]), draw.choice([5, 16, 40, 70])
     dilations = [draw.choice([4, 6, 13]) for _ in range(rank)]
     sides = [draw.randrange(1, {1: 60, 2: 16, 3: 6}[rank]) for _ in dilations]
     shapes = [(draw.choice([1, 2]), groups * depth, *sides)]

@@ -3,6 +3,7 @@
 import ctypes
 import math
 import os
+from collections import deque
 from typing import Any
 
 import numpy as np
@@ -10,6 +11,8 @@ import numpy as np
 from graphkiln.runtime.feeds import Array, Shape
 from graphkiln.runtime.format.container import ALIGNMENT
 
+# A run with fewer bytes of outputs takes plain NumPy arrays, which are quicker to make.
+LARGE_BYTES = 1 << 18
 _HUGE_PAGE = 2 << 20
 _MADV_DONTNEED = 4
 _madvise = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int)(
@@ -17,10 +20,45 @@ _madvise = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_size_t, ctyp
 )
 
 
-def empty_aligned(shape: Shape, dtype: np.dtype[Any]) -> Array:
+class _Lease:
+    """The base of an output and of all its views, so it dies with the last of them."""
+
+    __slots__ = ("__array_interface__", "_block", "_free_list")
+
+    def __init__(self, block: Array, free_list: deque[Array]) -> None:
+        self._block, self._free_list = block, free_list
+        self.__array_interface__ = block.__array_interface__
+
+    def __del__(self) -> None:
+        self._free_list.append(self._block)
+
+
+class OutputPool:
+    """For each output, keeps the memory of the last array that the caller has dropped.
+
+    The C library would give large blocks back to the system, and faulting their pages in again can
+    take ten times as long as filling them.
+    """
+
+    def __init__(self, outputs: int) -> None:
+        self._free_lists = [deque[Array](maxlen=1) for _ in range(outputs)]
+
+    def empty(self, position: int, shape: Shape, dtype: np.dtype[Any], recycle: bool) -> Array:
+        size, free_list = math.prod(shape) * dtype.itemsize, self._free_lists[position]
+        try:
+            block = free_list.pop()  # Atomic, so no two threads get one block.
+        except IndexError:
+            block = _aligned_block(size)
+        if not size <= block.size <= 2 * size:
+            block = _aligned_block(size)
+        memory = np.asarray(_Lease(block, free_list)) if recycle else block
+        return memory[:size].view(dtype).reshape(shape)
+
+
+def _aligned_block(size: int) -> Array:
     """NumPy aligns to 16 bytes, which would split every wide store across two cache lines."""
-    block = np.empty(math.prod(shape) * dtype.itemsize + ALIGNMENT, np.uint8)
-    return np.ndarray(shape, dtype, block.data, -block.ctypes.data % ALIGNMENT)
+    block = np.empty(size + ALIGNMENT, np.uint8)
+    return block[-block.ctypes.data % ALIGNMENT :][:size]
 
 
 def move(target: int, source: int, size: int) -> None:

@@ -20,10 +20,9 @@ from graphkiln.runtime.feeds import Array, Shape
 from graphkiln.runtime.format.container import WEIGHTS_OFFSET, KilnFile
 
 _REMEMBERED_SHAPES = 1024
-_ALIGNED_FROM_BYTES = 1 << 18
-# Outputs are copied up to 1/256 of the memory limit, and moved beyond that. Copying spares the
-# next run its page faults, but briefly takes their size twice.
-_COPIED_SHARE = 256
+# Up to 1/256 of the memory limit is spent on sparing the next run its page faults: such outputs are
+# recycled, and copied rather than moved if their shape depends on data.
+_SPARE_SHARE = 256
 
 # An array's data pointer follows its object header, as NumPy's C interface has always laid it out.
 # Reading it there takes a sixth of the time of `array.ctypes.data`.
@@ -64,6 +63,7 @@ class CpuEngine:
         self._inputs = [(spec, spec.dtype) for spec in manifest.inputs]
         self._prepared: dict[tuple[Shape, ...], _Prepared] = {}
         self.run_numbers: Iterator[int] = itertools.count()
+        self._outputs = buffers.OutputPool(len(manifest.outputs))
         self._output_axes = sum(len(spec.shape) for spec in manifest.outputs)
         addresses = len(manifest.inputs) + len(manifest.outputs)
         self._pack_request = struct.Struct(f"{binding.REQUEST_FORMAT}{addresses}P").pack
@@ -144,7 +144,6 @@ class CpuEngine:
         if out is not None:
             feeds.check_out(out, self._manifest, prepared.output_shapes, inputs)
             given = [out.get(spec.name) for spec in self._manifest.outputs]
-        empty = np.empty if output_bytes < _ALIGNED_FROM_BYTES else buffers.empty_aligned
         outputs: list[Array | None] = []
         for position, allocation in enumerate(allocations):
             if allocation is None:
@@ -153,7 +152,11 @@ class CpuEngine:
                 continue
             if given is None or (array := given[position]) is None:
                 try:
-                    array = empty(*allocation)
+                    if output_bytes < buffers.LARGE_BYTES:
+                        array = np.empty(*allocation)
+                    else:
+                        recycle = output_bytes <= self.memory_limit // _SPARE_SHARE
+                        array = self._outputs.empty(position, *allocation, recycle=recycle)
                 except (MemoryError, ValueError):
                     raise self._out_of_memory(output_bytes) from None
             outputs.append(array)
@@ -238,19 +241,23 @@ class CpuEngine:
         given: Sequence[Array | None] | None,
     ) -> None:
         """Takes the outputs whose shapes depend on data out of the call's memory."""
-        may_copy = self.memory_limit // _COPIED_SHARE
+        spare = self.memory_limit // _SPARE_SHARE
         shapes = self._split_shapes(reply.output_shapes[: self._output_axes])
         for position, (spec, shape) in enumerate(zip(self._manifest.outputs, shapes, strict=True)):
             if prepared.allocations[position] is not None:
                 continue
+            size = math.prod(shape) * spec.dtype.itemsize
+            spare -= size
             if given is None or (array := given[position]) is None:
                 try:
-                    array = np.empty(shape, spec.dtype)
+                    if size < buffers.LARGE_BYTES:
+                        array = np.empty(shape, spec.dtype)
+                    else:
+                        array = self._outputs.empty(position, shape, spec.dtype, recycle=spare >= 0)
                 except (MemoryError, ValueError):
-                    raise self._out_of_memory(math.prod(shape) * spec.dtype.itemsize) from None
+                    raise self._out_of_memory(size) from None
             feeds.check_out_shape(spec.name, array, shape)
-            may_copy -= array.nbytes
-            transfer = buffers.move if may_copy < 0 else ctypes.memmove
+            transfer = buffers.move if spare < 0 else ctypes.memmove
             transfer(array.ctypes.data, reply.outputs[position], array.nbytes)
             outputs[position] = array
 

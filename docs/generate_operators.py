@@ -120,14 +120,14 @@ float32, unless an int8 kernel uses them, and take correspondingly more memory.
 `python -m tests.node_cases [PATTERN...]` runs, through `graphkiln.backend`, the node tests of the
 `onnx` package whose inputs and outputs are all numeric tensors, each at its own tolerance.
 `make test` runs a fixed sample, and `make test-full` all of them. Of the 2,173 in onnx 1.24,
-97.7% are right:
+97.9% are right:
 
 | Cases | Verdict | Which |
 |---|---|---|
-| 2,109 | Right | |
+| 2,113 | Right | |
 | 4 | Right, though ONNX's evaluator misses them | `Range` as its function body |
 | 10 | Random, and right in distribution | `Bernoulli`, and `Dropout` in training mode |
-| 16 | Off by rounding, as ONNX's evaluator is | `LogSoftmax` as its function body |
+| 12 | Off by rounding, as ONNX's evaluator is | `LogSoftmax` as its function body |
 | 2 | Off by the rounding in their expected values | An inverse `DFT` |
 | 32 | Refused by name | The operators and domains under [Refused](#refused) |
 

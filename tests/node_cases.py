@@ -31,10 +31,8 @@ _APART = {
     RANDOM: r"bernoulli.*|training_dropout(?!_zero_ratio).*",
     # The evaluator gives these an extra axis.
     RIGHT_UNLIKE_EVALUATOR: r"range_.*_delta_expanded",
-    # The graph takes log(1 + tiny), which is 0 once the sum is rounded.
-    MISSED_LIKE_EVALUATOR: (
-        r"logsoftmax_small_log_probability_(?!float16_axis_1).*_expanded(_ver18)?"
-    ),
+    # The graph takes log(1 + tiny), which is 0 once the sum is rounded. float16's is in float32.
+    MISSED_LIKE_EVALUATOR: r"logsoftmax_small_log_probability_(?!float16).*_expanded(_ver18)?",
     # Where the answer is 0, these expect the 1.9e-7 that NumPy's float32 transform leaves.
     NOISE_EXPECTED: r"dft_inverse(_opset19)?",
 }

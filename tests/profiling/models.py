@@ -37,9 +37,9 @@ def rows(count):
 
 
 @functools.cache
-def copy(target="native"):
+def copy(target="native", **options):
     source = make_model([node("Identity", "x", "y")], {"x": (np.float32, ("n",))}, ["y"])
-    return graphkiln.compile(source, target=target, threads=2)
+    return graphkiln.compile(source, target=target, threads=2, options=options)
 
 
 @functools.cache

@@ -143,11 +143,11 @@ def test_software_events_are_counted_on_every_thread(counting, monkeypatch, most
     monkeypatch.setattr(perf, "_try", lambda x: errno.EINVAL if len(x) > most_events else real(x))
     assert len(perf.passes([*CLOCK, *FAULTS, *CLOCK])) == (2 if most_events == 1 else 1)
 
-    # An output this large is fresh memory in every run, so each page faults, small or huge.
+    # This output is too large for its model to recycle, so each page faults, small or huge.
     files, start = len([*Path("/proc/self/fd").iterdir()]), time.monotonic()
     x = np.zeros(10 << 20, np.float32)
     [kernel] = graphkiln.profile(
-        models.copy(), {"x": x}, metrics="page_faults,cpu_time", runs=1
+        models.copy(max_memory_bytes=2**30), {"x": x}, metrics="page_faults,cpu_time", runs=1
     ).kernels
     assert x.nbytes / (2 << 20) - 1 <= kernel.metrics["page_faults"].avg <= x.nbytes / 4096 + 10
     # No core copies a terabyte a second.

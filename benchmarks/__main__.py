@@ -19,6 +19,13 @@ from graphkiln.host import usable_cores
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
 
+SettingsOption = Annotated[
+    list[str] | None, typer.Option(metavar="NAME=VALUE", help="An option for graphkiln.")
+]
+WarmCacheOption = Annotated[
+    bool, typer.Option(help="Compile with the usual build cache, not an empty one.")
+]
+
 
 def chosen(text: str, known: Collection[str], **groups: Collection[str]) -> tuple[str, ...]:
     names = [name for word in text.split(",") for name in groups.get(word, [word])]
@@ -46,12 +53,8 @@ def main(
     open_axes: Annotated[
         bool, typer.Option(help="Compile MiniLM and DistilBERT with batch and length open.")
     ] = False,
-    option: Annotated[
-        list[str] | None, typer.Option(metavar="NAME=VALUE", help="An option for graphkiln.")
-    ] = None,
-    warm_cache: Annotated[
-        bool, typer.Option(help="Compile with the usual build cache, not an empty one.")
-    ] = False,
+    option: SettingsOption = None,
+    warm_cache: WarmCacheOption = False,
     json: Annotated[Path | None, typer.Option(help="Write every figure here.")] = None,
     markdown: Annotated[Path | None, typer.Option(help="Write the tables here.")] = None,
     svg: Annotated[Path | None, typer.Option(help="Write the chart here.")] = None,

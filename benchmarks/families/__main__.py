@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 from rich.console import Console
 
-from benchmarks.__main__ import chosen, parse_settings
+from benchmarks.__main__ import SettingsOption, WarmCacheOption, chosen, parse_settings
 from benchmarks.families import report
 from benchmarks.families.cases import CASES
 from benchmarks.families.export import exported
@@ -37,12 +37,8 @@ def main(
     ] = False,
     rounds: Annotated[int, typer.Option(min=1, help="More give tighter intervals.")] = 7,
     round_seconds: Annotated[float, typer.Option(min=0, help="An engine's turn, at least.")] = 0.1,
-    option: Annotated[
-        list[str] | None, typer.Option(metavar="NAME=VALUE", help="An option for graphkiln.")
-    ] = None,
-    warm_cache: Annotated[
-        bool, typer.Option(help="Compile with the usual build cache, not an empty one.")
-    ] = False,
+    option: SettingsOption = None,
+    warm_cache: WarmCacheOption = False,
     export_only: Annotated[bool, typer.Option(help="Only export, and print the paths.")] = False,
     json: Annotated[Path | None, typer.Option(help="Write every figure here.")] = None,
 ) -> None:

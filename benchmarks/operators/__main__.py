@@ -10,7 +10,7 @@ import numpy as np
 import onnx
 import typer
 
-from benchmarks.__main__ import parse_settings
+from benchmarks.__main__ import SettingsOption, parse_settings
 from benchmarks.operators import report
 from benchmarks.operators.cases import Case, cases
 from benchmarks.operators.race import Failure, Method, race
@@ -48,9 +48,7 @@ def main(
     rounds: Annotated[int | None, typer.Option(min=1, show_default="7; 3 in CPU time")] = None,
     round_seconds: Annotated[float, typer.Option(min=0, help="An engine's turn, at least.")] = 0.02,
     timeout: Annotated[float, typer.Option(min=1, help="Seconds until a case has failed.")] = 300,
-    option: Annotated[
-        list[str] | None, typer.Option(metavar="NAME=VALUE", help="An option for graphkiln.")
-    ] = None,
+    option: SettingsOption = None,
     json: Annotated[Path | None, typer.Option(help="Write every figure here.")] = None,
     only_list: Annotated[bool, typer.Option("--list", help="Only describe the cases.")] = False,
     save: Annotated[
